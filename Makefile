@@ -1,0 +1,56 @@
+# Debian's pyverbs lives in the system's site-packages, so the venv is made from the system's Python.
+PYTHON ?= /usr/bin/python3
+VENV := .venv
+BIN := $(VENV)/bin
+C_FILES := $(shell find c_ext tests examples -name '*.[ch]' 2>/dev/null)
+BUILD_INPUTS := $(shell find c_ext -type f) CMakeLists.txt pyproject.toml
+
+BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
+TEST_PACKAGES := $(BUILD_PACKAGES) ibverbs-utils perftest python3-pyverbs
+BENCH_PACKAGES := $(TEST_PACKAGES) libfabric-bin ucx-utils
+
+.PHONY: demo test bench lint format build clean
+
+demo: build
+	$(BIN)/hca-emu repro ehca-port-race
+
+test: build $(VENV)/.test
+	@scripts/need-packages $(TEST_PACKAGES)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+bench: build
+	@scripts/need-packages $(BENCH_PACKAGES)
+	$(BIN)/python tests/bench/run.py $(ARGS)
+
+lint: build $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(C_FILES)
+
+build: $(VENV)/.build
+
+clean:
+	rm -rf $(VENV) build dist
+
+# The build tools stay in the venv so that a rebuild compiles only what changed.
+$(VENV)/.tools:
+	@scripts/need-packages $(BUILD_PACKAGES)
+	$(PYTHON) -m venv --system-site-packages $(VENV)
+	$(BIN)/pip install --quiet 'scikit-build-core>=0.10' 'cffi>=1.17' 'cmake>=3.26' ninja
+	@touch $@
+
+$(VENV)/.build: $(VENV)/.tools $(BUILD_INPUTS)
+	PATH="$(abspath $(BIN)):$$PATH" SKBUILD_BUILD_DIR=build $(BIN)/pip install --quiet --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.tools pyproject.toml
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' \
+		| $(BIN)/pip install --quiet --requirement /dev/stdin
+	@touch $@

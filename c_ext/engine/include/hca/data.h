@@ -1,0 +1,74 @@
+/*
+ * The data verbs. Any thread of the process that owns the object may call them, each through its own actor.
+ * Functions that can be refused return 0 or an errno, and fill *why.
+ */
+#pragma once
+#include "cause.h"
+#include "verbs.h"
+
+/* One thread's handle on a fabric. */
+struct hca_actor;
+
+struct hca_wc {
+    uint64_t wr_id;
+    int64_t timestamp_ns; /* 0 unless the CQ was made with timestamps */
+    uint32_t byte_len;
+    uint32_t imm_data; /* in host order; or the invalidated key */
+    uint32_t qp_num;
+    uint32_t src_qp;
+    uint16_t slid;
+    uint16_t pkey_index;
+    uint8_t status; /* enum hca_wc_status */
+    uint8_t opcode; /* enum hca_wc_opcode */
+    uint8_t flags;  /* enum hca_wc_flags */
+    uint8_t sl;
+    uint8_t dlid_path_bits;
+    uint8_t vendor_err;
+    struct hca_cause cause; /* filled only when status is not SUCCESS */
+};
+
+/*
+ * Post `count` requests. *posted tells how many were taken, so it is the index of the one refused.
+ * With posted NULL, the list is taken whole or not at all.
+ */
+int hca_post_send(struct hca_actor *actor, hca_ref qp, const struct hca_send_wr *wrs, uint32_t count, uint32_t *posted,
+                  struct hca_cause *why);
+int hca_post_recv(struct hca_actor *actor, hca_ref qp, const struct hca_recv_wr *wrs, uint32_t count, uint32_t *posted,
+                  struct hca_cause *why);
+int hca_post_srq_recv(struct hca_actor *actor, hca_ref srq, const struct hca_recv_wr *wrs, uint32_t count,
+                      uint32_t *posted, struct hca_cause *why);
+
+/* Returns how many completions it stored. */
+uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref cq, uint32_t max, struct hca_wc *wcs);
+uint32_t hca_cq_pending(struct hca_actor *actor, hca_ref cq);
+void hca_req_notify_cq(struct hca_actor *actor, hca_ref cq, bool solicited_only);
+
+/* Take the channel's oldest event and give its CQ's cookie. False if there is none. */
+bool hca_channel_take(struct hca_actor *actor, hca_ref channel, uint64_t *cookie);
+
+/* The key that a window or fast-registration region has now. */
+uint32_t hca_mr_rkey(struct hca_actor *actor, hca_ref mr);
+
+/* The address of device memory in the calling process. */
+void *hca_dm_address(struct hca_actor *actor, hca_ref dm);
+
+int64_t hca_now(struct hca_actor *actor);
+
+/*
+ * Small messages travel inside the CQ and reach their buffers when polled. Settling puts them there at once, waits out
+ * a poll in another thread, and discards the completions of QPs that were reset or destroyed.
+ */
+void hca_cq_settle(struct hca_actor *actor, hca_ref cq);
+
+/*
+ * The driver never waits for a lock that a program can hold, because the program may be stopped. So a program holds its
+ * QP while it asks the driver to modify or query it. Before asking to destroy it, it holds it and never lets go.
+ */
+void hca_qp_hold(struct hca_actor *actor, hca_ref qp);
+void hca_qp_release(struct hca_actor *actor, hca_ref qp);
+
+/*
+ * Returns once no copy that began earlier can still touch this process's memory. Whatever takes memory back from the
+ * device (deregistration, QP reset or destruction) goes: settle the CQs, call the driver, quiesce, settle again.
+ */
+void hca_quiesce(struct hca_actor *actor);

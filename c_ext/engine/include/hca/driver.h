@@ -1,0 +1,310 @@
+/*
+ * The command interface: what the driver, which is Python, asks of the device. One thread calls these, through the
+ * actor that opened the fabric.
+ *
+ * The driver owns policy: limits, rounding, numbering, key formats, who uses what and the order of destruction. It
+ * passes only sizes and numbers that it has checked. A function that returns a reference returns 0 if the arena is full.
+ */
+#pragma once
+#include "data.h"
+
+/* ---- Fabrics and time ---- */
+
+#define HCA_NEVER 0x7fffffffffffffff
+
+/* The address space of the driver itself, which in a simulation is the only one. */
+#define HCA_DRIVER_SPACE 1
+
+/* Virtual time. A packet takes latency_ns to cross the fabric, plus its time on the wire. NULL and errno on failure. */
+struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns);
+void hca_close(struct hca_actor *actor);
+
+/* The virtual clock, for reading without a call. */
+const int64_t *hca_clock(struct hca_actor *actor);
+
+/* When the engine next has work, or HCA_NEVER. Live, it also promises to be woken for anything earlier. */
+int64_t hca_next_deadline(struct hca_actor *actor);
+
+enum hca_stop {
+    HCA_STOP_TIME,   /* nothing more is due by `until` */
+    HCA_STOP_NOTICE, /* a notice is waiting */
+    HCA_STOP_STEPS,
+};
+
+/*
+ * Do the work that is due by `until`, at most max_steps pieces. Virtual time moves to each piece's deadline, and no
+ * further: hca_set_time does that. Live, pass hca_now().
+ */
+enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_steps);
+void hca_set_time(struct hca_actor *actor, int64_t now_ns);
+
+/* Poll; while that gives nothing, advance as hca_advance does, and poll again. */
+uint32_t hca_await_cq(struct hca_actor *actor, hca_ref cq, uint32_t max, struct hca_wc *wcs, int64_t until);
+
+/* Chances are per packet. A delay is drawn evenly from 0 to max_delay_ns, so delayed packets can be overtaken. */
+struct hca_impairment {
+    double loss;
+    double duplication;
+    double delay;
+    int64_t max_delay_ns;
+};
+void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment);
+
+/* ---- Notices: what the engine tells the driver ---- */
+
+enum hca_notice_kind {
+    HCA_NOTICE_EVENT,        /* code: enum hca_event; object: port, or the number of the QP, CQ or SRQ */
+    HCA_NOTICE_CQ_READY,     /* object: the number of a watched CQ */
+    HCA_NOTICE_CHANNEL,      /* simulated only. object: the id of a channel that has a new event */
+    HCA_NOTICE_PORT_STATE,   /* code: the new logical state; object: port. Switch ports too */
+    HCA_NOTICE_SEND_FAILED,  /* live only, and not for flushes. code: enum hca_wc_status; object: QP number */
+    HCA_NOTICE_RECV_FAILED,  /* likewise */
+    HCA_NOTICE_SEND_REFUSED, /* live only, and not twice running for one cause. code: errno; object: QP number */
+    HCA_NOTICE_RECV_REFUSED, /* likewise */
+    HCA_NOTICE_SRQ_REFUSED,  /* likewise. object: SRQ number */
+};
+
+struct hca_notice {
+    uint32_t kind; /* enum hca_notice_kind */
+    uint32_t code;
+    uint32_t node; /* hca_node_config.id */
+    uint32_t object;
+    uint64_t cookie; /* the QP's, CQ's or SRQ's: numbers are reused, and each port has a QP0 and a QP1 */
+    uint64_t wr_id;
+    int64_t time_ns;
+    struct hca_cause cause;
+};
+bool hca_next_notice(struct hca_actor *actor, struct hca_notice *notice);
+
+/* ---- Nodes, ports and links ---- */
+
+/* Where devices differ on the data path. An errno of 0 means that the request is taken. */
+struct hca_quirks {
+    uint8_t early_send_errno; /* a send posted before RTS; if taken, it waits for RTS */
+    uint8_t early_recv_errno; /* a receive posted in RESET */
+    uint8_t oversize_errno;   /* a send with too many SGEs or too much inline data */
+    bool has_sqd;
+    bool poisons_failed_wc;     /* the undefined fields of an error completion hold rubbish */
+    bool notifies_for_old;      /* arming a CQ that holds completions raises an event */
+    bool qp_access_is_key_error; /* a QP's access flags refuse with REM_ACCESS_ERR, not REM_INV_REQ_ERR */
+    bool zero_depth_is_one;     /* max_rd_atomic and max_dest_rd_atomic of 0 act as 1 */
+    bool reports_sm_change;
+    bool reports_same_pkeys;    /* PKEY_CHANGE even if the table is set to what it was */
+    bool reports_init_as_error; /* PORT_ERR on entering INIT */
+    uint8_t vendor_err[22];     /* by enum hca_wc_status */
+};
+
+struct hca_node_config {
+    uint32_t id; /* the driver's name for the node, given back in causes and notices */
+    bool is_switch;
+    uint8_t num_ports; /* numbered from 1; a switch also has the management port 0 */
+    uint8_t max_mtu;   /* 1 to 5 */
+    uint64_t guid;     /* port n of an HCA has guid + n */
+    uint16_t pkey_table_size;
+    uint16_t gid_table_size;
+    uint32_t max_msg_size;
+    uint32_t max_qp_rd_atom;
+    uint32_t max_qp_init_rd_atom;
+    uint64_t opcodes; /* a bit for each enum hca_wr_opcode that the device knows */
+    /* A key's MPT index is the key rotated right by key_rotation, under mpt_index_mask. */
+    uint8_t key_rotation;
+    uint32_t mpt_index_mask;
+    uint8_t log_num_mtt; /* in segments */
+    uint8_t log_mtts_per_seg;
+    struct hca_quirks quirks;
+};
+hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *config);
+
+enum hca_port_state { HCA_PORT_DOWN = 1, HCA_PORT_INIT, HCA_PORT_ARMED, HCA_PORT_ACTIVE };
+enum hca_phys_state { HCA_PHYS_SLEEP = 1, HCA_PHYS_POLLING, HCA_PHYS_DISABLED, HCA_PHYS_TRAINING, HCA_PHYS_LINK_UP };
+
+/* What a subnet manager sets. */
+struct hca_port_settings {
+    uint64_t gid_prefix;
+    uint16_t lid;
+    uint16_t sm_lid;
+    uint8_t lmc;
+    uint8_t sm_sl;
+    uint8_t subnet_timeout;
+};
+
+struct hca_port_info {
+    uint8_t state;      /* enum hca_port_state */
+    uint8_t phys_state; /* enum hca_phys_state */
+    uint8_t active_mtu;
+    uint32_t rate_mbps; /* of payload; sets how long a packet is on the wire in virtual time */
+    struct hca_port_settings settings;
+    uint64_t guid; /* GID 0 is gid_prefix and this; the other GIDs are empty */
+    uint32_t bad_pkey_count;
+    uint32_t qkey_violation_count;
+};
+
+/* Stays valid, and current, until the fabric is closed. */
+const struct hca_port_info *hca_port_info(struct hca_actor *actor, hca_ref node, uint8_t port);
+const uint16_t *hca_port_pkeys(struct hca_actor *actor, hca_ref node, uint8_t port);
+
+/* Lay a cable. The link stays down until hca_link_set, which acts on both ends: up leads to INIT. */
+void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_ref peer, uint8_t peer_port,
+                     uint32_t rate_mbps);
+void hca_link_set(struct hca_actor *actor, hca_ref node, uint8_t port, bool up);
+
+/* These raise the events that a subnet manager's Set would. set_state is false for a move that the port cannot make. */
+void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t port, const struct hca_port_settings *settings,
+                        bool reregister);
+bool hca_port_set_state(struct hca_actor *actor, hca_ref node, uint8_t port, enum hca_port_state state);
+void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t port, uint32_t first, const uint16_t *pkeys,
+                        uint32_t count);
+
+/* Forwarding tables. Port 255 is no route. False if the arena is full. */
+bool hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first_lid, const uint8_t *ports,
+                           uint32_t count);
+bool hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t mlid, uint8_t port, bool member);
+
+/* ---- Memory ---- */
+
+/* The first of the adjacent segments that hold `pages` entries, or -1 if no such block is free. */
+int64_t hca_mtt_alloc(struct hca_actor *actor, hca_ref node, uint64_t pages);
+void hca_mtt_free(struct hca_actor *actor, hca_ref node, uint32_t segment, uint64_t pages);
+
+/* Bit k is set if a block of 2^k segments is free. */
+uint64_t hca_mtt_free_orders(struct hca_actor *actor, hca_ref node);
+
+/*
+ * The IOMMU, which turns the bus addresses of kernel-style code into the driver's own memory. `bus` is page-aligned and
+ * below 2^42. Mapping address 0 removes a mapping. False if the arena is full.
+ */
+bool hca_iommu_map(struct hca_actor *actor, hca_ref node, uint64_t bus, uint64_t address, uint64_t length);
+
+enum hca_mr_kind {
+    HCA_MR_PINNED,    /* the engine fills its MTT entries from `address` */
+    HCA_MR_ON_DEMAND, /* no MTT entries: `address` is used as it is, and may fault */
+    HCA_MR_DEVICE,    /* `address` is an offset into the device memory `dm` */
+    HCA_MR_BUS,       /* the DMA MR: an iova is a bus address */
+    HCA_MR_FMR,       /* MTT entries are bus addresses; valid from hca_mr_map */
+    HCA_MR_FAST,      /* likewise; valid from a REG_MR request */
+    HCA_MR_WINDOW_1,
+    HCA_MR_WINDOW_2,
+};
+
+struct hca_mr_attr {
+    uint32_t kind; /* enum hca_mr_kind */
+    uint32_t lkey; /* both keys lead to the same MPT index */
+    uint32_t rkey;
+    uint32_t pd;
+    uint32_t space;
+    uint32_t access;
+    uint64_t iova;
+    uint64_t length;
+    uint64_t address;     /* of the first byte, in `space` */
+    uint32_t page_offset; /* PINNED: how far into its first page the region begins */
+    uint32_t mtt_segment;
+    uint32_t page_shift; /* FMR and FAST; their first byte is iova modulo the page size into the first page */
+    hca_ref dm;
+};
+
+/* To re-register, destroy the region and create another under the same keys. */
+hca_ref hca_mr_create(struct hca_actor *actor, hca_ref node, const struct hca_mr_attr *attr);
+int hca_mr_destroy(struct hca_actor *actor, hca_ref mr, struct hca_cause *why);
+uint32_t hca_mr_windows(struct hca_actor *actor, hca_ref mr);
+
+/* FMR and FAST: write the page list. False if the arena is full. */
+bool hca_mr_set_pages(struct hca_actor *actor, hca_ref mr, const uint64_t *bus_addresses, uint32_t count);
+void hca_mr_map(struct hca_actor *actor, hca_ref mr, uint32_t lkey, uint32_t rkey, uint64_t iova, uint64_t length);
+void hca_mr_unmap(struct hca_actor *actor, hca_ref mr);
+
+hca_ref hca_dm_create(struct hca_actor *actor, uint64_t length);
+void hca_dm_destroy(struct hca_actor *actor, hca_ref dm, uint64_t length);
+
+/* ---- Queues ---- */
+
+/* The low 16 bits of an id are unique among live channels; the rest tell it from earlier channels with those bits. */
+hca_ref hca_channel_create(struct hca_actor *actor, uint32_t id);
+void hca_channel_destroy(struct hca_actor *actor, hca_ref channel);
+
+struct hca_cq_attr {
+    uint32_t number;
+    uint32_t size;
+    hca_ref channel;
+    uint64_t cookie;
+    bool timestamps;
+    bool ignore_overrun;
+};
+hca_ref hca_cq_create(struct hca_actor *actor, hca_ref node, const struct hca_cq_attr *attr);
+int hca_cq_resize(struct hca_actor *actor, hca_ref cq, uint32_t size, struct hca_cause *why);
+
+/* Simulated only: one HCA_NOTICE_CQ_READY at the next completion. */
+void hca_cq_watch(struct hca_actor *actor, hca_ref cq, bool watched);
+
+/* Returns how many of its events were still unread on the channel. They are gone. */
+uint32_t hca_cq_destroy(struct hca_actor *actor, hca_ref cq);
+
+struct hca_srq_attr {
+    uint32_t number;
+    uint32_t pd;
+    uint32_t space;
+    uint32_t max_wr;
+    uint32_t max_sge;
+    uint32_t xrcd; /* 0 for a plain SRQ */
+    hca_ref cq;    /* XRC only */
+    uint64_t cookie;
+};
+hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_srq_attr *attr);
+void hca_srq_set_limit(struct hca_actor *actor, hca_ref srq, uint32_t limit);
+uint32_t hca_srq_limit(struct hca_actor *actor, hca_ref srq);
+uint32_t hca_srq_available(struct hca_actor *actor, hca_ref srq);
+void hca_srq_destroy(struct hca_actor *actor, hca_ref srq);
+
+struct hca_qp_init {
+    uint32_t type;   /* enum hca_qp_type */
+    uint32_t number; /* ignored for QP0 and QP1 */
+    uint32_t port;   /* QP0 and QP1 only */
+    uint32_t pd;
+    uint32_t xrcd; /* XRC_RECV only */
+    uint32_t space;
+    hca_ref send_cq; /* none for XRC_RECV */
+    hca_ref recv_cq; /* none for XRC */
+    hca_ref srq;
+    struct hca_qp_cap cap;
+    bool sq_sig_all;
+    bool blocks_own_multicast;
+    uint64_t cookie;
+};
+hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node, const struct hca_qp_init *init);
+
+/* A refused modify changes nothing. hca_qp_check gives the same verdict and never changes anything. */
+int hca_qp_check(struct hca_actor *actor, hca_ref qp, const struct hca_qp_attr *attr, uint32_t mask,
+                 struct hca_cause *why);
+int hca_qp_modify(struct hca_actor *actor, hca_ref qp, const struct hca_qp_attr *attr, uint32_t mask,
+                  struct hca_cause *why);
+void hca_qp_query(struct hca_actor *actor, hca_ref qp, struct hca_qp_attr *attr);
+enum hca_qp_state hca_qp_state(struct hca_actor *actor, hca_ref qp);
+
+/* Since the last reset. */
+struct hca_qp_status {
+    uint32_t sends_queued; /* slots in use, which includes finished requests that no poll has released */
+    uint32_t sends_unfinished;
+    uint32_t receives_queued;
+    uint64_t retransmissions;
+    uint64_t rnr_naks_received;
+    uint64_t requests_dropped;
+    uint64_t duplicates_received;
+    struct hca_cause last_drop;   /* of a packet that this QP sent, or of its answer; or the last RNR NAK */
+    struct hca_cause first_error; /* what took it to ERR or SQE */
+};
+void hca_qp_status(struct hca_actor *actor, hca_ref qp, struct hca_qp_status *status);
+
+/* Take the QP to ERR, as the device would, and raise QP_FATAL if `fatal_event`. Nothing happens in RESET or ERR. */
+void hca_qp_fail(struct hca_actor *actor, hca_ref qp, const struct hca_cause *cause, bool fatal_event);
+void hca_qp_destroy(struct hca_actor *actor, hca_ref qp);
+
+/* The driver attaches a QP to a group once at most, and detaches it before destroying it. */
+bool hca_attach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
+void hca_detach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
+
+/* One cell of the transition table. STATE is always accepted and is in neither mask. */
+struct hca_qp_rule {
+    bool legal;
+    uint32_t needs;
+    uint32_t accepts;
+};
+struct hca_qp_rule hca_qp_rule(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to);

@@ -1,0 +1,55 @@
+/*
+ * A fabric that several processes share, on the monotonic clock. The supervisor opens it and is its driver; programs
+ * join it. Every descriptor made here is close-on-exec.
+ */
+#pragma once
+#include "driver.h"
+
+#define HCA_MAX_SPACES 1024
+#define HCA_MAX_ACTORS 4096
+
+/* ---- The supervisor ---- */
+
+/* NULL and errno on failure. */
+struct hca_actor *hca_open_live(uint64_t seed);
+
+/* What a program needs to join. */
+int hca_live_arena_fd(struct hca_actor *actor);
+
+/* An eventfd that turns readable when there are notices or an earlier deadline. The supervisor reads it empty. */
+int hca_live_doorbell_fd(struct hca_actor *actor);
+
+/*
+ * Admit a process, and return its space, or 0 past HCA_MAX_SPACES. `guard` is from its hca_guard_page().
+ * Destroy the space once the process has died, exec'd or left, after its objects: that frees whatever its threads held.
+ */
+uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard);
+void hca_space_destroy(struct hca_actor *actor, uint32_t space);
+
+enum hca_fd_kind {
+    HCA_FD_MEMORY,  /* a space's /proc/self/mem, which that process opened for reading and writing */
+    HCA_FD_CHANNEL, /* a channel's semaphore eventfd, by channel id; the engine adds 1 for each event */
+};
+
+/* Lend the engine a descriptor, for the supervisor's own copies and wake-ups. Pass -1 before closing it. */
+void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd);
+
+/* ---- Programs ---- */
+
+struct hca_process;
+
+/* Asks the supervisor for a descriptor, which the engine then owns. -1 if its object is gone. Called on the data path. */
+typedef int (*hca_fetch_fd)(enum hca_fd_kind kind, uint32_t id);
+
+/* A new page at a random address. Copies touch it first, so they fault harmlessly once the process is another. */
+uint64_t hca_guard_page(void);
+
+/* Takes over both descriptors. `lifeline` is only watched: it hangs up when the supervisor dies. NULL and errno. */
+struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch);
+
+/* For the child of a fork: closes and unmaps what it inherited, and changes nothing that is shared. */
+void hca_forsake(struct hca_process *process);
+
+/* One for each thread. NULL past HCA_MAX_ACTORS. */
+struct hca_actor *hca_actor_create(struct hca_process *process);
+void hca_actor_destroy(struct hca_actor *actor);
