@@ -3,7 +3,8 @@
  * actor that opened the fabric.
  *
  * The driver owns policy: limits, rounding, numbering, key formats, who uses what and the order of destruction. It
- * passes only sizes and numbers that it has checked. A function that returns a reference returns 0 if the arena is full.
+ * passes only sizes and numbers that it has checked. A function that returns a reference returns 0 if the arena is
+ * full.
  */
 #pragma once
 #include "data.h"
@@ -84,10 +85,10 @@ struct hca_quirks {
     uint8_t early_recv_errno; /* a receive posted in RESET */
     uint8_t oversize_errno;   /* a send with too many SGEs or too much inline data */
     bool has_sqd;
-    bool poisons_failed_wc;     /* the undefined fields of an error completion hold rubbish */
-    bool notifies_for_old;      /* arming a CQ that holds completions raises an event */
+    bool poisons_failed_wc;      /* the undefined fields of an error completion hold rubbish */
+    bool notifies_for_old;       /* arming a CQ that holds completions raises an event */
     bool qp_access_is_key_error; /* a QP's access flags refuse with REM_ACCESS_ERR, not REM_INV_REQ_ERR */
-    bool zero_depth_is_one;     /* max_rd_atomic and max_dest_rd_atomic of 0 act as 1 */
+    bool zero_depth_is_one;      /* max_rd_atomic and max_dest_rd_atomic of 0 act as 1 */
     bool reports_sm_change;
     bool reports_same_pkeys;    /* PKEY_CHANGE even if the table is set to what it was */
     bool reports_init_as_error; /* PORT_ERR on entering INIT */
@@ -232,7 +233,7 @@ struct hca_cq_attr {
 hca_ref hca_cq_create(struct hca_actor *actor, hca_ref node, const struct hca_cq_attr *attr);
 int hca_cq_resize(struct hca_actor *actor, hca_ref cq, uint32_t size, struct hca_cause *why);
 
-/* Simulated only: one HCA_NOTICE_CQ_READY at the next completion. */
+/* One HCA_NOTICE_CQ_READY at the next completion. Live, poll once more after this call. */
 void hca_cq_watch(struct hca_actor *actor, hca_ref cq, bool watched);
 
 /* Returns how many of its events were still unread on the channel. They are gone. */

@@ -38,7 +38,8 @@ void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id
 
 struct hca_process;
 
-/* Asks the supervisor for a descriptor, which the engine then owns. -1 if its object is gone. Called on the data path. */
+/* Asks the supervisor for a descriptor, which the engine then owns. -1 if its object is gone. Called on the data path.
+ */
 typedef int (*hca_fetch_fd)(enum hca_fd_kind kind, uint32_t id);
 
 /* A new page at a random address. Copies touch it first, so they fault harmlessly once the process is another. */

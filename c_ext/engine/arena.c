@@ -1,0 +1,155 @@
+/*
+ * Each power-of-two size has a stack of free blocks; new ones come off the top of the arena, where pages are still
+ * zero. A stack's head carries a change count beside the reference, so that a stalled pop cannot succeed on a stale
+ * view.
+ */
+#include "arena.h"
+
+struct retired {
+    hca_ref next;
+    hca_ref block;
+    uint64_t bytes;
+    uint64_t epoch;
+    finisher finish; /* an address in the driver, which alone reads it */
+};
+
+static unsigned size_class(uint64_t bytes)
+{
+    return bytes <= LINE ? 0 : 64 - (unsigned)__builtin_clzll((bytes - 1) / LINE);
+}
+
+static uint64_t next_head(uint64_t head, hca_ref block)
+{
+    return ((head >> 32) + 1) << 32 | block;
+}
+
+static hca_ref pop_free(struct hca_actor *actor, unsigned class)
+{
+    _Atomic uint64_t *stack = &actor->fabric->free_blocks[class];
+    uint64_t head = load(stack);
+    while ((hca_ref)head) {
+        hca_ref below = load((_Atomic hca_ref *)at(actor, (hca_ref)head));
+        if (atomic_compare_exchange_weak(stack, &head, next_head(head, below)))
+            break;
+    }
+    return (hca_ref)head;
+}
+
+static hca_ref take_from_top(struct fabric *fabric, uint64_t lines)
+{
+    uint64_t alignment = lines >= ARENA_ALIGNMENT / LINE ? ARENA_ALIGNMENT / LINE : 1;
+    uint64_t top = load(&fabric->top), start;
+    do {
+        start = (top + alignment - 1) & -alignment;
+        if (start + lines > ARENA_BYTES / LINE)
+            return 0;
+    } while (!atomic_compare_exchange_weak(&fabric->top, &top, start + lines));
+    return (hca_ref)start;
+}
+
+hca_ref arena_alloc_raw(struct hca_actor *actor, uint64_t bytes, uint64_t zeroed)
+{
+    unsigned class = size_class(bytes);
+    if (class >= SIZE_CLASSES)
+        return 0;
+    hca_ref block = pop_free(actor, class);
+    if (!block)
+        return take_from_top(actor->fabric, UINT64_C(1) << class);
+    memset(at(actor, block), 0, zeroed);
+    return block;
+}
+
+void arena_free(struct hca_actor *actor, hca_ref block, uint64_t bytes)
+{
+    if (!block)
+        return;
+    _Atomic uint64_t *stack = &actor->fabric->free_blocks[size_class(bytes)];
+    uint64_t head = load(stack);
+    do
+        store((_Atomic hca_ref *)at(actor, block), (hca_ref)head);
+    while (!atomic_compare_exchange_weak(stack, &head, next_head(head, block)));
+}
+
+static uint64_t oldest_entry(struct hca_actor *actor)
+{
+    uint64_t oldest = UINT64_MAX;
+    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
+        uint64_t entered = load(&seat_at(actor, number)->entered);
+        if (entered)
+            oldest = MIN(oldest, entered);
+    }
+    return oldest;
+}
+
+static void dispose(struct hca_actor *actor, const struct retired *retired)
+{
+    if (retired->finish)
+        retired->finish(actor, at(actor, retired->block));
+    arena_free(actor, retired->block, retired->bytes);
+}
+
+static void reclaim(struct hca_actor *actor)
+{
+    struct fabric *fabric = actor->fabric;
+    uint64_t oldest = oldest_entry(actor);
+    while (fabric->oldest_retired) {
+        struct retired retired = *(struct retired *)at(actor, fabric->oldest_retired);
+        if (retired.epoch >= oldest)
+            break;
+        dispose(actor, &retired);
+        arena_free(actor, fabric->oldest_retired, sizeof(retired));
+        fabric->oldest_retired = retired.next;
+    }
+}
+
+void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes)
+{
+    arena_retire_with(actor, block, bytes, NULL);
+}
+
+void arena_retire_with(struct hca_actor *actor, hca_ref block, uint64_t bytes, finisher finish)
+{
+    struct fabric *fabric = actor->fabric;
+    struct retired retired = { .block = block, .bytes = bytes, .epoch = fabric->epoch++, .finish = finish };
+    if (!actor->live) {
+        dispose(actor, &retired);
+        return;
+    }
+    hca_ref record = block ? arena_alloc(actor, sizeof(struct retired)) : 0;
+    if (!record)
+        return; /* With the arena full, losing the block is the safe choice. */
+    *(struct retired *)at(actor, record) = retired;
+    if (fabric->oldest_retired)
+        ((struct retired *)at(actor, fabric->newest_retired))->next = record;
+    else
+        fabric->oldest_retired = record;
+    fabric->newest_retired = record;
+    reclaim(actor);
+}
+
+bool table_set(struct hca_actor *actor, struct table *table, uint32_t key, hca_ref value)
+{
+    assert(key >> 2 * TABLE_BITS < TABLE_ROOTS);
+    _Atomic hca_ref *slot = &table->roots[key >> 2 * TABLE_BITS];
+    for (int shift = TABLE_BITS; shift >= 0; shift -= TABLE_BITS) {
+        if (!load(slot))
+            store(slot, arena_alloc(actor, TABLE_FANOUT * sizeof(hca_ref)));
+        if (!load(slot))
+            return false;
+        slot = (_Atomic hca_ref *)at(actor, load(slot)) + (key >> shift) % TABLE_FANOUT;
+    }
+    store(slot, value);
+    return true;
+}
+
+void *table_ensure(struct hca_actor *actor, struct table *table, uint32_t key, uint64_t bytes)
+{
+    void *found = table_get(actor, table, key);
+    if (found)
+        return found;
+    hca_ref block = arena_alloc(actor, bytes);
+    if (block && table_set(actor, table, key, block))
+        return at(actor, block);
+    arena_free(actor, block, bytes);
+    return NULL;
+}

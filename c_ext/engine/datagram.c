@@ -1,0 +1,156 @@
+/*
+ * Receiving on UD QPs, QP0 and QP1, and multicast.
+ *
+ * Many senders deliver to such a QP at once and none may hold up another, so they share no lock. Each only checks that
+ * a receive is left, and puts the whole datagram in its CQE. The poller matches it with the next receive.
+ */
+#include "qp.h"
+#include <endian.h>
+
+#define GRH_VERSION 6u
+#define GRH_NEXT_HEADER 0x1b
+#define TRANSPORT_BYTES 24 /* BTH, DETH and ICRC */
+
+struct grh {
+    uint32_t version_class_flow;
+    uint16_t payload_length;
+    uint8_t next_header;
+    uint8_t hop_limit;
+    uint64_t sgid[2];
+    uint8_t dgid[16];
+};
+
+struct attachment {
+    _Atomic hca_ref next;
+    hca_ref qp;
+    uint8_t mgid[16];
+};
+
+static void write_grh(unsigned char *place, const struct packet *packet)
+{
+    const struct hca_av *av = packet->av;
+    uint32_t payload = TRANSPORT_BYTES + (packet->traits & PACKET_IMMEDIATE ? 4 : 0) + ((packet->length + 3) & ~3u);
+    struct grh grh = {
+        .version_class_flow =
+            htobe32(GRH_VERSION << 28 | (uint32_t)av->traffic_class << 20 | (av->flow_label & 0xfffff)),
+        .payload_length = htobe16((uint16_t)payload),
+        .next_header = GRH_NEXT_HEADER,
+        .hop_limit = av->hop_limit,
+        .sgid = { htobe64(packet->source->info.settings.gid_prefix), htobe64(packet->source->info.guid) },
+    };
+    memcpy(grh.dgid, av->dgid, sizeof(grh.dgid));
+    memcpy(place, &grh, HCA_GRH_SIZE);
+}
+
+static bool has_receive(const struct end *end, struct srq *srq, struct claim *claim)
+{
+    bool has_claim;
+    if (srq)
+        return srq_claim(end, srq, claim, &has_claim);
+    uint32_t taken = load(&end->life->responder.taken);
+    return (int32_t)(load(&end->life->receives_posted) - taken) > 0;
+}
+
+bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_index, const struct packet *packet,
+                      struct hca_cause *why)
+{
+    struct hca_actor *actor = end->actor;
+    struct srq *srq = end->qp->init.srq ? at(actor, end->qp->init.srq) : NULL;
+    if (end->qp->init.type != HCA_QPT_SMI && packet->qkey != end->life->attr.qkey) {
+        __atomic_fetch_add(&port->info.qkey_violation_count, 1, __ATOMIC_RELAXED);
+        packet_drop(actor, packet, CAUSE_AT(end, QKEY_MISMATCH, packet->qkey, end->life->attr.qkey));
+        return true;
+    }
+
+    bool is_global = packet->av->is_global;
+    struct completion completion;
+    completion.cqe = (struct cqe){
+        .opcode = HCA_OP_RECV,
+        .byte_len = HCA_GRH_SIZE + packet->length,
+        .imm_data = packet->imm_data,
+        .flags = (packet->traits & PACKET_IMMEDIATE ? HCA_WCF_WITH_IMM : 0) | (is_global ? HCA_WCF_GRH : 0),
+        .traits = CQE_HAS_DETAILS | CQE_STAGED | (is_global ? 0 : CQE_SKIPS_GRH) |
+                  (packet->traits & PACKET_SOLICITED ? CQE_SOLICITED : 0),
+    };
+    if (!receive_begin(end, srq, 0, &completion))
+        return true;
+    if (is_global)
+        write_grh(completion.data, packet);
+    struct buffer stage = { .bytes = completion.data, .offset = is_global ? HCA_GRH_SIZE : 0 };
+    if (dma_copy(actor, &stage, &packet->payload, packet->length, NULL, why) != COPIED)
+        return false;
+    completion.details->src_qp = packet->src_qp;
+    completion.details->slid = packet->slid;
+    completion.details->pkey_index = (uint16_t)pkey_index;
+    completion.details->sl = packet->av->sl & 0xf;
+    completion.details->dlid_path_bits = (uint8_t)(packet->av->dlid & port_path_bits(port));
+
+    struct claim claim = { 0 };
+    if (!has_receive(end, srq, &claim)) {
+        packet_drop(actor, packet, CAUSE_AT(end, NO_RECEIVE, 0, !!srq));
+        return true;
+    }
+    completion.cqe.index = claim.index;
+    /* Counted afterwards: a sender that dies in between then lets one datagram too many in, and loses no receive. */
+    if (receive_push(end, &completion) && !srq)
+        end->life->responder.taken++;
+    if (!actor->live)
+        hca_cq_settle(actor, end->qp->init.recv_cq);
+    return true;
+}
+
+bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)
+{
+    struct node *node = port_node(actor, port);
+    bool is_member = false;
+    for (hca_ref ref = load(&node->attachments); ref && packet->av->is_global;) {
+        struct attachment *attachment = at(actor, ref);
+        ref = load(&attachment->next);
+        if (memcmp(attachment->mgid, packet->av->dgid, sizeof(attachment->mgid)))
+            continue;
+        struct end end = end_of(actor, at(actor, attachment->qp));
+        bool is_own = end.life->serial == packet->origin.serial;
+        if (end.life->attr.port_num != port->number || (is_own && end.qp->init.blocks_own_multicast))
+            continue;
+        is_member = true;
+        if (!deliver_to_qp(&end, port, packet, why))
+            return false;
+    }
+    if (!is_member && port != packet->source)
+        packet_drop(actor, packet, CAUSE(node->config.id, HCA_MULTICAST_QPN, NO_SUCH_QP));
+    return true;
+}
+
+static _Atomic hca_ref *find_attachment(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid)
+{
+    _Atomic hca_ref *link = &end_of(actor, at(actor, qp)).node->attachments;
+    for (struct attachment *attachment; load(link); link = &attachment->next) {
+        attachment = at(actor, load(link));
+        if (attachment->qp == qp && !memcmp(attachment->mgid, mgid, sizeof(attachment->mgid)))
+            break;
+    }
+    return link;
+}
+
+bool hca_attach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid)
+{
+    _Atomic hca_ref *link = find_attachment(actor, qp, mgid);
+    assert(!load(link));
+    hca_ref ref = arena_alloc(actor, sizeof(struct attachment));
+    if (!ref)
+        return false;
+    struct attachment *attachment = at(actor, ref);
+    attachment->qp = qp;
+    memcpy(attachment->mgid, mgid, sizeof(attachment->mgid));
+    store(link, ref);
+    return true;
+}
+
+void hca_detach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid)
+{
+    _Atomic hca_ref *link = find_attachment(actor, qp, mgid);
+    hca_ref ref = load(link);
+    assert(ref);
+    store(link, load(&((struct attachment *)at(actor, ref))->next));
+    arena_retire(actor, ref, sizeof(struct attachment));
+}

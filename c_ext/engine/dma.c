@@ -1,0 +1,249 @@
+/*
+ * Moving bytes between keyed buffers.
+ *
+ * A copy goes in batches. Each is announced in the actor's seat before its keys are checked, so whoever invalidates a
+ * key and then looks at the seats either stops the batch from starting or sees it. hca_quiesce waits for those that it
+ * sees, and spoils the ones whose actors are stopped.
+ */
+#include "memory.h"
+
+#define MAX_BATCH_BYTES (4u << 20) /* bounds how long hca_quiesce waits */
+#define ANY_SPACE UINT32_MAX
+
+/* False if the spans are full. */
+static bool append(struct spans *spans, uint64_t address, uint64_t length)
+{
+    struct iovec *next = &spans->pieces[spans->count];
+    if (spans->count && (uintptr_t)next[-1].iov_base + next[-1].iov_len == address) {
+        next[-1].iov_len += length;
+    } else if (spans->count < MAX_SPANS) {
+        *next = (struct iovec){ (void *)(uintptr_t)address, length };
+        spans->count++;
+    } else {
+        return false;
+    }
+    spans->bytes += length;
+    return true;
+}
+
+static bool append_bus_range(const struct hca_actor *actor, struct node *node, struct spans *spans, uint64_t bus,
+                             uint64_t length)
+{
+    while (length) {
+        const uint64_t *entry = page_entry(actor, &node->iommu, bus >> PAGE_SHIFT);
+        uint64_t within = bus % HCA_PAGE_SIZE, piece = MIN(length, HCA_PAGE_SIZE - within);
+        if (!entry || within + piece > *entry >> IOMMU_LENGTH_SHIFT)
+            return false;
+        if (!append(spans, (*entry & ((UINT64_C(1) << IOMMU_LENGTH_SHIFT) - 1)) + within, piece))
+            return false;
+        bus += piece;
+        length -= piece;
+    }
+    return true;
+}
+
+static void append_pages(const struct hca_actor *actor, struct node *node, struct spans *spans,
+                         const struct mpt *region, uint64_t offset, uint64_t length)
+{
+    unsigned shift = region->attr.page_shift;
+    uint64_t page_size = UINT64_C(1) << shift, within = (region->attr.page_offset + offset) & (page_size - 1);
+    uint64_t page = (region->attr.page_offset + offset) >> shift;
+    bool is_pinned = region->attr.kind == HCA_MR_PINNED;
+    for (const uint64_t *entry = NULL; length && (is_pinned || page < region->pages); page++, entry++, within = 0) {
+        uint64_t index = mtt_index(node, region, page), piece = MIN(length, page_size - within);
+        if (!entry || index % ENTRIES_PER_LEAF == 0)
+            entry = page_entry(actor, &node->mtt, index);
+        if (is_pinned ? !append(spans, *entry + within, piece)
+                      : !append_bus_range(actor, node, spans, *entry + within, piece))
+            return;
+        length -= piece;
+    }
+}
+
+/* Append as much of the range as is mapped and fits. */
+static void translate(const struct hca_actor *actor, struct node *node, struct spans *spans, const struct grant *grant,
+                      uint64_t length)
+{
+    const struct hca_mr_attr *attr = &grant->region->attr;
+    uint32_t space = attr->kind == HCA_MR_DEVICE ? 0 : attr->space;
+    if (spans->count && space != spans->space)
+        return;
+    spans->space = space;
+    switch (attr->kind) {
+    case HCA_MR_ON_DEMAND:
+        spans->may_fault = actor->live; /* A simulation's buffers are held in place by their Python objects. */
+        append(spans, attr->address + grant->offset, length);
+        break;
+    case HCA_MR_DEVICE:
+        append(spans, (uintptr_t)at(actor, attr->dm) + attr->address + grant->offset, length);
+        break;
+    case HCA_MR_BUS:
+        append_bus_range(actor, node, spans, attr->iova + grant->offset, length);
+        break;
+    default:
+        append_pages(actor, node, spans, grant->region, grant->offset, length);
+    }
+}
+
+/* The SGE in which the byte at *offset lies; *offset becomes relative to it. */
+static const struct hca_sge *seek(const struct buffer *buffer, uint64_t *offset)
+{
+    const struct hca_sge *sge = buffer->sges, *last = sge + buffer->num_sge - 1;
+    for (; sge < last && *offset >= sge->length; sge++)
+        *offset -= sge->length;
+    return sge;
+}
+
+static struct hca_sge part_of(const struct hca_sge *sge, uint64_t offset, uint64_t length)
+{
+    return (struct hca_sge){ sge->addr + offset, (uint32_t)MIN(length, sge->length - offset), sge->lkey };
+}
+
+bool buffer_check(const struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why)
+{
+    if (buffer->bytes || !length)
+        return true;
+    uint64_t offset = buffer->offset;
+    for (const struct hca_sge *sge = seek(buffer, &offset); length && sge < buffer->sges + buffer->num_sge; sge++) {
+        struct hca_sge part = part_of(sge, offset, length);
+        struct grant grant;
+        if (part.length && !key_check(actor, &buffer->user, &part, buffer->access, &grant, why))
+            return false;
+        length -= part.length;
+        offset = 0;
+    }
+    return true;
+}
+
+COLD static bool refuse_unmapped(const struct buffer *buffer, uint64_t done, struct hca_cause *why)
+{
+    *why = (struct hca_cause){ .code = HCA_WHY_NOT_MAPPED };
+    if (buffer->bytes || !buffer->num_sge)
+        return false;
+    uint64_t offset = buffer->offset + done;
+    const struct hca_sge *sge = seek(buffer, &offset);
+    *why = CAUSE(buffer->user.node->config.id, buffer->user.qp_number, NOT_MAPPED, sge->lkey, sge->addr + offset);
+    return false;
+}
+
+/* Find a leading part, never empty, of `length` bytes that begin `done` bytes into the buffer. */
+static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, uint64_t done, uint64_t length,
+                    struct spans *spans, struct hca_cause *why)
+{
+    uint64_t offset = buffer->offset + done;
+    spans->space = spans->count = 0;
+    spans->bytes = 0;
+    spans->may_fault = false;
+    spans->by_call = !buffer->bytes && actor->atomic_turn;
+    if (buffer->bytes)
+        return append(spans, (uintptr_t)buffer->bytes + offset, length);
+
+    for (const struct hca_sge *sge = seek(buffer, &offset); length && sge < buffer->sges + buffer->num_sge; sge++) {
+        struct hca_sge part = part_of(sge, offset, length);
+        uint64_t before = spans->bytes;
+        struct grant grant;
+        offset = 0;
+        if (!part.length)
+            continue;
+        if (!key_check(actor, &buffer->user, &part, buffer->access, &grant, why))
+            return false;
+        translate(actor, buffer->user.node, spans, &grant, part.length);
+        /* The MTT entries may since have gone to another region. */
+        atomic_thread_fence(memory_order_acquire);
+        if (unlikely(load(&grant.key->version) != grant.version)) {
+            *why = CAUSE(buffer->user.node->config.id, buffer->user.qp_number, KEY_INVALIDATED, part.lkey);
+            return false;
+        }
+        if (spans->bytes - before < part.length)
+            break;
+        length -= part.length;
+    }
+    return spans->bytes || refuse_unmapped(buffer, done, why);
+}
+
+/* memmove, because a QP may send a buffer onto itself. */
+static void copy_directly(const struct spans *to, const struct spans *from)
+{
+    const struct iovec *source = from->pieces;
+    size_t taken = 0;
+    for (const struct iovec *target = to->pieces; target < to->pieces + to->count; target++) {
+        for (size_t filled = 0; filled < target->iov_len;) {
+            if (taken == source->iov_len) {
+                source++;
+                taken = 0;
+            }
+            size_t piece = MIN(target->iov_len - filled, source->iov_len - taken);
+            memmove((char *)target->iov_base + filled, (const char *)source->iov_base + taken, piece);
+            filled += piece;
+            taken += piece;
+        }
+    }
+}
+
+static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
+                                   uint64_t *done, uint64_t length, struct hca_cause *why)
+{
+    struct spans target, source;
+    if (!resolve(actor, from, *done, MIN(length - *done, MAX_BATCH_BYTES), &source, why))
+        return COPY_SOURCE_FAULT;
+    if (!resolve(actor, to, *done, source.bytes, &target, why))
+        return COPY_TARGET_FAULT;
+    store(&actor->seat->copy_spaces[1], source.space);
+    store(&actor->seat->copy_spaces[0], target.space); /* last, since until now it said ANY_SPACE */
+    if (is_direct(actor, &target) && is_direct(actor, &source)) {
+        copy_directly(&target, &source);
+        *done += target.bytes;
+        return COPIED;
+    }
+    uint64_t copied = 0;
+    enum copy_result result = actor->world->copy(actor, &target, &source, &copied);
+    *done += copied;
+    if (result == COPY_SOURCE_FAULT || result == COPY_TARGET_FAULT)
+        refuse_unmapped(result == COPY_SOURCE_FAULT ? from : to, *done, why);
+    return result;
+}
+
+static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
+{
+    uint32_t state = load(guard);
+    return state != HCA_QPS_RESET && state != HCA_QPS_ERR &&
+           (!actor->atomic_turn || load(actor->atomic_turn) == actor->number);
+}
+
+enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
+                          _Atomic uint32_t *guard, struct hca_cause *why)
+{
+    struct seat *seat = actor->seat;
+    enum copy_result result = COPIED;
+    for (uint64_t done = 0; done < length && result == COPIED;) {
+        store(&seat->revoked, false);
+        if (!guard || !actor->live) {
+            result = copy_batch(actor, to, from, &done, length, why);
+            continue;
+        }
+        store(&seat->copy_spaces[0], ANY_SPACE);
+        uint32_t copies = ++seat->copies;
+        result = may_go_on(actor, guard) ? copy_batch(actor, to, from, &done, length, why) : COPY_ABANDONED;
+        store(&seat->copies, copies + 1);
+    }
+    return result;
+}
+
+static bool may_touch(struct seat *seat, uint32_t space)
+{
+    uint32_t target = load(&seat->copy_spaces[0]);
+    return target == space || target == ANY_SPACE || load(&seat->copy_spaces[1]) == space;
+}
+
+void hca_quiesce(struct hca_actor *actor)
+{
+    fence();
+    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
+        struct seat *seat = seat_at(actor, number);
+        uint32_t copies = load(&seat->copies), turns = 0;
+        /* A thread of our own copies with plain stores, which cannot be revoked. */
+        while (copies & 1 && load(&seat->copies) == copies && may_touch(seat, actor->space))
+            if (wait_for(actor, number, &turns) && load(&seat->space) != actor->space)
+                break;
+    }
+}

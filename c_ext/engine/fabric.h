@@ -1,0 +1,199 @@
+/*
+ * The fabric, and the threads that act on it.
+ *
+ * All state lives in one arena and is named by hca_ref, so each process may map it anywhere. The engine has no thread:
+ * whoever posts a request carries it to the responder and back. Any of these actors but the driver may be stopped or
+ * killed at any instruction, so none ever waits on another process without a way to go on without it.
+ */
+#pragma once
+#include <assert.h>
+#include <errno.h>
+#include <hca/driver.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <string.h>
+#include <sys/uio.h>
+
+#define LINE 64 /* bytes in a cache line, and the unit of an hca_ref */
+#define OWN_LINE _Alignas(LINE)
+#define ARENA_BYTES (UINT64_C(32) << 30)
+#define SIZE_CLASSES 29
+#define MAX_SPANS HCA_MAX_SGE
+#define MAX_QPS (1u << 21)
+#define MAX_FLIGHTS (1u << 21)
+#define DRIVER_SEAT 1
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define likely(x) __builtin_expect(!!(x), 1)
+#define unlikely(x) __builtin_expect(!!(x), 0)
+#define COLD __attribute__((cold, noinline))
+
+#define load(p) atomic_load_explicit(p, memory_order_acquire)
+#define store(p, value) atomic_store_explicit(p, value, memory_order_release)
+#define fence() atomic_thread_fence(memory_order_seq_cst)
+
+/* A queue with many producers and one consumer; see mailbox.h. */
+struct mailbox {
+    _Atomic hca_ref lanes;
+    OWN_LINE _Atomic uint64_t tickets;
+};
+
+struct fabric {
+    bool impaired;
+    int64_t latency_ns;
+    struct hca_impairment impairment;
+    hca_ref seats;
+    hca_ref spaces; /* live only */
+    _Atomic uint32_t last_seat;
+    _Atomic uint64_t epoch;
+
+    OWN_LINE _Atomic uint64_t random;
+    _Atomic uint32_t serials;
+    _Atomic uint32_t flights;
+    _Atomic uint64_t top;
+    _Atomic uint64_t free_blocks[SIZE_CLASSES];
+
+    struct mailbox notices;
+    struct mailbox alarms; /* timers that programs ask the driver to set */
+
+    /* The driver's alone. */
+    OWN_LINE int64_t now_ns;
+    hca_ref timers;
+    uint32_t timer_count;
+    uint64_t timers_set;
+    uint32_t qps;
+    hca_ref oldest_retired, newest_retired;
+};
+
+/* What other actors can see of an actor. */
+struct seat {
+    OWN_LINE _Atomic uint32_t space; /* 0 while vacant */
+    uint32_t tenancy;                /* tells it from earlier actors in this seat */
+    int32_t pid, tid;
+    _Atomic uint64_t entered; /* the epoch at which it entered the engine; 0 while outside */
+    hca_ref visiting_node;    /* whose responder it is running, for cleaning up if it dies there */
+    uint32_t visiting_qp;
+
+    _Atomic uint32_t copies; /* odd during a guarded copy */
+    _Atomic uint32_t copy_spaces[2];
+    _Atomic bool revoked;
+    struct iovec vector[MAX_SPANS + 1]; /* shared, so that a copy can be spoilt before the kernel reads it */
+};
+
+/* Pieces of one address space. Space 0 is the arena and the stack, as the actor sees them. */
+struct spans {
+    uint32_t space;
+    bool may_fault;
+    bool by_call; /* copy with a system call even within the process, so that the copy can be revoked */
+    uint32_t count;
+    uint64_t bytes;
+    struct iovec pieces[MAX_SPANS];
+};
+
+enum copy_result { COPIED, COPY_SOURCE_FAULT, COPY_TARGET_FAULT, COPY_ABANDONED };
+
+/* The engine's seams. A simulation has one actor and one space, and needs only ring_channel and close. */
+struct world {
+    int64_t (*now)(void);
+    /* Copy a leading part of to->bytes, which is empty if the copy was revoked. */
+    enum copy_result (*copy)(struct hca_actor *, const struct spans *to, const struct spans *from, uint64_t *copied);
+    void (*ring_channel)(struct hca_actor *, uint32_t id);
+    void (*ring_driver)(struct hca_actor *);
+    /* Let another actor run. True if it is stopped or dead; then any copy that it had prepared will fail. */
+    bool (*give_way)(struct hca_actor *, struct seat *other);
+    void (*close)(struct hca_actor *);
+};
+
+struct hca_actor {
+    struct fabric *fabric; /* the start of the arena */
+    const struct world *world;
+    struct seat *seat;
+    uint32_t number; /* of its seat, from 1 */
+    uint32_t space;
+    uint32_t tenancy;
+    uint32_t depth;
+    bool live;
+    struct qp *holding;            /* the QP whose requester it is running */
+    _Atomic uint32_t *atomic_turn; /* the device's atomics lock, while it believes that it has it */
+    struct hca_cause last_refusal;
+};
+
+static inline void *at(const struct hca_actor *actor, hca_ref ref)
+{
+    return (char *)actor->fabric + (uint64_t)ref * LINE;
+}
+
+static inline hca_ref ref_of(const struct hca_actor *actor, const void *object)
+{
+    return (hca_ref)((size_t)((const char *)object - (const char *)actor->fabric) / LINE);
+}
+
+static inline struct seat *seat_at(const struct hca_actor *actor, uint32_t number)
+{
+    return (struct seat *)at(actor, actor->fabric->seats) + (number - 1);
+}
+
+static inline bool is_driver(const struct hca_actor *actor)
+{
+    return actor->number == DRIVER_SEAT;
+}
+
+static inline bool is_direct(const struct hca_actor *actor, const struct spans *spans)
+{
+    return !spans->space || (spans->space == actor->space && !spans->may_fault && !spans->by_call);
+}
+
+static inline int64_t now(const struct hca_actor *actor)
+{
+    return actor->live ? actor->world->now() : actor->fabric->now_ns;
+}
+
+/* Blocks that the driver retires stay untouched until every actor that was inside has left. Take a lock next. */
+static inline void enter(struct hca_actor *actor)
+{
+    if (!actor->depth++)
+        store(&actor->seat->entered, load(&actor->fabric->epoch));
+}
+
+static inline void leave(struct hca_actor *actor)
+{
+    if (!--actor->depth)
+        store(&actor->seat->entered, 0);
+}
+
+/* A lock holds its holder's seat number. */
+static inline bool try_lock(const struct hca_actor *actor, _Atomic uint32_t *lock)
+{
+    uint32_t vacant = 0;
+    return atomic_compare_exchange_strong(lock, &vacant, actor->number);
+}
+
+void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock);
+
+/* For locks that only this process's threads and the driver take. */
+static inline void lock(struct hca_actor *actor, _Atomic uint32_t *word)
+{
+    if (unlikely(!try_lock(actor, word)))
+        lock_slowly(actor, word);
+}
+
+static inline void unlock(_Atomic uint32_t *lock)
+{
+    store(lock, 0);
+}
+
+/* One turn of waiting for the actor in seat `number`. True if it cannot be expected to move. */
+bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *turns);
+
+/* Make `actor` the driver of a new fabric in a zeroed arena. */
+void fabric_format(struct hca_actor *actor, void *arena, const struct world *world, uint32_t seats, uint64_t seed);
+void actor_seat(struct hca_actor *actor, uint32_t number, uint32_t space);
+uint32_t new_serial(struct hca_actor *actor);
+double random_fraction(struct hca_actor *actor);
+
+void notify_driver(struct hca_actor *actor, struct hca_notice notice);
+
+/* The values after the code fill a, b, c and d. */
+#define CAUSE(node_id, qp_number, code_, ...)                                                                          \
+    ((struct hca_cause){ .code = HCA_WHY_##code_, .node = (node_id), .qpn = (qp_number), __VA_ARGS__ })

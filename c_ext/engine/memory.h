@@ -1,0 +1,96 @@
+/*
+ * Protection and translation. A key leads to an MPT entry, which says who may do what to which addresses; the entry
+ * leads to a run of MTT entries, which say where each page is.
+ */
+#pragma once
+#include "node.h"
+
+#define PAGE_SHIFT 12
+#define ENTRIES_PER_LEAF 512 /* of the MTT and the IOMMU */
+
+/* An IOMMU entry keeps how many bytes of its page are mapped above the address, since buffers end anywhere. */
+#define IOMMU_LENGTH_SHIFT 51
+
+struct mpt {
+    _Atomic uint32_t version; /* odd while the keys are valid; a translation holds only if this did not move */
+    struct hca_mr_attr attr;
+    hca_ref node;
+    _Atomic uint32_t windows; /* bound to this region */
+    uint32_t pages;           /* FMR and FAST: the length of the page list */
+
+    /* A window's. */
+    _Atomic hca_ref region;
+    uint64_t region_offset;
+    uint32_t bound_qp; /* type 2 */
+};
+
+/* On whose behalf keys are used. */
+struct key_user {
+    struct node *node;
+    uint32_t pd;
+    uint32_t qp_number;
+};
+
+/* Where a copy reads or writes: plain bytes that the actor can address, or else a scatter list of keys. */
+struct buffer {
+    unsigned char *bytes;
+    const struct hca_sge *sges;
+    uint32_t num_sge;
+    uint32_t access; /* needed; a remote flag means that the keys are rkeys */
+    uint64_t offset;
+    struct key_user user;
+};
+
+/* A checked range of a region. */
+struct grant {
+    struct mpt *key;    /* the region or window that was named */
+    struct mpt *region; /* the region behind it */
+    uint32_t version;
+    uint64_t offset; /* in the region */
+};
+
+/* A queued binding goes by keys, because its window or region may be destroyed before its turn comes. */
+struct binding {
+    struct hca_binding given;
+    uint32_t target_key;
+    uint32_t region_key;
+};
+
+#define REMOTE_ACCESS (HCA_ACCESS_REMOTE_READ | HCA_ACCESS_REMOTE_WRITE | HCA_ACCESS_REMOTE_ATOMIC)
+
+/* mtt.c */
+bool mtt_init(struct hca_actor *actor, struct node *node);
+
+static inline uint64_t *page_entry(const struct hca_actor *actor, struct table *table, uint64_t index)
+{
+    uint64_t *leaf = index >> 35 ? NULL : table_get(actor, table, (uint32_t)(index / ENTRIES_PER_LEAF));
+    return leaf ? leaf + index % ENTRIES_PER_LEAF : NULL;
+}
+
+uint64_t *page_entry_ensure(struct hca_actor *actor, struct table *table, uint64_t index);
+
+static inline uint64_t mtt_index(const struct node *node, const struct mpt *region, uint64_t page)
+{
+    return ((uint64_t)region->attr.mtt_segment << node->config.log_mtts_per_seg) + page;
+}
+
+/* mpt.c */
+bool key_check(const struct hca_actor *actor, const struct key_user *user, const struct hca_sge *range, uint32_t access,
+               struct grant *grant, struct hca_cause *why);
+struct binding binding_from(const struct hca_actor *actor, const struct hca_binding *given);
+bool key_bind(struct hca_actor *actor, const struct key_user *user, uint32_t opcode, const struct binding *binding,
+              struct hca_cause *why);
+bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32_t key, bool remote,
+                    struct hca_cause *why);
+
+/* dma.c */
+
+/* Check the keys of `length` bytes of the buffer, which must be that long. */
+bool buffer_check(const struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why);
+
+/*
+ * Copy, checking and translating both sides. A guarded copy is one that hca_quiesce waits out, and it is abandoned once
+ * *guard, a QP's state, is RESET or ERR. Only the owner of the memory, or the driver, may copy with no guard.
+ */
+enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
+                          _Atomic uint32_t *guard, struct hca_cause *why);

@@ -1,0 +1,286 @@
+/*
+ * The consuming side of a CQ, in its owner's process: turning CQEs into work completions.
+ *
+ * Finishing a CQE finds its request, scatters any message that it carries and frees its receive. Settling finishes CQEs
+ * ahead of the poll and keeps the results on a list.
+ */
+#include "qp.h"
+
+#define POISON_WORD 0xdeadbeefu
+
+/* A finished CQE. A send's slots are freed only when this is polled. */
+struct settled {
+    hca_ref next;
+    uint32_t qp_key;
+    uint32_t serial; /* 0 if it does not depend on its QP */
+    bool is_send;
+    uint32_t position;
+    struct hca_wc wc;
+};
+
+enum outcome { DISCARDED, FINISHED, FINISHED_WITH_MORE };
+
+/* False if the QP has been reset or destroyed since. */
+static bool find_end(struct hca_actor *actor, struct cq *cq, uint32_t key, uint32_t serial, struct end *end)
+{
+    struct node *node = at(actor, cq->node);
+    struct qp *qp = table_get(actor, &node->qps, key);
+    *end = qp ? end_of(actor, qp) : (struct end){ .actor = actor, .node = node };
+    return qp && end->life->serial == serial;
+}
+
+static void describe(struct hca_wc *wc, const struct cqe *cqe, const struct cqe_details *details)
+{
+    static const struct cqe_details none;
+    if (!(cqe->traits & CQE_HAS_DETAILS))
+        details = &none;
+    wc->timestamp_ns = details->timestamp_ns;
+    wc->byte_len = cqe->byte_len;
+    wc->imm_data = cqe->flags & (HCA_WCF_WITH_IMM | HCA_WCF_WITH_INV) ? cqe->imm_data : 0;
+    wc->qp_num = cqe->qp_key & SPECIAL_QP_KEY ? cqe->qp_key & 1 : cqe->qp_key;
+    wc->src_qp = details->src_qp;
+    wc->slid = details->slid;
+    wc->pkey_index = details->pkey_index;
+    wc->status = cqe->status;
+    wc->opcode = cqe->opcode;
+    wc->flags = cqe->flags;
+    wc->sl = details->sl;
+    wc->dlid_path_bits = details->dlid_path_bits;
+    wc->vendor_err = 0;
+    if (cqe->status)
+        wc->cause = details->cause;
+}
+
+/* Only wr_id, status, qp_num and vendor_err are defined in an error completion. */
+COLD static void mark_failed(struct hca_wc *wc, const struct hca_quirks *quirks)
+{
+    wc->vendor_err = quirks->vendor_err[wc->status];
+    wc->flags = 0;
+    if (!quirks->poisons_failed_wc)
+        return;
+    wc->opcode = HCA_OP_POISONED;
+    wc->byte_len = wc->imm_data = wc->src_qp = POISON_WORD;
+    wc->slid = wc->pkey_index = (uint16_t)POISON_WORD;
+    wc->sl = wc->dlid_path_bits = (uint8_t)POISON_WORD;
+}
+
+static void scatter(const struct end *end, const struct key_user *user, const struct recv_wqe *wqe, struct cqe *cqe,
+                    void *attachment, struct hca_wc *wc)
+{
+    uint32_t bytes = cqe_staged_bytes(cqe);
+    struct buffer source = { .bytes = cqe_staged_data(cqe, attachment) }, target = receive_buffer(user, wqe);
+    target.offset = cqe->byte_len - bytes;
+    if (unlikely(cqe->byte_len > wqe->length)) {
+        wc->status = HCA_WC_LOC_LEN_ERR;
+        wc->cause = CAUSE(user->node->config.id, user->qp_number, RECEIVE_SHORT, cqe->byte_len - HCA_GRH_SIZE,
+                          wqe->length, HCA_GRH_SIZE);
+    } else if (unlikely(dma_copy(end->actor, &target, &source, bytes, NULL, &wc->cause) != COPIED)) {
+        wc->status = HCA_WC_LOC_PROT_ERR;
+    }
+}
+
+/* Whoever failed the receive also breaks the QP, but the program must not see the one without the other. */
+COLD static void after_failed_receive(const struct end *end, const struct hca_wc *wc)
+{
+    if (wc->status == HCA_WC_WR_FLUSH_ERR)
+        return;
+    qp_break(end, &wc->cause, wc->status);
+    qp_report_failure(end, HCA_NOTICE_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
+}
+
+static enum outcome finish_from_srq(const struct end *end, bool is_current, struct cqe *cqe, void *attachment,
+                                    struct hca_wc *wc)
+{
+    struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
+    if (!srq || srq->attr.space != end->actor->space || cqe->index >= srq->slots_touched)
+        return DISCARDED;
+    struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, cqe->index);
+    if (load(&wqe->claim) != cqe->serial)
+        return DISCARDED;
+    bool is_wanted = is_current || cqe->traits & CQE_XRC;
+    wc->wr_id = wqe->wr_id;
+    if (is_wanted && cqe->traits & CQE_STAGED)
+        scatter(end, &(struct key_user){ end->node, srq->attr.pd, wc->qp_num }, wqe, cqe, attachment, wc);
+    srq_release(end->actor, srq, cqe->index);
+    if (unlikely(wc->status) && is_current)
+        after_failed_receive(end, wc);
+    return is_wanted ? FINISHED : DISCARDED;
+}
+
+static enum outcome finish_from_rq(const struct end *end, struct cqe *cqe, void *attachment, struct hca_wc *wc)
+{
+    struct life *life = end->life;
+    uint32_t position = load(&life->receives_polled);
+    if (cqe->kind == CQE_FLUSH ? (int32_t)(cqe->index - position) < 0 : life->only_flushes)
+        return DISCARDED;
+    if (cqe->kind == CQE_DATAGRAM && position == load(&life->receives_posted)) {
+        life->responder.taken--; /* Two senders saw the last receive. */
+        return DISCARDED;
+    }
+    const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, position);
+    struct key_user user = key_user_of(end, end->qp->init.pd);
+    wc->wr_id = wqe->wr_id;
+    if (cqe->traits & CQE_STAGED)
+        scatter(end, &user, wqe, cqe, attachment, wc);
+    store(&life->receives_polled, position + 1);
+    if (unlikely(wc->status)) {
+        life->only_flushes = true;
+        after_failed_receive(end, wc);
+    }
+    return cqe->kind == CQE_FLUSH && position != cqe->index ? FINISHED_WITH_MORE : FINISHED;
+}
+
+static void finish_send(const struct end *end, const struct cqe *cqe, struct hca_wc *wc)
+{
+    const struct send_wqe *wqe = send_wqe_at(end, cqe->index);
+    wc->wr_id = wqe->wr_id;
+    wc->opcode = opcodes[wqe->opcode].wc_opcode;
+    wc->byte_len = (uint32_t)wqe->length;
+}
+
+/* Finish CQEs until one gives a completion. *cqe is that one, and *end its QP. */
+static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe, struct end *end, struct hca_wc *wc)
+{
+    for (struct lane *lane; (lane = mailbox_oldest(actor, &cq->mailbox));) {
+        const struct letter *letter = lane_head(actor, lane);
+        void *attachment = at(actor, letter->attachment);
+        memcpy(cqe, letter->body, sizeof(*cqe));
+        bool is_current = find_end(actor, cq, cqe->qp_key, cqe->serial, end);
+        enum outcome outcome = is_current ? FINISHED : DISCARDED;
+        describe(wc, cqe, attachment);
+        if (cqe->kind == CQE_SRQ)
+            outcome = finish_from_srq(end, is_current, cqe, attachment, wc);
+        else if (is_current && cqe->kind == CQE_SEND)
+            finish_send(end, cqe, wc);
+        else if (is_current)
+            outcome = finish_from_rq(end, cqe, attachment, wc);
+        if (outcome != FINISHED_WITH_MORE)
+            lane_pop(actor, lane);
+        if (outcome == DISCARDED)
+            continue;
+        if (unlikely(cqe->traits & CQE_QUIESCES) && actor->live)
+            hca_quiesce(actor);
+        if (unlikely(wc->status))
+            mark_failed(wc, &end->node->config.quirks);
+        return true;
+    }
+    return false;
+}
+
+/* Unlink the entry that `link` points to. */
+static void drop_settled(struct hca_actor *actor, struct cq *cq, hca_ref *link, hca_ref previous)
+{
+    hca_ref ref = *link;
+    if (!(*link = ((struct settled *)at(actor, ref))->next))
+        cq->last_settled = previous;
+    store(&cq->settled_count, load(&cq->settled_count) - 1);
+    arena_free(actor, ref, sizeof(struct settled));
+}
+
+void cq_free_settled(struct hca_actor *actor, struct cq *cq)
+{
+    while (cq->first_settled)
+        drop_settled(actor, cq, &cq->first_settled, 0);
+}
+
+static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
+{
+    for (bool is_taken = false; cq->first_settled;) {
+        const struct settled *settled = at(actor, cq->first_settled);
+        struct end end;
+        if ((is_taken = !settled->serial || find_end(actor, cq, settled->qp_key, settled->serial, &end))) {
+            *wc = settled->wc;
+            if (settled->serial && settled->is_send)
+                store(&end.life->sends_polled, settled->position + 1);
+        }
+        drop_settled(actor, cq, &cq->first_settled, 0);
+        if (is_taken)
+            return true;
+    }
+    return false;
+}
+
+static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
+{
+    struct cqe cqe;
+    struct end end;
+    if (unlikely(cq->first_settled) && take_settled(actor, cq, wc))
+        return true;
+    if (!finish_next(actor, cq, &cqe, &end, wc))
+        return false;
+    if (cqe.kind == CQE_SEND)
+        store(&end.life->sends_polled, cqe.index + 1);
+    return true;
+}
+
+static bool is_empty(const struct hca_actor *actor, struct cq *cq)
+{
+    /* A CQE that another thread is settling is in neither place for a moment, but that thread has the lock. */
+    return mailbox_is_empty(actor, &cq->mailbox) && !load(&cq->lock) && !load(&cq->settled_count);
+}
+
+uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref ref, uint32_t max, struct hca_wc *wcs)
+{
+    struct cq *cq = at(actor, ref);
+    if (is_empty(actor, cq)) {
+        if (unlikely(load(&cq->has_stalled)))
+            requester_probe(actor, cq);
+        return 0;
+    }
+    uint32_t count = 0;
+    enter(actor);
+    lock(actor, &cq->lock);
+    while (count < max && take(actor, cq, &wcs[count]))
+        count++;
+    unlock(&cq->lock);
+    leave(actor);
+    return count;
+}
+
+static void drop_stale(struct hca_actor *actor, struct cq *cq)
+{
+    hca_ref previous = 0;
+    for (hca_ref *link = &cq->first_settled; *link;) {
+        struct settled *settled = at(actor, *link);
+        struct end end;
+        if (settled->serial && !find_end(actor, cq, settled->qp_key, settled->serial, &end)) {
+            drop_settled(actor, cq, link, previous);
+        } else {
+            previous = *link;
+            link = &settled->next;
+        }
+    }
+}
+
+static bool settle_next(struct hca_actor *actor, struct cq *cq)
+{
+    hca_ref ref = mailbox_is_empty(actor, &cq->mailbox) ? 0 : arena_alloc(actor, sizeof(struct settled));
+    struct settled *settled = at(actor, ref);
+    struct cqe cqe;
+    struct end end;
+    if (!ref || !finish_next(actor, cq, &cqe, &end, &settled->wc)) {
+        arena_free(actor, ref, sizeof(*settled));
+        return false;
+    }
+    settled->qp_key = cqe.qp_key;
+    settled->serial = cqe.traits & CQE_XRC ? 0 : cqe.serial;
+    settled->is_send = cqe.kind == CQE_SEND;
+    settled->position = cqe.index;
+    *(cq->first_settled ? &((struct settled *)at(actor, cq->last_settled))->next : &cq->first_settled) = ref;
+    cq->last_settled = ref;
+    store(&cq->settled_count, load(&cq->settled_count) + 1);
+    return true;
+}
+
+void hca_cq_settle(struct hca_actor *actor, hca_ref ref)
+{
+    struct cq *cq = at(actor, ref);
+    enter(actor);
+    lock(actor, &cq->lock);
+    if (load(&cq->has_stale) && atomic_exchange(&cq->has_stale, false))
+        drop_stale(actor, cq);
+    while (settle_next(actor, cq))
+        continue;
+    unlock(&cq->lock);
+    leave(actor);
+}

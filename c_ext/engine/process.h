@@ -1,0 +1,63 @@
+/* One process's side of a live fabric. With the files named world_*, this is all that makes system calls. */
+#pragma once
+#include "fabric.h"
+#include <hca/live.h>
+#include <pthread.h>
+
+#define BOUNCE_BYTES (256u << 10)
+#define FD_KINDS 2
+#define FD_SLOTS 65536
+
+/* In the arena, at the low 16 bits of its id; the rest of the id counts the slot's uses. */
+struct space {
+    _Atomic uint32_t id; /* 0 while vacant */
+    uint32_t uses;
+    int32_t pid;
+    uint64_t guard;
+};
+
+struct known_fd {
+    uint32_t id_plus_one;
+    int fd;
+};
+
+struct hca_process {
+    void *arena;
+    int arena_fd; /* the supervisor's */
+    int doorbell_fd;
+    int lifeline;
+    uint32_t space;
+    hca_fetch_fd fetch; /* none in the supervisor, whose descriptors are lent */
+    _Atomic bool lacks_process_vm;
+
+    /* Read-locked while a descriptor is in use, so that its number cannot come to mean another process meanwhile. */
+    pthread_rwlock_t fds_lock;
+    uint32_t fd_slots_used;
+    struct known_fd fds[FD_SLOTS][FD_KINDS];
+};
+
+struct live_actor {
+    struct hca_actor actor;
+    struct hca_process *process;
+    unsigned char guard_byte;
+    unsigned char bounce[BOUNCE_BYTES]; /* for a copy between two other processes */
+};
+
+static inline struct hca_process *process_of(struct hca_actor *actor)
+{
+    return ((struct live_actor *)actor)->process;
+}
+
+static inline struct space *space_slot(const struct hca_actor *actor, uint32_t id)
+{
+    return (struct space *)at(actor, actor->fabric->spaces) + id % FD_SLOTS;
+}
+
+/* -1 if its object is gone. Otherwise call fd_put when done. */
+int fd_get(struct hca_process *process, enum hca_fd_kind kind, uint32_t id);
+void fd_put(struct hca_process *process);
+
+/* world_copy.c */
+enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,
+                             uint64_t *copied);
+void revoke_copy(struct seat *seat);

@@ -1,0 +1,326 @@
+/*
+ * Queue pairs and shared receive queues.
+ *
+ * A QP's requester and completer run under its lock, in its owner's process or in the driver. Its responder runs in
+ * whichever process sent the packet, and that process may stall at any point. So all that changes between two resets is
+ * in a separate block, the QP's life: a reset starts a new one and leaves a stalled sender scribbling on the old.
+ */
+#pragma once
+#include "cq.h"
+#include "wire.h"
+
+#define RNR_RETRY_FOREVER 7
+#define SPECIAL_QP_KEY (1u << 24) /* QP0 and QP1 exist on each port, so their keys add the port to the number */
+
+/* Slots in the arena, addressed by a position that only grows. */
+struct ring {
+    hca_ref slots;
+    uint32_t stride;
+    uint32_t mask;
+};
+
+struct send_wqe {
+    uint64_t wr_id;
+    uint64_t first_psn; /* The requester counts PSNs in 64 bits, and wraps them only on the wire. */
+    int64_t due_ns;     /* virtual time: when the fabric's latency has passed since it was posted */
+    uint64_t length;
+    uint32_t packets;
+    uint32_t imm_data;
+    uint32_t remote_number;
+    uint8_t opcode;
+    uint8_t flags;
+    uint8_t num_sge;
+    uint8_t status; /* set when it fails locally, though it completes only in its turn */
+    union {
+        struct {
+            uint64_t addr;
+            uint32_t rkey;
+            uint64_t compare_add;
+            uint64_t swap;
+        } remote;
+        struct {
+            struct hca_av av;
+            uint32_t qkey;
+            uint16_t pkey_index;
+        } datagram;
+        struct binding binding;
+    };
+    struct hca_sge sges[]; /* or the inline data */
+};
+
+struct recv_wqe {
+    uint64_t wr_id;
+    _Atomic uint64_t claim; /* in an SRQ: SLOT_OFFERED and its position, or the serial of the life that took it */
+    uint64_t length;
+    uint32_t num_sge;
+    uint32_t next_free; /* in an SRQ */
+    struct hca_sge sges[];
+};
+
+#define SLOT_OFFERED (UINT64_C(1) << 32)
+
+struct srq {
+    struct hca_srq_attr attr;
+    hca_ref node;
+    uint32_t serial;
+    struct ring slots;
+    struct ring offers; /* slot numbers, in the order of posting */
+    _Atomic uint32_t limit;
+
+    OWN_LINE _Atomic uint32_t offered;
+    OWN_LINE _Atomic uint32_t next_offer; /* a hint, which any sender moves past a slot that is taken */
+
+    /* The owner's. */
+    OWN_LINE _Atomic uint32_t lock;
+    uint32_t in_use;
+    uint32_t slots_touched;
+    uint32_t first_free; /* plus one */
+    uint16_t last_refusal;
+};
+
+/* Positions in the send queue: completed <= sending <= started <= posted. PSNs: acked <= next_psn <= high_psn. */
+struct requester {
+    uint32_t posted;
+    uint32_t started; /* have their PSNs */
+    uint32_t sending;
+    uint32_t completed;
+    uint64_t free_psn;
+    uint64_t next_psn;
+    uint64_t high_psn;
+    uint64_t acked;
+    uint32_t reads_open;
+    uint32_t retries;
+    uint32_t rnr_retries;
+    bool rewound;  /* has gone back since the last progress, so more signs of that loss mean nothing */
+    bool has_drop; /* status.last_drop is from this attempt */
+    bool probing;  /* is trying ahead of the RNR timer, so another RNR NAK does not count */
+    bool stalled;  /* virtual time: the next packet sets out now, not when it was posted */
+    bool draining;
+    uint16_t last_refusal;
+    int64_t ack_deadline;
+    int64_t rnr_deadline;
+    int64_t send_deadline;
+    int64_t wire_free_ns;
+    int64_t alarm_ns; /* when the driver is known to be coming */
+    struct hca_cause local_error;
+    struct hca_cause last_drop;
+    uint64_t retransmissions;
+    uint64_t rnr_naks;
+    uint64_t drops;
+};
+
+/* A receive that the responder has taken for a message. */
+struct claim {
+    uint32_t srq_number;
+    uint32_t srq_serial; /* 0 for the QP's own queue. An XRC SRQ can be destroyed under a claim. */
+    uint32_t index;
+};
+
+struct atomic_answer {
+    uint32_t psn_plus_one;
+    uint64_t value;
+};
+
+struct responder {
+    _Atomic uint32_t lock; /* only ever tried: a second sender to a connected QP loses its packet */
+    uint32_t expected_psn;
+    _Atomic uint32_t taken; /* from the receive queue */
+    uint32_t posted_seen;   /* spares reading the owner's cache line for every message */
+    bool nak_sent;
+    bool established;
+    bool in_message;
+    bool has_claim;
+    uint8_t message_kind;
+    struct claim claim;
+    uint32_t received; /* bytes of this message */
+    struct hca_sge target;
+    uint32_t next_answer;
+    uint64_t duplicates;
+};
+
+struct life {
+    uint32_t serial;
+    _Atomic uint32_t state;
+    bool has_migrated;
+    struct hca_qp_attr attr;
+    _Atomic bool has_error;
+    struct hca_cause first_error;
+
+    OWN_LINE struct requester requester;
+
+    /* The receive queue's producer, under the QP's lock. Senders read the count from a cache line of its own. */
+    uint32_t receives_written;
+    uint32_t flushed_until;
+    bool flushed;
+    OWN_LINE _Atomic uint32_t receives_posted;
+
+    /* The pollers'. */
+    OWN_LINE _Atomic uint32_t sends_polled;
+    _Atomic uint32_t receives_polled;
+    bool only_flushes; /* an error was polled, so a message that straggles in is dropped */
+
+    OWN_LINE struct responder responder;
+    struct atomic_answer answers[]; /* the last max_qp_rd_atom, for answering a duplicate without executing it */
+};
+
+struct qp {
+    struct timer timer;
+    struct hca_qp_init init;
+    hca_ref node;
+    uint32_t key; /* in the node's table */
+    _Atomic hca_ref life;
+    struct ring sq;
+    struct ring rq;
+
+    OWN_LINE _Atomic uint32_t lock;
+};
+
+/* A QP in one of its lives, with what nearly every step needs. */
+struct end {
+    struct hca_actor *actor;
+    struct node *node;
+    struct qp *qp;
+    struct life *life;
+};
+
+static inline struct end end_of(struct hca_actor *actor, struct qp *qp)
+{
+    return (struct end){ actor, at(actor, qp->node), qp, at(actor, load(&qp->life)) };
+}
+
+#define CAUSE_AT(end, code, ...) CAUSE((end)->node->config.id, (end)->qp->init.number, code, __VA_ARGS__)
+
+static inline void *ring_at(const struct hca_actor *actor, const struct ring *ring, uint32_t position)
+{
+    return (char *)at(actor, ring->slots) + (uint64_t)(position & ring->mask) * ring->stride;
+}
+
+static inline struct send_wqe *send_wqe_at(const struct end *end, uint32_t position)
+{
+    return ring_at(end->actor, &end->qp->sq, position);
+}
+
+static inline uint32_t whole_lines(size_t bytes)
+{
+    return (uint32_t)((bytes + LINE - 1) / LINE * LINE);
+}
+
+static inline uint32_t recv_stride(uint32_t max_sge)
+{
+    return whole_lines(sizeof(struct recv_wqe) + max_sge * sizeof(struct hca_sge));
+}
+
+static inline uint32_t special_qp_key(uint32_t port, uint32_t number)
+{
+    return SPECIAL_QP_KEY | port << 1 | number;
+}
+
+static inline bool is_datagram(uint32_t type)
+{
+    return type == HCA_QPT_UD || type <= HCA_QPT_GSI;
+}
+
+static inline bool is_reliable(uint32_t type)
+{
+    return type == HCA_QPT_RC || type >= HCA_QPT_XRC_SEND;
+}
+
+static inline bool receives_in(uint32_t state)
+{
+    return state >= HCA_QPS_RTR && state != HCA_QPS_ERR;
+}
+
+static inline struct port *port_of(const struct end *end)
+{
+    return &end->node->ports[end->life->attr.port_num];
+}
+
+static inline uint32_t read_depth(const struct end *end, uint32_t attribute)
+{
+    return MAX(attribute, end->node->config.quirks.zero_depth_is_one);
+}
+
+static inline struct key_user key_user_of(const struct end *end, uint32_t pd)
+{
+    return (struct key_user){ end->node, pd, end->qp->init.number };
+}
+
+static inline struct buffer receive_buffer(const struct key_user *user, const struct recv_wqe *wqe)
+{
+    return (
+        struct buffer){ .sges = wqe->sges, .num_sge = wqe->num_sge, .access = HCA_ACCESS_LOCAL_WRITE, .user = *user };
+}
+
+/* opcodes.c */
+enum opcode_trait {
+    OP_KNOWN = 1 << 0,
+    OP_ON_UC = 1 << 1,
+    OP_ON_UD = 1 << 2,
+    OP_FETCHES = 1 << 3, /* is finished only by its own answer, and counts against the read depth */
+    OP_ATOMIC = 1 << 4,
+    OP_LOCAL = 1 << 5, /* sends nothing */
+};
+
+struct opcode {
+    uint8_t traits;
+    uint8_t packet_kind;
+    uint8_t last_packet_traits;
+    uint8_t wc_opcode;
+};
+
+extern const struct opcode opcodes[HCA_WR_REG_MR + 1];
+
+/* qp.c */
+bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride);
+void ring_retire(struct hca_actor *actor, const struct ring *ring);
+bool qp_begin_life(struct hca_actor *actor, struct qp *qp);
+
+/* With the lock held: send, flush, or whatever else is due, and see that the driver comes when more will be. */
+void qp_serve(const struct end *end);
+void qp_wake(struct hca_actor *actor, struct qp *qp);
+
+/* From any actor. False if it was in RESET or ERR already. The flush follows when the QP is next served. */
+bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status);
+void qp_break_with_event(const struct end *end, const struct hca_cause *cause, enum hca_event event);
+void qp_blame(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status);
+void qp_raise(const struct end *end, enum hca_event event, const struct hca_cause *cause);
+void qp_report_failure(const struct end *end, enum hca_notice_kind kind, uint32_t code, uint64_t wr_id,
+                       const struct hca_cause *cause);
+void qp_overran(const struct end *end, const struct cq *cq);
+void qp_migrate(const struct end *end);
+
+/* requester.c */
+void requester_run(const struct end *end);
+void requester_probe(struct hca_actor *actor, struct cq *cq);
+void packet_address(struct packet *packet, const struct end *end, const struct hca_av *av, uint32_t pkey_index);
+struct buffer wqe_buffer(const struct end *end, struct send_wqe *wqe);
+
+/* completer.c */
+void completer_receive(const struct end *end, const struct packet *packet);
+void completer_retire(const struct end *end);
+void completer_check_timers(const struct end *end);
+void completer_flush(const struct end *end);
+
+/* wire.c, responder.c and datagram.c: these return as wire_send does. */
+bool deliver_to_qp(const struct end *end, struct port *port, const struct packet *packet, struct hca_cause *why);
+bool responder_receive(const struct end *end, const struct packet *packet, struct hca_cause *why);
+bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_index, const struct packet *packet,
+                      struct hca_cause *why);
+bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
+
+/* atomic.c */
+enum copy_result atomic_execute(const struct end *end, const struct packet *packet, const struct buffer *target,
+                                uint64_t *old, struct hca_cause *why);
+
+/* receive.c */
+bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim);
+void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot);
+struct recv_wqe *claim_wqe(const struct end *end, const struct srq *srq, const struct claim *claim);
+
+/* Begin a completion whose other fields are set. False, with the QP broken, if the CQ has overrun. */
+bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index, struct completion *completion);
+bool receive_push(const struct end *end, struct completion *completion);
+void receive_fail(const struct end *end, const struct srq *srq, uint32_t index, enum hca_wc_status status,
+                  const struct hca_cause *cause);
+void receive_return_claim(const struct end *end);
+void receive_flush(const struct end *end);

@@ -1,0 +1,170 @@
+/* Receive queues as the responder sees them: claiming from an SRQ, completing, and flushing. */
+#include "qp.h"
+
+hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_srq_attr *attr)
+{
+    assert(attr->max_sge <= HCA_MAX_SGE && attr->number <= HCA_MULTICAST_QPN);
+    hca_ref ref = arena_alloc(actor, sizeof(struct srq));
+    if (!ref)
+        return 0;
+    struct srq *srq = at(actor, ref);
+    srq->attr = *attr;
+    srq->node = node;
+    srq->serial = new_serial(actor);
+    if (!ring_create(actor, &srq->slots, attr->max_wr, recv_stride(attr->max_sge)))
+        goto free_srq;
+    if (!ring_create(actor, &srq->offers, attr->max_wr, sizeof(uint32_t)))
+        goto free_slots;
+    if (table_set(actor, &((struct node *)at(actor, node))->srqs, attr->number, ref))
+        return ref;
+
+    ring_retire(actor, &srq->offers);
+free_slots:
+    ring_retire(actor, &srq->slots);
+free_srq:
+    arena_free(actor, ref, sizeof(*srq));
+    return 0;
+}
+
+void hca_srq_destroy(struct hca_actor *actor, hca_ref ref)
+{
+    struct srq *srq = at(actor, ref);
+    table_set(actor, &((struct node *)at(actor, srq->node))->srqs, srq->attr.number, 0);
+    ring_retire(actor, &srq->offers);
+    ring_retire(actor, &srq->slots);
+    arena_retire(actor, ref, sizeof(*srq));
+}
+
+void hca_srq_set_limit(struct hca_actor *actor, hca_ref srq, uint32_t limit)
+{
+    store(&((struct srq *)at(actor, srq))->limit, limit);
+}
+
+uint32_t hca_srq_limit(struct hca_actor *actor, hca_ref srq)
+{
+    return load(&((struct srq *)at(actor, srq))->limit);
+}
+
+uint32_t hca_srq_available(struct hca_actor *actor, hca_ref ref)
+{
+    struct srq *srq = at(actor, ref);
+    uint32_t next = load(&srq->next_offer);
+    return load(&srq->offered) - next;
+}
+
+/* The claim is written down before it is made, so that a flush can find the slot if the sender never comes back. */
+bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim)
+{
+    for (bool won = false; !won;) {
+        uint32_t position = load(&srq->next_offer);
+        if (position == load(&srq->offered))
+            return *has_claim = false;
+        uint32_t slot = load((_Atomic uint32_t *)ring_at(end->actor, &srq->offers, position));
+        struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, slot);
+        uint64_t offered = SLOT_OFFERED | position;
+        *claim = (struct claim){ .srq_number = srq->attr.number, .srq_serial = srq->serial, .index = slot };
+        *has_claim = true;
+        won = atomic_compare_exchange_strong(&wqe->claim, &offered, end->life->serial);
+        atomic_compare_exchange_strong(&srq->next_offer, &position, position + 1);
+    }
+    uint32_t limit = load(&srq->limit);
+    if (unlikely(limit) && hca_srq_available(end->actor, ref_of(end->actor, srq)) < limit &&
+        atomic_compare_exchange_strong(&srq->limit, &limit, 0))
+        raise_event(end->actor, end->node, HCA_EVENT_SRQ_LIMIT_REACHED, srq->attr.number, srq->attr.cookie, NULL);
+    return true;
+}
+
+void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot)
+{
+    struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
+    lock(actor, &srq->lock);
+    store(&wqe->claim, 0);
+    wqe->next_free = srq->first_free;
+    srq->first_free = slot + 1;
+    srq->in_use--;
+    unlock(&srq->lock);
+}
+
+struct recv_wqe *claim_wqe(const struct end *end, const struct srq *srq, const struct claim *claim)
+{
+    return ring_at(end->actor, srq ? &srq->slots : &end->qp->rq, claim->index);
+}
+
+static struct cq *receive_cq(const struct end *end, const struct srq *srq)
+{
+    return at(end->actor, srq && srq->attr.cq ? srq->attr.cq : end->qp->init.recv_cq);
+}
+
+bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index, struct completion *completion)
+{
+    struct cqe *cqe = &completion->cqe;
+    cqe->qp_key = end->qp->key;
+    cqe->serial = end->life->serial;
+    cqe->index = index;
+    if (srq) {
+        cqe->kind = CQE_SRQ;
+        cqe->srq_number = srq->attr.number & HCA_MULTICAST_QPN;
+        cqe->traits |= srq->attr.xrcd ? CQE_XRC : 0;
+    } else if (cqe->status == HCA_WC_WR_FLUSH_ERR) {
+        cqe->kind = CQE_FLUSH;
+    } else {
+        cqe->kind = is_datagram(end->qp->init.type) ? CQE_DATAGRAM : CQE_RECV;
+    }
+    if (likely(cq_begin(end->actor, receive_cq(end, srq), completion)))
+        return true;
+    qp_overran(end, receive_cq(end, srq));
+    return false;
+}
+
+bool receive_push(const struct end *end, struct completion *completion)
+{
+    if (likely(cq_push(end->actor, completion)))
+        return true;
+    qp_overran(end, completion->cq);
+    return false;
+}
+
+void receive_fail(const struct end *end, const struct srq *srq, uint32_t index, enum hca_wc_status status,
+                  const struct hca_cause *cause)
+{
+    struct completion completion = {
+        .cqe = { .status = status, .opcode = HCA_OP_RECV, .traits = CQE_HAS_DETAILS | CQE_QUIESCES }
+    };
+    if (!receive_begin(end, srq, index, &completion))
+        return;
+    completion.details->cause = *cause;
+    receive_push(end, &completion);
+}
+
+void receive_return_claim(const struct end *end)
+{
+    const struct responder *responder = &end->life->responder;
+    struct claim claim = responder->claim;
+    struct srq *srq =
+        responder->has_claim && claim.srq_serial ? table_get(end->actor, &end->node->srqs, claim.srq_number) : NULL;
+    if (srq && srq->serial == claim.srq_serial && load(&claim_wqe(end, srq, &claim)->claim) == end->life->serial)
+        receive_fail(end, srq, claim.index, HCA_WC_WR_FLUSH_ERR, &end->life->first_error);
+}
+
+/*
+ * One CQE for each receive that no sender has taken, so that a flush can overrun a CQ as it does on hardware. The last
+ * goes in whatever was taken, and so also covers receives whose senders are stopped or dead.
+ */
+void receive_flush(const struct end *end)
+{
+    struct life *life = end->life;
+    if (end->qp->init.srq || end->qp->init.type == HCA_QPT_XRC_RECV) {
+        if (life->flushed)
+            return;
+        life->flushed = true;
+        receive_return_claim(end);
+        qp_raise(end, HCA_EVENT_QP_LAST_WQE_REACHED, NULL);
+        return;
+    }
+    uint32_t posted = life->receives_written, taken = load(&life->responder.taken);
+    if (!life->flushed)
+        life->flushed_until = (int32_t)(posted - taken) > 0 ? taken : posted - (posted != load(&life->receives_polled));
+    life->flushed = true;
+    for (; life->flushed_until != posted; life->flushed_until++)
+        receive_fail(end, NULL, life->flushed_until, HCA_WC_WR_FLUSH_ERR, &life->first_error);
+}

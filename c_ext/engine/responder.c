@@ -1,0 +1,476 @@
+/*
+ * The responder of a connected QP: RC, UC or XRC.
+ *
+ * It runs in the sender's thread. A request is placed in the sequence, then executed, and only then answered, with the
+ * responder's lock given up. Each check returns a verdict; conclude() turns that into an answer and, if it must, breaks
+ * the QP. A small SEND from another process rides in its CQE, which spares a system call.
+ */
+#include "qp.h"
+
+#define MAX_STAGED_BYTES 4096
+
+enum verdict {
+    EXECUTED,
+    DUPLICATE,
+    AHEAD,
+    NOT_READY,
+    INVALID_REQUEST,
+    ACCESS_DENIED,
+    RECEIVE_TOO_SHORT,
+    RECEIVE_UNUSABLE,
+    UNREADABLE, /* the sender's own buffer */
+    IGNORED,
+};
+
+struct request {
+    const struct end *end;
+    const struct packet *packet;
+    struct responder *responder;
+    struct srq *srq;
+    uint32_t pd;
+    uint64_t old_value;
+    struct hca_cause why;
+};
+
+#define VERDICT(verdict, code, ...) (request->why = CAUSE_AT(request->end, code, __VA_ARGS__), verdict)
+
+static bool is_atomic(const struct packet *packet)
+{
+    return packet->kind == PACKET_COMPARE_SWAP || packet->kind == PACKET_FETCH_ADD;
+}
+
+static uint32_t path_mtu(const struct end *end)
+{
+    return mtu_bytes(end->life->attr.path_mtu);
+}
+
+static struct buffer remote_buffer(const struct request *request, const struct hca_sge *range, uint32_t access)
+{
+    return (
+        struct buffer){ .sges = range, .num_sge = 1, .access = access, .user = key_user_of(request->end, request->pd) };
+}
+
+static enum verdict check_remote_access(struct request *request, const struct buffer *target)
+{
+    const struct end *end = request->end;
+    if (unlikely(target->access & ~end->life->attr.access))
+        return VERDICT(end->node->config.quirks.qp_access_is_key_error ? ACCESS_DENIED : INVALID_REQUEST, QP_FORBIDS,
+                       target->access, end->life->attr.access);
+    return buffer_check(end->actor, target, target->sges->length, &request->why) ? EXECUTED : ACCESS_DENIED;
+}
+
+static enum verdict judge_copy(struct request *request, enum copy_result result, enum verdict on_target_fault)
+{
+    switch (result) {
+    case COPIED:
+        return EXECUTED;
+    case COPY_SOURCE_FAULT:
+        return UNREADABLE;
+    case COPY_TARGET_FAULT:
+        return on_target_fault;
+    default:
+        return VERDICT(IGNORED, PROCESS_GONE);
+    }
+}
+
+/* A UC message that was cut short leaves its receive claimed for the next. */
+static enum verdict claim_receive(struct request *request)
+{
+    const struct end *end = request->end;
+    struct responder *responder = request->responder;
+    if (responder->has_claim)
+        return EXECUTED;
+    if (request->srq) {
+        if (srq_claim(end, request->srq, &responder->claim, &responder->has_claim))
+            return EXECUTED;
+    } else {
+        uint32_t position = load(&responder->taken);
+        if (position != responder->posted_seen ||
+            position != (responder->posted_seen = load(&end->life->receives_posted))) {
+            responder->claim = (struct claim){ .index = position };
+            responder->has_claim = true;
+            return EXECUTED;
+        }
+    }
+    return VERDICT(NOT_READY, NO_RECEIVE, end->life->attr.min_rnr_timer, !!request->srq);
+}
+
+static bool begin_completion(struct request *request, uint8_t opcode, uint8_t traits, struct completion *completion)
+{
+    const struct packet *packet = request->packet;
+    completion->cqe = (struct cqe){
+        .opcode = opcode,
+        .byte_len = request->responder->received + packet->length,
+        .imm_data = packet->imm_data,
+        .flags = (packet->traits & PACKET_IMMEDIATE ? HCA_WCF_WITH_IMM : 0) |
+                 (packet->traits & PACKET_INVALIDATE ? HCA_WCF_WITH_INV : 0),
+        .traits = traits | (packet->traits & PACKET_SOLICITED ? CQE_SOLICITED : 0) |
+                  (packet->traits & PACKET_INVALIDATE ? CQE_QUIESCES : 0),
+    };
+    return receive_begin(request->end, request->srq, request->responder->claim.index, completion);
+}
+
+static enum verdict finish_completion(struct request *request, struct completion *completion)
+{
+    struct responder *responder = request->responder;
+    if (!receive_push(request->end, completion))
+        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+    responder->has_claim = false;
+    if (!request->srq) {
+        store(&responder->taken, responder->claim.index + 1);
+        if (responder->claim.index + 1 != responder->posted_seen)
+            __builtin_prefetch(ring_at(request->end->actor, &request->end->qp->rq, responder->claim.index + 1));
+    }
+    return EXECUTED;
+}
+
+static enum verdict execute_send(struct request *request)
+{
+    const struct end *end = request->end;
+    const struct packet *packet = request->packet;
+    uint32_t received = request->responder->received;
+    enum verdict verdict = claim_receive(request);
+    if (verdict != EXECUTED)
+        return verdict;
+    const struct recv_wqe *wqe = claim_wqe(end, request->srq, &request->responder->claim);
+    struct key_user receiver = key_user_of(end, request->srq ? request->srq->attr.pd : request->pd);
+    struct buffer target = receive_buffer(&receiver, wqe);
+    target.offset = received;
+    if (unlikely((uint64_t)received + packet->length > wqe->length))
+        return VERDICT(RECEIVE_TOO_SHORT, RECEIVE_SHORT, packet->remote.length, wqe->length, 0);
+    if (unlikely(!buffer_check(end->actor, &target, packet->length, &request->why)))
+        return RECEIVE_UNUSABLE;
+
+    bool is_last = packet->traits & PACKET_LAST;
+    bool is_foreign = (request->srq ? request->srq->attr.space : end->qp->init.space) != end->actor->space;
+    bool is_staged = is_foreign && is_last && !received && packet->length <= MAX_STAGED_BYTES &&
+                     !(packet->traits & PACKET_INVALIDATE);
+    struct completion completion;
+    if (is_last && !begin_completion(request, HCA_OP_RECV, is_staged ? CQE_STAGED : 0, &completion))
+        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+    if (is_staged)
+        target = (struct buffer){ .bytes = completion.data };
+    enum copy_result copied = dma_copy(end->actor, &target, &packet->payload, packet->length,
+                                       is_staged ? NULL : &end->life->state, &request->why);
+    if (copied != COPIED || !is_last)
+        return judge_copy(request, copied, RECEIVE_UNUSABLE);
+    receiver.pd = request->pd;
+    if (unlikely(packet->traits & PACKET_INVALIDATE) &&
+        !key_invalidate(end->actor, &receiver, packet->imm_data, true, &request->why))
+        return ACCESS_DENIED;
+    return finish_completion(request, &completion);
+}
+
+static enum verdict execute_write(struct request *request)
+{
+    const struct end *end = request->end;
+    const struct packet *packet = request->packet;
+    struct responder *responder = request->responder;
+    if (packet->traits & PACKET_FIRST)
+        responder->target = packet->remote;
+    struct hca_sge range = responder->target;
+    struct buffer target = remote_buffer(request, &range, HCA_ACCESS_REMOTE_WRITE);
+    uint64_t received = (uint64_t)responder->received + packet->length;
+    if (unlikely(packet->traits & PACKET_LAST ? received != range.length : received >= range.length))
+        return VERDICT(INVALID_REQUEST, OUT_OF_SEQUENCE, packet->psn);
+    enum verdict verdict = packet->traits & PACKET_FIRST ? check_remote_access(request, &target) : EXECUTED;
+    if (verdict == EXECUTED && packet->traits & PACKET_IMMEDIATE)
+        verdict = claim_receive(request);
+    if (verdict != EXECUTED)
+        return verdict;
+
+    target.offset = responder->received;
+    enum copy_result copied =
+        dma_copy(end->actor, &target, &packet->payload, packet->length, &end->life->state, &request->why);
+    if (copied != COPIED || !(packet->traits & PACKET_IMMEDIATE))
+        return judge_copy(request, copied, ACCESS_DENIED);
+    struct completion completion;
+    if (!begin_completion(request, HCA_OP_RECV_RDMA_WITH_IMM, 0, &completion))
+        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+    return finish_completion(request, &completion);
+}
+
+static enum verdict check_depth(struct request *request)
+{
+    uint32_t depth = read_depth(request->end, request->end->life->attr.max_dest_rd_atomic);
+    if (unlikely(request->packet->reads_open > depth))
+        return VERDICT(INVALID_REQUEST, TOO_MANY_READS, request->packet->reads_open, depth);
+    return EXECUTED;
+}
+
+/* The data is read as the answer goes out. */
+static enum verdict check_read(struct request *request)
+{
+    struct buffer source = remote_buffer(request, &request->packet->remote, HCA_ACCESS_REMOTE_READ);
+    return check_remote_access(request, &source);
+}
+
+static uint32_t answers_kept(const struct end *end)
+{
+    return MAX(end->node->config.max_qp_rd_atom, 1);
+}
+
+static enum verdict execute_atomic(struct request *request)
+{
+    const struct end *end = request->end;
+    const struct packet *packet = request->packet;
+    struct buffer target =
+        remote_buffer(request, &packet->remote, is_atomic(packet) ? HCA_ACCESS_REMOTE_ATOMIC : HCA_ACCESS_REMOTE_WRITE);
+    if (packet->remote.addr % sizeof(uint64_t))
+        return VERDICT(INVALID_REQUEST, MISALIGNED, packet->remote.addr);
+    enum verdict verdict = check_remote_access(request, &target);
+    if (verdict != EXECUTED)
+        return verdict;
+    enum copy_result result = atomic_execute(end, packet, &target, &request->old_value, &request->why);
+    if (result == COPIED && is_atomic(packet))
+        end->life->answers[request->responder->next_answer++ % answers_kept(end)] =
+            (struct atomic_answer){ packet->psn + 1, request->old_value };
+    return judge_copy(request, result == COPY_SOURCE_FAULT ? COPY_TARGET_FAULT : result, ACCESS_DENIED);
+}
+
+/* All but the last packet of a message must fill the MTU exactly. */
+static bool fits_mtu(const struct packet *packet, uint32_t mtu)
+{
+    uint32_t bytes = packet->kind == PACKET_READ ? packet->remote.length : packet->length;
+    return packet->mtu == mtu || (packet->traits & PACKET_LAST && bytes <= MIN(packet->mtu, mtu));
+}
+
+static enum verdict execute(struct request *request)
+{
+    const struct packet *packet = request->packet;
+    struct responder *responder = request->responder;
+    if (unlikely(packet->traits & PACKET_FIRST ? responder->in_message
+                                               : !responder->in_message || responder->message_kind != packet->kind))
+        return VERDICT(INVALID_REQUEST, OUT_OF_SEQUENCE, packet->psn);
+    if (unlikely(!fits_mtu(packet, path_mtu(request->end))))
+        return VERDICT(INVALID_REQUEST, MTU_MISMATCH, packet->mtu, path_mtu(request->end));
+    if (packet->traits & PACKET_FIRST)
+        responder->received = 0;
+
+    enum verdict verdict;
+    if (packet->kind == PACKET_SEND)
+        verdict = execute_send(request);
+    else if (packet->kind == PACKET_WRITE)
+        verdict = execute_write(request);
+    else if (packet->kind == PACKET_ATOMIC_WRITE || (verdict = check_depth(request)) == EXECUTED)
+        verdict = packet->kind == PACKET_READ ? check_read(request) : execute_atomic(request);
+    if (likely(verdict == EXECUTED)) {
+        responder->expected_psn = (packet->psn + packet->count) & PSN_MASK;
+        responder->received += packet->length;
+        responder->in_message = !(packet->traits & PACKET_LAST);
+        responder->message_kind = packet->kind;
+        responder->nak_sent = false;
+    }
+    return verdict;
+}
+
+/* A duplicate READ is read again. A duplicate atomic gets the answer that it got before. */
+static enum verdict repeat(struct request *request)
+{
+    const struct packet *packet = request->packet;
+    const struct end *end = request->end;
+    request->responder->duplicates++;
+    request->why = CAUSE_AT(end, PSN_BEHIND, packet->psn, request->responder->expected_psn);
+    if (packet->kind == PACKET_READ)
+        return fits_mtu(packet, path_mtu(end)) && check_read(request) == EXECUTED ? DUPLICATE : IGNORED;
+    if (!is_atomic(packet))
+        return DUPLICATE;
+    /* Newest first, since PSNs come round again. */
+    for (uint32_t age = 1; age <= answers_kept(end); age++) {
+        const struct atomic_answer *kept =
+            &end->life->answers[(request->responder->next_answer - age) % answers_kept(end)];
+        if (kept->psn_plus_one == packet->psn + 1) {
+            request->old_value = kept->value;
+            return DUPLICATE;
+        }
+    }
+    return IGNORED;
+}
+
+static enum verdict find_queue(struct request *request)
+{
+    const struct end *end = request->end;
+    request->pd = end->qp->init.pd;
+    request->srq = end->qp->init.srq ? at(end->actor, end->qp->init.srq) : NULL;
+    if (likely(end->qp->init.type != HCA_QPT_XRC_RECV))
+        return EXECUTED;
+    struct responder *responder = request->responder;
+    request->srq = table_get(end->actor, &end->node->srqs, request->packet->srq_number);
+    if (!request->srq || request->srq->attr.xrcd != end->qp->init.xrcd ||
+        (responder->has_claim && responder->claim.srq_serial != request->srq->serial))
+        return VERDICT(INVALID_REQUEST, NO_SUCH_SRQ, request->packet->srq_number);
+    request->pd = request->srq->attr.pd;
+    return EXECUTED;
+}
+
+/* `rest` is room for the new part of a run that begins with duplicates. */
+static enum verdict take_reliably(struct request *request, struct packet *rest)
+{
+    const struct packet *packet = request->packet;
+    struct responder *responder = request->responder;
+    int32_t lead = psn_distance(packet->psn, responder->expected_psn);
+    if (unlikely(lead > 0))
+        return VERDICT(responder->nak_sent ? IGNORED : AHEAD, PSN_AHEAD, packet->psn, responder->expected_psn);
+    enum verdict verdict = find_queue(request);
+    if (unlikely(lead < 0)) {
+        if (verdict != EXECUTED)
+            return IGNORED;
+        if (packet->kind > PACKET_WRITE || packet->count <= (uint32_t)-lead)
+            return repeat(request);
+        *rest = packet_tail(packet, (uint32_t)-lead);
+        request->packet = rest;
+    }
+    return verdict == EXECUTED ? execute(request) : verdict;
+}
+
+/* After a gap or a refusal, UC gives up the message and waits for one to begin. */
+static enum verdict take_unreliably(struct request *request)
+{
+    const struct packet *packet = request->packet;
+    struct responder *responder = request->responder;
+    if (packet->traits & PACKET_FIRST || packet->psn != responder->expected_psn)
+        responder->in_message = false;
+    find_queue(request);
+    enum verdict verdict = execute(request);
+    if (verdict == EXECUTED || verdict >= RECEIVE_TOO_SHORT)
+        return verdict;
+    responder->in_message = false;
+    return IGNORED;
+}
+
+static void prepare_answer(const struct request *request, struct packet *answer, enum packet_kind kind, uint32_t psn)
+{
+    const struct hca_qp_attr *attr = &request->end->life->attr;
+    answer->kind = kind;
+    answer->traits = 0;
+    answer->psn = psn & PSN_MASK;
+    answer->count = 1;
+    answer->length = 0;
+    answer->compare_add = request->old_value;
+    answer->origin = request->packet->origin;
+    answer->why = NULL;
+    packet_address(answer, request->end, &attr->av, attr->pkey_index);
+}
+
+static void answer_read(struct request *request)
+{
+    const struct packet *read = request->packet;
+    uint32_t mtu = path_mtu(request->end), limit = run_limit(request->end->actor, mtu), offset = 0;
+    do {
+        struct packet answer;
+        prepare_answer(request, &answer, PACKET_READ_RESPONSE, read->psn + offset / mtu);
+        answer.mtu = (uint16_t)mtu;
+        answer.length = MIN(read->remote.length - offset, limit);
+        answer.count = packets_in(answer.length, mtu);
+        answer.payload = remote_buffer(request, &read->remote, HCA_ACCESS_REMOTE_READ);
+        answer.payload.offset = offset;
+        offset += answer.length;
+        if (!wire_send(request->end->actor, &answer, &request->why))
+            return;
+    } while (offset < read->remote.length);
+}
+
+static void answer(struct request *request, enum packet_kind kind, uint32_t psn, uint8_t syndrome, bool with_reason)
+{
+    struct packet answer;
+    if (!is_reliable(request->end->qp->init.type))
+        return;
+    prepare_answer(request, &answer, kind, psn);
+    answer.syndrome = syndrome;
+    answer.why = with_reason ? &request->why : NULL;
+    wire_send(request->end->actor, &answer, NULL);
+}
+
+/* The part of a verdict that changes the responder, and so needs its lock. */
+static void record(struct request *request, enum verdict verdict)
+{
+    const struct end *end = request->end;
+    struct responder *responder = request->responder;
+    if (verdict == AHEAD || verdict == NOT_READY)
+        responder->nak_sent = true;
+    if (verdict == INVALID_REQUEST || verdict == ACCESS_DENIED)
+        qp_break_with_event(end, &request->why,
+                            verdict == ACCESS_DENIED ? HCA_EVENT_QP_ACCESS_ERR : HCA_EVENT_QP_REQ_ERR);
+    if (verdict == RECEIVE_TOO_SHORT || verdict == RECEIVE_UNUSABLE) {
+        enum hca_wc_status status = verdict == RECEIVE_TOO_SHORT ? HCA_WC_LOC_LEN_ERR : HCA_WC_LOC_PROT_ERR;
+        receive_fail(end, request->srq, responder->claim.index, status, &request->why);
+        responder->has_claim = false;
+        if (!request->srq)
+            store(&responder->taken, responder->claim.index + 1);
+        qp_break(end, &request->why, status);
+    }
+}
+
+static void conclude(struct request *request, enum verdict verdict, uint32_t expected_psn)
+{
+    static const uint8_t statuses[] = { [INVALID_REQUEST] = HCA_WC_REM_INV_REQ_ERR,
+                                        [ACCESS_DENIED] = HCA_WC_REM_ACCESS_ERR,
+                                        [RECEIVE_TOO_SHORT] = HCA_WC_REM_INV_REQ_ERR,
+                                        [RECEIVE_UNUSABLE] = HCA_WC_REM_OP_ERR };
+    const struct packet *packet = request->packet;
+    switch (verdict) {
+    case EXECUTED:
+    case DUPLICATE:
+        if (packet->kind == PACKET_READ)
+            answer_read(request);
+        else if (is_atomic(packet))
+            answer(request, PACKET_ATOMIC_ACK, packet->psn, 0, false);
+        else
+            answer(request, PACKET_ACK, expected_psn - 1, 0, verdict == DUPLICATE);
+        break;
+    case AHEAD:
+        answer(request, PACKET_SEQUENCE_NAK, expected_psn, 0, true);
+        break;
+    case NOT_READY:
+        answer(request, PACKET_RNR_NAK, packet->psn, (uint8_t)request->end->life->attr.min_rnr_timer, true);
+        break;
+    case IGNORED:
+        packet_drop(request->end->actor, packet, request->why);
+        break;
+    case UNREADABLE:
+        break;
+    default:
+        answer(request, PACKET_FATAL_NAK, packet->psn, statuses[verdict], true);
+    }
+}
+
+bool responder_receive(const struct end *end, const struct packet *packet, struct hca_cause *why)
+{
+    struct responder *responder = &end->life->responder;
+    struct seat *seat = end->actor->seat;
+    struct request request;
+    struct packet rest;
+    request.end = end;
+    request.packet = packet;
+    request.responder = responder;
+    request.old_value = 0;
+
+    seat->visiting_node = end->qp->node;
+    seat->visiting_qp = end->qp->key;
+    if (unlikely(!try_lock(end->actor, &responder->lock))) {
+        packet_drop(end->actor, packet, CAUSE_AT(end, RESPONDER_BUSY));
+        return true;
+    }
+    if (unlikely(!responder->established)) {
+        responder->established = true;
+        if (load(&end->life->state) == HCA_QPS_RTR)
+            qp_raise(end, HCA_EVENT_COMM_EST, NULL);
+    }
+    enum verdict verdict = is_reliable(end->qp->init.type) ? take_reliably(&request, &rest) : take_unreliably(&request);
+    if (unlikely(verdict != EXECUTED))
+        record(&request, verdict);
+    uint32_t expected_psn = responder->expected_psn;
+    atomic_exchange(&responder->lock, 0);
+
+    /* If a flush overtook the delivery, the receiver will never see the message, so the sender must not hear success.
+     */
+    uint32_t state = load(&end->life->state);
+    if (unlikely(verdict <= DUPLICATE && !receives_in(state))) {
+        request.why = CAUSE_AT(end, QP_NOT_READY, state);
+        verdict = IGNORED;
+    }
+    conclude(&request, verdict, expected_psn);
+    if (unlikely(verdict == UNREADABLE))
+        *why = request.why;
+    return verdict != UNREADABLE;
+}

@@ -1,0 +1,18 @@
+/* The driver's timers. Equal deadlines fire in the order in which they were set. */
+#pragma once
+#include "fabric.h"
+
+/* The first member of what it wakes. */
+struct timer {
+    uint32_t position; /* in the heap, from 1; 0 while not set */
+    enum { TIMER_QP, TIMER_FLIGHT } kind;
+};
+
+void timers_init(struct hca_actor *actor);
+
+/* Driver only. HCA_NEVER cancels. */
+void timer_set(struct hca_actor *actor, struct timer *timer, int64_t deadline_ns);
+
+/* From any actor: have the driver serve a QP, or land a flight, no later than the deadline. */
+void alarm_for_qp(struct hca_actor *actor, struct qp *qp, int64_t deadline_ns);
+bool alarm_for_flight(struct hca_actor *actor, struct timer *flight, int64_t deadline_ns);

@@ -1,0 +1,117 @@
+/*
+ * Packets and their way across the fabric.
+ *
+ * A struct packet is a run of consecutive packets of one message, which both ends handle in one step. An impaired
+ * fabric makes every run one packet long. The payload is not in the packet: it names the sender's buffer, and the
+ * receiver copies straight from there.
+ */
+#pragma once
+#include "memory.h"
+#include "timer.h"
+
+#define PSN_MASK 0xffffffu
+#define MAX_RUN_BYTES (4u << 20)
+
+enum packet_kind {
+    PACKET_SEND,
+    PACKET_WRITE,
+    PACKET_READ,
+    PACKET_COMPARE_SWAP,
+    PACKET_FETCH_ADD,
+    PACKET_ATOMIC_WRITE,
+    PACKET_READ_RESPONSE, /* From here on, answers. */
+    PACKET_ATOMIC_ACK,
+    PACKET_ACK,
+    PACKET_RNR_NAK,
+    PACKET_SEQUENCE_NAK,
+    PACKET_FATAL_NAK,
+};
+
+enum packet_trait {
+    PACKET_FIRST = 1 << 0,
+    PACKET_LAST = 1 << 1,
+    PACKET_SOLICITED = 1 << 2,
+    PACKET_IMMEDIATE = 1 << 3,
+    PACKET_INVALIDATE = 1 << 4,
+    PACKET_MIGRATED = 1 << 5,
+};
+
+/* Not on the wire: the requester that a packet is from or for, so that it can be told why the packet was lost. */
+struct origin {
+    hca_ref node;
+    uint32_t qp_key;
+    uint32_t serial;
+};
+
+struct packet {
+    uint8_t kind;
+    uint8_t traits;
+    uint8_t transport; /* the type of the sending QP */
+    uint8_t syndrome;  /* RNR_NAK: the timer code; FATAL_NAK: the status that the request ends with */
+    uint16_t slid;
+    uint16_t pkey;
+    uint16_t mtu;
+    uint16_t reads_open; /* not on the wire: READs and atomics that the requester has in flight */
+    uint32_t dest_qp;
+    uint32_t src_qp;
+    uint32_t psn;
+    uint32_t count;  /* of PSNs that it takes */
+    uint32_t length; /* of the payload */
+    uint32_t imm_data;
+    union {
+        uint32_t qkey;
+        uint32_t srq_number;
+    };
+    struct hca_sge remote; /* the whole range that an RDMA or atomic names; for a SEND only its length */
+    uint64_t compare_add;  /* ATOMIC_ACK: the old value */
+    uint64_t swap;
+    struct origin origin;
+    struct port *source;
+    const struct hca_av *av;
+    const struct hca_cause *why; /* not on the wire: the reason for a NAK, or for acknowledging a duplicate */
+    struct buffer payload;
+};
+
+static inline bool is_answer(const struct packet *packet)
+{
+    return packet->kind >= PACKET_READ_RESPONSE;
+}
+
+/* How far `psn` is ahead of `reference`, in a space that wraps. */
+static inline int32_t psn_distance(uint32_t psn, uint32_t reference)
+{
+    return (int32_t)((psn - reference) << 8) >> 8;
+}
+
+static inline uint32_t packets_in(uint64_t bytes, uint32_t mtu)
+{
+    return bytes <= mtu ? 1 : (uint32_t)((bytes + mtu - 1) / mtu);
+}
+
+static inline uint32_t run_limit(const struct hca_actor *actor, uint32_t mtu)
+{
+    return actor->fabric->impaired ? mtu : MAX_RUN_BYTES;
+}
+
+/* The run without its first `count` packets, which must not be all of them. */
+static inline struct packet packet_tail(const struct packet *packet, uint32_t count)
+{
+    struct packet tail = *packet;
+    tail.traits &= (uint8_t)~PACKET_FIRST;
+    tail.psn = (tail.psn + count) & PSN_MASK;
+    tail.count -= count;
+    tail.length -= count * tail.mtu;
+    tail.payload.offset += count * tail.mtu;
+    return tail;
+}
+
+/* False, with *why, if the payload could not be read. The receiver is then as if nothing had come. */
+bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
+
+void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause);
+bool wire_deliver(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
+
+/* flight.c: keep a packet for later, with a copy of its payload if `snapshot`. */
+bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
+                   struct hca_cause *why);
+void flight_land(struct hca_actor *actor, struct timer *timer);

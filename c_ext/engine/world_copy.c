@@ -1,0 +1,123 @@
+/*
+ * Copies between processes.
+ *
+ * Short ones go through the other process's /proc/self/mem descriptor, which is the quicker way and is tied to that
+ * address space, so it cannot reach a process that has exec'd or one that inherited the pid. Long ones use
+ * process_vm_*, which goes by pid; there the first piece is a byte of the process's guard page, so a stranger faults
+ * before any payload. Whatever keeps that byte from being copied, the descriptor is the fallback and has the last word.
+ *
+ * Either way the local vector is in the actor's seat. The kernel refuses a vector with a negative length, so one store
+ * revokes a copy whose actor was stopped on its way into the call.
+ */
+#include "process.h"
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define SHORT_COPY_BYTES 16384
+
+enum transfer { MOVED, FAULTED, GONE, REFUSED };
+
+void revoke_copy(struct seat *seat)
+{
+    atomic_store(&seat->revoked, true);
+    __atomic_store_n(&seat->vector[0].iov_len, SIZE_MAX, __ATOMIC_SEQ_CST);
+}
+
+/* Copy pieces for up to `bytes`, and return how many. */
+static int take_pieces(struct iovec *vector, const struct spans *spans, uint64_t bytes)
+{
+    int count = 0;
+    for (; bytes; count++) {
+        vector[count] = (struct iovec){ spans->pieces[count].iov_base, MIN(spans->pieces[count].iov_len, bytes) };
+        bytes -= vector[count].iov_len;
+    }
+    return count;
+}
+
+/* Call after filling the vector: a revocation from now on spoils it, and one from before is seen here. */
+static bool is_revoked(struct seat *seat)
+{
+    fence();
+    return load(&seat->revoked);
+}
+
+static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *near, const struct spans *far,
+                                   uint64_t bytes, bool is_write, uint64_t *moved)
+{
+    int fd = fd_get(process_of(actor), HCA_FD_MEMORY, far->space);
+    if (fd < 0)
+        return GONE;
+    struct iovec *vector = actor->seat->vector;
+    int count = take_pieces(vector, near, MIN(bytes, far->pieces[0].iov_len));
+    off_t address = (off_t)(uintptr_t)far->pieces[0].iov_base;
+    ssize_t result = is_revoked(actor->seat) ? -1
+                     : is_write              ? pwritev(fd, vector, count, address)
+                                             : preadv(fd, vector, count, address);
+    int error = errno;
+    fd_put(process_of(actor));
+    if (result <= 0)
+        return !result ? GONE : load(&actor->seat->revoked) || error == EINTR ? MOVED : FAULTED;
+    *moved = (uint64_t)result;
+    return MOVED;
+}
+
+static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, const struct spans *far, uint64_t bytes,
+                            bool is_write, uint64_t *moved)
+{
+    struct space *slot = space_slot(actor, far->space);
+    struct iovec *local = actor->seat->vector, remote[MAX_SPANS + 1];
+    pid_t pid = slot->pid;
+    local[0] = (struct iovec){ &((struct live_actor *)actor)->guard_byte, 1 };
+    remote[0] = (struct iovec){ (void *)(uintptr_t)slot->guard, 1 };
+    unsigned long local_count = 1ul + take_pieces(local + 1, near, bytes);
+    unsigned long remote_count = 1ul + take_pieces(remote + 1, far, bytes);
+    if (is_revoked(actor->seat))
+        return MOVED;
+    if (load(&slot->id) != far->space)
+        return GONE;
+    ssize_t result =
+        (is_write ? process_vm_writev : process_vm_readv)(pid, local, local_count, remote, remote_count, 0);
+    if (result < 0 && (errno == EPERM || errno == ENOSYS))
+        store(&process_of(actor)->lacks_process_vm, true);
+    if (result < 1)
+        return load(&actor->seat->revoked) ? MOVED : REFUSED;
+    *moved = (uint64_t)result - 1;
+    return *moved ? MOVED : FAULTED;
+}
+
+static bool is_mapped(const struct spans *near)
+{
+    uintptr_t page = (uintptr_t)near->pieces[0].iov_base & -(uintptr_t)getpagesize();
+    return !msync((void *)page, 1, MS_ASYNC);
+}
+
+static enum copy_result transfer(struct hca_actor *actor, const struct spans *near, const struct spans *far,
+                                 uint64_t bytes, bool is_write, uint64_t *moved)
+{
+    /* The descriptor ignores page protection, which was checked at registration for all but on-demand regions. */
+    bool prefers_pid = bytes > SHORT_COPY_BYTES || far->count > 2 || far->may_fault;
+    enum transfer result = REFUSED;
+    *moved = 0;
+    if (prefers_pid && far->space != HCA_DRIVER_SPACE && !load(&process_of(actor)->lacks_process_vm))
+        result = by_pid(actor, near, far, bytes, is_write, moved);
+    if (result == REFUSED)
+        result = by_descriptor(actor, near, far, bytes, is_write, moved);
+    if (result == FAULTED)
+        return is_write == is_mapped(near) ? COPY_TARGET_FAULT : COPY_SOURCE_FAULT;
+    return result == GONE ? COPY_ABANDONED : COPIED;
+}
+
+enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,
+                             uint64_t *copied)
+{
+    if (is_direct(actor, from))
+        return transfer(actor, from, to, to->bytes, true, copied);
+    if (is_direct(actor, to))
+        return transfer(actor, to, from, to->bytes, false, copied);
+
+    struct spans bounce;
+    uint64_t fetched;
+    bounce.pieces[0] = (struct iovec){ ((struct live_actor *)actor)->bounce, BOUNCE_BYTES };
+    enum copy_result result = transfer(actor, &bounce, from, MIN(to->bytes, BOUNCE_BYTES), false, &fetched);
+    return result == COPIED && fetched ? transfer(actor, &bounce, to, fetched, true, copied) : result;
+}
