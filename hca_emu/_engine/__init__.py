@@ -1,0 +1,72 @@
+"""The binding to the C engine. Its cffi objects stay inside hca_emu."""
+
+import functools
+import itertools
+import os
+from typing import Any, NamedTuple, Self
+
+from ._binding import ffi, lib
+
+__all__ = ["DRIVER_SPACE", "NEVER", "PAGE_SIZE", "Cause", "ClosedError", "Engine", "ffi", "lib"]
+
+NEVER: int = lib.HCA_NEVER
+PAGE_SIZE: int = lib.HCA_PAGE_SIZE
+DRIVER_SPACE: int = lib.HCA_DRIVER_SPACE
+
+
+class ClosedError(ValueError):
+    """An object was used after it, or its fabric, was closed."""
+
+
+class Cause(NamedTuple):
+    """A copy of struct hca_cause. cause.h says what a, b, c and d hold for each code."""
+
+    code: int
+    status: int = 0
+    on_answer: int = 0
+    attempts: int = 0
+    node: int = 0
+    qpn: int = 0
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    d: int = 0
+    extent: int = 0
+
+    @classmethod
+    def read(cls, struct: Any) -> Self:
+        return cls._make(getattr(struct, field) for field in cls._fields)
+
+
+class Engine:
+    """One open arena, with the tables that turn the engine's numbers back into Python objects."""
+
+    def __init__(self, actor: Any, *, live: bool) -> None:
+        if actor == ffi.NULL:
+            raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}")
+        self.actor = ffi.gc(actor, lib.hca_close)
+        self.live = live
+        self.closed = False
+        self.why = ffi.new("struct hca_cause *")
+        self.nodes: dict[int, Any] = {}  # by hca_node_config.id
+        self.objects: dict[int, Any] = {}  # by handle, which is the engine's cookie
+        self.channels: dict[int, Any] = {}  # by channel id
+        self.handles = itertools.count(1)
+
+    @classmethod
+    def open_simulated(cls, seed: int, latency_ns: int) -> Self:
+        return cls(lib.hca_open_simulated(seed, latency_ns), live=False)
+
+    @classmethod
+    def open_live(cls, seed: int) -> Self:
+        return cls(lib.hca_open_live(seed), live=True)
+
+    @functools.cached_property
+    def actor(self) -> Any:
+        """The instance attribute hides this until close(), so no call can reach a freed arena."""
+        raise ClosedError("the fabric is closed")
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            ffi.release(vars(self).pop("actor"))

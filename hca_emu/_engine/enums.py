@@ -1,0 +1,189 @@
+"""The verbs vocabulary. Values are libibverbs', as the engine's are."""
+
+import enum
+
+
+class _Named(enum.IntEnum):
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}.{self.name}"
+
+
+class QPType(_Named):
+    SMI = 0
+    GSI = 1
+    RC = 2
+    UC = 3
+    UD = 4
+    XRC_SEND = 9
+    XRC_RECV = 10
+
+
+class QPState(_Named):
+    RESET = 0
+    INIT = 1
+    RTR = 2
+    RTS = 3
+    SQD = 4
+    SQE = 5
+    ERR = 6
+
+
+class MigrationState(_Named):
+    MIGRATED = 0
+    REARM = 1
+    ARMED = 2
+
+
+class MTU(_Named):
+    MTU_256 = 1
+    MTU_512 = 2
+    MTU_1024 = 3
+    MTU_2048 = 4
+    MTU_4096 = 5
+
+    @property
+    def bytes(self) -> int:
+        return 128 << self.value
+
+
+MTU_BY_BYTES = {mtu.bytes: mtu for mtu in MTU}
+
+# The keyword of QueuePair.modify for each bit of the attribute mask, lowest first.
+MASK_KEYWORDS = (
+    "state",
+    "cur_state",
+    "en_sqd_async_notify",
+    "access",
+    "pkey_index",
+    "port_num",
+    "qkey",
+    "av",
+    "path_mtu",
+    "timeout",
+    "retry_cnt",
+    "rnr_retry",
+    "rq_psn",
+    "max_rd_atomic",
+    "alt_path",
+    "min_rnr_timer",
+    "sq_psn",
+    "max_dest_rd_atomic",
+    "path_mig_state",
+    "cap",
+    "dest_qp_num",
+)
+
+
+class Access(enum.IntFlag):
+    NONE = 0
+    LOCAL_WRITE = 1 << 0
+    REMOTE_WRITE = 1 << 1
+    REMOTE_READ = 1 << 2
+    REMOTE_ATOMIC = 1 << 3
+    MW_BIND = 1 << 4
+    ZERO_BASED = 1 << 5
+    ON_DEMAND = 1 << 6
+    HUGETLB = 1 << 7
+    RELAXED_ORDERING = 1 << 20
+    ALL = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ | REMOTE_ATOMIC
+
+
+class Opcode(_Named):
+    RDMA_WRITE = 0
+    RDMA_WRITE_WITH_IMM = 1
+    SEND = 2
+    SEND_WITH_IMM = 3
+    RDMA_READ = 4
+    ATOMIC_CMP_AND_SWP = 5
+    ATOMIC_FETCH_AND_ADD = 6
+    LOCAL_INV = 7
+    BIND_MW = 8
+    SEND_WITH_INV = 9
+    ATOMIC_WRITE = 15
+    REG_MR = 32
+
+
+class WCStatus(_Named):
+    SUCCESS = 0
+    LOC_LEN_ERR = 1
+    LOC_QP_OP_ERR = 2
+    LOC_EEC_OP_ERR = 3
+    LOC_PROT_ERR = 4
+    WR_FLUSH_ERR = 5
+    MW_BIND_ERR = 6
+    BAD_RESP_ERR = 7
+    LOC_ACCESS_ERR = 8
+    REM_INV_REQ_ERR = 9
+    REM_ACCESS_ERR = 10
+    REM_OP_ERR = 11
+    RETRY_EXC_ERR = 12
+    RNR_RETRY_EXC_ERR = 13
+    LOC_RDD_VIOL_ERR = 14
+    REM_INV_RD_REQ_ERR = 15
+    REM_ABORT_ERR = 16
+    INV_EECN_ERR = 17
+    INV_EEC_STATE_ERR = 18
+    FATAL_ERR = 19
+    RESP_TIMEOUT_ERR = 20
+    GENERAL_ERR = 21
+
+
+class WCOpcode(_Named):
+    SEND = 0
+    RDMA_WRITE = 1
+    RDMA_READ = 2
+    COMP_SWAP = 3
+    FETCH_ADD = 4
+    BIND_MW = 5
+    LOCAL_INV = 6
+    ATOMIC_WRITE = 9
+    REG_MR = 32
+    RECV = 128
+    RECV_RDMA_WITH_IMM = 129
+    POISONED = 255
+
+
+class WCFlags(enum.IntFlag):
+    GRH = 1 << 0
+    WITH_IMM = 1 << 1
+    WITH_INV = 1 << 3
+
+
+class EventType(_Named):
+    CQ_ERR = 0
+    QP_FATAL = 1
+    QP_REQ_ERR = 2
+    QP_ACCESS_ERR = 3
+    COMM_EST = 4
+    SQ_DRAINED = 5
+    PATH_MIG = 6
+    PATH_MIG_ERR = 7
+    DEVICE_FATAL = 8
+    PORT_ACTIVE = 9
+    PORT_ERR = 10
+    LID_CHANGE = 11
+    PKEY_CHANGE = 12
+    SM_CHANGE = 13
+    SRQ_ERR = 14
+    SRQ_LIMIT_REACHED = 15
+    QP_LAST_WQE_REACHED = 16
+    CLIENT_REREGISTER = 17
+    GID_CHANGE = 18
+
+
+class PortState(_Named):
+    DOWN = 1
+    INIT = 2
+    ARMED = 3
+    ACTIVE = 4
+
+
+class PhysState(_Named):
+    SLEEP = 1
+    POLLING = 2
+    DISABLED = 3
+    TRAINING = 4
+    LINK_UP = 5

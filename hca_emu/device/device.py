@@ -1,0 +1,226 @@
+"""One HCA."""
+
+import errno
+import functools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Self
+
+from .._engine import PAGE_SIZE, Cause, lib
+from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus
+from ..errors import DeviceError, UnsupportedError, check_range
+from ..host import AddressSpace, Buffer, KernelLog, Pin, pages_touched
+from ..sim import Scheduler
+from .driver import DRIVERS
+from .keys import KeyFormat
+from .node import Node, Port, require_room
+from .pools import Lease, Pools
+from .profile import LANE_SPEEDS, LINK_WIDTH_CODES, Profile
+from .sizing import power_of_two
+
+if TYPE_CHECKING:
+    from ..fabric import Host
+    from ..verbs import Context, QueuePair, Resource
+
+_MELLANOX_VENDOR_ERRORS = {WCStatus.RETRY_EXC_ERR: 0x81, WCStatus.RNR_RETRY_EXC_ERR: 0x87}
+_QUIRK_FLAGS = (
+    "poisons_failed_wc",
+    "notifies_for_old",
+    "qp_access_is_key_error",
+    "zero_depth_is_one",
+    "reports_sm_change",
+    "reports_same_pkeys",
+    "reports_init_as_error",
+)
+
+
+@functools.lru_cache(maxsize=32)
+def _node_config(profile: Profile) -> dict[str, Any]:
+    invalidates = profile.max_mw or profile.max_fast_reg_pages
+    optional = {
+        Opcode.ATOMIC_CMP_AND_SWP: profile.atomics,
+        Opcode.ATOMIC_FETCH_AND_ADD: profile.atomics,
+        Opcode.ATOMIC_WRITE: profile.atomic_write,
+        Opcode.LOCAL_INV: invalidates,
+        Opcode.SEND_WITH_INV: invalidates,
+        Opcode.BIND_MW: profile.max_mw,
+        Opcode.REG_MR: profile.max_fast_reg_pages,
+    }
+    vendor_errors = _MELLANOX_VENDOR_ERRORS if profile.vendor_errors == "mellanox" else {}
+    keys = KeyFormat(profile)
+    errnos = ("early_send_errno", "early_recv_errno", "oversize_errno")
+    return {
+        "num_ports": profile.phys_port_cnt,
+        "max_mtu": MTU_BY_BYTES[profile.max_mtu],
+        "pkey_table_size": profile.max_pkeys,
+        "gid_table_size": profile.gid_tbl_len,
+        "max_msg_size": profile.max_msg_sz,
+        "max_qp_rd_atom": profile.max_qp_rd_atom,
+        "max_qp_init_rd_atom": profile.max_qp_init_rd_atom,
+        "opcodes": sum(1 << opcode for opcode in Opcode if optional.get(opcode, True)),
+        "key_rotation": keys.rotation,
+        "mpt_index_mask": keys.table - 1,
+        "log_num_mtt": power_of_two(profile.num_mtt).bit_length() - 1,
+        "log_mtts_per_seg": profile.log_mtts_per_seg,
+        "quirks": {
+            "has_sqd": profile.sqd,
+            "vendor_err": [vendor_errors.get(status, 0) for status in WCStatus],
+            **{name: getattr(errno, getattr(profile, name), 0) for name in errnos},
+            **{name: getattr(profile, name) for name in _QUIRK_FLAGS},
+        },
+    }
+
+
+class Device(Node):
+    def __init__(self, scheduler: Scheduler, host: "Host", name: str, profile: Profile) -> None:
+        config = _node_config(profile)
+        super().__init__(scheduler, config)
+        self.host = host
+        self.name = name
+        self.profile = profile
+        self.log: KernelLog = host.log
+        self.opcodes: int = config["opcodes"]  # a bit for each Opcode that it knows
+        self.ports = {number: Port(self, number) for number in range(1, profile.phys_port_cnt + 1)}
+        self.key_format = KeyFormat(profile)
+        self.pools = Pools(self)
+        self.driver = DRIVERS[profile.driver](self)
+        self.failed = self.removed = False
+        self.contexts: list[Context] = []
+        self.special_qps: set[tuple[int, int]] = set()  # port and QP number
+        self.xrc_domains: dict[Hashable, Any] = {}
+        self.multicast_groups: dict[bytes, list[QueuePair]] = {}
+        self.mappings: dict[int, DMAMapping] = {}
+        self.bus = AddressSpace(1 << 32, 1 << 42)
+
+    def __str__(self) -> str:
+        return self.host.name if self.host.devices == [self] else f"{self.host.name}/{self.name}"
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name} of {self.host.name}: {self.profile.name}>"
+
+    @property
+    def rate_mbps(self) -> int:
+        return LANE_SPEEDS[self.profile.lane_speed][0] * self.profile.link_width
+
+    @property
+    def width_and_speed_codes(self) -> tuple[int, int]:
+        """As ibv_query_port reports them."""
+        return LINK_WIDTH_CODES[self.profile.link_width], LANE_SPEEDS[self.profile.lane_speed][1]
+
+    def port(self, number: int = 1) -> Port:
+        return self.ports[check_range(f"use a port of {self}", "port_num", number, 1, len(self.ports), "port count")]
+
+    def require_working(self, what: str) -> None:
+        if self.failed:
+            raise self.failure(what)
+
+    def failure(self, what: str) -> DeviceError:
+        held = [str(resource) for resource in self.held_objects()]
+        shown = ", ".join(held[:8]) + (f" and {len(held) - 8} more" if len(held) > 8 else "")
+        return DeviceError(
+            what,
+            f"{self.name} of {self.host.name} {'was removed' if self.removed else 'has failed'}",
+            "close the context, which never recovers, and open a working device",
+            note=shown and f"Still held on it: {shown}",
+        )
+
+    def require_feature(self, what: str, setting: str) -> None:
+        if not getattr(self.profile, setting):
+            why = f"the {self.profile.name} profile does not offer it"
+            raise UnsupportedError(what, why, f"use the generic profile, or set {setting} in this one")
+
+    def held_objects(self) -> list["Resource"]:
+        return [resource for context in self.contexts for resource in context.resources]
+
+    def take_queue_buffer(self, lease: Lease, size: int) -> None:
+        """Charge a QP's, CQ's or SRQ's ring to the tables that map it."""
+        if size and self.profile.queue_buffers != "free":
+            lease.take(self.pools.mtt, pages_touched(0, size))
+            if self.profile.queue_buffers == "mtt+mpt":
+                lease.take(self.pools.mpt)
+
+    def dma_map(self, buffer: Buffer) -> "DMAMapping":
+        """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs."""
+        return DMAMapping(self, buffer)
+
+    def raise_port_event(self, event: EventType, port: Port) -> None:
+        self.driver.port_event(event, port)
+        for context in self.contexts:
+            context.queue_event(event, port)
+
+    def fail(self) -> None:
+        """A fatal error: contexts get DEVICE_FATAL, QPs go to ERR, links go down, and verbs give EIO."""
+        if self.failed:
+            return
+        self.before_use()
+        self.failed = True
+        self.log.write(f"{self.name}: {'device removed' if self.removed else 'catastrophic error detected'}")
+        cause = Cause(lib.HCA_WHY_DEVICE_FAILED, node=self.id)
+        for context in self.contexts:
+            context.queue_event(EventType.DEVICE_FATAL, self, cause)
+        for resource in self.held_objects():
+            resource.device_failed(cause)
+        for port in self.ports.values():
+            if port.link is not None:
+                port.link.down()
+        self.scheduler.take_notices()
+
+    def remove(self) -> None:
+        """Hot removal: the device fails, leaves its host's list, and even closing its objects gives EIO."""
+        if not self.removed:
+            self.removed = True
+            self.host.devices.remove(self)
+            self.fail()
+
+    def abandon(self) -> None:
+        """The fabric has closed."""
+        for context in self.contexts:
+            context.abandon()
+        for mapping in list(self.mappings.values()):
+            mapping.close()
+
+
+class DMAMapping:
+    """A buffer that the device can reach at the bus address `address`, until close()."""
+
+    def __init__(self, device: Device, buffer: Buffer) -> None:
+        what = "map a buffer for DMA"
+        self._device = device
+        self._pin = pin = Pin(what, buffer)
+        self.buffer = buffer
+        try:
+            pin.require_writable(what)
+            self.length = check_range(what, "its length", pin.length, 1, 1 << 40)
+            self.address = device.bus.take(what, self.length)
+            require_room(
+                lib.hca_iommu_map(device.engine.actor, device.ref, self.address, pin.address, pin.length), what
+            )
+        except BaseException:
+            pin.release()
+            raise
+        device.mappings[self.address] = self
+
+    def __repr__(self) -> str:
+        return f"<DMAMapping of {self.length} bytes at {self.address:#x}>"
+
+    @property
+    def pages(self) -> list[int]:
+        """The bus address of each page."""
+        return list(range(self.address, self.address + self.length, PAGE_SIZE))
+
+    def close(self) -> None:
+        device = self._device
+        if device.mappings.get(self.address) is not self:
+            return
+        if not device.engine.closed:
+            for context in device.contexts:
+                context.settle()
+            lib.hca_iommu_map(device.engine.actor, device.ref, self.address, 0, self.length)
+        del device.mappings[self.address]
+        device.bus.give_back(self.address, self.length)
+        self._pin.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,36 @@
+"""Refusals, and the words for what the engine reports."""
+
+from .._engine import ClosedError
+from .causes import explain_completion, explain_event, refusal_from, word
+from .refusals import (
+    BusyError,
+    Cancelled,
+    Deadlock,
+    DeviceError,
+    ExhaustedError,
+    PostError,
+    Refusal,
+    Timeout,
+    TransitionError,
+    UnsupportedError,
+    check_range,
+)
+
+__all__ = [
+    "BusyError",
+    "Cancelled",
+    "ClosedError",
+    "Deadlock",
+    "DeviceError",
+    "ExhaustedError",
+    "PostError",
+    "Refusal",
+    "Timeout",
+    "TransitionError",
+    "UnsupportedError",
+    "check_range",
+    "explain_completion",
+    "explain_event",
+    "refusal_from",
+    "word",
+]

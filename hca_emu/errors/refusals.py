@@ -1,0 +1,86 @@
+"""The exceptions. A refused call raises a Refusal; a failed work request completes with a status instead."""
+
+import errno as errnos
+import operator
+from typing import Any
+
+
+class Refusal(OSError):
+    """A call was refused and changed nothing. `what`, `why` and `fix` are the parts of its message."""
+
+    errno: int
+    default_errno = errnos.EINVAL
+
+    def __init__(self, what: str, why: str, fix: str = "", *, errno: int | None = None, note: str = "") -> None:
+        super().__init__(errno or self.default_errno, f"cannot {what}: {why}")
+        self.what, self.why, self.fix, self.note = what, why, fix, note
+
+    def __str__(self) -> str:
+        name = "EOPNOTSUPP" if self.errno == errnos.EOPNOTSUPP else errnos.errorcode[self.errno]
+        lines = [f"cannot {self.what} ({name})", f"Why: {self.why}", self.fix and f"Fix: {self.fix}", self.note]
+        return ".\n  ".join(filter(None, lines)) + "."
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.what, self.why), {**vars(self), "errno": self.errno}
+
+
+class TransitionError(Refusal):
+    """A QP was not modified. `missing` and `forbidden` name the attributes at fault, if that was the reason."""
+
+    missing: tuple[str, ...] = ()
+    forbidden: tuple[str, ...] = ()
+
+
+class PostError(Refusal):
+    """A work request was not posted. In a list, those before `index` were."""
+
+    index = 0
+
+
+class BusyError(Refusal):
+    default_errno = errnos.EBUSY
+
+
+class ExhaustedError(Refusal):
+    default_errno = errnos.ENOMEM
+
+
+class UnsupportedError(Refusal):
+    default_errno = errnos.EOPNOTSUPP
+
+
+class DeviceError(Refusal):
+    """The device has failed or was removed."""
+
+    default_errno = errnos.EIO
+
+
+class Timeout(TimeoutError):
+    """A wait outlasted its timeout."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errnos.ETIMEDOUT
+
+
+class Deadlock(RuntimeError):
+    """Every task waits for something that can no longer happen."""
+
+
+class Cancelled(BaseException):
+    """Raised inside a task that was cancelled, so that it unwinds."""
+
+
+def check_range(what: str, name: str, value: int, lowest: int, highest: int, limit: str = "") -> int:
+    """Return `value` as an int, or refuse it. `limit` names the profile setting that `highest` comes from."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"cannot {what}: {name} must be an integer, not {type(value).__name__}") from None
+    if lowest <= number <= highest:
+        return number
+    if limit and number > highest:
+        why = f"{name} is {number}, and the device's {limit} is {highest}"
+    else:
+        why = f"{name} is {number}, which is out of range"
+    raise Refusal(what, why, f"keep {name} between {lowest} and {highest}")

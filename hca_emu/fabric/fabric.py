@@ -1,0 +1,176 @@
+"""The root of everything: one engine, one clock, and the hosts on them."""
+
+import contextlib
+import errno
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, Unpack
+
+from .._engine import ClosedError, Engine, ffi, lib
+from ..device import Device, Profile, load_profile
+from ..errors import ExhaustedError, Refusal, check_range
+from ..sim import Event, Lock, Queue, Scheduler, Task, Timer, to_ns
+from ..subnet import SubnetManager
+from ..verbs import BaseQP, QPChanges
+from .connect import connect
+from .host import Host
+from .monitor import Monitor
+from .topology import Link, Switch
+
+T = TypeVar("T")
+
+
+class Fabric:
+    """Hosts on one switch, in virtual time. Times are in seconds, and the same seed gives the same run.
+
+    With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
+    """
+
+    def __init__(self, *, seed: int = 0, sm: bool = True, latency: float = 1e-6, live: bool = False) -> None:
+        self.seed = check_range("make a fabric", "seed", seed, 0, 2**64 - 1)
+        if not 0 <= latency <= 1:
+            raise ValueError(f"latency must be between 0 and 1 second, not {latency}")
+        self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, to_ns(latency))
+        self.scheduler = Scheduler(self.engine, Monitor(self), self.seed)
+        self.sm = SubnetManager(self.scheduler, running=sm)
+        self.switch = Switch(self.scheduler, "switch0")
+        self.hosts: dict[str, Host] = {}
+        # Called with the words for each error event and, live, each failed or refused request.
+        self.on_explanation: Callable[[str], object] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Fabric of {len(self.hosts)} hosts at {self.now:.9g} s{', closed' * self.engine.closed}>"
+
+    # Building
+
+    def add_host(
+        self,
+        name: str | None = None,
+        *,
+        profile: str | os.PathLike[str] | Profile = "generic",
+        device_name: str = "hca0",
+        **settings: object,
+    ) -> Host:
+        """A host with one device. `profile` is a built-in name or a TOML file, and keywords change its settings."""
+        name = f"node{len(self.hosts)}" if name is None else name
+        if not isinstance(name, str):
+            raise TypeError(f"a host's name must be a str, not {type(name).__name__}")
+        if name in self.hosts:
+            raise Refusal(f"add host {name!r}", "there is one of that name", "choose another", errno=errno.EEXIST)
+        host = Host(self, name)
+        self.add_device(host, device_name, profile=profile, **settings)
+        self.hosts[name] = host
+        return host
+
+    def add_device(
+        self, host: Host, name: str, *, profile: str | os.PathLike[str] | Profile = "generic", **settings: object
+    ) -> Device:
+        """Give a host another device, with each port cabled to the switch."""
+        what, profile = f"add {name} to {host}", load_profile(profile, **settings)
+        if host.fabric is not self:
+            raise Refusal(what, "the host belongs to another fabric")
+        if any(device.name == name for device in host.devices):
+            raise Refusal(what, "it has a device of that name", "choose another", errno=errno.EEXIST)
+        if self.switch.free_ports < profile.phys_port_cnt:
+            raise ExhaustedError(what, f"the switch's {Switch.MAX_PORTS} ports are taken", errno=errno.ENOSPC)
+        device = Device(self.scheduler, host, name, profile)
+        device.before_use = self.sm.catch_up
+        host.devices.append(device)
+        for port in device.ports.values():
+            link = Link(port, self.switch.take_port(), device.rate_mbps)
+            self.sm.adopt(port)
+            link.up()
+        return device
+
+    def connect(self, qp: BaseQP, peer: BaseQP, **overrides: Unpack[QPChanges]) -> None:
+        """Bring two QPs from RESET or INIT to RTS, waiting for their ports. Keywords are modify's, for both ends."""
+        connect(self, qp, peer, overrides)
+
+    def impair(self, *, loss: float = 0, duplication: float = 0, delay: float = 0, max_delay: float = 1e-4) -> None:
+        """Set each packet's chances of being lost, doubled, or delayed by up to max_delay. No arguments: none."""
+        for name, chance in (("loss", loss), ("duplication", duplication), ("delay", delay)):
+            if not 0 <= chance <= 1:
+                raise ValueError(f"{name} is a chance between 0 and 1, not {chance}")
+        impairment = ffi.new("struct hca_impairment *", (loss, duplication, delay, to_ns(max_delay)))
+        lib.hca_impair(self.engine.actor, impairment)
+
+    def explain(self, words: Callable[[], str]) -> None:
+        if self.on_explanation is not None:
+            self.on_explanation(words())
+
+    # Time and tasks
+
+    @property
+    def now(self) -> float:
+        return self.scheduler.now_ns / 1e9
+
+    @property
+    def now_ns(self) -> int:
+        return self.scheduler.now_ns
+
+    def spawn(
+        self, function: Callable[..., T], *args: object, name: str | None = None, daemon: bool = False
+    ) -> Task[T]:
+        """Run function(*args) as a task, from the next time that the caller blocks."""
+        name = name or getattr(function, "__name__", None) or "task"
+        return self.scheduler.spawn(functools.partial(function, *args), name, daemon=daemon)
+
+    def call_later(self, seconds: float, function: Callable[..., object], *args: object) -> Timer:
+        """Call function(*args) after a delay. It must not block."""
+        return self.scheduler.call_later(seconds, functools.partial(function, *args))
+
+    def sleep(self, seconds: float) -> None:
+        self.scheduler.sleep(seconds)
+
+    def timeout(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Raise Timeout in a `with` block that is still waiting after this long."""
+        return self.scheduler.timeout(seconds)
+
+    def event(self, name: str = "an event") -> Event:
+        return Event(self.scheduler, name)
+
+    def lock(self, name: str = "a lock") -> Lock:
+        return Lock(self.scheduler, name)
+
+    def queue(self, name: str = "a queue", *, maxsize: int = 0) -> Queue[Any]:
+        return Queue(self.scheduler, name, maxsize)
+
+    def run(self) -> None:
+        """Run until all but daemon tasks have ended, and then, if there are no daemons, until idle."""
+        self.scheduler.run()
+
+    def run_until(self, condition: Callable[[], T], timeout: float | None = None) -> T:
+        """Step until condition() gives something true, and return that."""
+        return self.scheduler.run_until(condition, timeout)
+
+    def run_until_idle(self) -> None:
+        """Run until nothing is left but blocked tasks, daemons' timers and endless retries."""
+        self.scheduler.run_until_idle()
+
+    def step(self) -> bool:
+        """Run one task until it blocks, or one timer, or one piece of the engine's work. False if there was none."""
+        return self.scheduler.step()
+
+    # Closing
+
+    def close(self) -> None:
+        """Cancel the tasks, close every object and release every buffer."""
+        if self.engine.closed:
+            return
+        self.scheduler.require_main_flow("close")
+        try:
+            self.scheduler.close()
+        finally:
+            self.engine.close()
+            for device in self.engine.nodes.values():
+                if isinstance(device, Device):
+                    device.abandon()
+
+    def __enter__(self) -> Self:
+        if self.engine.closed:
+            raise ClosedError("the fabric is closed")
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

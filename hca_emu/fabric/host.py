@@ -1,0 +1,69 @@
+"""A machine with its devices."""
+
+import errno
+import itertools
+from typing import TYPE_CHECKING
+
+from .._engine import DRIVER_SPACE, ClosedError
+from ..device import Device, DMAMapping, Port
+from ..errors import Refusal
+from ..host import Buffer, KernelLog, Process
+from ..verbs import Context
+from .topology import Link
+
+if TYPE_CHECKING:
+    from .fabric import Fabric
+
+
+class Host:
+    """Made by Fabric.add_host. `device`, `port` and `link` are the first of each."""
+
+    def __init__(self, fabric: "Fabric", name: str) -> None:
+        self.fabric = fabric
+        self.name = name
+        self.log = KernelLog(fabric.scheduler)
+        self.devices: list[Device] = []
+        self._pids = itertools.count(1)
+        self.process = self.add_process("python")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<Host {self.name}>"
+
+    @property
+    def device(self) -> Device:
+        return self.find_device(None)
+
+    @property
+    def port(self) -> Port:
+        return self.device.ports[1]
+
+    @property
+    def link(self) -> Link:
+        link = self.port.link
+        assert link is not None
+        return link
+
+    def find_device(self, name: str | Device | None) -> Device:
+        for device in self.devices:
+            if name in (None, device, device.name):
+                return device
+        present = ", ".join(device.name for device in self.devices) or "no device"
+        raise Refusal(f"find {name or 'a device'}", f"{self.name} has {present}", errno=errno.ENODEV)
+
+    def add_process(self, name: str, *, pid: int | None = None, space: int = DRIVER_SPACE) -> Process:
+        """Another owner of contexts. Closing it is that process's death."""
+        return Process(self, name, next(self._pids) if pid is None else pid, space)
+
+    def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
+        if self.fabric.engine.closed:
+            raise ClosedError("cannot open a device: the fabric is closed")
+        if process is not None and process.host is not self:
+            raise Refusal("open a device", f"{process} runs on {process.host}, not on {self}")
+        return Context(self.find_device(device), process or self.process)
+
+    def dma_map(self, buffer: Buffer, device: str | Device | None = None) -> DMAMapping:
+        """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs."""
+        return self.find_device(device).dma_map(buffer)

@@ -1,0 +1,38 @@
+"""A host's dmesg."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..sim import Scheduler
+
+_CAPACITY = 10_000
+
+
+class LogLine(NamedTuple):
+    time: float
+    text: str
+
+    def __str__(self) -> str:
+        return f"[{self.time:12.6f}] {self.text}"
+
+
+class KernelLog:
+    """The latest lines, stamped with the seconds since the host booted. `text in log` searches them."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._boot_ns = scheduler.now_ns
+        self._lines: deque[LogLine] = deque(maxlen=_CAPACITY)
+
+    def write(self, text: str) -> None:
+        self._lines.append(LogLine((self._scheduler.now_ns - self._boot_ns) / 1e9, text))
+
+    def __iter__(self) -> Iterator[LogLine]:
+        return iter(self._lines)
+
+    def __contains__(self, text: str) -> bool:
+        return any(text in line.text for line in self._lines)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self._lines))

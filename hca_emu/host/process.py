@@ -1,0 +1,33 @@
+"""A process: the owner of contexts and of an address space."""
+
+from typing import TYPE_CHECKING
+
+from .._engine import DRIVER_SPACE
+from .memory import AddressSpace
+
+if TYPE_CHECKING:
+    from ..fabric import Host
+    from ..verbs import Context
+
+
+class Process:
+    """Python code runs in its host's first process. A live program's has the program's own engine `space`."""
+
+    def __init__(self, host: "Host", name: str, pid: int, space: int = DRIVER_SPACE) -> None:
+        self.host = host
+        self.name = name
+        self.pid = pid
+        self.space = space
+        self.contexts: list[Context] = []
+        self.iovas = AddressSpace(0x7F00_0000_0000, 1 << 63)
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.pid}]"
+
+    def __repr__(self) -> str:
+        return f"<Process {self} on {self.host.name}>"
+
+    def close(self) -> None:
+        """Destroy all that it holds, as the kernel does when a process dies."""
+        for context in self.contexts[::-1]:
+            context.close()

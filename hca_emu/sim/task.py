@@ -1,0 +1,64 @@
+"""A task: a plain blocking function that takes turns with the others."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
+
+from ..errors import Cancelled
+from .stack import Stack
+from .sync import Condition
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Task(Generic[T_co]):
+    """Made by Fabric.spawn. A daemon task is a service: nothing waits for it to end."""
+
+    def __init__(self, scheduler: "Scheduler", function: Callable[[], T_co] | None, name: str, daemon: bool) -> None:
+        self.name = name
+        self.daemon = daemon
+        self.done = False
+        self.parked = False
+        self.waiting_for: object = None  # its str() completes "waits for ..."
+        self.interrupts: list[BaseException] = []
+        self.empty_polls = 0
+        self.stack = Stack(None if function is None else lambda: self._run(function))
+        self._scheduler = scheduler
+        self._result: T_co | None = None
+        self._error: BaseException | None = None
+        self._ended = Condition(scheduler)
+
+    def __repr__(self) -> str:
+        state = "done" if self.done else f"waiting for {self.waiting_for}" if self.parked else "runnable"
+        return f"<Task {self.name}: {state}>"
+
+    def join(self, timeout: float | None = None) -> T_co:
+        """Wait for the task to end. Return its result, or raise its exception. A cancelled task gives None."""
+        self._ended.wait_for(lambda: self.done, f"task {self.name} to end", timeout)
+        if self._error is not None:
+            raise self._error
+        return cast(T_co, self._result)
+
+    def cancel(self) -> None:
+        """Raise Cancelled inside the task, at the place where it waits."""
+        if not self.done:
+            self._scheduler.interrupt(self, Cancelled(f"task {self.name} was cancelled"))
+
+    def _run(self, function: Callable[[], T_co]) -> None:
+        scheduler = self._scheduler
+        try:
+            if self.interrupts:
+                raise self.interrupts.pop(0)
+            self._result = function()
+        except Cancelled:
+            pass
+        except BaseException as error:
+            error.add_note(f"Raised in task {self.name} at {scheduler.now_ns / 1e9:.9g} s.")
+            self._error = error
+            if not any(joiner.parked for joiner in self._ended.waiters):
+                scheduler.fail(error)
+        self.done = True
+        self._ended.notify_all()
+        scheduler.retire(self)

@@ -1,0 +1,5 @@
+"""Subnet management."""
+
+from .sm import SubnetManager
+
+__all__ = ["SubnetManager"]

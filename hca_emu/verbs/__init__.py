@@ -1,0 +1,57 @@
+"""The verbs objects. Python code holds them itself; for a live program, the supervisor does."""
+
+from .address import GRH_SIZE, MULTICAST_QPN, SGE, AddressHandle, AddressVector, Destination, RemoteAddress
+from .completion import WorkCompletion
+from .context import Context
+from .cq import CompletionChannel, CompletionQueue
+from .device_memory import DeviceMemory, DeviceRegion
+from .events import AsyncEvent
+from .keyed import FMR, BusRegion, FastRegion, Keyed, MemoryWindow
+from .mr import MemoryRegion, Range
+from .pd import ProtectionDomain
+from .qp import QueuePair
+from .qp_creation import QPCaps
+from .qp_state import AlternatePath, BaseQP, QPAttributes, QPChanges, QPStatus, transition_keywords
+from .requests import RecvWR, SendWR
+from .resource import Resource
+from .srq import SharedReceiveQueue
+from .xrc import XRCDomain, XRCReceiveQP
+
+__all__ = [
+    "FMR",
+    "GRH_SIZE",
+    "MULTICAST_QPN",
+    "SGE",
+    "AddressHandle",
+    "AddressVector",
+    "AlternatePath",
+    "AsyncEvent",
+    "BaseQP",
+    "BusRegion",
+    "CompletionChannel",
+    "CompletionQueue",
+    "Context",
+    "Destination",
+    "DeviceMemory",
+    "DeviceRegion",
+    "FastRegion",
+    "Keyed",
+    "MemoryRegion",
+    "MemoryWindow",
+    "ProtectionDomain",
+    "QPAttributes",
+    "QPCaps",
+    "QPChanges",
+    "QPStatus",
+    "QueuePair",
+    "Range",
+    "RecvWR",
+    "RemoteAddress",
+    "Resource",
+    "SendWR",
+    "SharedReceiveQueue",
+    "WorkCompletion",
+    "XRCDomain",
+    "XRCReceiveQP",
+    "transition_keywords",
+]

@@ -1,0 +1,164 @@
+"""An open device."""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Self
+
+from .._engine import Cause, ClosedError, lib
+from .._engine.enums import EventType
+from ..device import Device, Port, PortAttributes, Profile
+from ..errors import check_range
+from ..host import Process
+from ..sim import Condition
+from .cq import CompletionChannel, CompletionQueue
+from .device_memory import DeviceMemory
+from .events import AsyncEvent
+from .keyed import MemoryWindow
+from .pd import ProtectionDomain
+from .resource import Resource
+from .xrc import XRCDomain
+
+_NO_CAUSE = Cause(lib.HCA_WHY_NOTHING)
+
+
+class Context:
+    """Made by Host.open. Closing it destroys everything made from it, newest first."""
+
+    def __init__(self, device: Device, process: Process) -> None:
+        device.require_working(f"open {device.name}")
+        device.before_use()
+        self.device = device
+        self.process = process
+        self.engine = device.engine
+        self.scheduler = device.scheduler
+        self.scheduler.take_notices()
+        self.handle = next(self.engine.handles)
+        self.closed = False
+        self.resources: dict[Resource, None] = {}
+        self.cqs: dict[CompletionQueue, None] = {}
+        self.events: deque[AsyncEvent] = deque()
+        self.on_event: Callable[[AsyncEvent], object] | None = None  # called once it is queued
+        self.on_purge: Callable[[int], object] | None = None  # called with how many unread events went with an object
+        self.acknowledged = Condition(self.scheduler)
+        self._event_arrived = Condition(self.scheduler)
+        device.contexts.append(self)
+        process.contexts.append(self)
+
+    def __repr__(self) -> str:
+        return f"<Context of {self.process} on {self.device}{', closed' * self.closed}>"
+
+    def require_open(self, what: str) -> None:
+        if self.closed:
+            raise ClosedError(f"cannot {what}: the {'fabric' if self.engine.closed else 'context'} is closed")
+        self.device.require_working(what)
+
+    def query_device(self) -> Profile:
+        self.require_open("query the device")
+        return self.device.profile
+
+    def query_port(self, port_num: int = 1) -> PortAttributes:
+        self.require_open("query a port")
+        return self.device.port(port_num).query()
+
+    def query_gid(self, port_num: int = 1, index: int = 0) -> bytes:
+        """Slot 0 holds the port's GID. The others are empty, which reads as zeros."""
+        gid = self.query_port(port_num).gid
+        last = self.device.profile.gid_tbl_len - 1
+        return bytes(16) if check_range("query a GID", "index", index, 0, last, "last GID slot") else gid
+
+    def query_pkey(self, port_num: int = 1, index: int = 0) -> int:
+        self.require_open("query a P_Key")
+        pkeys = self.device.port(port_num).pkeys
+        return pkeys[check_range("query a P_Key", "index", index, 0, len(pkeys) - 1, "last P_Key slot")]
+
+    def alloc_pd(self) -> ProtectionDomain:
+        return ProtectionDomain(self, None)
+
+    def alloc_parent_domain(self, pd: ProtectionDomain) -> ProtectionDomain:
+        """A second handle that protects the same as `pd`."""
+        return ProtectionDomain(self, pd)
+
+    def create_comp_channel(self) -> CompletionChannel:
+        return CompletionChannel(self)
+
+    def create_cq(
+        self,
+        cqe: int,
+        *,
+        channel: CompletionChannel | None = None,
+        comp_vector: int = 0,
+        timestamps: bool = False,
+        ignore_overrun: bool = False,
+    ) -> CompletionQueue:
+        return CompletionQueue(self, cqe, channel, comp_vector, timestamps, ignore_overrun)
+
+    def alloc_dm(self, length: int) -> DeviceMemory:
+        return DeviceMemory(self, length)
+
+    def open_xrcd(self, key: Hashable = None, *, create: bool = True, exclusive: bool = False) -> XRCDomain:
+        """Contexts of one device share a domain by giving the same `key`, as programs do by opening one file."""
+        return XRCDomain(self, key, create, exclusive)
+
+    def get_async_event(self, timeout: float | None = None) -> AsyncEvent:
+        """Block until there is an event."""
+        self.scheduler.take_notices()
+        what = f"an async event on {self.device}"
+        self._event_arrived.wait_for(lambda: self.events or self.closed, what, timeout)
+        if self.closed:
+            self.require_open("get an async event")
+        event = self.events.popleft()
+        event.await_ack()
+        return event
+
+    def take_async_events(self) -> list[AsyncEvent]:
+        """All the unread events, already acknowledged. Never blocks."""
+        self.scheduler.take_notices()
+        events = list(self.events)
+        self.events.clear()
+        return events
+
+    def queue_event(self, kind: EventType, element: Port | Device | Resource, cause: Cause = _NO_CAUSE) -> None:
+        event = AsyncEvent(self, kind, element, cause)
+        self.events.append(event)
+        self._event_arrived.notify_all()
+        if cause.code:
+            self.device.host.fabric.explain(event.explain)
+        if self.on_event is not None:
+            self.on_event(event)
+
+    def settle(self) -> None:
+        """Finish deliveries that wait in CQs, before memory is taken back. A live program does this for itself."""
+        if not self.engine.live:
+            for cq in self.cqs:
+                lib.hca_cq_settle(self.engine.actor, cq.ref)
+
+    def forget(self, resource: Resource) -> None:
+        del self.resources[resource]
+        for event in (purged := [event for event in self.events if event.element is resource]):
+            self.events.remove(event)
+        if purged and self.on_purge is not None:
+            self.on_purge(len(purged))
+        self.acknowledged.notify_all()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        newest_first = list(reversed(self.resources))
+        # A window may be bound to a region that is newer than it.
+        for resource in sorted(newest_first, key=lambda resource: not isinstance(resource, MemoryWindow)):
+            resource.close_with_users()
+        self.device.contexts.remove(self)
+        self.process.contexts.remove(self)
+        self.abandon()
+
+    def abandon(self) -> None:
+        self.closed = True
+        for resource in self.resources:
+            resource.abandon()
+        self._event_arrived.notify_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,248 @@
+"""Completion queues and channels."""
+
+import errno
+from typing import TYPE_CHECKING
+
+from .._engine import Cause, ffi, lib
+from ..device import Lease
+from ..device.node import require_room
+from ..device.sizing import completion_ring
+from ..errors import ExhaustedError, Refusal, check_range, refusal_from
+from ..errors.causes import counted
+from ..sim import Condition
+from .completion import STATUS_FIELD, WC_SIZE, WorkCompletion, failed_completion, unpack_wc
+from .resource import Resource
+
+if TYPE_CHECKING:
+    from .context import Context
+
+_BATCH = 16
+_CHANNEL_SLOTS = 1 << 16
+_POLL_COST_NS = 50
+# How far a wait advances the engine by itself before it hands over to the scheduler, which can tell a deadlock.
+_DIRECT_WAIT_NS = 100_000
+_new_tuple = tuple.__new__
+
+
+class CompletionChannel(Resource):
+    def __init__(self, context: "Context") -> None:
+        super().__init__(context)
+        what = "create a completion channel"
+        self._begin(what)
+        channels = self.engine.channels
+        slots = (slot % _CHANNEL_SLOTS for slot in range(len(channels), len(channels) + _CHANNEL_SLOTS))
+        slot = next((slot for slot in slots if slot not in channels), None)
+        if slot is None:
+            raise ExhaustedError(what, f"the fabric has {_CHANNEL_SLOTS} already", "close some", errno=errno.EMFILE)
+        self.id = (self.handle % 0x7FFF + 1) * _CHANNEL_SLOTS + slot
+        self.ref = require_room(lib.hca_channel_create(self.engine.actor, self.id), what)
+        self.arrived = Condition(context.scheduler)
+        channels[slot] = self
+        self._publish()
+
+    def __str__(self) -> str:
+        return f"completion channel {self.id % _CHANNEL_SLOTS}"
+
+    def get_event(self, timeout: float | None = None) -> "CompletionQueue":
+        """Block until an armed CQ gets a completion, and return that CQ. Acknowledge with its ack_events()."""
+        cookie = ffi.new("uint64_t *")
+
+        def taken() -> bool:
+            if self.closed:
+                raise self.closed_error("get a completion event")
+            return bool(lib.hca_channel_take(self.engine.actor, self.ref, cookie))
+
+        self.arrived.wait_for(taken, _EventWait(self), timeout)
+        cq: CompletionQueue = self.engine.objects[cookie[0]]
+        cq.unacknowledged += 1
+        cq.events_to_ack += 1
+        return cq
+
+    def _destroy(self) -> None:
+        lib.hca_channel_destroy(self.engine.actor, self.ref)
+        del self.engine.channels[self.id % _CHANNEL_SLOTS]
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.arrived.notify_all()
+
+
+class _EventWait:
+    def __init__(self, channel: CompletionChannel) -> None:
+        self._channel = channel
+
+    def __str__(self) -> str:
+        text = f"an event on {self._channel} at {self._channel.device}"
+        for cq in self._channel.users:
+            if isinstance(cq, CompletionQueue) and cq.pending:
+                text += (
+                    f", asleep on {cq} holding {counted('completion', cq.pending)}"
+                    " (only a completion that arrives after req_notify() raises an event, so poll again after arming)"
+                )
+        return text
+
+
+class CompletionQueue(Resource):
+    """`cqe` is how many completions it holds. One more overruns it, which raises CQ_ERR and fails its QPs."""
+
+    def __init__(
+        self,
+        context: "Context",
+        cqe: int,
+        channel: CompletionChannel | None,
+        comp_vector: int,
+        timestamps: bool,
+        ignore_overrun: bool,
+    ) -> None:
+        super().__init__(context)
+        what, device = "create a CQ", self.device
+        with self._begin(what) as lease, Lease(context.process, what) as self._buffer:
+            self.cqe = self._take_buffer(self._buffer, cqe)
+            check_range(what, "comp_vector", comp_vector, 0, device.profile.num_comp_vectors - 1, "last vector")
+            if timestamps:
+                device.require_feature(f"{what} with timestamps", "timestamps")
+            self.channel = channel and self.sibling(what, "channel", channel, CompletionChannel)
+            self.number = lease.take(device.pools.cq)
+            fields = (self.number, self.cqe, channel.ref if channel else 0, self.handle, timestamps, ignore_overrun)
+            attributes = ffi.new("struct hca_cq_attr *", fields)
+            self.ref = require_room(lib.hca_cq_create(self.engine.actor, device.ref, attributes), what)
+        self.events_to_ack = 0
+        self.events_discarded = 0  # those still unread on the channel when it was closed
+        self.arrived = Condition(context.scheduler)
+        self._actor = self.engine.actor
+        self._scheduler = context.scheduler
+        self._wcs = ffi.new("struct hca_wc[]", _BATCH)
+        self._bytes = memoryview(ffi.buffer(self._wcs))
+        self._held: list[WorkCompletion] = []  # taken by a wait that then ended early
+        self._waiting_for = f"a completion on {self} at {device}"
+        context.cqs[self] = None
+        self._publish(channel)
+
+    def __str__(self) -> str:
+        return f"CQ {self.number:#x}"
+
+    def _summary(self) -> str:
+        return f", {self.cqe} entries"
+
+    def _take_buffer(self, lease: Lease, cqe: int) -> int:
+        profile = self.device.profile
+        ring = completion_ring(profile, check_range(lease.what, "cqe", cqe, 1, profile.max_cqe, "max_cqe"))
+        self.device.take_queue_buffer(lease, ring.size)
+        return ring.depth
+
+    def load(self) -> str:
+        slots = sum(user.slots_on(self) for user in self.users)
+        return f", and the queues that complete on it have {slots} slots"
+
+    @property
+    def pending(self) -> int:
+        """How many completions a poll could take now."""
+        if self.closed:
+            raise self.closed_error("look into a CQ")
+        return len(self._held) + int(lib.hca_cq_pending(self._actor, self.ref))
+
+    def poll(self, limit: int | None = None) -> list[WorkCompletion]:
+        """Take up to `limit` completions, or all. Finding none lets others run for a moment, so a spin makes progress."""
+        if self.closed:
+            raise self.closed_error("poll")
+        found: list[WorkCompletion] = []
+        self._take(found, 1 << 31 if limit is None else check_range("poll", "limit", limit, 1, 1 << 31))
+        scheduler = self._scheduler
+        task = scheduler.current
+        if found:
+            task.empty_polls = 0
+        elif not scheduler.in_callback and not self.engine.live:
+            # After n polls n^3/3 ns have passed: a thousand take a third of a second, and 5,000 reach 45 s.
+            task.empty_polls += 1
+            self._park(scheduler.now_ns + _POLL_COST_NS + task.empty_polls**2, spinning=True)
+        return found
+
+    def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
+        """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
+        if self.closed:
+            raise self.closed_error("wait")
+        scheduler = self._scheduler
+        if n == 1 and timeout is None and not (scheduler.ready or self._held or scheduler.in_callback):
+            # Nobody else can run, so go straight to the engine.
+            timers, until = scheduler.timers, scheduler.clock[0] + _DIRECT_WAIT_NS
+            if timers and timers[0][0] < until:
+                until = timers[0][0]
+            if lib.hca_await_cq(self._actor, self.ref, 1, self._wcs, until):
+                scheduler.current.empty_polls = 0
+                fields = unpack_wc(self._bytes)
+                return [self._failed(fields, 0) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)]
+            self._park(None)
+        elif n != 1:
+            check_range("wait", "n", n, 0, 1 << 31)
+        deadline_ns = None if timeout is None else scheduler.deadline(timeout)
+        found: list[WorkCompletion] = []
+        try:
+            while self._take(found, n) < n:
+                if deadline_ns is not None and scheduler.now_ns >= deadline_ns:
+                    raise scheduler.timed_out(f"{self._waiting_for}, with {len(found)} of {n} in hand", timeout)
+                self._park(deadline_ns)
+        except BaseException:
+            self._held[:0] = found
+            raise
+        scheduler.current.empty_polls = 0
+        return found
+
+    def _park(self, deadline_ns: int | None, spinning: bool = False) -> None:
+        lib.hca_cq_watch(self._actor, self.ref, True)
+        self.arrived.wait(self._waiting_for, deadline_ns, spinning)
+        if self.closed:
+            raise self.closed_error("wait")
+
+    def _take(self, found: list[WorkCompletion], limit: int) -> int:
+        """Add to `found` until it has `limit` or the queue is empty."""
+        while self._held and len(found) < limit:
+            found.append(self._held.pop(0))
+        wanted = limit - len(found)
+        while wanted:
+            count = lib.hca_poll_cq(self._actor, self.ref, wanted if wanted < _BATCH else _BATCH, self._wcs)
+            for index in range(count):
+                fields = unpack_wc(self._bytes, index * WC_SIZE)
+                found.append(
+                    self._failed(fields, index) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)
+                )
+            wanted = wanted - count if count == _BATCH else 0
+        return len(found)
+
+    def _failed(self, fields: tuple[int, ...], index: int) -> WorkCompletion:
+        return failed_completion(fields, self.engine, str(self.device), self._wcs[index].cause)
+
+    def req_notify(self, *, solicited_only: bool = False) -> None:
+        """Arm for one event on the channel, at the next completion."""
+        self.require_open("arm a CQ")
+        lib.hca_req_notify_cq(self._actor, self.ref, bool(solicited_only))
+
+    def ack_events(self, count: int = 1) -> None:
+        count = check_range(f"acknowledge events of {self}", "count", count, 0, self.events_to_ack)
+        self.events_to_ack -= count
+        self.unacknowledged -= count
+        self.context.acknowledged.notify_all()
+
+    def resize(self, cqe: int) -> None:
+        what, engine = f"resize {self}", self.engine
+        self.require_open(what)
+        with Lease(self.context.process, what) as buffer:
+            depth = self._take_buffer(buffer, cqe)
+            if code := lib.hca_cq_resize(engine.actor, self.ref, depth, engine.why):
+                raise refusal_from(Refusal, engine, what, code, Cause.read(engine.why))
+        self._buffer.release()
+        self._buffer, self.cqe = buffer, depth
+
+    def discard_stale(self, qp_num: int) -> None:
+        """Drop the completions of a QP that was reset or destroyed. A live program does this for itself."""
+        if not self.engine.live:
+            self._held[:] = [wc for wc in self._held if wc.qp_num != qp_num]
+            lib.hca_cq_settle(self._actor, self.ref)
+
+    def _destroy(self) -> None:
+        self.events_discarded = lib.hca_cq_destroy(self._actor, self.ref)
+        self._buffer.release()
+        del self.context.cqs[self]
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.arrived.notify_all()

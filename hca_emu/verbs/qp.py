@@ -1,0 +1,356 @@
+"""Queue pairs: creation, posting and multicast."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from .._engine import Cause, ffi, lib
+from .._engine.enums import Access, Opcode, QPType
+from ..device import Lease
+from ..device.node import require_room
+from ..errors import BusyError, ExhaustedError, PostError, Refusal, UnsupportedError, check_range, refusal_from
+from .address import SGE, Destination, RemoteAddress, check_gid
+from .cq import CompletionQueue
+from .keyed import FastRegion, Keyed, MemoryWindow, check_access
+from .mr import MemoryRegion
+from .qp_creation import QPRequest, grant
+from .qp_state import BaseQP
+from .requests import (
+    FENCE,
+    SIGNALED,
+    SOLICITED,
+    Binding,
+    Memory,
+    Payload,
+    RecvWR,
+    SendWR,
+    out_of_range,
+    post_receives,
+    post_sends,
+)
+from .resource import Resource
+from .srq import SharedReceiveQueue
+
+if TYPE_CHECKING:
+    from .pd import ProtectionDomain
+
+_TYPES = {kind.value: kind for kind in QPType if kind is not QPType.XRC_RECV}
+# Looking up an enum's member costs as much as posting.
+_SEND, _WRITE, _READ = int(Opcode.SEND), int(Opcode.RDMA_WRITE), int(Opcode.RDMA_READ)
+_WITH_IMM = 1  # added to SEND or RDMA_WRITE
+_post_send_one, _post_recv_one = lib.hca_post_send_one, lib.hca_post_recv_one
+
+
+class QueuePair(BaseQP):
+    """Requests are signalled unless they say otherwise. Bytes are copied inline; registered memory is the device's
+    until the request completes."""
+
+    def __init__(self, pd: "ProtectionDomain", request: QPRequest) -> None:
+        super().__init__(pd.context)
+        what, device = "create a QP", self.device
+        self.pd = pd
+        self._check(what, request)
+        self.cap, size = grant(what, device.profile, request.sizes, receives=bool(self.recv_cq and not self.srq))
+        self.sq_sig_all = bool(request.sq_sig_all)
+        self._special = (device.port(request.port_num).number, int(self.type)) if self.type <= QPType.GSI else None
+        self._groups: dict[bytes, int] = {}
+        self._actor = self.engine.actor
+        with self._begin(what) as lease:
+            device.take_queue_buffer(lease, size)
+            if self._special is None:
+                self.qp_num = lease.take(device.pools.qp)
+                self._create(lease, request)
+            else:
+                self._create_special(lease, request, *self._special)
+        self._publish(pd, self.send_cq, self.recv_cq, self.srq)
+
+    def _check(self, what: str, request: QPRequest) -> None:
+        self.pd.require_open(what)
+        if request.type not in _TYPES:
+            fix = "use RC, UC, UD, XRC_SEND, SMI or GSI; an XRC_RECV QP comes from its XRC domain"
+            raise UnsupportedError(what, f"a PD cannot make a QP of type {request.type}", fix)
+        self.type = _TYPES[request.type]
+        self.send_cq = self.sibling(what, "send_cq", request.send_cq, CompletionQueue)
+        self.recv_cq: CompletionQueue | None = None
+        self.srq: SharedReceiveQueue | None = None
+        if self.type is QPType.XRC_SEND:
+            self.device.require_feature("create an XRC QP", "xrc")
+            return
+        self.recv_cq = self.sibling(what, "recv_cq", request.recv_cq or self.send_cq, CompletionQueue)
+        if request.srq is not None:
+            self.srq = self.sibling(what, "srq", request.srq, SharedReceiveQueue)
+            if self.srq.xrcd is not None:
+                raise Refusal(what, f"{self.srq} belongs to an XRC domain", "give the QP a plain SRQ")
+
+    def _create(self, lease: Lease, request: QPRequest) -> None:
+        fields = {
+            "type": self.type,
+            "number": self.qp_num,
+            "port": self._special[0] if self._special else 0,
+            "pd": self.pd.number,
+            "space": self.context.process.space,
+            "send_cq": self.send_cq.ref,
+            "recv_cq": self.recv_cq.ref if self.recv_cq else 0,
+            "srq": self.srq.ref if self.srq else 0,
+            "cap": self.cap,
+            "sq_sig_all": self.sq_sig_all,
+            "blocks_own_multicast": bool(request.block_own_multicast),
+            "cookie": self.handle,
+        }
+        init = ffi.new("struct hca_qp_init *", fields)
+        self.ref = require_room(lib.hca_qp_create(self.engine.actor, self.device.ref, init), lease.what)
+
+    def _create_special(self, lease: Lease, request: QPRequest, port_num: int, qp_num: int) -> None:
+        device, port = self.device, self.device.ports[port_num]
+        if (port_num, qp_num) in device.special_qps:
+            raise BusyError(lease.what, f"{port} already has its QP{qp_num}", "close that one first")
+        self.qp_num = qp_num
+        device.special_qps.add((port_num, qp_num))
+        try:
+            if self.type is QPType.GSI:
+                device.driver.define_qp1(port)
+                self._check(lease.what, request)  # other tasks may have run
+            self._create(lease, request)
+        except BaseException:
+            self._vacate(port_num, qp_num)
+            raise
+
+    def _vacate(self, port_num: int, qp_num: int) -> None:
+        self.device.special_qps.remove((port_num, qp_num))
+        if qp_num == QPType.GSI:
+            self.device.driver.forget_qp1(self.device.ports[port_num])
+
+    def slots_on(self, cq: Resource) -> int:
+        receives = self.srq.max_wr if self.srq else self.cap.max_recv_wr
+        return (cq is self.send_cq) * self.cap.max_send_wr + (cq is self.recv_cq) * receives
+
+    # Posting
+
+    def post_recv(self, into: Memory = None, *, wr_id: int = 0) -> None:
+        if type(into) is MemoryRegion and into.engine is self.engine and into.ref and self.ref:
+            address, length, lkey = into.iova, into.length, into.lkey
+        elif type(into) is SGE and self.ref:
+            address, length, lkey = into
+        else:
+            self.post_recvs([RecvWR(into, wr_id)])
+            return
+        try:
+            code = _post_recv_one(self._actor, self.ref, wr_id, address, length, lkey)
+        except OverflowError as error:
+            raise out_of_range(f"post a receive to {self}", error) from None
+        if code:
+            raise self._refusal("receive", code)
+
+    def post_send(
+        self,
+        data: Payload = None,
+        *,
+        wr_id: int = 0,
+        to: Destination | None = None,
+        imm: int | None = None,
+        invalidate: int | None = None,
+        signaled: bool = True,
+        solicited: bool = False,
+        fence: bool = False,
+        srq_num: int = 0,
+    ) -> None:
+        """`to` is for UD, and `srq_num` for XRC. `invalidate` is an rkey that the receiver is to invalidate."""
+        opcode = _SEND if imm is None else _SEND + _WITH_IMM
+        if invalidate is not None:
+            if imm is not None:
+                raise PostError(f"post a send to {self}", "it has both imm and invalidate", "choose one")
+            opcode, imm = Opcode.SEND_WITH_INV, invalidate
+        self._post(opcode, data, wr_id, to, signaled, solicited, fence, imm or 0, srq_num)
+
+    def post_write(
+        self,
+        data: Payload,
+        to: RemoteAddress,
+        *,
+        wr_id: int = 0,
+        imm: int | None = None,
+        signaled: bool = True,
+        solicited: bool = False,
+        fence: bool = False,
+        srq_num: int = 0,
+    ) -> None:
+        opcode = _WRITE if imm is None else _WRITE + _WITH_IMM
+        self._post(opcode, data, wr_id, to, signaled, solicited, fence, imm or 0, srq_num)
+
+    def post_read(
+        self,
+        into: Memory,
+        source: RemoteAddress,
+        *,
+        wr_id: int = 0,
+        signaled: bool = True,
+        fence: bool = False,
+        srq_num: int = 0,
+    ) -> None:
+        self._post(_READ, into, wr_id, source, signaled, False, fence, 0, srq_num)
+
+    def _post(
+        self,
+        opcode: Any,
+        data: Payload,
+        wr_id: int,
+        remote: RemoteAddress | Destination | None,
+        signaled: bool,
+        solicited: bool,
+        fence: bool,
+        imm: int,
+        srq_num: int,
+    ) -> None:
+        """Take the scalar call for one SGE on a connected QP, and the general one for the rest."""
+        scalar = self.ref and not srq_num
+        if type(data) is MemoryRegion and data.engine is self.engine and data.ref:
+            address, length, lkey = data.iova, data.length, data.lkey
+        elif type(data) is SGE:
+            address, length, lkey = data
+        else:
+            scalar = False
+        if remote is None and opcode == _SEND:
+            remote_address = rkey = 0
+        elif type(remote) is RemoteAddress:
+            remote_address, rkey = remote
+        else:
+            scalar = False
+        if not scalar:
+            post_sends(self, [SendWR(opcode, data, wr_id, remote, signaled, solicited, fence, imm, srq_num=srq_num)])
+            return
+        flags = SIGNALED if signaled else 0
+        if solicited or fence:
+            flags |= (SOLICITED if solicited else 0) | (FENCE if fence else 0)
+        try:
+            code = _post_send_one(
+                self._actor, self.ref, wr_id, opcode, flags, address, length, lkey, remote_address, rkey, imm
+            )
+        except OverflowError as error:
+            raise out_of_range(f"post a send to {self}", error) from None
+        if code:
+            raise self._refusal("send", code)
+
+    def _refusal(self, noun: str, code: int) -> PostError:
+        cause = Cause.read(lib.hca_last_refusal(self._actor))
+        return refusal_from(PostError, self.engine, f"post a {noun} to {self}", code, cause)
+
+    def post(self, wrs: Iterable[SendWR]) -> None:
+        """Post a list in one call. If one is refused, those before it stay posted."""
+        post_sends(self, wrs)
+
+    def post_recvs(self, wrs: Iterable[RecvWR]) -> None:
+        post_receives(self, wrs, lib.hca_post_recv)
+
+    def post_fetch_add(
+        self, into: Memory, target: RemoteAddress, add: int, *, wr_id: int = 0, signaled: bool = True, srq_num: int = 0
+    ) -> None:
+        """`into` is 8 bytes, and gets the old value."""
+        opcode = Opcode.ATOMIC_FETCH_AND_ADD
+        self.post([SendWR(opcode, into, wr_id, target, signaled, compare_add=add, srq_num=srq_num)])
+
+    def post_compare_swap(
+        self,
+        into: Memory,
+        target: RemoteAddress,
+        compare: int,
+        swap: int,
+        *,
+        wr_id: int = 0,
+        signaled: bool = True,
+        srq_num: int = 0,
+    ) -> None:
+        opcode = Opcode.ATOMIC_CMP_AND_SWP
+        self.post([SendWR(opcode, into, wr_id, target, signaled, compare_add=compare, swap=swap, srq_num=srq_num)])
+
+    def post_atomic_write(self, value: int, to: RemoteAddress, *, wr_id: int = 0, signaled: bool = True) -> None:
+        self.post([SendWR(Opcode.ATOMIC_WRITE, None, wr_id, to, signaled, compare_add=value)])
+
+    def post_invalidate(self, key: int, *, wr_id: int = 0, signaled: bool = True, fence: bool = False) -> None:
+        """Invalidate a type 2 window or a fast-registration region of this side."""
+        self.post([SendWR(Opcode.LOCAL_INV, None, wr_id, None, signaled, fence=fence, imm=key)])
+
+    def post_bind(
+        self,
+        window: MemoryWindow,
+        region: Keyed | None,
+        access: int = Access.NONE,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        wr_id: int = 0,
+        signaled: bool = True,
+    ) -> None:
+        """Bind a window to part of a region under a new key; window.remote() then addresses it. None unbinds type 1."""
+        what = "bind a window"
+        key, iova = self.sibling(what, "window", window, MemoryWindow).next_key(), 0
+        if region is not None:
+            iova = self.sibling(what, "region", region, Keyed).iova + offset
+            length = region.length - offset if length is None else length
+        binding = Binding(window, region, key, access, iova, length or 0)
+        self.post([SendWR(Opcode.BIND_MW, None, wr_id, None, signaled, binding=binding)])
+        window.lkey = window.rkey = key
+        window.iova, window.length = 0 if access & Access.ZERO_BASED else iova, binding.length
+
+    def post_reg_mr(self, region: FastRegion, access: int, *, wr_id: int = 0, signaled: bool = True) -> None:
+        """Make the pages that region.map_pages() loaded valid, under a new key."""
+        what = "post a fast registration"
+        key = self.sibling(what, "region", region, FastRegion).next_key()
+        binding = Binding(region, None, key, check_access(what, access), region.iova, region.length)
+        self.post([SendWR(Opcode.REG_MR, None, wr_id, None, signaled, binding=binding)])
+        region.lkey = region.rkey = key
+
+    # Multicast
+
+    def attach_mcast(self, mgid: bytes, mlid: int) -> None:
+        """Take the group's packets that reach the port. They reach it only after a join: see SubnetManager.join."""
+        what, profile, groups = f"attach {self} to a multicast group", self.device.profile, self.device.multicast_groups
+        self.require_open(what)
+        self.device.require_feature(what, "max_mcast_grp")
+        if self.type is not QPType.UD:
+            raise Refusal(what, "only UD QPs take multicast", "use a UD QP")
+        if check_gid(what, "mgid", mgid)[0] != 0xFF:
+            raise Refusal(what, f"the GID {mgid.hex()} is not a multicast GID", "use one that begins with 0xff")
+        mlid = check_range(what, "mlid", mlid, lib.HCA_FIRST_MULTICAST_LID, lib.HCA_PERMISSIVE_LID - 1)
+        if mgid in self._groups:
+            return
+        limit, used = ("max_mcast_qp_attach", len(groups[mgid])) if mgid in groups else ("max_mcast_grp", len(groups))
+        if used >= getattr(profile, limit):
+            raise ExhaustedError(what, f"the device is at its {limit} of {used}", f"detach some, or raise {limit}")
+        require_room(lib.hca_attach_mcast(self._actor, self.ref, mgid), what)
+        groups.setdefault(mgid, []).append(self)
+        self._groups[mgid] = mlid
+
+    def detach_mcast(self, mgid: bytes, mlid: int) -> None:
+        what = f"detach {self} from a multicast group"
+        if self.closed:
+            raise self.closed_error(what)
+        if self._groups.get(check_gid(what, "mgid", mgid), -1) != mlid:
+            raise Refusal(what, f"it is not attached to {mgid.hex()} with MLID {mlid:#x}")
+        lib.hca_detach_mcast(self._actor, self.ref, mgid)
+        groups = self.device.multicast_groups
+        groups[mgid].remove(self)
+        if not groups[mgid]:
+            del groups[mgid]
+        del self._groups[mgid]
+
+    # Closing
+
+    def _require_unused(self, what: str) -> None:
+        if self._groups:
+            raise BusyError(what, f"it is attached to {len(self._groups)} multicast group(s)", "detach it first")
+
+    def _settle(self) -> None:
+        if self.recv_cq and not self.engine.live:
+            lib.hca_cq_settle(self._actor, self.recv_cq.ref)
+
+    def _discard_completions(self) -> None:
+        for cq in filter(None, (self.send_cq, self.recv_cq)):
+            cq.discard_stale(self.qp_num)
+
+    def _destroy(self) -> None:
+        for mgid, mlid in list(self._groups.items()):
+            self.detach_mcast(mgid, mlid)
+        self._settle()
+        lib.hca_qp_destroy(self._actor, self.ref)
+        self._discard_completions()
+        if self._special is not None:
+            self._vacate(*self._special)

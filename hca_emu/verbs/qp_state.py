@@ -1,0 +1,242 @@
+"""What every kind of QP has: a number, a state, and the attributes that modify sets."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+from .._engine import Cause, Engine, ffi, lib
+from .._engine.enums import MASK_KEYWORDS, MTU, MTU_BY_BYTES, Access, MigrationState, QPState, QPType
+from ..errors import TransitionError, check_range, refusal_from, word
+from ..errors.causes import listed, name_in
+from .address import AddressVector, as_vector
+from .resource import Resource
+
+_MASK_BITS = {keyword: 1 << bit for bit, keyword in enumerate(MASK_KEYWORDS)}
+_STATES = tuple(QPState)
+_U32_MAX = 0xFFFF_FFFF
+_ENDLESS_RNR = 7
+
+
+class AlternatePath(NamedTuple):
+    av: AddressVector
+    pkey_index: int = 0
+    timeout: int = 14
+
+
+class QPChanges(TypedDict, total=False):
+    """The keywords of modify. `av` may be a bare LID, and `path_mtu` an MTU or a number of bytes."""
+
+    state: QPState
+    cur_state: QPState
+    en_sqd_async_notify: bool
+    access: int
+    pkey_index: int
+    port_num: int
+    qkey: int
+    av: AddressVector | int
+    path_mtu: MTU | int
+    timeout: int
+    retry_cnt: int
+    rnr_retry: int
+    rq_psn: int
+    max_rd_atomic: int
+    alt_path: AlternatePath
+    min_rnr_timer: int
+    sq_psn: int
+    max_dest_rd_atomic: int
+    path_mig_state: MigrationState
+    dest_qp_num: int
+
+
+class QPAttributes(NamedTuple):
+    state: QPState
+    access: Access
+    path_mtu: MTU | None
+    path_mig_state: MigrationState
+    av: AddressVector
+    alt_path: AlternatePath
+    pkey_index: int
+    port_num: int
+    qkey: int
+    timeout: int
+    retry_cnt: int
+    rnr_retry: int
+    min_rnr_timer: int
+    rq_psn: int
+    sq_psn: int
+    max_rd_atomic: int
+    max_dest_rd_atomic: int
+    dest_qp_num: int
+    en_sqd_async_notify: bool
+    sq_draining: bool
+
+
+class QPStatus(NamedTuple):
+    """Counts since the last reset. `last_drop` tells of a loss even if a retry then succeeded."""
+
+    sends_queued: int
+    sends_unfinished: int
+    receives_queued: int
+    retransmissions: int
+    rnr_naks: int
+    requests_dropped: int
+    duplicates_received: int
+    last_drop: str | None
+    first_error: str | None
+
+
+def transition_keywords(qp_type: QPType, start: QPState, end: QPState) -> tuple[list[str], list[str]] | None:
+    """The attributes that a move needs, and those that it accepts besides. None if there is no such move."""
+    rule = lib.hca_qp_rule(QPType(qp_type), QPState(start), QPState(end))
+    needs, accepts = ([name for name, bit in _MASK_BITS.items() if bit & mask] for mask in (rule.needs, rule.accepts))
+    return (needs, accepts) if rule.legal else None
+
+
+def _why(engine: Engine, cause: Any) -> str | None:
+    return word(engine, Cause.read(cause))[0] if cause.code else None
+
+
+def _to_struct(what: str, changes: Mapping[str, Any]) -> tuple[Any, int]:
+    fields, mask = dict(changes), 0
+    for keyword, value in changes.items():
+        if keyword not in _MASK_BITS or keyword == "cap":
+            known = listed(sorted(QPChanges.__annotations__))
+            raise TypeError(f"cannot {what}: there is no attribute {keyword!r}; there are {known}")
+        mask |= _MASK_BITS[keyword]
+        if keyword == "av":
+            fields["av"] = as_vector(value).to_fields(what)
+        elif keyword == "alt_path":
+            av, pkey_index, timeout = fields.pop(keyword)
+            fields["alt_av"] = as_vector(av).to_fields(what)
+            fields["alt_pkey_index"] = check_range(what, "alt_path's pkey_index", pkey_index, 0, _U32_MAX)
+            fields["alt_timeout"] = check_range(what, "alt_path's timeout", timeout, 0, _U32_MAX)
+        elif keyword == "en_sqd_async_notify":
+            fields[keyword] = bool(value)
+        elif keyword == "path_mtu" and not isinstance(value, MTU):
+            if value not in MTU_BY_BYTES:
+                raise TransitionError(what, f"path_mtu is {value!r}", "use 256, 512, 1024, 2048 or 4096")
+            fields[keyword] = MTU_BY_BYTES[value]
+        elif not isinstance(value, int) or not 0 <= value <= _U32_MAX:
+            fields[keyword] = check_range(what, keyword, value, 0, _U32_MAX)
+    return ffi.new("struct hca_qp_attr *", fields), mask
+
+
+class BaseQP(Resource):
+    type: QPType
+    qp_num: int
+
+    def __str__(self) -> str:
+        return f"{self.type} QP {self.qp_num:#x}"
+
+    def _summary(self) -> str:
+        return f", {self.state}"
+
+    @property
+    def state(self) -> QPState:
+        if self.closed:
+            raise self.closed_error("query a QP")
+        state: QPState = _STATES[lib.hca_qp_state(self.engine.actor, self.ref)]
+        return state
+
+    def modify(self, **changes: Unpack[QPChanges]) -> None:
+        """The keywords given are the attribute mask. A refused modify changes nothing."""
+        self.modify_struct(*_to_struct(f"modify {self}", changes))
+
+    def modify_struct(self, attributes: Any, mask: int) -> None:
+        """modify, given a struct hca_qp_attr and a mask."""
+        engine = self.engine
+        self.require_open("modify a QP")
+        start = self.state
+        end = attributes.state if mask & lib.HCA_QP_STATE else start
+        code = 0
+        if self.device.driver.checks_modifies and end not in (QPState.RESET, QPState.ERR):
+            code = lib.hca_qp_check(engine.actor, self.ref, attributes, mask, engine.why)
+            if not code:
+                port_num = attributes.port_num if mask & lib.HCA_QP_PORT else self.query_struct().port_num
+                self.device.driver.check_modify(self._move(start, end), self.qp_num, port_num)
+        if end == QPState.RESET:
+            self._settle()
+        if code := code or lib.hca_qp_modify(engine.actor, self.ref, attributes, mask, engine.why):
+            note = f"Nothing changed: the QP is still in {start}"
+            raise refusal_from(TransitionError, engine, self._move(start, end), code, Cause.read(engine.why), note)
+        if end == QPState.RESET:
+            self._discard_completions()
+        self.context.scheduler.take_notices()
+
+    def _move(self, start: QPState, end: int) -> str:
+        return f"modify {self} in {start}" if start == end else f"move {self} from {start} to {name_in(QPState, end)}"
+
+    def _settle(self) -> None:
+        self.context.settle()
+
+    def _discard_completions(self) -> None:
+        pass
+
+    def query_struct(self) -> Any:
+        """query, as a struct hca_qp_attr."""
+        self.require_open("query a QP")
+        attributes = ffi.new("struct hca_qp_attr *")
+        lib.hca_qp_query(self.engine.actor, self.ref, attributes)
+        return attributes
+
+    def query(self) -> QPAttributes:
+        raw = self.query_struct()
+        return QPAttributes(
+            QPState(raw.state),
+            Access(raw.access),
+            MTU(raw.path_mtu) if raw.path_mtu else None,
+            MigrationState(raw.path_mig_state),
+            AddressVector.from_struct(raw.av),
+            AlternatePath(AddressVector.from_struct(raw.alt_av), raw.alt_pkey_index, raw.alt_timeout),
+            *(getattr(raw, name) for name in QPAttributes._fields[6:]),
+        )
+
+    def _status_struct(self) -> Any:
+        if self.closed:
+            raise self.closed_error("query a QP")
+        status = ffi.new("struct hca_qp_status *")
+        lib.hca_qp_status(self.engine.actor, self.ref, status)
+        return status
+
+    def status(self) -> QPStatus:
+        raw = self._status_struct()
+        return QPStatus(
+            raw.sends_queued,
+            raw.sends_unfinished,
+            raw.receives_queued,
+            raw.retransmissions,
+            raw.rnr_naks_received,
+            raw.requests_dropped,
+            raw.duplicates_received,
+            _why(self.engine, raw.last_drop),
+            _why(self.engine, raw.first_error),
+        )
+
+    def trouble(self) -> str | None:
+        """Why it may be keeping someone waiting."""
+        status = self.status()
+        if status.first_error and self.state in (QPState.ERR, QPState.SQE):
+            return f"{self} at {self.device} is in {self.state}: {status.first_error}."
+        if not status.sends_unfinished:
+            return status.last_drop and f"The last drop of a packet from {self} at {self.device}: {status.last_drop}."
+        stuck = f"{self} at {self.device} has {status.sends_unfinished} unfinished send(s)"
+        if self.state is not QPState.RTS or not status.last_drop:
+            return f"{stuck}, and is in {self.state}."
+        if self._status_struct().last_drop.code != lib.HCA_WHY_NO_RECEIVE:
+            return f"{stuck} and timeout={self.query_struct().timeout}: {status.last_drop}."
+        endless = ", and rnr_retry=7 retries for ever" if self.query_struct().rnr_retry == _ENDLESS_RNR else ""
+        return f"{stuck} after {status.rnr_naks} RNR NAKs{endless}: {status.last_drop}."
+
+    def backlog(self) -> tuple[int, int, bool] | None:
+        """If the engine is working for it: unfinished sends, RNR NAKs so far, and whether it retries those for ever."""
+        status = self._status_struct()
+        if not status.sends_unfinished or self.state not in (QPState.RTS, QPState.SQD):
+            return None
+        attributes = self.query_struct()
+        if attributes.state == QPState.SQD and not attributes.sq_draining:
+            return None
+        if not attributes.timeout and status.last_drop.code not in (lib.HCA_WHY_NOTHING, lib.HCA_WHY_NO_RECEIVE):
+            return None
+        return status.sends_unfinished, status.rnr_naks_received, attributes.rnr_retry == _ENDLESS_RNR
+
+    def device_failed(self, cause: Cause) -> None:
+        lib.hca_qp_fail(self.engine.actor, self.ref, ffi.new("struct hca_cause *", cause), False)

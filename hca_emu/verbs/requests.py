@@ -1,0 +1,147 @@
+"""Work requests, and their translation into the engine's structs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .._engine import Cause, ffi, lib
+from .._engine.enums import Opcode
+from ..errors import PostError, refusal_from
+from .address import SGE, AddressHandle, Destination, RemoteAddress
+from .keyed import Keyed
+from .resource import Resource
+
+# Registered memory, as one piece or several, or nothing.
+Memory: TypeAlias = Keyed | SGE | Sequence[Keyed | SGE] | None
+# What a send carries: registered memory, or bytes to copy inline.
+Payload: TypeAlias = Memory | bytes | bytearray | memoryview
+
+FENCE: int = lib.HCA_SEND_FENCE
+SIGNALED: int = lib.HCA_SEND_SIGNALED
+SOLICITED: int = lib.HCA_SEND_SOLICITED
+_NEEDS_REMOTE = frozenset(opcode for opcode in Opcode if opcode.name.startswith(("RDMA", "ATOMIC")))
+
+
+class Binding(NamedTuple):
+    """What a BIND_MW or REG_MR request makes `key` stand for."""
+
+    target: Keyed
+    region: Keyed | None
+    key: int
+    access: int
+    iova: int
+    length: int
+
+
+class SendWR(NamedTuple):
+    """A request for QueuePair.post. `imm` is also the key to invalidate, and `compare_add` ATOMIC_WRITE's value."""
+
+    opcode: Opcode
+    data: Payload = None
+    wr_id: int = 0
+    remote: RemoteAddress | Destination | None = None
+    signaled: bool = True
+    solicited: bool = False
+    fence: bool = False
+    imm: int = 0
+    compare_add: int = 0
+    swap: int = 0
+    srq_num: int = 0
+    binding: Binding | None = None
+
+
+class RecvWR(NamedTuple):
+    into: Memory = None
+    wr_id: int = 0
+
+
+def out_of_range(what: str, error: OverflowError) -> PostError:
+    fix = "wr_id and addresses are unsigned 64-bit numbers; lengths, keys and immediate data have 32 bits"
+    return PostError(what, f"a number in the request is out of range ({error})", fix)
+
+
+def _sge(owner: Resource, what: str, piece: object) -> SGE:
+    if isinstance(piece, SGE):
+        return piece
+    if not isinstance(piece, Keyed):
+        raise TypeError(f"cannot {what}: expected a registered region or a slice of one, not {type(piece).__name__}")
+    if piece.engine is not owner.engine:
+        raise PostError(what, f"{piece} belongs to another fabric", f"register the memory on {owner.device}")
+    return piece[:]
+
+
+def _scatter_list(owner: Resource, what: str, memory: object, keep: list[Any]) -> dict[str, Any]:
+    pieces = () if memory is None else memory if type(memory) in (list, tuple) else (memory,)
+    assert isinstance(pieces, list | tuple)
+    keep.append(ffi.new("struct hca_sge[]", [_sge(owner, what, piece) for piece in pieces]))
+    return {"sg_list": keep[-1], "num_sge": len(pieces)}
+
+
+def _send_fields(qp: Resource, what: str, wr: SendWR, keep: list[Any]) -> dict[str, Any]:
+    if not isinstance(wr, SendWR):
+        raise TypeError(f"cannot {what}: expected a SendWR, not {type(wr).__name__}")
+    flags = (wr.signaled and SIGNALED) | (wr.solicited and SOLICITED) | (wr.fence and FENCE)
+    data, remote = wr.data, wr.remote
+    if isinstance(data, bytes | bytearray | memoryview):
+        if wr.opcode in (Opcode.RDMA_READ, Opcode.ATOMIC_CMP_AND_SWP, Opcode.ATOMIC_FETCH_AND_ADD):
+            raise TypeError(f"cannot {what}: {Opcode(wr.opcode)} needs registered memory to put its result in")
+        keep.append(ffi.from_buffer(bytes(data)))
+        data = SGE(int(ffi.cast("uintptr_t", keep[-1])), len(keep[-1]), 0)
+        flags |= lib.HCA_SEND_INLINE
+    fields = _scatter_list(qp, what, data, keep)
+    fields.update(
+        wr_id=wr.wr_id,
+        opcode=wr.opcode,
+        flags=flags,
+        imm_data=wr.imm,
+        compare_add=wr.compare_add,
+        swap=wr.swap,
+        remote_number=wr.srq_num,
+    )
+    if isinstance(remote, Destination):
+        av = qp.sibling(what, "the destination's ah", remote.ah, AddressHandle).struct
+        fields.update(av=av, remote_number=remote.qp_num, remote_qkey=remote.qkey, pkey_index=remote.pkey_index)
+    elif isinstance(remote, RemoteAddress):
+        fields["remote_addr"], fields["rkey"] = remote
+    elif remote is not None or wr.opcode in _NEEDS_REMOTE:
+        raise TypeError(f"cannot {what}: the remote end must come from mr.remote() or ah.remote(), not {remote!r}")
+    if wr.binding is not None:
+        target, region, *numbers = wr.binding
+        refs = [0 if keyed is None else qp.sibling(what, "a binding", keyed, Keyed).ref for keyed in (target, region)]
+        keep.append(ffi.new("struct hca_binding *", refs + numbers))
+        fields["binding"] = keep[-1]
+    elif wr.opcode in (Opcode.BIND_MW, Opcode.REG_MR):
+        raise TypeError(f"cannot {what}: use post_bind or post_reg_mr for {Opcode(wr.opcode)}")
+    return fields
+
+
+def _recv_fields(queue: Resource, what: str, wr: RecvWR, keep: list[Any]) -> dict[str, Any]:
+    if not isinstance(wr, RecvWR):
+        raise TypeError(f"cannot {what}: expected a RecvWR, not {type(wr).__name__}")
+    return _scatter_list(queue, what, wr.into, keep) | {"wr_id": wr.wr_id}
+
+
+def _post(
+    queue: Resource, noun: str, wrs: Iterable[Any], translate: Callable[..., object], ctype: str, post: Any
+) -> None:
+    what, engine, wrs = f"post a {noun} to {queue}", queue.engine, list(wrs)
+    if queue.closed:
+        raise queue.closed_error(what)
+    keep: list[Any] = []  # what the structs point at
+    try:
+        structs = ffi.new(ctype, [translate(queue, what, wr, keep) for wr in wrs])
+    except OverflowError as error:
+        raise out_of_range(what, error) from None
+    posted = ffi.new("uint32_t *")
+    if wrs and (code := post(engine.actor, queue.ref, structs, len(wrs), posted, engine.why)):
+        note = f"The first {posted[0]} of the {len(wrs)} requests were posted" if len(wrs) > 1 else ""
+        refusal = refusal_from(PostError, engine, what, code, Cause.read(engine.why), note)
+        refusal.index = posted[0]
+        raise refusal
+
+
+def post_sends(qp: Resource, wrs: Iterable[SendWR]) -> None:
+    _post(qp, "send", wrs, _send_fields, "struct hca_send_wr[]", lib.hca_post_send)
+
+
+def post_receives(queue: Resource, wrs: Iterable[RecvWR], post: Any) -> None:
+    _post(queue, "receive", wrs, _recv_fields, "struct hca_recv_wr[]", post)

@@ -1,0 +1,133 @@
+"""What every verbs object shares: an owner, the objects that it uses, and the rules for closing."""
+
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from .._engine import Cause, ClosedError
+from .._engine.enums import EventType
+from ..device import Lease
+from ..errors import BusyError, Refusal
+
+if TYPE_CHECKING:
+    from .context import Context
+
+R = TypeVar("R", bound="Resource")
+
+
+class Resource:
+    """close() refuses with EBUSY while others use the object. Leaving a `with` block closes those others first."""
+
+    def __init__(self, context: "Context") -> None:
+        self.context = context
+        self.device = context.device
+        self.engine = context.engine
+        self.handle = next(self.engine.handles)  # unique in the fabric; the engine's cookie
+        self.ref = 0  # the engine's name for it, if it has one
+        self.closed = True
+        self.users: dict[Resource, None] = {}
+        self.unacknowledged = 0
+        self._uses: tuple[Resource, ...] = ()
+        self._lease: Lease | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self} on {self.device}{', closed' if self.closed else self._summary()}>"
+
+    def _summary(self) -> str:
+        return ""
+
+    def _begin(self, what: str) -> Lease:
+        self.context.require_open(what)
+        self._lease = Lease(self.context.process, what)
+        return self._lease
+
+    def _publish(self, *uses: "Resource | None") -> None:
+        self.closed = False
+        self._use(*uses)
+        self.context.resources[self] = None
+        self.engine.objects[self.handle] = self
+
+    def _use(self, *uses: "Resource | None") -> None:
+        for used in self._uses:
+            used.users.pop(self, None)
+        self._uses = tuple(used for used in uses if used is not None)
+        for used in self._uses:
+            used.users[self] = None
+
+    def closed_error(self, what: str) -> ClosedError:
+        return ClosedError(f"cannot {what}: {'the fabric' if self.engine.closed else self} is closed")
+
+    def require_open(self, what: str) -> None:
+        if self.closed:
+            raise self.closed_error(what)
+        self.device.require_working(what)
+
+    def sibling(self, what: str, name: str, other: object, kind: type[R]) -> R:
+        """Check that the argument `name` is an open object of this one's context."""
+        if not isinstance(other, kind):
+            raise TypeError(f"cannot {what}: {name} must be a {kind.__name__}, not {type(other).__name__}")
+        other.require_open(what)
+        if other.context is not self.context:
+            owner = "fabric" if other.engine is not self.engine else f"context, on {other.device}"
+            raise Refusal(what, f"{other} belongs to another {owner}", "use objects made from one open() together")
+        return other
+
+    def raise_event(self, event: EventType, cause: Cause) -> None:
+        self.context.queue_event(event, self, cause)
+
+    def slots_on(self, cq: "Resource") -> int:
+        """How many of its requests could complete on a CQ that it uses."""
+        return 0
+
+    def device_failed(self, cause: Cause) -> None:
+        pass
+
+    def close(self) -> None:
+        """Destroy it, once all its events are acknowledged, as libibverbs does. Closing again does nothing."""
+        what = f"close {self}"
+        if self.unacknowledged and not self.closed:
+            self._require_unused(what)
+            waiting = f"{self.unacknowledged} event(s) of {self} to be acknowledged, so that it can be closed"
+            self.context.acknowledged.wait_for(lambda: self.closed or not self.unacknowledged, waiting)
+        if self.closed:
+            return
+        self._require_unused(what)
+        self._destroy_and_forget()
+        if self.device.removed:
+            raise self.device.failure(f"{what} cleanly, though it is now gone")
+
+    def _require_unused(self, what: str) -> None:
+        if self.users:
+            names = [str(user) for user, _ in zip(self.users, range(5), strict=False)]
+            more = f" and {len(self.users) - len(names)} more" if len(self.users) > len(names) else ""
+            raise BusyError(what, f"it is still used by {', '.join(names)}{more}", "close those first")
+
+    def close_with_users(self) -> None:
+        """Destroy whatever uses it, newest first, and then it. Waits for no acknowledgement."""
+        if not self.closed:
+            for user in list(reversed(self.users)):
+                user.close_with_users()
+            self._destroy_and_forget()
+
+    def _destroy_and_forget(self) -> None:
+        self._destroy()
+        # Notices that name it are still to be read, and then purged.
+        self.context.scheduler.take_notices()
+        self._use()
+        if self._lease is not None:
+            self._lease.release()
+        self.context.forget(self)
+        del self.engine.objects[self.handle]
+        self.abandon()
+
+    def _destroy(self) -> None:
+        """Remove it from the engine. May refuse."""
+
+    def abandon(self) -> None:
+        """Let go of Python's side of it. The engine's side is gone, or is about to go with the fabric."""
+        self.closed = True
+        self.ref = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close_with_users()

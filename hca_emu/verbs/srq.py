@@ -1,0 +1,87 @@
+"""Shared receive queues."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from .._engine import Cause, ffi, lib
+from .._engine.enums import EventType
+from ..device.node import require_room
+from ..device.sizing import shared_ring
+from ..errors import check_range
+from .cq import CompletionQueue
+from .requests import Memory, RecvWR, post_receives
+from .resource import Resource
+from .xrc import XRCDomain
+
+if TYPE_CHECKING:
+    from .pd import ProtectionDomain
+
+
+class SharedReceiveQueue(Resource):
+    def __init__(
+        self, pd: "ProtectionDomain", max_wr: int, max_sge: int, xrcd: XRCDomain | None, cq: CompletionQueue | None
+    ) -> None:
+        super().__init__(pd.context)
+        what, device, profile = "create an SRQ", self.device, self.device.profile
+        pd.require_open(what)
+        device.require_feature(what, "max_srq")
+        self.pd, self.xrcd, self.cq = pd, xrcd, cq
+        domain = completions = 0
+        if xrcd is not None or cq is not None:
+            domain = self.sibling(what, "xrcd", xrcd, XRCDomain).number
+            completions = self.sibling(what, "cq", cq, CompletionQueue).ref
+        max_wr = check_range(what, "max_wr", max_wr, 1, profile.max_srq_wr, "max_srq_wr")
+        self.max_sge = max(check_range(what, "max_sge", max_sge, 0, profile.max_srq_sge, "max_srq_sge"), 1)
+        self.max_wr, size = shared_ring(profile, max_wr, self.max_sge)
+        with self._begin(what) as lease:
+            device.take_queue_buffer(lease, size)
+            self.number = lease.take(device.pools.srq)
+            space = self.context.process.space
+            fields = (self.number, pd.number, space, self.max_wr, self.max_sge, domain, completions, self.handle)
+            attributes = ffi.new("struct hca_srq_attr *", fields)
+            self.ref = require_room(lib.hca_srq_create(self.engine.actor, device.ref, attributes), what)
+        self._publish(pd, xrcd, cq)
+
+    def __str__(self) -> str:
+        return f"SRQ {self.number:#x}"
+
+    def slots_on(self, cq: Resource) -> int:
+        return self.max_wr
+
+    @property
+    def available(self) -> int:
+        """How many receives are posted and unclaimed."""
+        self.require_open("query an SRQ")
+        return int(lib.hca_srq_available(self.engine.actor, self.ref))
+
+    @property
+    def limit(self) -> int:
+        """0 when not armed."""
+        self.require_open("query an SRQ")
+        return int(lib.hca_srq_limit(self.engine.actor, self.ref))
+
+    def arm(self, limit: int) -> None:
+        """Ask for one SRQ_LIMIT_REACHED event, when fewer than `limit` receives are left."""
+        what = f"set the limit of {self}"
+        self.require_open(what)
+        lib.hca_srq_set_limit(self.engine.actor, self.ref, check_range(what, "limit", limit, 0, self.max_wr))
+
+    def post_recv(self, into: Memory = None, *, wr_id: int = 0) -> None:
+        self.post_recvs([RecvWR(into, wr_id)])
+
+    def post_recvs(self, wrs: Iterable[RecvWR]) -> None:
+        post_receives(self, wrs, lib.hca_post_srq_recv)
+
+    def fail(self) -> None:
+        """A catastrophic error: raise SRQ_ERR, and take the QPs that use it to ERR."""
+        self.require_open(f"fail {self}")
+        cause = Cause(lib.HCA_WHY_SRQ_FAILED, node=self.device.id, a=self.number)
+        self.raise_event(EventType.SRQ_ERR, cause)
+        for qp in self.users:
+            lib.hca_qp_fail(self.engine.actor, qp.ref, ffi.new("struct hca_cause *", cause), True)
+        self.context.scheduler.take_notices()
+
+    def _destroy(self) -> None:
+        self.context.settle()
+        lib.hca_srq_destroy(self.engine.actor, self.ref)
+        self.context.settle()

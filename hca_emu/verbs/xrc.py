@@ -1,0 +1,110 @@
+"""XRC domains, and the receiving QPs that the processes of a domain share."""
+
+import errno
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from .._engine import Cause, ffi, lib
+from .._engine.enums import EventType, QPType
+from ..device import Lease
+from ..device.node import require_room
+from ..errors import Refusal
+from .qp_state import BaseQP
+from .resource import Resource
+
+if TYPE_CHECKING:
+    from .context import Context
+
+
+class _Domain:
+    def __init__(self, context: "Context", what: str) -> None:
+        self.lease = Lease(context.process, what)
+        self.number = self.lease.take(context.device.pools.xrcd)
+        self.openers = 0
+        self.targets: dict[int, _Target] = {}
+
+
+class _Target:
+    """The engine's QP behind one or more handles. It lives until the last of them is closed."""
+
+    def __init__(self, xrcd: "XRCDomain", what: str) -> None:
+        engine, device = xrcd.engine, xrcd.device
+        self.cookie = next(engine.handles)
+        self.handles: list[XRCReceiveQP] = []
+        with Lease(xrcd.context.process, what) as self.lease:
+            self.qp_num = self.lease.take(device.pools.qp)
+            fields = {"type": QPType.XRC_RECV, "number": self.qp_num, "xrcd": xrcd.number, "cookie": self.cookie}
+            init = ffi.new("struct hca_qp_init *", fields | {"space": lib.HCA_DRIVER_SPACE})
+            self.ref = require_room(lib.hca_qp_create(engine.actor, device.ref, init), what)
+        engine.objects[self.cookie] = self
+
+    def __str__(self) -> str:
+        return f"XRC_RECV QP {self.qp_num:#x}"
+
+    def raise_event(self, event: EventType, cause: Cause) -> None:
+        for handle in self.handles:
+            handle.raise_event(event, cause)
+
+
+class XRCDomain(Resource):
+    def __init__(self, context: "Context", key: Hashable, create: bool, exclusive: bool) -> None:
+        super().__init__(context)
+        what, domains = "open an XRC domain", self.device.xrc_domains
+        context.require_open(what)
+        self.device.require_feature(what, "xrc")
+        self._key = self if key is None else key
+        if self._key not in domains:
+            if not create:
+                raise Refusal(what, f"none is open for {key!r}", "ask for it to be created", errno=errno.EAGAIN)
+            domains[self._key] = _Domain(context, what)
+        elif exclusive:
+            raise Refusal(what, f"one is already open for {key!r}", "do not ask for it exclusively")
+        self.shared: _Domain = domains[self._key]
+        self.shared.openers += 1
+        self.number = self.shared.number
+        self._publish()
+
+    def __str__(self) -> str:
+        return f"XRC domain {self.number}"
+
+    def create_qp(self) -> "XRCReceiveQP":
+        what = "create an XRC_RECV QP"
+        self.require_open(what)
+        target = _Target(self, what)
+        self.shared.targets[target.qp_num] = target
+        return XRCReceiveQP(self, target)
+
+    def open_qp(self, qp_num: int) -> "XRCReceiveQP":
+        """Another handle on a QP that any opener of this domain created."""
+        what = f"open XRC_RECV QP {qp_num:#x}"
+        self.require_open(what)
+        if qp_num not in self.shared.targets:
+            raise Refusal(what, f"{self} has no such QP", "create it first, and keep a handle open")
+        return XRCReceiveQP(self, self.shared.targets[qp_num])
+
+    def _destroy(self) -> None:
+        self.shared.openers -= 1
+        if not self.shared.openers:
+            self.shared.lease.release()
+            del self.device.xrc_domains[self._key]
+
+
+class XRCReceiveQP(BaseQP):
+    """It has no queues: each message names an SRQ of the domain."""
+
+    def __init__(self, xrcd: XRCDomain, target: _Target) -> None:
+        super().__init__(xrcd.context)
+        self.type = QPType.XRC_RECV
+        self.xrcd = xrcd
+        self.qp_num, self.ref = target.qp_num, target.ref
+        self._target = target
+        target.handles.append(self)
+        self._publish(xrcd)
+
+    def _destroy(self) -> None:
+        target = self._target
+        target.handles.remove(self)
+        if not target.handles:
+            lib.hca_qp_destroy(self.engine.actor, self.ref)
+            target.lease.release()
+            del self.xrcd.shared.targets[self.qp_num], self.engine.objects[target.cookie]
