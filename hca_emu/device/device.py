@@ -80,7 +80,7 @@ class Device(Node):
         self.log: KernelLog = host.log
         self.opcodes: int = config["opcodes"]  # a bit for each Opcode that it knows
         self.ports = {number: Port(self, number) for number in range(1, profile.phys_port_cnt + 1)}
-        self.key_format = KeyFormat(profile)
+        self.key_format: KeyFormat = KeyFormat(profile)
         self.pools = Pools(self)
         self.driver = DRIVERS[profile.driver](self)
         self.failed = self.removed = False

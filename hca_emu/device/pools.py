@@ -138,7 +138,7 @@ class TranslationTable(Budget):
         orders = lib.hca_mtt_free_orders(self._device.engine.actor, self._device.ref)
         largest = (1 << orders.bit_length() >> 1) * self._per_segment
         return (
-            f"{amount} pages need a block of {self._rounded(amount)} MTT entries, the largest free block has {largest}, "
+            f"{amount} pages need a block of {self._rounded(amount)} MTT entries, the largest free one has {largest}, "
             f"and {self.used} of the device's {self.limit} are in use"
         )
 

@@ -118,8 +118,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "nr_ports": (-1, 1, 2),
 }
 
-_ANY_COUNT = (0, 2**31 - 1)
 RANGES = {
+    **dict.fromkeys(Profile._fields, (0, 2**31 - 1)),
     "phys_port_cnt": (1, 2),
     "max_pkeys": (1, 1024),
     "gid_tbl_len": (1, 256),
@@ -248,7 +248,7 @@ def _fault(key: str, value: Any) -> str | None:
     if key in _CHOICES:
         choices = _CHOICES[key]
         return None if value in choices else f"{key} must be one of {', '.join(map(str, choices))}, not {value!r}"
-    lowest, highest = RANGES.get(key, _ANY_COUNT)
+    lowest, highest = RANGES[key]
     if kind is int and not lowest <= value <= highest:
         return f"{key} must be between {lowest} and {highest}, not {value}"
     return None

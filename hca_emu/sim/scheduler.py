@@ -26,7 +26,7 @@ T = TypeVar("T")
 _SECOND = 10**9
 _LAST_INSTANT_NS = 1 << 62
 _BATCH = 1024  # engine steps between looks at whether it is getting anywhere
-# How long background timers alone may run before a wait counts as hopeless. Endless retries cost real time, so less then.
+# How long background timers alone may run before a wait is hopeless. Endless retries cost real time, so less then.
 _PATIENCE_NS = 3600 * _SECOND
 _RETRYING_PATIENCE_NS = 60 * _SECOND
 
@@ -256,7 +256,10 @@ class Scheduler:
         """Do the next piece of work that is not a task's. False if there is none worth doing."""
         actor, timers = self.engine.actor, self.timers
         until = timers[0][0] if timers else NEVER - 1
+        engine_first = steps == 1 and lib.hca_next_deadline(actor) <= until
         stop = lib.hca_advance(actor, until, steps)
+        if engine_first and stop == lib.HCA_STOP_TIME:
+            stop = lib.HCA_STOP_STEPS  # a single step must not go on to a timer
         if stop == lib.HCA_STOP_NOTICE:
             self.take_notices()
             return True

@@ -110,6 +110,7 @@ class CompletionQueue(Resource):
         self.events_discarded = 0  # those still unread on the channel when it was closed
         self.arrived = Condition(context.scheduler)
         self._actor = self.engine.actor
+        self._live = self.engine.live
         self._scheduler = context.scheduler
         self._wcs = ffi.new("struct hca_wc[]", _BATCH)
         self._bytes = memoryview(ffi.buffer(self._wcs))
@@ -142,7 +143,7 @@ class CompletionQueue(Resource):
         return len(self._held) + int(lib.hca_cq_pending(self._actor, self.ref))
 
     def poll(self, limit: int | None = None) -> list[WorkCompletion]:
-        """Take up to `limit` completions, or all. Finding none lets others run for a moment, so a spin makes progress."""
+        """Take up to `limit` completions, or all. Finding none lets others run for a moment, so that a spin ends."""
         if self.closed:
             raise self.closed_error("poll")
         found: list[WorkCompletion] = []
@@ -151,7 +152,7 @@ class CompletionQueue(Resource):
         task = scheduler.current
         if found:
             task.empty_polls = 0
-        elif not scheduler.in_callback and not self.engine.live:
+        elif not scheduler.in_callback and not self._live:
             # After n polls n^3/3 ns have passed: a thousand take a third of a second, and 5,000 reach 45 s.
             task.empty_polls += 1
             self._park(scheduler.now_ns + _POLL_COST_NS + task.empty_polls**2, spinning=True)
@@ -162,7 +163,7 @@ class CompletionQueue(Resource):
         if self.closed:
             raise self.closed_error("wait")
         scheduler = self._scheduler
-        if n == 1 and timeout is None and not (scheduler.ready or self._held or scheduler.in_callback):
+        if n == 1 and timeout is None and not (scheduler.ready or self._held or scheduler.in_callback or self._live):
             # Nobody else can run, so go straight to the engine.
             timers, until = scheduler.timers, scheduler.clock[0] + _DIRECT_WAIT_NS
             if timers and timers[0][0] < until:
@@ -189,6 +190,8 @@ class CompletionQueue(Resource):
 
     def _park(self, deadline_ns: int | None, spinning: bool = False) -> None:
         lib.hca_cq_watch(self._actor, self.ref, True)
+        if self._live and self.pending:  # another process got in before the watch
+            return
         self.arrived.wait(self._waiting_for, deadline_ns, spinning)
         if self.closed:
             raise self.closed_error("wait")
@@ -234,7 +237,7 @@ class CompletionQueue(Resource):
 
     def discard_stale(self, qp_num: int) -> None:
         """Drop the completions of a QP that was reset or destroyed. A live program does this for itself."""
-        if not self.engine.live:
+        if not self._live:
             self._held[:] = [wc for wc in self._held if wc.qp_num != qp_num]
             lib.hca_cq_settle(self._actor, self.ref)
 

@@ -1,0 +1,62 @@
+"""hca-emu profile"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TextIO
+
+import click
+
+from ..device import ProfileError, load_profile, parse_settings, profile_names
+
+_MAX_LISTING_CHARS = 16 << 20
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except ProfileError as error:
+        raise click.ClickException(str(error)) from None
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def profile(context: click.Context) -> None:
+    """List device profiles, show one, or make one from your own card."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_profiles)
+
+
+@profile.command("list")
+def list_profiles() -> None:
+    """List the built-in profiles."""
+    for name in profile_names():
+        click.echo(f"{name:<12} {load_profile(name).description}")
+
+
+@profile.command()
+@click.argument("name")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a setting.")
+def show(name: str, assignments: tuple[str, ...]) -> None:
+    """Print every setting of a built-in profile or a profile file, as TOML."""
+    from ..device.profile_text import to_toml
+
+    with _plain_errors():
+        click.echo(to_toml(load_profile(name, **parse_settings(assignments))._asdict()), nl=False)
+
+
+@profile.command("from-devinfo")
+@click.argument("listing", type=click.File(encoding="utf-8-sig"), default="-")
+@click.option("--device", metavar="NAME", help="Which device, if the listing has several.")
+def from_devinfo(listing: TextIO, device: str | None) -> None:
+    """Print a profile made from the output of `ibv_devinfo -v`, read from LISTING or standard input."""
+    from ..device import profile_text
+
+    try:
+        text = listing.read(_MAX_LISTING_CHARS + 1)
+    except UnicodeError as error:
+        raise click.ClickException(f"{listing.name} is not UTF-8 text: {error}") from None
+    if len(text) > _MAX_LISTING_CHARS:
+        raise click.ClickException(f"{listing.name} is larger than the 16 MiB that a listing may have")
+    with _plain_errors():
+        click.echo(profile_text.from_devinfo(text, device), nl=False)

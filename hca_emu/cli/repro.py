@@ -1,0 +1,48 @@
+"""hca-emu repro"""
+
+import textwrap
+
+import click
+
+from ..incidents import INCIDENTS, Incident, Outcome
+
+
+def _assignments(settings: dict[str, object]) -> str:
+    return " ".join(f"{name}={str(value).lower()}" for name, value in settings.items())
+
+
+def _describe(incident: Incident) -> None:
+    click.echo(f"{incident.name}\n  {incident.summary}.")
+    for name, knob in incident.knobs.items():
+        click.echo(f"    --set {_assignments({name: knob.default}):<18} {knob.help}")
+    click.echo(f"    {'--fixed':<24} upstream's fixes: {_assignments(dict(incident.fixes))}")
+
+
+def _report(incident: Incident, outcome: Outcome, fixed: bool) -> None:
+    click.secho("Kernel log, in virtual time", bold=True)
+    click.echo(f"{outcome.log}\n")
+    click.secho("Cause" if outcome.failed else "No failure", bold=True)
+    for number, step in enumerate(outcome.story, 1):
+        click.echo(textwrap.fill(step, 100, initial_indent=f"{number}. ", subsequent_indent="   "))
+    if outcome.failed and not fixed:
+        click.echo(f"\nTry `hca-emu repro {incident.name} --fixed`, or --set one of: {', '.join(incident.knobs)}.")
+
+
+@click.command()
+@click.argument("name", required=False, type=click.Choice(list(INCIDENTS)), metavar="[NAME]")
+@click.option("--fixed", is_flag=True, help="Apply the fixes that upstream made.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Turn one of the incident's knobs.")
+def repro(name: str | None, fixed: bool, assignments: tuple[str, ...]) -> None:
+    """Reproduce a reported incident. With no NAME, list them and their knobs."""
+    if name is None:
+        if fixed or assignments:
+            raise click.UsageError(f"name an incident: {', '.join(INCIDENTS)}")
+        for incident in INCIDENTS.values():
+            _describe(incident)
+        return
+    incident = INCIDENTS[name]
+    try:
+        outcome = incident.run(fixed=fixed, **incident.parse(assignments))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--set") from None
+    _report(incident, outcome, fixed)

@@ -1,0 +1,1 @@
+"""Kernel-style upper-layer protocols, written on the public API alone."""
