@@ -15,7 +15,6 @@ enum cqe_kind {
     CQE_SEND,
     CQE_RECV,     /* index: the position in the QP's receive queue */
     CQE_DATAGRAM, /* takes whichever receive is next when it is polled, so that senders need not agree on an order */
-    CQE_FLUSH,    /* every receive up to position `index` that has not completed */
     CQE_SRQ,      /* index: the slot */
 };
 

@@ -18,8 +18,6 @@ struct settled {
     struct hca_wc wc;
 };
 
-enum outcome { DISCARDED, FINISHED, FINISHED_WITH_MORE };
-
 /* False if the QP has been reset or destroyed since. */
 static bool find_end(struct hca_actor *actor, struct cq *cq, uint32_t key, uint32_t serial, struct end *end)
 {
@@ -88,15 +86,16 @@ COLD static void after_failed_receive(const struct end *end, const struct hca_wc
     qp_report_failure(end, HCA_NOTICE_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
 }
 
-static enum outcome finish_from_srq(const struct end *end, bool is_current, struct cqe *cqe, void *attachment,
-                                    struct hca_wc *wc)
+/* This and finish_from_rq are false for a CQE that is to be discarded. */
+static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *cqe, void *attachment,
+                            struct hca_wc *wc)
 {
     struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
     if (!srq || srq->attr.space != end->actor->space || cqe->index >= srq->slots_touched)
-        return DISCARDED;
+        return false;
     struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, cqe->index);
     if (load(&wqe->claim) != cqe->serial)
-        return DISCARDED;
+        return false;
     bool is_wanted = is_current || cqe->traits & CQE_XRC;
     wc->wr_id = wqe->wr_id;
     if (is_wanted && cqe->traits & CQE_STAGED)
@@ -104,30 +103,35 @@ static enum outcome finish_from_srq(const struct end *end, bool is_current, stru
     srq_release(end->actor, srq, cqe->index);
     if (unlikely(wc->status) && is_current)
         after_failed_receive(end, wc);
-    return is_wanted ? FINISHED : DISCARDED;
+    return is_wanted;
 }
 
-static enum outcome finish_from_rq(const struct end *end, struct cqe *cqe, void *attachment, struct hca_wc *wc)
+static bool finish_from_rq(const struct end *end, struct cqe *cqe, void *attachment, struct hca_wc *wc)
 {
     struct life *life = end->life;
     uint32_t position = load(&life->receives_polled);
-    if (cqe->kind == CQE_FLUSH ? (int32_t)(cqe->index - position) < 0 : life->only_flushes)
-        return DISCARDED;
-    if (cqe->kind == CQE_DATAGRAM && position == load(&life->receives_posted)) {
-        life->responder.taken--; /* Two senders saw the last receive. */
-        return DISCARDED;
+    if (cqe->kind == CQE_DATAGRAM ? position == load(&life->receives_posted) : (int32_t)(cqe->index - position) < 0) {
+        /* Two senders saw the last receive, or a delivery and a flush both claimed this one. */
+        life->responder.taken -= cqe->kind == CQE_DATAGRAM;
+        return false;
     }
+    if (cqe->kind == CQE_RECV)
+        position = cqe->index;
     const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, position);
     struct key_user user = key_user_of(end, end->qp->init.pd);
     wc->wr_id = wqe->wr_id;
-    if (cqe->traits & CQE_STAGED)
+    if (unlikely(life->only_flushes)) {
+        wc->status = HCA_WC_WR_FLUSH_ERR;
+        wc->cause = life->first_error;
+    } else if (cqe->traits & CQE_STAGED) {
         scatter(end, &user, wqe, cqe, attachment, wc);
+    }
     store(&life->receives_polled, position + 1);
     if (unlikely(wc->status)) {
         life->only_flushes = true;
         after_failed_receive(end, wc);
     }
-    return cqe->kind == CQE_FLUSH && position != cqe->index ? FINISHED_WITH_MORE : FINISHED;
+    return true;
 }
 
 static void finish_send(const struct end *end, const struct cqe *cqe, struct hca_wc *wc)
@@ -146,17 +150,16 @@ static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe,
         void *attachment = at(actor, letter->attachment);
         memcpy(cqe, letter->body, sizeof(*cqe));
         bool is_current = find_end(actor, cq, cqe->qp_key, cqe->serial, end);
-        enum outcome outcome = is_current ? FINISHED : DISCARDED;
+        bool is_wanted = is_current;
         describe(wc, cqe, attachment);
         if (cqe->kind == CQE_SRQ)
-            outcome = finish_from_srq(end, is_current, cqe, attachment, wc);
+            is_wanted = finish_from_srq(end, is_current, cqe, attachment, wc);
         else if (is_current && cqe->kind == CQE_SEND)
             finish_send(end, cqe, wc);
         else if (is_current)
-            outcome = finish_from_rq(end, cqe, attachment, wc);
-        if (outcome != FINISHED_WITH_MORE)
-            lane_pop(actor, lane);
-        if (outcome == DISCARDED)
+            is_wanted = finish_from_rq(end, cqe, attachment, wc);
+        lane_pop(actor, lane);
+        if (!is_wanted)
             continue;
         if (unlikely(cqe->traits & CQE_QUIESCES) && actor->live)
             hca_quiesce(actor);

@@ -157,7 +157,7 @@ struct life {
     /* The pollers'. */
     OWN_LINE _Atomic uint32_t sends_polled;
     _Atomic uint32_t receives_polled;
-    bool only_flushes; /* an error was polled, so a message that straggles in is dropped */
+    bool only_flushes; /* an error was polled, so a message that straggles in is flushed */
 
     OWN_LINE struct responder responder;
     struct atomic_answer answers[]; /* the last max_qp_rd_atom, for answering a duplicate without executing it */

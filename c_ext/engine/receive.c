@@ -105,10 +105,8 @@ bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index,
         cqe->kind = CQE_SRQ;
         cqe->srq_number = srq->attr.number & HCA_MULTICAST_QPN;
         cqe->traits |= srq->attr.xrcd ? CQE_XRC : 0;
-    } else if (cqe->status == HCA_WC_WR_FLUSH_ERR) {
-        cqe->kind = CQE_FLUSH;
     } else {
-        cqe->kind = is_datagram(end->qp->init.type) ? CQE_DATAGRAM : CQE_RECV;
+        cqe->kind = is_datagram(end->qp->init.type) && !cqe->status ? CQE_DATAGRAM : CQE_RECV;
     }
     if (likely(cq_begin(end->actor, receive_cq(end, srq), completion)))
         return true;
@@ -146,9 +144,7 @@ void receive_return_claim(const struct end *end)
         receive_fail(end, srq, claim.index, HCA_WC_WR_FLUSH_ERR, &end->life->first_error);
 }
 
-/*
- * One CQE for each receive that no sender has taken, so that a flush can overrun a CQ as it does on hardware. The last
- * goes in whatever was taken, and so also covers receives whose senders are stopped or dead.
+/* A receive counts as taken only once its CQE is in, so this also flushes one that a stopped or dead sender has begun.
  */
 void receive_flush(const struct end *end)
 {
@@ -163,7 +159,7 @@ void receive_flush(const struct end *end)
     }
     uint32_t posted = life->receives_written, taken = load(&life->responder.taken);
     if (!life->flushed)
-        life->flushed_until = (int32_t)(posted - taken) > 0 ? taken : posted - (posted != load(&life->receives_polled));
+        life->flushed_until = (int32_t)(posted - taken) > 0 ? taken : posted;
     life->flushed = true;
     for (; life->flushed_until != posted; life->flushed_until++)
         receive_fail(end, NULL, life->flushed_until, HCA_WC_WR_FLUSH_ERR, &life->first_error);
