@@ -8,7 +8,7 @@ from .device_memory import DeviceMemory, DeviceRegion
 from .events import AsyncEvent
 from .keyed import FMR, BusRegion, FastRegion, Keyed, MemoryWindow
 from .mr import MemoryRegion, Range
-from .pd import ProtectionDomain
+from .pd import ProtectionDomain, ThreadDomain
 from .qp import QueuePair
 from .qp_creation import QPCaps
 from .qp_state import AlternatePath, BaseQP, QPAttributes, QPChanges, QPStatus, transition_keywords
@@ -50,6 +50,7 @@ __all__ = [
     "Resource",
     "SendWR",
     "SharedReceiveQueue",
+    "ThreadDomain",
     "WorkCompletion",
     "XRCDomain",
     "XRCReceiveQP",

@@ -23,6 +23,20 @@ if TYPE_CHECKING:
     from .xrc import XRCDomain
 
 
+class ThreadDomain(Resource):
+    """A program's promise that one thread uses some queues. The engine's locks are too cheap for that to matter."""
+
+    def __init__(self, context: "Context") -> None:
+        super().__init__(context)
+        what = "allocate a thread domain"
+        context.require_open(what)
+        self.device.require_feature(what, "parent_domains")
+        self._publish()
+
+    def __str__(self) -> str:
+        return "a thread domain"
+
+
 class ProtectionDomain(Resource):
     number: int
 

@@ -52,6 +52,10 @@ class Resource:
         for used in self._uses:
             used.users[self] = None
 
+    def hold(self, other: "Resource | None") -> None:
+        """Keep one more object from being closed before this one."""
+        self._use(*self._uses, other)
+
     def closed_error(self, what: str) -> ClosedError:
         return ClosedError(f"cannot {what}: {'the fabric' if self.engine.closed else self} is closed")
 

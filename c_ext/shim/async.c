@@ -1,0 +1,106 @@
+/*
+ * Asynchronous events. The driver queues them, and keeps one byte in async_fd, a socket, while the queue is not empty.
+ * Peeking at that byte blocks, restarts and honours O_NONBLOCK just as reading the kernel's descriptor does.
+ */
+#include <stdatomic.h>
+#include <sys/socket.h>
+
+#include "shim.h"
+
+enum element { OF_DEVICE, OF_PORT, OF_CQ, OF_QP, OF_SRQ };
+
+static enum element element_of(enum ibv_event_type type)
+{
+    switch (type) {
+    case IBV_EVENT_DEVICE_FATAL:
+        return OF_DEVICE;
+    case IBV_EVENT_CQ_ERR:
+        return OF_CQ;
+    case IBV_EVENT_SRQ_ERR:
+    case IBV_EVENT_SRQ_LIMIT_REACHED:
+        return OF_SRQ;
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+    case IBV_EVENT_COMM_EST:
+    case IBV_EVENT_SQ_DRAINED:
+    case IBV_EVENT_PATH_MIG:
+    case IBV_EVENT_PATH_MIG_ERR:
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+        return OF_QP;
+    default:
+        return OF_PORT;
+    }
+}
+
+/* The device is gone for good, or the supervisor is: one DEVICE_FATAL, then EIO. */
+static int report_loss(struct context *context, struct ibv_async_event *event)
+{
+    if (atomic_exchange(&context->reported_fatal, true)) {
+        errno = EIO;
+        return -1;
+    }
+    *event = (struct ibv_async_event){ .event_type = IBV_EVENT_DEVICE_FATAL };
+    return 0;
+}
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    object_id id = context_id(context);
+    struct message reply;
+    do {
+        char token;
+        ssize_t peeked = recv(context->async_fd, &token, 1, MSG_PEEK);
+        if (peeked < 0 && errno != ECONNRESET)
+            return -1;
+        if (peeked <= 0 || ask(&reply, "get_async_event context=" ID, id))
+            return report_loss(to_context(context), event);
+    } while (!reply_field(&reply, "found")); /* another thread took it, or its object was destroyed */
+
+    uint64_t element = reply_field(&reply, "element");
+    *event = (struct ibv_async_event){ .event_type = reply_field(&reply, "event_type") };
+    if (element_of(event->event_type) == OF_DEVICE)
+        to_context(context)->reported_fatal = true;
+    else if (element_of(event->event_type) == OF_PORT)
+        event->element.port_num = element;
+    else
+        event->element.qp = (void *)(uintptr_t)element; /* or the CQ or SRQ, which share the union */
+    return 0;
+}
+
+static void acknowledge(pthread_mutex_t *mutex, pthread_cond_t *cond, uint32_t *completed, uint32_t count)
+{
+    pthread_mutex_lock(mutex);
+    *completed += count;
+    pthread_cond_signal(cond);
+    pthread_mutex_unlock(mutex);
+}
+
+void ibv_ack_async_event(struct ibv_async_event *event)
+{
+    struct ibv_cq *cq = event->element.cq;
+    struct ibv_qp *qp = event->element.qp;
+    struct ibv_srq *srq = event->element.srq;
+    enum element element = element_of(event->event_type);
+    if (element == OF_CQ)
+        acknowledge(&cq->mutex, &cq->cond, &cq->async_events_completed, 1);
+    else if (element == OF_QP)
+        acknowledge(&qp->mutex, &qp->cond, &qp->events_completed, 1);
+    else if (element == OF_SRQ)
+        acknowledge(&srq->mutex, &srq->cond, &srq->events_completed, 1);
+}
+
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
+{
+    acknowledge(&cq->mutex, &cq->cond, &cq->comp_events_completed, count);
+}
+
+void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *completed, uint32_t reported)
+{
+    if (!reported)
+        return;
+    pthread_mutex_lock(mutex);
+    while ((int32_t)(reported - *completed) > 0)
+        pthread_cond_wait(cond, mutex);
+    pthread_mutex_unlock(mutex);
+}

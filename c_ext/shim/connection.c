@@ -1,0 +1,147 @@
+/* The process's one connection to the supervisor, made at its first request. */
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int socket_fd = -1;
+static ino_t socket_inode;
+static struct ucred supervisor;
+
+union fd_space {
+    struct cmsghdr alignment;
+    char bytes[CMSG_SPACE(MESSAGE_MAX_FDS * sizeof(int))];
+};
+
+int connection_fd(void)
+{
+    return socket_fd;
+}
+
+pid_t supervisor_pid(void)
+{
+    return supervisor.pid;
+}
+
+static ino_t inode_of(int fd)
+{
+    struct stat status;
+    return fstat(fd, &status) ? 0 : status.st_ino;
+}
+
+/* A program that closes every descriptor may since have reused the number. */
+static bool still_ours(void)
+{
+    return socket_fd >= 0 && inode_of(socket_fd) == socket_inode;
+}
+
+static void lock_connection(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void unlock_connection(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+/* The supervisor learns of an exec by the hang-up, so a child must not keep the socket open. */
+static void drop_connection_in_child(void)
+{
+    if (still_ours())
+        close(socket_fd);
+    socket_fd = -1;
+    unlock_connection();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_connection, unlock_connection, drop_connection_in_child);
+}
+
+static int connect_to_supervisor(void)
+{
+    const char *path = getenv("HCA_EMU_SOCKET");
+    if (!path)
+        return ENOSYS; /* as libibverbs says on a kernel without RDMA */
+    struct sockaddr_un address = { .sun_family = AF_UNIX };
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return errno;
+    socklen_t size = sizeof supervisor;
+    if (TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof address)) ||
+        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &supervisor, &size)) {
+        int err = errno == EACCES ? EACCES : EIO;
+        close(fd);
+        return err;
+    }
+    socket_fd = fd;
+    socket_inode = inode_of(fd);
+    return 0;
+}
+
+static int send_request(struct message *request)
+{
+    union fd_space space = { 0 };
+    struct iovec text = { request->text, request->length };
+    struct msghdr header = { .msg_iov = &text, .msg_iovlen = 1 };
+    if (request->fd_count) {
+        size_t size = request->fd_count * sizeof(int);
+        header.msg_control = &space;
+        header.msg_controllen = CMSG_SPACE(size);
+        struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
+        *rights = (struct cmsghdr){ .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS };
+        memcpy(CMSG_DATA(rights), request->fds, size);
+    }
+    if (TEMP_FAILURE_RETRY(sendmsg(socket_fd, &header, MSG_NOSIGNAL)) >= 0)
+        return 0;
+    return errno == EBADF ? EBADF : EIO;
+}
+
+static int receive_reply(struct message *reply)
+{
+    union fd_space space;
+    struct iovec text = { reply->text, sizeof reply->text - 1 };
+    struct msghdr header = { .msg_iov = &text, .msg_iovlen = 1, .msg_control = &space, .msg_controllen = sizeof space };
+    ssize_t length = TEMP_FAILURE_RETRY(recvmsg(socket_fd, &header, MSG_CMSG_CLOEXEC));
+    if (length <= 0)
+        return EIO;
+    reply->length = length;
+    reply->text[length] = '\0';
+
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
+    reply->fd_count = rights ? (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int) : 0;
+    if (rights)
+        memcpy(reply->fds, CMSG_DATA(rights), reply->fd_count * sizeof(int));
+    if (!(header.msg_flags & MSG_CTRUNC))
+        return 0;
+    while (reply->fd_count)
+        close(reply->fds[--reply->fd_count]);
+    return EMFILE;
+}
+
+int exchange(struct message *message)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+
+    int cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    lock_connection();
+    int err = still_ours() ? 0 : connect_to_supervisor();
+    if (!err)
+        err = send_request(message);
+    if (!err)
+        err = receive_reply(message);
+    unlock_connection();
+    pthread_setcancelstate(cancel_state, NULL);
+    if (err)
+        message->text[0] = '\0';
+    return err;
+}

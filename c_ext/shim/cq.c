@@ -1,0 +1,107 @@
+/* Creating, resizing and destroying completion queues. */
+#include "shim.h"
+
+static struct ibv_cq *create_cq(struct ibv_context *verbs, const struct ibv_cq_init_attr_ex *attr)
+{
+    uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
+    struct ibv_pd *parent = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? attr->parent_domain : NULL;
+    struct allocation allocation;
+    struct cq *cq = queue_alloc(parent, QUEUE_CQ, sizeof *cq, &allocation);
+    if (!cq)
+        return NULL;
+
+    struct message reply;
+    if (ask(&reply,
+            "create_cq context=" ID " element=%" PRIuPTR " cqe=%d channel=" ID " comp_vector=%d wc_flags=%" PRIu64
+            " flags=%u parent=" ID,
+            context_id(verbs), (uintptr_t)cq, (int)attr->cqe, channel_id(attr->channel), (int)attr->comp_vector,
+            attr->wc_flags, flags, ID_OF(pd, parent))) {
+        queue_free(cq, allocation);
+        return NULL;
+    }
+    TAKE(&reply, cq, id);
+    TAKE(&reply, cq, ref);
+    TAKE(&reply, &cq->verbs, cqe);
+    cq->allocation = allocation;
+    cq->single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
+    cq->verbs.context = verbs;
+    cq->verbs.channel = attr->channel;
+    cq->verbs.cq_context = attr->cq_context;
+    cq->verbs.handle = cq->id;
+    pthread_mutex_init(&cq->verbs.mutex, NULL);
+    pthread_cond_init(&cq->verbs.cond, NULL);
+    pthread_mutex_init(&cq->polling, NULL);
+    install_extended_poll(&cq->extended);
+
+    struct context *context = to_context(verbs);
+    pthread_mutex_lock(&context->lock);
+    LIST_INSERT_HEAD(&context->cqs, cq, link);
+    pthread_mutex_unlock(&context->lock);
+
+    if (attr->channel && !channel_add_cq(cq)) {
+        ibv_destroy_cq(&cq->verbs);
+        return fail_null(ENOMEM);
+    }
+    return &cq->verbs;
+}
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context, struct ibv_comp_channel *channel,
+                             int comp_vector)
+{
+    struct ibv_cq_init_attr_ex attr = {
+        .cqe = cqe, .cq_context = cq_context, .channel = channel, .comp_vector = comp_vector
+    };
+    return create_cq(context, &attr);
+}
+
+static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
+{
+    if (attr->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
+        return fail_null(EINVAL);
+    return (struct ibv_cq_ex *)create_cq(context, attr);
+}
+
+int ibv_resize_cq(struct ibv_cq *cq, int cqe)
+{
+    struct message reply;
+    if (ask(&reply, "resize_cq cq=" ID " cqe=%d", ID_OF(cq, cq), cqe))
+        return errno;
+    TAKE(&reply, cq, cqe);
+    return 0;
+}
+
+static int destroy_own_cq(struct cq *cq)
+{
+    struct context *context = to_context(cq->verbs.context);
+    struct message reply;
+
+    /* Under the lock, so that no other thread settles a CQ that the engine has freed. */
+    pthread_mutex_lock(&context->lock);
+    int err = destroy_object(&reply, cq->id);
+    if (!err)
+        LIST_REMOVE(cq, link);
+    pthread_mutex_unlock(&context->lock);
+    if (err)
+        return err;
+
+    struct ibv_cq *verbs = &cq->verbs;
+    if (verbs->channel)
+        channel_remove_cq(cq, reply_field(&reply, "unread_events"));
+    await_acks(&verbs->mutex, &verbs->cond, &verbs->comp_events_completed, cq->events_reported);
+    await_acks(&verbs->mutex, &verbs->cond, &verbs->async_events_completed, reply_field(&reply, "events_reported"));
+    return 0;
+}
+
+int ibv_destroy_cq(struct ibv_cq *verbs)
+{
+    struct cq *cq = (struct cq *)verbs;
+    int err = inherited(cq->id) ? 0 : destroy_own_cq(cq);
+    if (!err)
+        queue_free(cq, cq->allocation);
+    return err;
+}
+
+void install_cq_ops(struct verbs_context *ops)
+{
+    ops->create_cq_ex = create_cq_ex;
+}

@@ -1,0 +1,220 @@
+/* Listing, opening and closing devices. */
+#include <endian.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+/* Never freed: programs go on using a device, and comparing pointers to it, after freeing the list. */
+static struct device *_Atomic known_devices;
+
+static struct device *new_device(uint64_t guid, const char *name, int index)
+{
+    struct device *device = calloc(1, sizeof *device);
+    if (!device)
+        return NULL;
+    struct ibv_device *verbs = &device->verbs;
+    device->guid = guid;
+    verbs->node_type = IBV_NODE_CA;
+    verbs->transport_type = IBV_TRANSPORT_IB;
+    snprintf(verbs->name, sizeof verbs->name, "%s", name);
+    snprintf(verbs->dev_name, sizeof verbs->dev_name, "uverbs%d", index);
+    snprintf(verbs->dev_path, sizeof verbs->dev_path, "/sys/class/infiniband_verbs/uverbs%d", index);
+    snprintf(verbs->ibdev_path, sizeof verbs->ibdev_path, "/sys/class/infiniband/%s", name);
+    device->next = known_devices;
+    while (!atomic_compare_exchange_weak(&known_devices, &device->next, device))
+        ;
+    return device;
+}
+
+static struct device *find_device(uint64_t guid, const char *name, int index)
+{
+    for (struct device *device = known_devices; device; device = device->next)
+        if (device->guid == guid)
+            return device;
+    return new_device(guid, name, index);
+}
+
+struct ibv_device **ibv_get_device_list(int *num_devices)
+{
+    const char *host = getenv("HCA_EMU_HOST");
+    struct ibv_device **list = NULL;
+    if (num_devices)
+        *num_devices = 0;
+
+    for (int index = 0;; index++) {
+        struct message reply;
+        if (ask(&reply, "describe_device index=%d\n%s", index, host ? host : "")) {
+            /* No errno could tell the user that HCA_EMU_HOST is wrong. */
+            if (errno == ENODEV)
+                fprintf(stderr, "hca-emu: %s\n", reply_body(&reply));
+            break;
+        }
+        struct ibv_device **longer = reallocarray(list, index + 1, sizeof *list);
+        if (!longer)
+            break;
+        list = longer;
+
+        uint64_t guid = reply_field(&reply, "guid");
+        if (!guid) {
+            list[index] = NULL;
+            if (num_devices)
+                *num_devices = index;
+            return list;
+        }
+        if (!(list[index] = (struct ibv_device *)find_device(guid, reply_body(&reply), index)))
+            break;
+    }
+    free(list);
+    return NULL;
+}
+
+void ibv_free_device_list(struct ibv_device **list)
+{
+    free(list);
+}
+
+const char *ibv_get_device_name(struct ibv_device *device)
+{
+    return device->name;
+}
+
+__be64 ibv_get_device_guid(struct ibv_device *device)
+{
+    return htobe64(((struct device *)device)->guid);
+}
+
+/* The index is netlink's, and -1 keeps programs from asking netlink about a device that it has never heard of. */
+int ibv_get_device_index(struct ibv_device *device)
+{
+    (void)device;
+    return -1;
+}
+
+/* Give the context its counterpart in the driver. */
+static int attach(struct context *context)
+{
+    struct ibv_context *verbs = &context->verbs.context;
+    struct message reply;
+    if (join_fabric() || ask(&reply, "open_device guid=%" PRIu64, ((struct device *)verbs->device)->guid))
+        return errno;
+
+    if (verbs->async_fd < 0) {
+        verbs->async_fd = reply.fds[0];
+    } else {
+        fcntl(reply.fds[0], F_SETFL, fcntl(verbs->async_fd, F_GETFL));
+        dup3(reply.fds[0], verbs->async_fd, O_CLOEXEC);
+        close(reply.fds[0]);
+    }
+    TAKE(&reply, verbs, num_comp_vectors);
+    pthread_mutex_init(&verbs->mutex, NULL);
+    pthread_mutex_init(&context->lock, NULL);
+    LIST_INIT(&context->cqs);
+    LIST_INIT(&context->qps);
+    context->id = reply_field(&reply, "id");
+    return 0;
+}
+
+object_id context_id(struct ibv_context *verbs)
+{
+    static pthread_mutex_t adoption = PTHREAD_MUTEX_INITIALIZER;
+    struct context *context = to_context(verbs);
+    if (inherited(context->id)) {
+        pthread_mutex_lock(&adoption);
+        if (inherited(context->id))
+            attach(context); /* if this fails, the driver refuses the parent's id */
+        pthread_mutex_unlock(&adoption);
+    }
+    return context->id;
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+    struct context *context = calloc(1, sizeof *context);
+    if (!context)
+        return NULL;
+    struct verbs_context *ops = &context->verbs;
+    ops->sz = sizeof *ops;
+    ops->context.device = device;
+    ops->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+    ops->context.async_fd = -1;
+
+    /* Nothing travels over cmd_fd, but programs duplicate and inspect it. */
+    if ((ops->context.cmd_fd = eventfd(0, EFD_CLOEXEC)) < 0)
+        goto free_context;
+    if (attach(context))
+        goto close_cmd_fd;
+
+    install_query_ops(ops);
+    install_domain_ops(ops);
+    install_memory_ops(ops);
+    install_device_memory_ops(ops);
+    install_cq_ops(ops);
+    install_poll_ops(ops);
+    install_srq_ops(ops);
+    install_qp_ops(ops);
+    install_post_ops(ops);
+    return &ops->context;
+
+close_cmd_fd:
+    close(ops->context.cmd_fd);
+free_context:
+    free(context);
+    return NULL;
+}
+
+/* As in the kernel, this destroys whatever the context still holds, and cannot fail. */
+int ibv_close_device(struct ibv_context *verbs)
+{
+    struct context *context = to_context(verbs);
+    struct hca_actor *actor = actor_for(context->id);
+    if (actor) {
+        struct message reply;
+        struct qp *qp;
+        settle_cqs(verbs);
+        LIST_FOREACH (qp, &context->qps, link)
+            hca_qp_hold(actor, qp->ref);
+        ask(&reply, "close_device context=" ID, context->id);
+        hca_quiesce(actor);
+    }
+    close(verbs->async_fd);
+    close(verbs->cmd_fd);
+    free(context);
+    return 0;
+}
+
+void settle_cqs(struct ibv_context *verbs)
+{
+    struct context *context = to_context(verbs);
+    struct hca_actor *actor = actor_for(context->id);
+    if (!actor)
+        return;
+    struct cq *cq;
+    pthread_mutex_lock(&context->lock);
+    LIST_FOREACH (cq, &context->cqs, link)
+        hca_cq_settle(actor, cq->ref);
+    pthread_mutex_unlock(&context->lock);
+}
+
+void reclaim_memory(struct ibv_context *verbs)
+{
+    struct hca_actor *actor = actor_for(to_context(verbs)->id);
+    if (actor)
+        hca_quiesce(actor);
+    settle_cqs(verbs);
+}
+
+int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id)
+{
+    /* Without an actor this thread could not wait for copies in flight. */
+    if (!inherited(id) && !actor_for(id))
+        return errno;
+    settle_cqs(context);
+    int err = destroy_object(reply, id);
+    if (!err)
+        reclaim_memory(context);
+    return err;
+}

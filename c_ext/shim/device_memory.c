@@ -1,0 +1,84 @@
+/* Device memory. It lies in the arena, so copying to it is a memcpy. */
+#include "shim.h"
+
+/* ConnectX takes only offsets that are multiples of this. */
+#define DM_ALIGNMENT 4
+
+struct dm {
+    struct ibv_dm verbs;
+    object_id id;
+    hca_ref ref;
+    size_t length;
+};
+
+/* NULL and errno if the range may not be copied. */
+static char *locate(struct ibv_dm *verbs, uint64_t offset, size_t length)
+{
+    struct dm *dm = (struct dm *)verbs;
+    if (offset > dm->length || length > dm->length - offset)
+        return fail_null(EFAULT);
+    if (offset % DM_ALIGNMENT)
+        return fail_null(EINVAL);
+    struct hca_actor *actor = actor_for(dm->id);
+    return actor ? (char *)hca_dm_address(actor, dm->ref) + offset : NULL;
+}
+
+static int memcpy_to_dm(struct ibv_dm *dm, uint64_t offset, const void *host_addr, size_t length)
+{
+    char *device_addr = locate(dm, offset, length);
+    if (!device_addr)
+        return errno;
+    memcpy(device_addr, host_addr, length);
+    return 0;
+}
+
+static int memcpy_from_dm(void *host_addr, struct ibv_dm *dm, uint64_t offset, size_t length)
+{
+    char *device_addr = locate(dm, offset, length);
+    if (!device_addr)
+        return errno;
+    memcpy(host_addr, device_addr, length);
+    return 0;
+}
+
+static struct ibv_dm *alloc_dm(struct ibv_context *context, struct ibv_alloc_dm_attr *attr)
+{
+    if (attr->comp_mask)
+        return fail_null(EINVAL);
+    struct message message;
+    message_begin(&message, "alloc_dm context=" ID " length=%zu", context_id(context), attr->length);
+    struct dm *dm = create_object(&message, sizeof *dm);
+    if (!dm)
+        return NULL;
+    TAKE(&message, dm, id);
+    TAKE(&message, dm, ref);
+    dm->length = attr->length;
+    dm->verbs = (struct ibv_dm){ .context = context,
+                                 .memcpy_to_dm = memcpy_to_dm,
+                                 .memcpy_from_dm = memcpy_from_dm,
+                                 .comp_mask = IBV_DM_MASK_HANDLE,
+                                 .handle = dm->id };
+    return &dm->verbs;
+}
+
+static int free_dm(struct ibv_dm *dm)
+{
+    return destroy_and_free(dm, ID_OF(dm, dm));
+}
+
+static struct ibv_mr *reg_dm_mr(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t offset, size_t length, unsigned access)
+{
+    struct message request;
+    message_begin(&request, "reg_dm_mr dm=" ID " offset=%" PRIu64, ID_OF(dm, dm), offset);
+    struct ibv_mr *mr = register_region(&request, pd, NULL, length, access);
+    if (mr)
+        ((struct mr *)mr)->in_device_memory = true;
+    return mr;
+}
+
+void install_device_memory_ops(struct verbs_context *ops)
+{
+    ops->alloc_dm = alloc_dm;
+    ops->free_dm = free_dm;
+    ops->reg_dm_mr = reg_dm_mr;
+}

@@ -1,0 +1,99 @@
+#include "message.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void append(struct message *request, const char *format, va_list arguments)
+{
+    size_t room = sizeof request->text - request->length;
+    size_t wanted = vsnprintf(request->text + request->length, room, format, arguments);
+    request->length += wanted < room ? wanted : room - 1;
+}
+
+static void begin(struct message *request, const char *format, va_list arguments)
+{
+    request->length = request->fd_count = 0;
+    append(request, format, arguments);
+}
+
+void message_begin(struct message *request, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    begin(request, format, arguments);
+    va_end(arguments);
+}
+
+void message_add(struct message *request, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    append(request, format, arguments);
+    va_end(arguments);
+}
+
+void message_add_gid(struct message *request, const char *name, const uint8_t gid[16])
+{
+    message_add(request, " %s=0x", name);
+    for (int i = 0; i < 16; i++)
+        message_add(request, "%02x", gid[i]);
+}
+
+void message_add_fd(struct message *request, int fd)
+{
+    request->fds[request->fd_count++] = fd;
+}
+
+int call(struct message *message)
+{
+    int err = exchange(message);
+    if (!err)
+        err = reply_field(message, "errno");
+    if (err)
+        errno = err;
+    return err;
+}
+
+int ask(struct message *reply, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    begin(reply, format, arguments);
+    va_end(arguments);
+    return call(reply);
+}
+
+static const char *find_value(const struct message *reply, const char *name)
+{
+    size_t length = strlen(name);
+    for (const char *field = reply->text; *field && *field != '\n';) {
+        if (!strncmp(field, name, length) && field[length] == '=')
+            return field + length + 1;
+        field += strcspn(field, " \n");
+        field += *field == ' ';
+    }
+    return NULL;
+}
+
+uint64_t reply_field(const struct message *reply, const char *name)
+{
+    const char *value = find_value(reply, name);
+    return value ? strtoull(value, NULL, 0) : 0;
+}
+
+void reply_gid(const struct message *reply, const char *name, uint8_t gid[16])
+{
+    const char *value = find_value(reply, name);
+    memset(gid, 0, 16);
+    for (int i = 0; value && i < 16; i++)
+        sscanf(value + strlen("0x") + 2 * i, "%2hhx", &gid[i]);
+}
+
+const char *reply_body(const struct message *reply)
+{
+    const char *end_of_fields = strchr(reply->text, '\n');
+    return end_of_fields ? end_of_fields + 1 : "";
+}

@@ -1,0 +1,148 @@
+/* Polling and arming completion queues, through the classic and the extended interface. */
+#include <endian.h>
+#include <time.h>
+
+#include "shim.h"
+
+#define POLL_BATCH 32
+
+/* An invalidated key shares the field with immediate data, but stays in host order. */
+static inline uint32_t immediate_of(const struct hca_wc *wc)
+{
+    return wc->flags & HCA_WCF_WITH_INV ? wc->imm_data : htobe32(wc->imm_data);
+}
+
+static inline void convert(struct ibv_wc *out, const struct hca_wc *wc)
+{
+    out->wr_id = wc->wr_id;
+    out->status = wc->status;
+    out->opcode = wc->opcode;
+    out->vendor_err = wc->vendor_err;
+    out->byte_len = wc->byte_len;
+    out->imm_data = immediate_of(wc);
+    out->qp_num = wc->qp_num;
+    out->src_qp = wc->src_qp;
+    out->wc_flags = wc->flags;
+    out->pkey_index = wc->pkey_index;
+    out->slid = wc->slid;
+    out->sl = wc->sl;
+    out->dlid_path_bits = wc->dlid_path_bits;
+}
+
+static int poll_cq(struct ibv_cq *verbs, int wanted, struct ibv_wc *out)
+{
+    struct cq *cq = (struct cq *)verbs;
+    struct hca_actor *actor = actor_for(cq->id);
+    if (unlikely(!actor))
+        return -errno;
+
+    int total = 0;
+    while (total < wanted) {
+        struct hca_wc batch[POLL_BATCH];
+        uint32_t count = hca_poll_cq(actor, cq->ref, wanted - total < POLL_BATCH ? wanted - total : POLL_BATCH, batch);
+        for (uint32_t i = 0; i < count; i++)
+            convert(&out[total++], &batch[i]);
+        if (count < POLL_BATCH)
+            break;
+    }
+    return total;
+}
+
+static int req_notify_cq(struct ibv_cq *verbs, int solicited_only)
+{
+    struct cq *cq = (struct cq *)verbs;
+    struct hca_actor *actor = actor_for(cq->id);
+    if (unlikely(!actor))
+        return errno;
+    hca_req_notify_cq(actor, cq->ref, solicited_only);
+    return 0;
+}
+
+void install_poll_ops(struct verbs_context *ops)
+{
+    ops->context.ops.poll_cq = poll_cq;
+    ops->context.ops.req_notify_cq = req_notify_cq;
+}
+
+/* One at a time: a completion that the program has not reached must stay in the CQ. */
+static int next_poll(struct ibv_cq_ex *extended)
+{
+    struct cq *cq = (struct cq *)extended;
+    struct hca_actor *actor = actor_for(cq->id);
+    if (unlikely(!actor))
+        return errno;
+    if (!hca_poll_cq(actor, cq->ref, 1, &cq->current))
+        return ENOENT;
+    extended->wr_id = cq->current.wr_id;
+    extended->status = cq->current.status;
+    return 0;
+}
+
+static void end_poll(struct ibv_cq_ex *extended)
+{
+    struct cq *cq = (struct cq *)extended;
+    if (!cq->single_threaded)
+        pthread_mutex_unlock(&cq->polling);
+}
+
+static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
+{
+    struct cq *cq = (struct cq *)extended;
+    if (unlikely((attr && attr->comp_mask) || inherited(cq->id)))
+        return EINVAL;
+    if (!cq->single_threaded)
+        pthread_mutex_lock(&cq->polling);
+    int err = next_poll(extended);
+    if (err)
+        end_poll(extended);
+    return err;
+}
+
+#define READER(name, type, member)                                                                                     \
+    static type name(struct ibv_cq_ex *cq)                                                                             \
+    {                                                                                                                  \
+        return ((struct cq *)cq)->current.member;                                                                      \
+    }
+
+READER(read_opcode, enum ibv_wc_opcode, opcode)
+READER(read_vendor_err, uint32_t, vendor_err)
+READER(read_byte_len, uint32_t, byte_len)
+READER(read_qp_num, uint32_t, qp_num)
+READER(read_src_qp, uint32_t, src_qp)
+READER(read_wc_flags, unsigned, flags)
+READER(read_slid, uint32_t, slid)
+READER(read_sl, uint8_t, sl)
+READER(read_dlid_path_bits, uint8_t, dlid_path_bits)
+READER(read_completion_ts, uint64_t, timestamp_ns)
+
+static __be32 read_imm_data(struct ibv_cq_ex *cq)
+{
+    return immediate_of(&((struct cq *)cq)->current);
+}
+
+static uint64_t read_completion_wallclock_ns(struct ibv_cq_ex *cq)
+{
+    struct timespec wall;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    uint64_t age_ns = hca_now(thread_actor) - read_completion_ts(cq);
+    return wall.tv_sec * UINT64_C(1000000000) + wall.tv_nsec - age_ns;
+}
+
+void install_extended_poll(struct ibv_cq_ex *cq)
+{
+    cq->start_poll = start_poll;
+    cq->next_poll = next_poll;
+    cq->end_poll = end_poll;
+    cq->read_opcode = read_opcode;
+    cq->read_vendor_err = read_vendor_err;
+    cq->read_byte_len = read_byte_len;
+    cq->read_imm_data = read_imm_data;
+    cq->read_qp_num = read_qp_num;
+    cq->read_src_qp = read_src_qp;
+    cq->read_wc_flags = read_wc_flags;
+    cq->read_slid = read_slid;
+    cq->read_sl = read_sl;
+    cq->read_dlid_path_bits = read_dlid_path_bits;
+    cq->read_completion_ts = read_completion_ts;
+    cq->read_completion_wallclock_ns = read_completion_wallclock_ns;
+}

@@ -1,0 +1,119 @@
+/* The process's membership of the fabric, which begins when it first opens a device, and each thread's actor. */
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+#define NOT_JOINED UINT64_MAX
+
+_Thread_local struct hca_actor *thread_actor;
+object_id first_own_id = NOT_JOINED;
+
+static pthread_mutex_t join_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct hca_process *process;
+static pthread_key_t actor_key;
+
+static void destroy_thread_actor(void *actor)
+{
+    thread_actor = NULL;
+    hca_actor_destroy(actor);
+}
+
+struct hca_actor *create_thread_actor(void)
+{
+    if (!(thread_actor = hca_actor_create(process)))
+        return fail_null(ENOMEM);
+    pthread_setspecific(actor_key, thread_actor);
+    return thread_actor;
+}
+
+static void leave_fabric_in_child(void)
+{
+    if (process)
+        hca_forsake(process);
+    process = NULL;
+    thread_actor = NULL;
+    first_own_id = NOT_JOINED;
+    pthread_setspecific(actor_key, NULL);
+    pthread_mutex_init(&join_lock, NULL);
+}
+
+static void set_up_once(void)
+{
+    pthread_key_create(&actor_key, destroy_thread_actor);
+    pthread_atfork(NULL, NULL, leave_fabric_in_child);
+}
+
+static int fetch_fd(enum hca_fd_kind kind, uint32_t id)
+{
+    struct message reply;
+    return ask(&reply, "fetch_fd kind=%d number=%u", kind, id) || !reply.fd_count ? -1 : reply.fds[0];
+}
+
+static int join(void)
+{
+    int memory_fd = open("/proc/self/mem", O_RDWR | O_CLOEXEC);
+    if (memory_fd < 0 && errno == EMFILE)
+        return EMFILE;
+
+    struct message message;
+    message_begin(&message, "join guard=%" PRIu64, hca_guard_page());
+    if (memory_fd >= 0)
+        message_add_fd(&message, memory_fd);
+    int err = call(&message);
+    if (memory_fd >= 0)
+        close(memory_fd);
+    if (err)
+        return err;
+
+    /* Under Yama this lets the supervisor's descendants, which are the run, copy to us. Elsewhere it fails. */
+    prctl(PR_SET_PTRACER, supervisor_pid(), 0, 0, 0);
+
+    process = hca_join(message.fds[0], message.fds[1], connection_fd(), reply_field(&message, "space"), fetch_fd);
+    if (!process)
+        return errno;
+    first_own_id = reply_field(&message, "first_id");
+    return 0;
+}
+
+int join_fabric(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up_once);
+
+    pthread_mutex_lock(&join_lock);
+    int err = process ? 0 : join();
+    pthread_mutex_unlock(&join_lock);
+    return err ? fail(err) : 0;
+}
+
+int destroy_object(struct message *reply, object_id id)
+{
+    if (inherited(id)) {
+        reply->text[0] = '\0';
+        return 0;
+    }
+    bool even_if_removed = getenv("RDMAV_ALLOW_DISASSOC_DESTROY");
+    int err = ask(reply, "destroy target=" ID " even_if_removed=%d", id, even_if_removed);
+    return err == EIO && even_if_removed ? 0 : err;
+}
+
+int destroy_and_free(void *object, object_id id)
+{
+    struct message reply;
+    int err = destroy_object(&reply, id);
+    if (!err)
+        free(object);
+    return err;
+}
+
+void *create_object(struct message *request, size_t size)
+{
+    void *object = calloc(1, size);
+    if (object && call(request)) {
+        free(object);
+        return NULL;
+    }
+    return object;
+}

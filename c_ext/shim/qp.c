@@ -1,0 +1,315 @@
+/* Creating, modifying and destroying queue pairs. */
+#include "shim.h"
+
+#define KNOWN_INIT_ATTRS                                                                                               \
+    (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
+
+/* The scalar members of struct ibv_qp_attr, each with its bit in the mask and its name in the engine. */
+#define QP_ATTRS(X)                                                                                                    \
+    X(STATE, qp_state, state)                                                                                          \
+    X(CUR_STATE, cur_qp_state, cur_state)                                                                              \
+    X(EN_SQD_ASYNC_NOTIFY, en_sqd_async_notify, en_sqd_async_notify)                                                   \
+    X(ACCESS_FLAGS, qp_access_flags, access)                                                                           \
+    X(PKEY_INDEX, pkey_index, pkey_index)                                                                              \
+    X(PORT, port_num, port_num)                                                                                        \
+    X(QKEY, qkey, qkey)                                                                                                \
+    X(PATH_MTU, path_mtu, path_mtu)                                                                                    \
+    X(TIMEOUT, timeout, timeout)                                                                                       \
+    X(RETRY_CNT, retry_cnt, retry_cnt)                                                                                 \
+    X(RNR_RETRY, rnr_retry, rnr_retry)                                                                                 \
+    X(RQ_PSN, rq_psn, rq_psn)                                                                                          \
+    X(MAX_QP_RD_ATOMIC, max_rd_atomic, max_rd_atomic)                                                                  \
+    X(ALT_PATH, alt_pkey_index, alt_pkey_index)                                                                        \
+    X(ALT_PATH, alt_timeout, alt_timeout)                                                                              \
+    X(MIN_RNR_TIMER, min_rnr_timer, min_rnr_timer)                                                                     \
+    X(SQ_PSN, sq_psn, sq_psn)                                                                                          \
+    X(MAX_DEST_RD_ATOMIC, max_dest_rd_atomic, max_dest_rd_atomic)                                                      \
+    X(PATH_MIG_STATE, path_mig_state, path_mig_state)                                                                  \
+    X(DEST_QPN, dest_qp_num, dest_qp_num)
+
+/* Fill in what creating and opening have in common. */
+static void adopt(struct qp *qp, struct ibv_context *verbs, const struct message *reply)
+{
+    TAKE(reply, qp, id);
+    TAKE(reply, qp, ref);
+    TAKE(reply, &qp->verbs, qp_num);
+    qp->verbs.context = verbs;
+    qp->verbs.handle = qp->id;
+    pthread_mutex_init(&qp->verbs.mutex, NULL);
+    pthread_cond_init(&qp->verbs.cond, NULL);
+
+    struct context *context = to_context(verbs);
+    pthread_mutex_lock(&context->lock);
+    LIST_INSERT_HEAD(&context->qps, qp, link);
+    pthread_mutex_unlock(&context->lock);
+}
+
+static void take_cap(const struct message *reply, struct ibv_qp_cap *cap)
+{
+    TAKE(reply, cap, max_send_wr);
+    TAKE(reply, cap, max_recv_wr);
+    TAKE(reply, cap, max_send_sge);
+    TAKE(reply, cap, max_recv_sge);
+    TAKE(reply, cap, max_inline_data);
+}
+
+/* The members of `attr` that a QP of this type does not use may hold anything. */
+static void take_parents(struct ibv_qp *qp, const struct ibv_qp_init_attr_ex *attr)
+{
+    qp->qp_type = attr->qp_type;
+    qp->qp_context = attr->qp_context;
+    if (attr->qp_type == IBV_QPT_XRC_RECV)
+        return;
+    qp->pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL;
+    qp->send_cq = attr->send_cq;
+    if (attr->qp_type == IBV_QPT_XRC_SEND)
+        return;
+    qp->recv_cq = attr->recv_cq;
+    qp->srq = attr->srq;
+}
+
+static int ask_to_create(struct message *reply, struct ibv_context *context, const struct ibv_qp *qp,
+                         const struct ibv_qp_init_attr_ex *attr)
+{
+    const struct ibv_qp_cap *cap = &attr->cap;
+    uint32_t given = attr->comp_mask;
+    return ask(reply,
+               "create_qp context=" ID " element=%" PRIuPTR " qp_type=%u pd=" ID " xrcd=" ID " send_cq=" ID
+               " recv_cq=" ID " srq=" ID " sq_sig_all=%d create_flags=%u send_ops_flags=%" PRIu64
+               " cap.max_send_wr=%u cap.max_recv_wr=%u cap.max_send_sge=%u cap.max_recv_sge=%u cap.max_inline_data=%u",
+               context_id(context), (uintptr_t)qp, qp->qp_type, ID_OF(pd, qp->pd),
+               given & IBV_QP_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0, ID_OF(cq, qp->send_cq),
+               ID_OF(cq, qp->recv_cq), ID_OF(srq, qp->srq), attr->sq_sig_all,
+               given & IBV_QP_INIT_ATTR_CREATE_FLAGS ? attr->create_flags : 0,
+               given & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ? attr->send_ops_flags : 0, cap->max_send_wr, cap->max_recv_wr,
+               cap->max_send_sge, cap->max_recv_sge, cap->max_inline_data);
+}
+
+static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
+{
+    if (attr->comp_mask & ~KNOWN_INIT_ATTRS)
+        return fail_null(EOPNOTSUPP);
+    struct allocation allocation;
+    struct qp *qp =
+        queue_alloc(attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL, QUEUE_QP, sizeof *qp, &allocation);
+    if (!qp)
+        return NULL;
+    qp->allocation = allocation;
+    qp->sq_sig_all = attr->sq_sig_all;
+    take_parents(&qp->verbs, attr);
+
+    struct message reply;
+    if (ask_to_create(&reply, context, &qp->verbs, attr)) {
+        queue_free(qp, allocation);
+        return NULL;
+    }
+    adopt(qp, context, &reply);
+    take_cap(&reply, &qp->cap);
+    if (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && !builder_create(qp)) {
+        ibv_destroy_qp(&qp->verbs);
+        return fail_null(ENOMEM);
+    }
+    attr->cap = qp->cap;
+    return &qp->verbs;
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
+{
+    struct ibv_qp_init_attr_ex extended = { .qp_context = attr->qp_context,
+                                            .send_cq = attr->send_cq,
+                                            .recv_cq = attr->recv_cq,
+                                            .srq = attr->srq,
+                                            .cap = attr->cap,
+                                            .qp_type = attr->qp_type,
+                                            .sq_sig_all = attr->sq_sig_all,
+                                            .comp_mask = IBV_QP_INIT_ATTR_PD,
+                                            .pd = pd };
+    struct ibv_qp *qp = create_qp_ex(pd->context, &extended);
+    attr->cap = extended.cap;
+    return qp;
+}
+
+static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr)
+{
+    const uint32_t needed = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+    if (attr->comp_mask >= IBV_QP_OPEN_ATTR_RESERVED)
+        return fail_null(EOPNOTSUPP);
+    if ((attr->comp_mask & needed) != needed || attr->qp_type != IBV_QPT_XRC_RECV)
+        return fail_null(EINVAL);
+
+    struct qp *qp = calloc(1, sizeof *qp);
+    struct message reply;
+    if (!qp || ask(&reply, "open_qp xrcd=" ID " element=%" PRIuPTR " qp_num=%u", ID_OF(xrcd, attr->xrcd), (uintptr_t)qp,
+                   attr->qp_num)) {
+        free(qp);
+        return NULL;
+    }
+    qp->verbs.qp_type = attr->qp_type;
+    qp->verbs.qp_context = attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL;
+    adopt(qp, context, &reply);
+    return &qp->verbs;
+}
+
+struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *verbs)
+{
+    struct qp *qp = (struct qp *)verbs;
+    return qp->builder ? &qp->extended : NULL;
+}
+
+static int call_holding(struct hca_actor *actor, struct qp *qp, struct message *message)
+{
+    hca_qp_hold(actor, qp->ref);
+    int err = call(message);
+    hca_qp_release(actor, qp->ref);
+    return err;
+}
+
+static void settle(struct hca_actor *actor, struct ibv_qp *qp)
+{
+    if (qp->qp_type == IBV_QPT_XRC_RECV)
+        settle_cqs(qp->context); /* it completes wherever the SRQs of its domain do */
+    if (qp->send_cq)
+        hca_cq_settle(actor, ((struct cq *)qp->send_cq)->ref);
+    if (qp->recv_cq && qp->recv_cq != qp->send_cq)
+        hca_cq_settle(actor, ((struct cq *)qp->recv_cq)->ref);
+}
+
+int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)
+{
+    struct qp *qp = (struct qp *)verbs;
+    struct hca_actor *actor = actor_for(qp->id);
+    if (!actor)
+        return errno;
+
+    /* Members outside the mask may be uninitialised, so they are not read. */
+    struct message request;
+    message_begin(&request, "modify_qp qp=" ID " mask=%u", qp->id, mask);
+#define ADD(bit, member, name)                                                                                         \
+    if (mask & IBV_QP_##bit)                                                                                           \
+        message_add(&request, " " #name "=%u", (unsigned)attr->member);
+    QP_ATTRS(ADD)
+#undef ADD
+    if (mask & IBV_QP_AV)
+        message_add_address(&request, "av", &attr->ah_attr);
+    if (mask & IBV_QP_ALT_PATH) {
+        struct ibv_ah_attr alternate = attr->alt_ah_attr;
+        alternate.port_num = attr->alt_port_num;
+        message_add_address(&request, "alt_av", &alternate);
+    }
+
+    bool resets = mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET;
+    if (resets)
+        settle(actor, verbs);
+    int err = call_holding(actor, qp, &request);
+    if (err)
+        return fail(err);
+    if (resets) {
+        hca_quiesce(actor);
+        settle(actor, verbs);
+    }
+    if (mask & IBV_QP_STATE)
+        verbs->state = attr->qp_state;
+    return 0;
+}
+
+int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *init_attr)
+{
+    struct qp *qp = (struct qp *)verbs;
+    struct hca_actor *actor = actor_for(qp->id);
+    if (!actor)
+        return errno;
+    struct message message;
+    message_begin(&message, "query_qp qp=" ID, qp->id);
+    int err = call_holding(actor, qp, &message);
+    if (err)
+        return fail(err);
+
+#define TAKE_ATTR(bit, member, name) attr->member = reply_field(&message, #name);
+    QP_ATTRS(TAKE_ATTR)
+#undef TAKE_ATTR
+    TAKE(&message, attr, sq_draining);
+    reply_address(&message, "av", &attr->ah_attr);
+    reply_address(&message, "alt_av", &attr->alt_ah_attr);
+    attr->alt_port_num = attr->alt_ah_attr.port_num;
+    attr->cap = qp->cap;
+    if (mask & IBV_QP_RATE_LIMIT) /* older programs' structs end before it */
+        attr->rate_limit = 0;
+    if (mask & IBV_QP_STATE)
+        verbs->state = attr->qp_state;
+    *init_attr = (struct ibv_qp_init_attr){ .qp_context = verbs->qp_context,
+                                            .send_cq = verbs->send_cq,
+                                            .recv_cq = verbs->recv_cq,
+                                            .srq = verbs->srq,
+                                            .cap = qp->cap,
+                                            .qp_type = verbs->qp_type,
+                                            .sq_sig_all = qp->sq_sig_all };
+    return 0;
+}
+
+static int destroy_own_qp(struct qp *qp)
+{
+    struct ibv_qp *verbs = &qp->verbs;
+    struct hca_actor *actor = actor_for(qp->id);
+    if (!actor)
+        return errno;
+
+    struct message reply;
+    settle(actor, verbs);
+    hca_qp_hold(actor, qp->ref);
+    int err = destroy_object(&reply, qp->id);
+    if (err) {
+        hca_qp_release(actor, qp->ref);
+        return fail(err);
+    }
+    hca_quiesce(actor);
+    settle(actor, verbs);
+
+    struct context *context = to_context(verbs->context);
+    pthread_mutex_lock(&context->lock);
+    LIST_REMOVE(qp, link);
+    pthread_mutex_unlock(&context->lock);
+    await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply_field(&reply, "events_reported"));
+    return 0;
+}
+
+int ibv_destroy_qp(struct ibv_qp *verbs)
+{
+    struct qp *qp = (struct qp *)verbs;
+    int err = inherited(qp->id) ? 0 : destroy_own_qp(qp);
+    if (err)
+        return err;
+    builder_destroy(qp);
+    queue_free(qp, qp->allocation);
+    return 0;
+}
+
+static int change_membership(const char *verb, struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+    struct message request;
+    message_begin(&request, "%s qp=" ID " lid=%u", verb, ID_OF(qp, qp), lid);
+    message_add_gid(&request, "gid", gid->raw);
+    return call(&request);
+}
+
+int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+    return change_membership("attach_mcast", qp, gid, lid);
+}
+
+int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+    return change_membership("detach_mcast", qp, gid, lid);
+}
+
+/* A copy between processes stores its bytes in no promised order. */
+int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint32_t flags)
+{
+    (void)qp, (void)opcode, (void)flags;
+    return 0;
+}
+
+void install_qp_ops(struct verbs_context *ops)
+{
+    ops->create_qp_ex = create_qp_ex;
+    ops->open_qp = open_qp;
+}

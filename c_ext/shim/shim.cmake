@@ -1,0 +1,18 @@
+# The shim takes its struct layouts from the system's own headers. Without them the rest of the package still builds.
+find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h)
+if(NOT IBVERBS_INCLUDE_DIR)
+  message(WARNING "infiniband/verbs.h is missing (libibverbs-dev), so `hca-emu run` will not be available")
+  return()
+endif()
+
+file(GLOB shim_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+hca_library(hca_verbs ${shim_sources})
+target_include_directories(hca_verbs SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})
+target_link_libraries(hca_verbs PRIVATE hca_engine ${CMAKE_DL_LIBS})
+target_compile_options(hca_verbs PRIVATE -fno-semantic-interposition -fno-plt -ftls-model=initial-exec)
+# nodelete: thread destructors and fork handlers point into the library, so dlclose must leave it mapped.
+target_link_options(hca_verbs PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/versions.map"
+                    "LINKER:-Bsymbolic-functions" "LINKER:-z,nodelete" "LINKER:--no-undefined")
+set_property(TARGET hca_verbs APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/versions.map)
+# dlopen.c relies on a tail call, in debug builds too.
+set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/dlopen.c PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")

@@ -1,0 +1,244 @@
+/*
+ * libibverbs for the emulated device. Control verbs are requests to the driver, which has every limit, check and
+ * explanation. Data verbs go straight to the engine.
+ *
+ * Locks are taken in this order: a context's, a QP's hold, the connection's.
+ * Whatever is neither static nor declared in this directory's headers is exported.
+ */
+#pragma once
+#include <hca/live.h>
+#include <infiniband/verbs.h>
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+
+#include "message.h"
+
+/* verbs.h hides these functions behind macros. */
+#undef ibv_query_port
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+#pragma GCC visibility push(hidden)
+
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+
+/* The driver's name for an object. Ids only grow, across all the processes of a run. */
+typedef uint64_t object_id;
+#define ID "%" PRIu64
+
+/* Each object begins with the struct that programs see, except a context, which ends with it. */
+
+struct device {
+    struct ibv_device verbs;
+    void *provider_fields[8]; /* vendor libraries look just past ibv_device to tell whether it is theirs */
+    uint64_t guid;
+    struct device *next;
+};
+
+struct context {
+    _Atomic object_id id;
+    pthread_mutex_t lock; /* guards the lists */
+    LIST_HEAD(, cq) cqs;
+    LIST_HEAD(, qp) qps;
+    _Atomic bool reported_fatal;
+    struct verbs_context verbs;
+};
+
+struct pd {
+    struct ibv_pd verbs;
+    object_id id;
+    struct ibv_parent_domain_init_attr parent; /* zero for a plain PD */
+};
+
+struct xrcd {
+    struct ibv_xrcd verbs;
+    object_id id;
+};
+
+struct mr {
+    struct ibv_mr verbs;
+    object_id id;
+    hca_ref ref;
+    unsigned access;
+    bool in_device_memory;
+};
+
+struct mw {
+    struct ibv_mw verbs;
+    object_id id;
+    hca_ref ref;
+};
+
+struct ah {
+    struct ibv_ah verbs;
+    object_id id;
+    struct hca_av av;
+};
+
+/* Where a queue's memory came from. */
+struct allocation {
+    struct pd *owner; /* the parent domain whose allocator gave it, or NULL */
+    uint64_t resource_type;
+};
+
+struct cq {
+    union {
+        struct ibv_cq verbs;
+        struct ibv_cq_ex extended;
+    };
+    object_id id;
+    hca_ref ref;
+    uint32_t events_reported; /* under its channel's lock */
+    bool single_threaded;
+    pthread_mutex_t polling; /* from ibv_start_poll to ibv_end_poll */
+    struct hca_wc current;
+    struct allocation allocation;
+    LIST_ENTRY(cq) link;
+};
+
+struct srq {
+    struct ibv_srq verbs;
+    object_id id;
+    hca_ref ref;
+    uint32_t number;
+    struct allocation allocation;
+};
+
+struct qp {
+    union {
+        struct ibv_qp verbs;
+        struct ibv_qp_ex extended;
+    };
+    object_id id;
+    hca_ref ref;
+    struct ibv_qp_cap cap;
+    bool sq_sig_all;
+    struct builder *builder; /* only with the ibv_wr_* interface */
+    struct allocation allocation;
+    LIST_ENTRY(qp) link;
+};
+
+#define ID_OF(kind, pointer) ((pointer) ? ((const struct kind *)(pointer))->id : 0)
+
+static inline struct context *to_context(struct ibv_context *context)
+{
+    return CONTAINER_OF(context, struct context, verbs.context);
+}
+
+static inline int fail(int err)
+{
+    return errno = err;
+}
+
+static inline void *fail_null(int err)
+{
+    errno = err;
+    return NULL;
+}
+
+/* ---- connection.c ---- */
+
+/* The supervisor's socket, which hangs up when it dies, and its process. Valid once a request has been answered. */
+int connection_fd(void);
+pid_t supervisor_pid(void);
+
+/* ---- process.c ---- */
+
+extern _Thread_local struct hca_actor *thread_actor;
+extern object_id first_own_id;
+
+int join_fabric(void);
+struct hca_actor *create_thread_actor(void);
+
+/* An object that came through a fork stays the parent's. */
+static inline bool inherited(object_id id)
+{
+    return id < first_own_id;
+}
+
+/* The actor through which this thread uses an object. NULL and errno if it cannot. */
+static inline struct hca_actor *actor_for(object_id id)
+{
+    if (unlikely(inherited(id)))
+        return fail_null(EINVAL);
+    return unlikely(!thread_actor) ? create_thread_actor() : thread_actor;
+}
+
+/* Send a request that creates an object. Returns `size` zeroed bytes for it, or NULL and errno. */
+void *create_object(struct message *request, size_t size);
+
+/* 0 if the caller should now free its side of the object. */
+int destroy_object(struct message *reply, object_id id);
+int destroy_and_free(void *object, object_id id);
+
+/* ---- device.c ---- */
+
+/* In the child of a fork, this first opens an inherited context anew. */
+object_id context_id(struct ibv_context *context);
+
+/* Memory comes back from the device in three steps: settle, ask the driver, reclaim. */
+void settle_cqs(struct ibv_context *context);
+void reclaim_memory(struct ibv_context *context);
+int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id);
+
+/* ---- Each file adds its verbs to a new context ---- */
+
+void install_query_ops(struct verbs_context *ops);
+void install_domain_ops(struct verbs_context *ops);
+void install_memory_ops(struct verbs_context *ops);
+void install_device_memory_ops(struct verbs_context *ops);
+void install_cq_ops(struct verbs_context *ops);
+void install_poll_ops(struct verbs_context *ops);
+void install_srq_ops(struct verbs_context *ops);
+void install_qp_ops(struct verbs_context *ops);
+void install_post_ops(struct verbs_context *ops);
+
+/* ---- domain.c ---- */
+
+enum queue_kind { QUEUE_QP = 1, QUEUE_CQ, QUEUE_SRQ };
+
+/* Zeroed memory, from the allocator of `pd` if it is a parent domain that has one. NULL and errno on failure. */
+void *queue_alloc(struct ibv_pd *pd, enum queue_kind kind, size_t size, struct allocation *allocation);
+void queue_free(void *queue, struct allocation allocation);
+
+/* ---- pin.c ---- */
+
+/* Fault a range in, and tell whether all of it allows the access. */
+bool accessible(uintptr_t start, size_t length, bool for_writing);
+
+/* Fault a range in. If it cannot be, add to the request where it first lacks the access, for the driver to refuse. */
+void pin_range(struct message *request, const void *addr, size_t length, unsigned access);
+
+/* ---- memory.c ---- */
+
+/* Send a request that registers a region, and build the result. */
+struct ibv_mr *register_region(struct message *request, struct ibv_pd *pd, void *addr, size_t length, unsigned access);
+
+/* ---- channel.c ---- */
+
+object_id channel_id(struct ibv_comp_channel *channel);
+bool channel_add_cq(struct cq *cq);
+void channel_remove_cq(struct cq *cq, uint32_t unread_events);
+
+/* ---- async.c ---- */
+
+/* Wait until the program has acknowledged every event that it was given. */
+void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *completed, uint32_t reported);
+
+/* ---- ah.c ---- */
+
+void message_add_address(struct message *request, const char *name, const struct ibv_ah_attr *attr);
+void reply_address(const struct message *reply, const char *name, struct ibv_ah_attr *attr);
+
+/* ---- poll.c, post.c, builder.c ---- */
+
+void install_extended_poll(struct ibv_cq_ex *cq);
+struct hca_binding window_binding(struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info);
+bool builder_create(struct qp *qp);
+void builder_destroy(struct qp *qp);
+
+#pragma GCC visibility pop

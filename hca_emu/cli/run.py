@@ -1,0 +1,50 @@
+"""hca-emu run"""
+
+import click
+
+from ..device import load_profile, parse_settings
+from ..live.command import exit_like
+from ..live.supervisor import Options, supervise
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--hosts", type=click.IntRange(min=1), default=2, metavar="N", help="Hosts on the switch (2).")
+@click.option("--profile", default="generic", metavar="NAME|FILE", help="The device to emulate (generic).")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting of the profile.")
+@click.option("--device-name", default="hca0", metavar="NAME", help="What each host's device is called (hca0).")
+@click.option(
+    "--sm",
+    type=click.Choice(["builtin", "none"], case_sensitive=False),
+    default="builtin",
+    help="With none, ports stay in INIT until `hca-emu ctl sm start`.",
+)
+@click.option("--sm-delay", type=click.FloatRange(0, 1e9), metavar="SECONDS", help="Start the subnet manager late.")
+@click.option("--seed", type=click.IntRange(0, 2**64 - 1), default=0, metavar="N", help="Seed for random choices.")
+@click.option("-v", "--verbose", is_flag=True, help="Explain each refusal and failure as it happens.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    hosts: int,
+    profile: str,
+    settings: tuple[str, ...],
+    device_name: str,
+    sm: str,
+    sm_delay: float | None,
+    seed: int,
+    verbose: bool,
+    command: tuple[str, ...],
+) -> None:
+    """Run COMMAND on an emulated InfiniBand fabric, and exit with its status.
+
+    The hosts are node0, node1 and so on. A process is on node0 unless HCA_EMU_HOST names another.
+    """
+    if sm == "none" and sm_delay is not None:
+        raise click.UsageError("--sm-delay delays the built-in subnet manager, which --sm none leaves out")
+    options = Options(
+        hosts=hosts,
+        profile=load_profile(profile, **parse_settings(settings)),
+        device_name=device_name,
+        sm_delay=None if sm == "none" else sm_delay or 0,
+        seed=seed,
+        verbose=verbose,
+    )
+    exit_like(supervise(command, options))

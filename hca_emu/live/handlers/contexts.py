@@ -1,0 +1,107 @@
+"""Joining the fabric, opening devices, their events, and destroying things."""
+
+import errno
+import os
+
+from ..._engine import lib
+from ..._engine.enums import EventType
+from ...device import Device
+from ...errors import ExhaustedError, Refusal
+from ...verbs import AsyncEvent, CompletionChannel, CompletionQueue, Context, Resource
+from ..events import EventFile
+from ..session import Session, handles
+from ..wire import Reply
+
+# An eventfd cannot hang up, so it is left readable for good instead.
+_ENDLESS_WAKE_UPS = 1 << 62
+
+
+@handles
+def describe_device(session: Session, index: int, body: str = "") -> Reply:
+    """`body` names the host. Past its last device, the reply is empty."""
+    devices = session.kernel.host(body).devices
+    return Reply({"guid": devices[index].guid}, devices[index].name) if index < len(devices) else Reply()
+
+
+@handles
+def join(session: Session, guard: int, fd: int | None = None) -> Reply:
+    """`fd` is the process's /proc/self/mem."""
+    kernel, engine = session.kernel, session.kernel.fabric.engine
+    if not session.space:
+        session.space = lib.hca_space_create(engine.actor, session.pid, guard)
+        if not session.space:
+            why = f"a run has room for {lib.HCA_MAX_SPACES} processes that use verbs at once"
+            raise ExhaustedError("open a device", why, "let some of them exit")
+        kernel.sessions[session] = None
+        if fd is not None:
+            kernel.lend_fd(lib.HCA_FD_MEMORY, session.space, os.dup(fd))
+    fds = lib.hca_live_arena_fd(engine.actor), lib.hca_live_doorbell_fd(engine.actor)
+    return Reply({"space": session.space, "first_id": next(engine.handles)}, fds=fds)
+
+
+@handles
+def fetch_fd(session: Session, kind: int, number: int) -> Reply:
+    fd = session.kernel.lent_fds.get((kind, number))
+    return Reply(fds=() if fd is None else (fd,))
+
+
+@handles
+def open_device(session: Session, guid: int) -> Reply:
+    nodes = session.kernel.fabric.engine.nodes.values()
+    device = next((node for node in nodes if node.guid == guid and isinstance(node, Device)), None)
+    if device is None or not session.space:
+        raise Refusal("open a device", "it is not one of this run's", "list the devices again")
+    host = device.host
+    if host not in session.processes:
+        session.processes[host] = host.add_process(session.name, pid=session.pid, space=session.space)
+    context = Context(device, session.processes[host])
+    try:
+        events = session.event_files[context] = EventFile(context)
+    except OSError:
+        context.close()
+        raise
+    context.on_event = lambda event: _announce(session, context, event)
+    return Reply(session.adopt(context, num_comp_vectors=device.profile.num_comp_vectors), fds=[events.fileno()])
+
+
+def _announce(session: Session, context: Context, event: AsyncEvent) -> None:
+    events = session.event_files[context]
+    events.announce()
+    if event.type is EventType.DEVICE_FATAL and context.device.removed:
+        events.hang_up()
+        for channel in context.resources:
+            if isinstance(channel, CompletionChannel):
+                os.eventfd_write(session.kernel.lent_fds[lib.HCA_FD_CHANNEL, channel.id], _ENDLESS_WAKE_UPS)
+
+
+@handles
+def close_device(session: Session, context: Context) -> Reply:
+    session.close_context(context)
+    return Reply()
+
+
+@handles
+def check_device(session: Session, context: Context) -> Reply:
+    """A channel woke its reader and had no event."""
+    return Reply({"errno": errno.EIO} if context.device.removed else {})
+
+
+@handles
+def get_async_event(session: Session, context: Context) -> Reply:
+    taken = session.event_files[context].take()
+    return Reply({"found": True, "event_type": taken[0].type, "element": taken[1]} if taken else {})
+
+
+@handles
+def destroy(session: Session, target: Resource, even_if_removed: int = 0) -> Reply:
+    # A program that is told EIO keeps its side of the object, so the engine's side must stay too.
+    if target.device.removed and not even_if_removed and not isinstance(target, CompletionChannel):
+        raise target.device.failure(f"close {target}")
+    try:
+        target.close()
+    except Refusal:
+        if not target.closed:
+            raise
+    session.forget(target)
+    unread = target.events_discarded if isinstance(target, CompletionQueue) else 0
+    return Reply({"events_reported": session.event_files[target.context].retire(target), "unread_events": unread})

@@ -1,0 +1,162 @@
+"""The kernel's side of one process: what it holds, and the answers to its requests. It knows nothing of sockets."""
+
+import errno
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from .._engine import lib
+from ..errors import Refusal
+from ..errors.causes import listed
+from ..fabric import Fabric, Host
+from ..host import Process
+from ..verbs import (
+    BaseQP,
+    CompletionChannel,
+    CompletionQueue,
+    Context,
+    DeviceMemory,
+    MemoryRegion,
+    ProtectionDomain,
+    Resource,
+    SharedReceiveQueue,
+    ThreadDomain,
+    XRCDomain,
+)
+from .events import EventFile
+from .explanations import Explanations
+from .wire import Reply, parse_request
+
+Handler = TypeVar("Handler", bound=Callable[..., Reply])
+
+_HANDLERS: dict[str, Callable[..., Reply]] = {}
+
+# Fields of these names hold ids, and reach a handler as the process's objects. An id of 0 is None.
+_OBJECT_FIELDS: dict[str, type[Context] | type[Resource]] = {
+    "context": Context,
+    "target": Resource,
+    "pd": ProtectionDomain,
+    "parent": ProtectionDomain,
+    "td": ThreadDomain,
+    "xrcd": XRCDomain,
+    "mr": MemoryRegion,
+    "dm": DeviceMemory,
+    "channel": CompletionChannel,
+    "cq": CompletionQueue,
+    "send_cq": CompletionQueue,
+    "recv_cq": CompletionQueue,
+    "srq": SharedReceiveQueue,
+    "qp": BaseQP,
+}
+
+
+def handles(function: Handler) -> Handler:
+    """Answer the request of the function's name. It gets the session, the fields, and any `body` or borrowed `fd`."""
+    _HANDLERS[function.__name__] = function
+    return function
+
+
+class Kernel:
+    """What the sessions of a run share."""
+
+    def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
+        self.fabric = fabric
+        self.explanations = explanations
+        self.sessions: dict[Session, None] = {}  # those that have joined the fabric
+        self.lent_fds: dict[tuple[int, int], int] = {}  # by enum hca_fd_kind and id
+
+    def host(self, name: str) -> Host:
+        hosts = self.fabric.hosts
+        if host := hosts.get(name or next(iter(hosts))):
+            return host
+        names = list(hosts)
+        known = listed(names) if len(names) <= 4 else f"{names[0]} to {names[-1]}"
+        why = f"there is no host {name!r} in this run, which has {known}"
+        raise Refusal("find a host", why, "name one of those, or ask for more with --hosts", errno=errno.ENODEV)
+
+    def lend_fd(self, kind: int, number: int, fd: int) -> None:
+        """Keep `fd` for the engine, here and in each process that asks for it."""
+        self.lent_fds[kind, number] = fd
+        lib.hca_live_set_fd(self.fabric.engine.actor, kind, number, fd)
+
+    def withdraw_fd(self, kind: int, number: int) -> None:
+        if (kind, number) in self.lent_fds:
+            lib.hca_live_set_fd(self.fabric.engine.actor, kind, number, -1)
+            os.close(self.lent_fds.pop((kind, number)))
+
+
+class Session:
+    def __init__(self, kernel: Kernel, pid: int) -> None:
+        self.kernel = kernel
+        self.pid = pid
+        self.name = _program_name(pid)
+        self.space = 0  # until it joins the fabric
+        self.processes: dict[Host, Process] = {}  # one program may open devices of several hosts
+        self.event_files: dict[Context, EventFile] = {}
+        self._objects: dict[int, Context | Resource] = {}
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.pid}]"
+
+    def answer(self, data: bytes, fds: Sequence[int]) -> Reply:
+        verb = "a request"
+        fields: dict[str, Any] = {}
+        try:
+            verb, fields, body = parse_request(data)
+            for name in fields.keys() & _OBJECT_FIELDS.keys():
+                fields[name] = self._find(verb, name, fields[name])
+            return _HANDLERS[verb](
+                self, **fields, **({"body": body} if body else {}), **({"fd": fds[0]} if fds else {})
+            )
+        except OSError as error:
+            code, words = error.errno or errno.EIO, str(error)
+        except Exception as error:  # one program's nonsense must not end the run
+            code, words = errno.EINVAL, f"cannot answer {verb} ({type(error).__name__}: {error})"
+        if code != errno.ENODEV:  # which the caller prints for itself
+            self.kernel.explanations.add(f"{self}{_place(fields)}: {words}")
+        return Reply({"errno": code}, words)
+
+    def _find(self, verb: str, name: str, number: int) -> Context | Resource | None:
+        found = self._objects.get(number)
+        if number and not isinstance(found, _OBJECT_FIELDS[name]):
+            why = f"its {name} was destroyed, or belongs to the process that this one was forked from"
+            raise Refusal(f"answer {verb}", why, "create objects in the process that uses them")
+        return found
+
+    def adopt(self, made: Context | Resource, **fields: int) -> dict[str, int]:
+        """Enter an object in the process's table. Returns `fields` with the names that the shim knows it by."""
+        self._objects[made.handle] = made
+        return {"id": made.handle, "ref": getattr(made, "ref", 0), **fields}
+
+    def forget(self, gone: Context | Resource) -> None:
+        del self._objects[gone.handle]
+        if isinstance(gone, CompletionChannel):
+            self.kernel.withdraw_fd(lib.HCA_FD_CHANNEL, gone.id)
+
+    def close_context(self, context: Context) -> None:
+        held: list[Context | Resource] = [*context.resources, context]
+        context.close()
+        for gone in held:
+            self.forget(gone)
+        self.event_files.pop(context).close()
+
+    def close(self) -> None:
+        """The process has died or exec'd."""
+        for context in reversed(list(self.event_files)):
+            self.close_context(context)
+        if self.space:
+            self.kernel.withdraw_fd(lib.HCA_FD_MEMORY, self.space)
+            lib.hca_space_destroy(self.kernel.fabric.engine.actor, self.space)
+            del self.kernel.sessions[self]
+
+
+def _program_name(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/comm", errors="replace") as comm:
+            return comm.read().strip()
+    except OSError:
+        return "process"
+
+
+def _place(fields: dict[str, Any]) -> str:
+    return next((f" on {value.device}" for value in fields.values() if isinstance(value, Context | Resource)), "")

@@ -1,0 +1,41 @@
+"""The messages between a program and the supervisor. c_ext/shim/message.h is the other end."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+MAX_MESSAGE_BYTES = 4095
+MAX_FDS = 2
+
+
+class Request(NamedTuple):
+    verb: str
+    fields: dict[str, Any]  # integers; those named `group.name` are gathered into a dict called `group`
+    body: str
+
+
+class Reply(NamedTuple):
+    fields: Mapping[str, int | bytes] = {}
+    body: str = ""
+    fds: Sequence[int] = ()
+    gives_fds: bool = False  # whether they are closed here once sent
+
+    def encode(self) -> bytes:
+        fields = " ".join(
+            f"{name}=0x{value.hex()}" if isinstance(value, bytes) else f"{name}={value:d}"
+            for name, value in self.fields.items()
+        )
+        return os.fsencode(f"{fields}\n{self.body}")[:MAX_MESSAGE_BYTES]
+
+
+def parse_request(data: bytes) -> Request:
+    """Raises ValueError if it is malformed."""
+    line, _, body = os.fsdecode(data).partition("\n")
+    verb, *assignments = line.split(" ")
+    fields: dict[str, Any] = {}
+    groups: dict[str, dict[str, int]] = {}
+    for assignment in assignments:
+        path, _, value = assignment.partition("=")
+        group, _, name = path.rpartition(".")
+        (groups.setdefault(group, {}) if group else fields)[name] = int(value, 0)
+    return Request(verb, fields | groups, body)

@@ -1,0 +1,59 @@
+import functools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+@pytest.fixture(autouse=True)
+def _hca_emu_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("HCA_EMU_HOST", raising=False)
+
+
+@pytest.fixture
+def start():
+    """Start `hca-emu run OPTIONS -- COMMAND` in a session of its own, which the test's end clears."""
+    started = []
+
+    def start(*command, options=(), **popen):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        argv = ["hca-emu", "run", *options, "--", *command]
+        started.append(subprocess.Popen(argv, text=True, start_new_session=True, **pipes | popen))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def run(start):
+    def run(*command, status=0, **keywords):
+        process = start(*command, **keywords)
+        stdout, stderr = process.communicate()
+        assert process.returncode == status, stdout + stderr
+        return subprocess.CompletedProcess(command, status, stdout, stderr)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Compile programs/NAME.c with the rig, and return the program."""
+
+    @functools.cache
+    def build(name, *flags):
+        program = tmp_path_factory.mktemp(name) / name
+        sources = [PROGRAMS / f"{name}.c", PROGRAMS / "rig.c"]
+        subprocess.run(["cc", "-D_GNU_SOURCE", "-pthread", *flags, "-o", program, *sources, "-libverbs"], check=True)
+        return program
+
+    return build

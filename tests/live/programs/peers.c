@@ -1,0 +1,223 @@
+/* A peer dies, stops or execs in the middle of a post. Large writes back to back keep it inside one nearly all the
+ * time. */
+#include <pthread.h>
+#include <signal.h>
+#include <sys/wait.h>
+
+#include "rig.h"
+
+#define ROUNDS 8
+#define PAYLOAD 'w'
+#define CANARY 'c'
+
+static struct endpoint end;
+
+static enum ibv_wc_status write_until_failure(struct endpoint *writer)
+{
+    struct ibv_wc wc;
+    memset(writer->buffer, PAYLOAD, BUFFER_SIZE);
+    do {
+        CHECK(!post(writer, IBV_WR_RDMA_WRITE, BUFFER_SIZE));
+        wc = next_completion(writer->cq);
+    } while (wc.status == IBV_WC_SUCCESS);
+    return wc.status;
+}
+
+static void keep_writing(struct endpoint *writer)
+{
+    CHECK(write_until_failure(writer) != IBV_WC_SUCCESS);
+}
+
+static void await_payload(struct endpoint *target, int round)
+{
+    volatile char *byte = target->buffer + BUFFER_SIZE / ROUNDS * round;
+    while (*byte != PAYLOAD)
+        sched_yield();
+}
+
+static void idle(struct endpoint *unused)
+{
+    for ((void)unused;;)
+        pause();
+}
+
+static void *write_from_thread(void *writer)
+{
+    keep_writing(writer);
+    return NULL;
+}
+
+static void write_until_told_to_exec(struct endpoint *writer)
+{
+    pthread_t thread;
+    sigset_t usr1;
+    int number;
+    sigemptyset(&usr1);
+    sigaddset(&usr1, SIGUSR1);
+    pthread_sigmask(SIG_BLOCK, &usr1, NULL);
+    CHECK(!pthread_create(&thread, NULL, write_from_thread, writer));
+    sigwait(&usr1, &number);
+    execlp("sleep", "sleep", "600", NULL);
+}
+
+static void check_canary(void)
+{
+    CHECK(end.buffer[0] == CANARY && !memcmp(end.buffer, end.buffer + 1, BUFFER_SIZE - 1));
+}
+
+static void tear_down(void)
+{
+    CHECK(!end.qp || !ibv_destroy_qp(end.qp));
+    CHECK(!end.mr || !ibv_dereg_mr(end.mr));
+    memset(end.buffer, 0, BUFFER_SIZE);
+    end.qp = NULL;
+    end.mr = NULL;
+}
+
+/* A third process still gets through to the same CQ. */
+static void send_hello(struct endpoint *sender)
+{
+    CHECK(!post(sender, IBV_WR_SEND, 8) && next_completion(sender->cq).status == IBV_WC_SUCCESS);
+}
+
+static void check_others_get_through(void)
+{
+    struct endpoint other = { .context = end.context, .pd = end.pd, .cq = end.cq };
+    pid_t sender = fork_peer(&other, send_hello);
+    post_receive(&other, 8);
+    struct ibv_wc wc = next_completion(end.cq);
+    CHECK(wc.status == IBV_WC_SUCCESS && wc.qp_num == other.qp->qp_num && status_of(sender) == 0);
+    CHECK(!ibv_destroy_qp(other.qp) && !ibv_dereg_mr(other.mr));
+    free(other.buffer);
+}
+
+static void check_peer_is_gone(void)
+{
+    enum ibv_wc_status status = write_until_failure(&end);
+    CHECK(status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_REM_ACCESS_ERR);
+}
+
+static void lose_writer(void (*body)(struct endpoint *), int signal)
+{
+    for (int round = 0; round < ROUNDS; round += 3) {
+        pid_t writer = fork_peer(&end, body);
+        await_payload(&end, round);
+        kill(writer, signal);
+        check_others_get_through();
+        check_peer_is_gone();
+        tear_down();
+        kill(writer, SIGKILL);
+        status_of(writer);
+    }
+}
+
+static void a_writer_killed_in_a_post_wedges_nobody(void)
+{
+    lose_writer(keep_writing, SIGKILL);
+}
+
+static void a_writer_that_execs_in_a_post_wedges_nobody(void)
+{
+    lose_writer(write_until_told_to_exec, SIGUSR1);
+}
+
+static void a_writer_stopped_in_a_post_wedges_nobody_and_writes_nothing_after_deregistration(void)
+{
+    for (int round = 0; round < ROUNDS; round++) {
+        pid_t writer = fork_peer(&end, keep_writing);
+        await_payload(&end, round);
+        kill(writer, SIGSTOP);
+        CHECK(WIFSTOPPED(status_of(writer)));
+        check_others_get_through();
+
+        CHECK(!ibv_dereg_mr(end.mr));
+        end.mr = NULL;
+        memset(end.buffer, CANARY, BUFFER_SIZE);
+        kill(writer, SIGCONT);
+        CHECK(status_of(writer) == 0);
+        check_canary();
+        tear_down();
+    }
+}
+
+static void take_back_from_running_writer(void (*take_back)(void))
+{
+    for (int round = 0; round < ROUNDS; round += 2) {
+        pid_t writer = fork_peer(&end, keep_writing);
+        await_payload(&end, round);
+        take_back();
+        memset(end.buffer, CANARY, BUFFER_SIZE);
+        CHECK(status_of(writer) == 0);
+        check_canary();
+        tear_down();
+    }
+}
+
+static void deregister(void)
+{
+    CHECK(!ibv_dereg_mr(end.mr));
+    end.mr = NULL;
+}
+
+static void reset(void)
+{
+    move_to(end.qp, IBV_QPS_RESET);
+}
+
+static void nothing_is_written_after_deregistration_returns(void)
+{
+    take_back_from_running_writer(deregister);
+}
+
+static void nothing_is_written_after_a_reset_returns(void)
+{
+    take_back_from_running_writer(reset);
+}
+
+static void an_unpolled_receive_is_not_written_after_deregistration(void)
+{
+    pid_t sender = fork_peer(&end, send_hello);
+    post_receive(&end, 8);
+    CHECK(status_of(sender) == 0);
+    deregister();
+    memset(end.buffer, CANARY, BUFFER_SIZE);
+    CHECK(next_completion(end.cq).status == IBV_WC_SUCCESS);
+    check_canary();
+}
+
+static void one_sided_operations_reach_a_stopped_target(void)
+{
+    pid_t target = fork_peer(&end, idle);
+    kill(target, SIGSTOP);
+    CHECK(WIFSTOPPED(status_of(target)));
+    memset(end.buffer, CANARY, BUFFER_SIZE);
+    CHECK(!post(&end, IBV_WR_RDMA_WRITE, BUFFER_SIZE) && next_completion(end.cq).status == IBV_WC_SUCCESS);
+    memset(end.buffer, 0, BUFFER_SIZE);
+    CHECK(!post(&end, IBV_WR_RDMA_READ, BUFFER_SIZE) && next_completion(end.cq).status == IBV_WC_SUCCESS);
+    check_canary();
+}
+
+static void exec_once_written_to(struct endpoint *target)
+{
+    await_payload(target, 1);
+    execlp("true", "true", NULL);
+}
+
+static void a_target_that_execs_fails_the_writer_and_is_unharmed(void)
+{
+    pid_t target = fork_peer(&end, exec_once_written_to);
+    check_peer_is_gone();
+    CHECK(status_of(target) == 0);
+}
+
+const struct test_case cases[] = {
+    CASE(a_writer_killed_in_a_post_wedges_nobody),
+    CASE(a_writer_that_execs_in_a_post_wedges_nobody),
+    CASE(a_writer_stopped_in_a_post_wedges_nobody_and_writes_nothing_after_deregistration),
+    CASE(nothing_is_written_after_deregistration_returns),
+    CASE(nothing_is_written_after_a_reset_returns),
+    CASE(an_unpolled_receive_is_not_written_after_deregistration),
+    CASE(one_sided_operations_reach_a_stopped_target),
+    CASE(a_target_that_execs_fails_the_writer_and_is_unharmed),
+    { 0 },
+};
