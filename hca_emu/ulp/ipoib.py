@@ -51,7 +51,7 @@ class Interface:
     def ipoib_qp_create(self) -> None:
         """Despite its name, it only brings the QP from RESET to RTS."""
         pkey_index = [pkey | _FULL_MEMBER for pkey in self._port.pkeys].index(self._pkey)
-        moves = {
+        moves: dict[str, dict[str, int]] = {
             "init": {"state": QPState.INIT, "qkey": 0, "port_num": self._port.number, "pkey_index": pkey_index},
             "RTR": {"state": QPState.RTR},
             "RTS": {"state": QPState.RTS, "sq_psn": 0},

@@ -101,7 +101,7 @@ class CompletionQueue(Resource):
             check_range(what, "comp_vector", comp_vector, 0, device.profile.num_comp_vectors - 1, "last vector")
             if timestamps:
                 device.require_feature(f"{what} with timestamps", "timestamps")
-            self.channel = channel and self.sibling(what, "channel", channel, CompletionChannel)
+            self.channel = None if channel is None else self.sibling(what, "channel", channel, CompletionChannel)
             self.number = lease.take(device.pools.cq)
             fields = (self.number, self.cqe, channel.ref if channel else 0, self.handle, timestamps, ignore_overrun)
             attributes = ffi.new("struct hca_cq_attr *", fields)

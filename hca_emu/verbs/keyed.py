@@ -1,6 +1,7 @@
 """Entries of the protection table: the common base, windows, and the regions that kernel code uses."""
 
 import errno
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,13 @@ class Keyed(Resource):
         attributes = ffi.new("struct hca_mr_attr *", fields)
         self.ref = require_room(lib.hca_mr_create(self.engine.actor, self.device.ref, attributes), what)
 
+    def close_with_users(self) -> None:
+        if self.ref and lib.hca_mr_windows(self.engine.actor, self.ref):
+            for window in list(self.context.resources):
+                if isinstance(window, MemoryWindow) and self in window.regions:
+                    window.close_with_users()
+        super().close_with_users()
+
     def _destroy(self) -> None:
         self._remove(f"close {self}")
 
@@ -104,6 +112,7 @@ class MemoryWindow(Keyed):
     def __init__(self, pd: "ProtectionDomain", window_type: int) -> None:
         super().__init__(pd)
         what = "allocate a memory window"
+        self.regions: weakref.WeakSet[Keyed] = weakref.WeakSet()  # those that post_bind has named
         with self._begin(what) as lease:
             self.device.require_feature(what, "max_mw")
             self.type = check_range(what, "type", window_type, 1, 2)

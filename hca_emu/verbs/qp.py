@@ -75,7 +75,8 @@ class QueuePair(BaseQP):
         if self.type is QPType.XRC_SEND:
             self.device.require_feature("create an XRC QP", "xrc")
             return
-        self.recv_cq = self.sibling(what, "recv_cq", request.recv_cq or self.send_cq, CompletionQueue)
+        recv_cq = self.send_cq if request.recv_cq is None else request.recv_cq
+        self.recv_cq = self.sibling(what, "recv_cq", recv_cq, CompletionQueue)
         if request.srq is not None:
             self.srq = self.sibling(what, "srq", request.srq, SharedReceiveQueue)
             if self.srq.xrcd is not None:
@@ -287,6 +288,8 @@ class QueuePair(BaseQP):
             length = region.length - offset if length is None else length
         binding = Binding(window, region, key, access, iova, length or 0)
         self.post([SendWR(Opcode.BIND_MW, None, wr_id, None, signaled, binding=binding)])
+        if region is not None:
+            window.regions.add(region)
         window.lkey = window.rkey = key
         window.iova, window.length = 0 if access & Access.ZERO_BASED else iova, binding.length
 

@@ -1,0 +1,1 @@
+from endpoints import end, fabric, pair  # noqa: F401
