@@ -152,6 +152,7 @@ struct life {
     uint32_t receives_written;
     uint32_t flushed_until;
     bool flushed;
+    _Atomic uint64_t first_flushed; /* one more than the position of the first receive flushed, set before its CQE */
     OWN_LINE _Atomic uint32_t receives_posted;
 
     /* The pollers'. */

@@ -140,8 +140,10 @@ void receive_return_claim(const struct end *end)
     struct claim claim = responder->claim;
     struct srq *srq =
         responder->has_claim && claim.srq_serial ? table_get(end->actor, &end->node->srqs, claim.srq_number) : NULL;
-    if (srq && srq->serial == claim.srq_serial && load(&claim_wqe(end, srq, &claim)->claim) == end->life->serial)
+    if (srq && srq->serial == claim.srq_serial && load(&claim_wqe(end, srq, &claim)->claim) == end->life->serial) {
+        atomic_exchange(&end->life->first_flushed, claim.index + UINT64_C(1));
         receive_fail(end, srq, claim.index, HCA_WC_WR_FLUSH_ERR, &end->life->first_error);
+    }
 }
 
 /* A receive counts as taken only once its CQE is in, so this also flushes one that a stopped or dead sender has begun.
@@ -158,8 +160,13 @@ void receive_flush(const struct end *end)
         return;
     }
     uint32_t posted = life->receives_written, taken = load(&life->responder.taken);
-    if (!life->flushed)
+    if (!life->flushed) {
+        /* The program may have polled a message before its sender got to count it. */
+        uint32_t polled = load(&life->receives_polled);
+        taken = (int32_t)(polled - taken) > 0 ? polled : taken;
         life->flushed_until = (int32_t)(posted - taken) > 0 ? taken : posted;
+        atomic_exchange(&life->first_flushed, life->flushed_until + UINT64_C(1));
+    }
     life->flushed = true;
     for (; life->flushed_until != posted; life->flushed_until++)
         receive_fail(end, NULL, life->flushed_until, HCA_WC_WR_FLUSH_ERR, &life->first_error);

@@ -434,6 +434,21 @@ static void conclude(struct request *request, enum verdict verdict, uint32_t exp
     }
 }
 
+/*
+ * The QP stopped while the request was being executed. Often its owner saw the message and is done, and hardware would
+ * have answered long before. But if a flush overtook the delivery, the sender must not hear of success.
+ */
+COLD static bool still_deserves_answer(const struct request *request, enum verdict verdict, uint32_t receive)
+{
+    const struct packet *packet = request->packet;
+    if (verdict != EXECUTED || packet->kind == PACKET_READ)
+        return false;
+    uint64_t first_flushed = atomic_load(&request->end->life->first_flushed);
+    if (!first_flushed || (packet->kind != PACKET_SEND && !(packet->traits & PACKET_IMMEDIATE)))
+        return true;
+    return !request->srq && (int32_t)(receive - (uint32_t)(first_flushed - 1)) < 0;
+}
+
 bool responder_receive(const struct end *end, const struct packet *packet, struct hca_cause *why)
 {
     struct responder *responder = &end->life->responder;
@@ -459,13 +474,11 @@ bool responder_receive(const struct end *end, const struct packet *packet, struc
     enum verdict verdict = is_reliable(end->qp->init.type) ? take_reliably(&request, &rest) : take_unreliably(&request);
     if (unlikely(verdict != EXECUTED))
         record(&request, verdict);
-    uint32_t expected_psn = responder->expected_psn;
+    uint32_t expected_psn = responder->expected_psn, receive = responder->claim.index;
     atomic_exchange(&responder->lock, 0);
 
-    /* If a flush overtook the delivery, the receiver will never see the message, so the sender must not hear success.
-     */
     uint32_t state = load(&end->life->state);
-    if (unlikely(verdict <= DUPLICATE && !receives_in(state))) {
+    if (unlikely(verdict <= DUPLICATE && !receives_in(state)) && !still_deserves_answer(&request, verdict, receive)) {
         request.why = CAUSE_AT(end, QP_NOT_READY, state);
         verdict = IGNORED;
     }

@@ -210,6 +210,38 @@ static void a_target_that_execs_fails_the_writer_and_is_unharmed(void)
     CHECK(status_of(target) == 0);
 }
 
+/* Asleep on a channel, the receiver is woken in the middle of the sender's post, and often runs first. */
+static void receive_one_and_stop(enum ibv_qp_state state)
+{
+    cpu_set_t one_cpu;
+    CPU_ZERO(&one_cpu);
+    CPU_SET(sched_getcpu(), &one_cpu);
+    CHECK(!sched_setaffinity(0, sizeof one_cpu, &one_cpu));
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(end.context = open_host("node0"));
+    CHECK(channel && (end.cq = ibv_create_cq(end.context, 4, NULL, channel, 0)));
+    for (int round = 0; round < ROUNDS; round++) {
+        CHECK(!ibv_req_notify_cq(end.cq, false));
+        pid_t sender = fork_peer(&end, send_hello);
+        post_receive(&end, 8);
+        post_receive(&end, 8);
+        CHECK(!ibv_get_cq_event(channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 }));
+        CHECK(next_completion(end.cq).status == IBV_WC_SUCCESS);
+        move_to(end.qp, state);
+        CHECK(status_of(sender) == 0);
+        tear_down();
+    }
+}
+
+static void a_message_that_was_received_is_acknowledged_though_the_receiver_resets_at_once(void)
+{
+    receive_one_and_stop(IBV_QPS_RESET);
+}
+
+static void a_message_that_was_received_is_acknowledged_though_the_receiver_disconnects_at_once(void)
+{
+    receive_one_and_stop(IBV_QPS_ERR);
+}
+
 const struct test_case cases[] = {
     CASE(a_writer_killed_in_a_post_wedges_nobody),
     CASE(a_writer_that_execs_in_a_post_wedges_nobody),
@@ -219,5 +251,7 @@ const struct test_case cases[] = {
     CASE(an_unpolled_receive_is_not_written_after_deregistration),
     CASE(one_sided_operations_reach_a_stopped_target),
     CASE(a_target_that_execs_fails_the_writer_and_is_unharmed),
+    CASE(a_message_that_was_received_is_acknowledged_though_the_receiver_resets_at_once),
+    CASE(a_message_that_was_received_is_acknowledged_though_the_receiver_disconnects_at_once),
     { 0 },
 };
