@@ -1,7 +1,7 @@
 /* Device memory. It lies in the arena, so copying to it is a memcpy. */
 #include "shim.h"
 
-/* ConnectX takes only offsets that are multiples of this. */
+/* ConnectX takes only offsets and lengths that are multiples of this. */
 #define DM_ALIGNMENT 4
 
 struct dm {
@@ -17,7 +17,7 @@ static char *locate(struct ibv_dm *verbs, uint64_t offset, size_t length)
     struct dm *dm = (struct dm *)verbs;
     if (offset > dm->length || length > dm->length - offset)
         return fail_null(EFAULT);
-    if (offset % DM_ALIGNMENT)
+    if (offset % DM_ALIGNMENT || length % DM_ALIGNMENT)
         return fail_null(EINVAL);
     struct hca_actor *actor = actor_for(dm->id);
     return actor ? (char *)hca_dm_address(actor, dm->ref) + offset : NULL;

@@ -58,8 +58,7 @@ class DeviceRegion(Keyed):
         super().__init__(pd)
         what = "register device memory"
         with self._begin(what) as lease:
-            offset, length = self.sibling(what, "dm", dm, DeviceMemory).check_part(what, offset, length)
-            self.length = check_range(what, "length", length, 1, dm.length)
+            offset, self.length = self.sibling(what, "dm", dm, DeviceMemory).check_part(what, offset, length)
             self.access = Access(check_access(what, access))
             if not self.access & Access.ZERO_BASED or self.access & Access.ON_DEMAND:
                 raise Refusal(what, "device memory is addressed from 0, and never paged", "ask for ZERO_BASED access")

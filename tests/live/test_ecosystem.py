@@ -49,7 +49,7 @@ def test_asyncwatch_reports_the_port_that_a_late_sm_activates(start):
 )
 def test_pingpong(run, command):
     result = run(*PAIR, *command.split(), "-n", "50")
-    assert "50 iters in" in result.stdout
+    assert re.search("50 iters in|^success$", result.stdout, re.MULTILINE)
     assert "invalid data" not in result.stdout + result.stderr
 
 

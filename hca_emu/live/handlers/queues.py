@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ..._engine import ffi, lib
-from ..._engine.enums import Opcode, QPType
+from ..._engine.enums import Access, Opcode, QPType
 from ...errors import Refusal, UnsupportedError
 from ...errors.causes import listed
 from ...verbs import (
@@ -35,6 +35,11 @@ _UNRELIABLE_OPS = {
     QPType.UD: _SENDS,
     QPType.UC: {*_SENDS, Opcode.SEND_WITH_INV, Opcode.RDMA_WRITE, Opcode.RDMA_WRITE_WITH_IMM}
     | {Opcode.LOCAL_INV, Opcode.BIND_MW},
+}
+# The kernel's uverbs layer drops these before the transition table sees them, and perftest counts on that.
+_IGNORED_ATTRIBUTES = {
+    QPType.XRC_SEND: lib.HCA_QP_MAX_DEST_RD_ATOMIC | lib.HCA_QP_MIN_RNR_TIMER,
+    QPType.XRC_RECV: lib.HCA_QP_MAX_QP_RD_ATOMIC | lib.HCA_QP_RETRY_CNT | lib.HCA_QP_RNR_RETRY,
 }
 _ADDRESS_FIELDS = [name for name, _ in ffi.typeof("struct hca_av").fields if name != "dgid"]
 _SCALAR_ATTRIBUTES = [name for name, _ in ffi.typeof("struct hca_qp_attr").fields if name not in ("av", "alt_av")]
@@ -197,7 +202,9 @@ def modify_qp(session: Session, qp: BaseQP, mask: int, **attributes: Any) -> Rep
     """The attributes have the names of struct hca_qp_attr."""
     for name in attributes.keys() & {"av", "alt_av"}:
         attributes[name] = _address(**attributes[name]).to_fields(f"modify {qp}")
-    qp.modify_struct(ffi.new("struct hca_qp_attr *", attributes), mask)
+    if "access" in attributes:
+        attributes["access"] &= int(Access.ALL)  # drivers pick out these bits, so programs pass their MR's flags
+    qp.modify_struct(ffi.new("struct hca_qp_attr *", attributes), mask & ~_IGNORED_ATTRIBUTES.get(qp.type, 0))
     return Reply()
 
 

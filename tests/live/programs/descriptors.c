@@ -198,6 +198,7 @@ static void removing_the_device_wakes_every_sleeper(void)
 {
     int count;
     check_fatal("hca-emu ctl device node1 remove");
+    setenv("HCA_EMU_HOST", "node1", true);
     CHECK(ibv_get_device_list(&count) && count == 0);
 }
 
