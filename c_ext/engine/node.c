@@ -104,6 +104,14 @@ void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_re
     near->info.active_mtu = far->info.active_mtu = MIN(near->info.active_mtu, far->info.active_mtu);
 }
 
+void hca_switch_embed(struct hca_actor *actor, hca_ref node, hca_ref hca)
+{
+    struct port *management = port_at(actor, node, 0), *embedded = port_at(actor, hca, 1);
+    embedded->info = management->info;
+    embedded->peer = ref_of(actor, management);
+    management->peer = ref_of(actor, embedded);
+}
+
 void hca_link_set(struct hca_actor *actor, hca_ref node, uint8_t port, bool up)
 {
     struct port *near = port_at(actor, node, port);
@@ -122,6 +130,8 @@ void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t number, c
     struct port *port = port_at(actor, node, number);
     struct hca_port_settings old = port->info.settings;
     port->info.settings = *settings;
+    if (!number && port->peer)
+        hca_port_configure(actor, ((struct port *)at(actor, port->peer))->node, 1, settings, reregister);
     if (reregister)
         raise_port_event(actor, port, HCA_EVENT_CLIENT_REREGISTER);
     if (settings->lid != old.lid || settings->lmc != old.lmc)

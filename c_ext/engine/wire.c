@@ -1,4 +1,4 @@
-/* Carrying a packet: impairment, the links and switches on its way, and the checks at the port where it ends. */
+/* Carrying a packet: the links and switches on its way, and the checks at the port where it ends. */
 #include "qp.h"
 #include <endian.h>
 
@@ -19,8 +19,6 @@ void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hc
     requester->last_drop = cause;
     requester->last_drop.on_answer = is_answer(packet);
 }
-
-#define DROP(node, qpn, code, ...) (packet_drop(actor, packet, CAUSE((node)->config.id, qpn, code, __VA_ARGS__)), true)
 
 /* A port in INIT passes subnet management only, and an armed one receives data but sends none. */
 static bool is_blocked(struct hca_actor *actor, const struct port *port, const struct packet *packet, bool leaving)
@@ -179,9 +177,11 @@ static bool leave_by(struct hca_actor *actor, struct port *port, const struct pa
         if (unlikely(is_multicast(dlid)) && hops < MAX_HOPS)
             return replicate(actor, port, packet, hops, why);
         uint8_t exit = switch_route(actor, node, dlid);
-        if (unlikely(!exit || exit > node->config.num_ports || hops >= MAX_HOPS))
+        if (unlikely(exit > node->config.num_ports || hops >= MAX_HOPS))
             return DROP(node, 0, NO_ROUTE, dlid);
         port = &node->ports[exit];
+        if (unlikely(!port->peer) && !exit)
+            return DROP(node, packet->dest_qp, NO_SUCH_QP);
     }
 }
 
@@ -194,39 +194,4 @@ bool wire_deliver(struct hca_actor *actor, const struct packet *packet, struct h
     if (is_blocked(actor, port, packet, true))
         return true;
     return arrive(actor, port, packet, why) && (!is_multicast(dlid) || leave_by(actor, port, packet, 0, why));
-}
-
-void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment)
-{
-    actor->fabric->impairment = *impairment;
-    actor->fabric->impaired = impairment->loss > 0 || impairment->duplication > 0 || impairment->delay > 0;
-}
-
-static bool happens(struct hca_actor *actor, double chance)
-{
-    return chance > 0 && random_fraction(actor) < chance;
-}
-
-static int64_t random_delay(struct hca_actor *actor)
-{
-    return (int64_t)(random_fraction(actor) * (double)actor->fabric->impairment.max_delay_ns);
-}
-
-bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
-{
-    /* A request has spent its latency waiting in the requester. */
-    const struct hca_impairment *impairment = &actor->fabric->impairment;
-    int64_t latency_ns = is_answer(packet) ? actor->fabric->latency_ns : 0;
-    if (unlikely(actor->fabric->impaired)) {
-        if (happens(actor, impairment->loss))
-            return DROP(port_node(actor, packet->source), packet->src_qp, LINK_LOSS, packet->psn);
-        if (happens(actor, impairment->duplication) &&
-            !flight_launch(actor, packet, latency_ns + random_delay(actor), true, why))
-            return false;
-        if (happens(actor, impairment->delay))
-            return flight_launch(actor, packet, latency_ns + random_delay(actor), true, why);
-    }
-    if (is_answer(packet) && !actor->live)
-        return flight_launch(actor, packet, latency_ns, false, why);
-    return wire_deliver(actor, packet, why);
 }

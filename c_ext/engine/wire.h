@@ -109,6 +109,8 @@ static inline struct packet packet_tail(const struct packet *packet, uint32_t co
 bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
 
 void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause);
+#define DROP(node, qpn, code, ...) (packet_drop(actor, packet, CAUSE((node)->config.id, qpn, code, __VA_ARGS__)), true)
+
 bool wire_deliver(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
 
 /* flight.c: keep a packet for later, with a copy of its payload if `snapshot`. */

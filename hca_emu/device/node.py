@@ -35,6 +35,8 @@ class PortAttributes(NamedTuple):
 
 
 class Node:
+    is_switch = False
+
     def __init__(self, scheduler: Scheduler, config: dict[str, Any]) -> None:
         self.scheduler = scheduler
         self.engine = engine = scheduler.engine
@@ -47,6 +49,14 @@ class Node:
         # Lets a subnet manager that nobody has mentioned bring the ports up before anyone looks.
         self.before_use: Callable[[], None] = lambda: None
         engine.nodes[self.id] = self
+
+    @property
+    def description(self) -> str:
+        return str(self)
+
+    def management_port(self) -> "Port":
+        """Where software that runs on this node reaches the fabric."""
+        return self.ports[1]
 
 
 class Port:

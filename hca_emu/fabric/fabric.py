@@ -33,8 +33,8 @@ class Fabric:
             raise ValueError(f"latency must be between 0 and 1 second, not {latency}")
         self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, to_ns(latency))
         self.scheduler = Scheduler(self.engine, Monitor(self), self.seed)
-        self.sm = SubnetManager(self.scheduler, running=sm)
-        self.switch = Switch(self.scheduler, "switch0")
+        self.switch = Switch(self, "switch0")
+        self.sm = SubnetManager(self.scheduler, self.switch.ports[0], running=sm)
         self.hosts: dict[str, Host] = {}
         # Called with the words for each error event and, live, each failed or refused request.
         self.on_explanation: Callable[[str], object] | None = None

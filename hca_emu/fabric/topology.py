@@ -1,28 +1,46 @@
 """Switches and cables."""
 
+from typing import TYPE_CHECKING
+
 from .._engine import lib
 from .._engine.enums import MTU, PortState
-from ..device import Device, Node, Port
-from ..sim import Scheduler
+from ..device import Device, Node, Port, load_profile
+
+if TYPE_CHECKING:
+    from .fabric import Fabric
 
 
 class Switch(Node):
     MAX_PORTS = 254
+    is_switch = True
 
-    def __init__(self, scheduler: Scheduler, name: str) -> None:
+    def __init__(self, fabric: "Fabric", name: str) -> None:
         config = {"is_switch": True, "num_ports": self.MAX_PORTS, "max_mtu": MTU.MTU_4096}
-        super().__init__(scheduler, config | {"pkey_table_size": 1, "gid_table_size": 1})
+        super().__init__(fabric.scheduler, config | {"pkey_table_size": 1, "gid_table_size": 1})
         self.name = name
+        self.ports[0] = Port(self, 0)
+        self._fabric = fabric
+        self._processor: Device | None = None
+
+    def management_port(self) -> Port:
+        from .host import Host
+
+        if self._processor is None:
+            host = Host(self._fabric, self.name)
+            self._processor = Device(self.scheduler, host, "hca0", load_profile("generic"))
+            host.devices.append(self._processor)
+            lib.hca_switch_embed(self.engine.actor, self.ref, self._processor.ref)
+        return self._processor.ports[1]
 
     def __str__(self) -> str:
         return self.name
 
     @property
     def free_ports(self) -> int:
-        return self.MAX_PORTS - len(self.ports)
+        return self.MAX_PORTS + 1 - len(self.ports)
 
     def take_port(self) -> Port:
-        port = Port(self, len(self.ports) + 1)
+        port = Port(self, len(self.ports))
         self.ports[port.number] = port
         return port
 

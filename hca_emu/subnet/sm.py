@@ -6,10 +6,12 @@ Otherwise a port that enters INIT is configured, armed and activated in three ti
 
 import errno
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._engine import ffi, lib
-from .._engine.enums import PortState
-from ..device import Port
+from .._engine.enums import MTU, PortState
+from ..device import Node, Port
 from ..device.node import require_room
 from ..errors import ExhaustedError, Refusal
 from ..sim import Scheduler, Timer, to_ns
@@ -18,17 +20,28 @@ from ..verbs.address import check_gid
 _STEP_NS = 100_000
 _GID_PREFIX = 0xFE80 << 48
 _SUBNET_TIMEOUT = 18
-_SM_LID = 1
-_MULTICAST_LIDS = range(lib.HCA_FIRST_MULTICAST_LID, lib.HCA_FIRST_MULTICAST_LID + 1024)
+
+
+class Path(NamedTuple):
+    mtu: MTU
+    rate_mbps: int
+    pkeys: tuple[int, ...]
+    hops: int
+
+
+@dataclass
+class Group:
+    mlid: int
+    members: list[Port] = field(default_factory=list)
+    is_kept: bool = False
 
 
 def _far_end(port: Port) -> Port:
-    assert port.link is not None
-    return port.link.far_end(port)
+    return port if port.link is None else port.link.far_end(port)
 
 
 class SubnetManager:
-    def __init__(self, scheduler: Scheduler, *, running: bool) -> None:
+    def __init__(self, scheduler: Scheduler, home: Port, *, running: bool) -> None:
         self.running = running
         self._scheduler = scheduler
         self._engine = scheduler.engine
@@ -37,7 +50,11 @@ class SubnetManager:
         self._lids: dict[Port, int] = {}
         self._unseen: list[Port] = []
         self._timers: dict[Port | None, Timer] = {}  # a port's next step, or the SM's own start
-        self._groups: dict[bytes, tuple[int, list[Port]]] = {}
+        self._home = home
+        self.groups: dict[bytes, Group] = {}
+        self.multicast_lids = 1024
+        self.on_start: list[Callable[[], object]] = []
+        self.on_stop: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:
         return f"<SubnetManager: {'running' if self.running else 'starting' if self.on_its_way else 'stopped'}>"
@@ -60,11 +77,58 @@ class SubnetManager:
 
     def stop(self) -> None:
         """Ports that are ACTIVE stay so. Others stay as they are."""
+        for hook in self.on_stop if self.running else ():
+            hook()
         self.running = self._unmentioned = False
         self._unseen.clear()
         for timer in self._timers.values():
             timer.cancel()
         self._timers.clear()
+
+    @property
+    def port(self) -> Port:
+        self.catch_up()
+        return self._home.node.management_port()
+
+    def ports(self) -> list[Port]:
+        self.catch_up()
+        return [port for port in self._lids if port.raw_info.state != PortState.DOWN]
+
+    def nodes(self) -> list[Node]:
+        return list(dict.fromkeys(port.node for port in self.ports()))
+
+    def port_by_lid(self, lid: int) -> Port | None:
+        return next((port for port in self.ports() if port.lid == lid), None)
+
+    def port_by_guid(self, guid: int) -> Port | None:
+        return next((port for port in self.ports() if port.guid == guid), None)
+
+    def path(self, source: Port, destination: Port) -> Path | None:
+        ends = source.raw_info, destination.raw_info
+        if any(end.state != PortState.ACTIVE for end in ends):
+            return None
+        theirs = [key for key in destination.pkeys if key & 0x7FFF]
+        shared = tuple(a for a in source.pkeys if any(not (a ^ b) & 0x7FFF and (a | b) & 0x8000 for b in theirs))
+        return Path(MTU(min(end.active_mtu for end in ends)), min(end.rate_mbps or 8000 for end in ends), shared, 2)
+
+    def create_group(self, mgid: bytes) -> int:
+        group = self._group(mgid)
+        group.is_kept = True
+        return group.mlid
+
+    def delete_group(self, mgid: bytes) -> None:
+        group = self.groups.pop(mgid)
+        for port in group.members:
+            self._forward(group.mlid, port, False)
+
+    def _group(self, mgid: bytes) -> Group:
+        if mgid not in self.groups:
+            taken = {group.mlid for group in self.groups.values()}
+            if len(taken) >= self.multicast_lids:
+                why = f"all {len(taken)} multicast LIDs are in use"
+                raise ExhaustedError("join a multicast group", why, "leave some groups")
+            self.groups[mgid] = Group(next(m for m in range(lib.HCA_FIRST_MULTICAST_LID, 0xFFFF) if m not in taken))
+        return self.groups[mgid]
 
     def join(self, port: Port, mgid: bytes) -> int:
         """Have the switch forward a multicast group to the port. Returns the group's MLID."""
@@ -76,25 +140,20 @@ class SubnetManager:
         if port.state is not PortState.ACTIVE or not self.running:
             why = f"{port} is {port.state}" if self.running else "no SM is running"
             raise Refusal(what, why, "start the SM, and wait for PORT_ACTIVE", errno=errno.ENETDOWN)
-        if mgid not in self._groups:
-            taken = {mlid for mlid, _ in self._groups.values()}
-            if len(taken) == len(_MULTICAST_LIDS):
-                raise ExhaustedError(what, f"all {len(taken)} multicast LIDs are in use", "leave some groups")
-            self._groups[mgid] = next(mlid for mlid in _MULTICAST_LIDS if mlid not in taken), []
-        mlid, members = self._groups[mgid]
-        self._forward(mlid, port, True)
-        members.append(port)
-        return mlid
+        group = self._group(mgid)
+        self._forward(group.mlid, port, True)
+        group.members.append(port)
+        return group.mlid
 
     def leave(self, port: Port, mgid: bytes) -> None:
         """Undo one join."""
-        mlid, members = self._groups.get(mgid, (0, []))
-        if port not in members:
+        group = self.groups.get(mgid)
+        if group is None or port not in group.members:
             raise Refusal("leave a multicast group", f"{port} has not joined it")
-        members.remove(port)
-        self._forward(mlid, port, port in members)
-        if not members:
-            del self._groups[mgid]
+        group.members.remove(port)
+        self._forward(group.mlid, port, port in group.members)
+        if not group.members and not group.is_kept:
+            del self.groups[mgid]
 
     def _forward(self, mlid: int, port: Port, member: bool) -> None:
         switch_port = _far_end(port)
@@ -144,8 +203,12 @@ class SubnetManager:
 
     def _sweep(self) -> None:
         self.running = True
-        for port in self._lids:
+        for mgid in list(self.groups):
+            self.delete_group(mgid)
+        for port in list(self._lids):
             self._step(port, PortState.INIT)
+        for hook in self.on_start:
+            hook()
 
     def _step(self, port: Port, stage: PortState) -> None:
         state = port.raw_info.state
@@ -161,7 +224,11 @@ class SubnetManager:
     def _configure(self, port: Port) -> None:
         actor, lid, switch_port = self._engine.actor, self._lids[port], _far_end(port)
         self._has_acted = True
-        fields = {"gid_prefix": _GID_PREFIX, "lid": lid, "sm_lid": _SM_LID, "subnet_timeout": _SUBNET_TIMEOUT}
+        if self._home not in self._lids:
+            self._lids[self._home] = len(self._lids) + 1
+            self._configure(self._home)
+        sm_lid = self._lids[self._home]
+        fields = {"gid_prefix": _GID_PREFIX, "lid": lid, "sm_lid": sm_lid, "subnet_timeout": _SUBNET_TIMEOUT}
         lib.hca_port_configure(actor, port.node.ref, port.number, ffi.new("struct hca_port_settings *", fields), True)
         routed = lib.hca_switch_set_routes(actor, switch_port.node.ref, lid, [switch_port.number], 1)
         require_room(routed, "program the switch")

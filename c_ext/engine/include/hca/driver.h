@@ -149,6 +149,9 @@ void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_re
                      uint32_t rate_mbps);
 void hca_link_set(struct hca_actor *actor, hca_ref node, uint8_t port, bool up);
 
+/* Put a one-port HCA behind a switch's port 0, as the switch's own processor. It shares that port's addresses. */
+void hca_switch_embed(struct hca_actor *actor, hca_ref node, hca_ref hca);
+
 /* These raise the events that a subnet manager's Set would. set_state is false for a move that the port cannot make. */
 void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t port, const struct hca_port_settings *settings,
                         bool reregister);

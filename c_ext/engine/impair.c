@@ -1,0 +1,37 @@
+/* Putting a packet on the wire, where it may be lost, doubled or delayed. */
+#include "qp.h"
+
+void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment)
+{
+    actor->fabric->impairment = *impairment;
+    actor->fabric->impaired = impairment->loss > 0 || impairment->duplication > 0 || impairment->delay > 0;
+}
+
+static bool happens(struct hca_actor *actor, double chance)
+{
+    return chance > 0 && random_fraction(actor) < chance;
+}
+
+static int64_t random_delay(struct hca_actor *actor)
+{
+    return (int64_t)(random_fraction(actor) * (double)actor->fabric->impairment.max_delay_ns);
+}
+
+bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+{
+    /* A request has spent its latency waiting in the requester. */
+    const struct hca_impairment *impairment = &actor->fabric->impairment;
+    int64_t latency_ns = is_answer(packet) ? actor->fabric->latency_ns : 0;
+    if (unlikely(actor->fabric->impaired)) {
+        if (happens(actor, impairment->loss))
+            return DROP(port_node(actor, packet->source), packet->src_qp, LINK_LOSS, packet->psn);
+        if (happens(actor, impairment->duplication) &&
+            !flight_launch(actor, packet, latency_ns + random_delay(actor), true, why))
+            return false;
+        if (happens(actor, impairment->delay))
+            return flight_launch(actor, packet, latency_ns + random_delay(actor), true, why);
+    }
+    if (is_answer(packet) && !actor->live)
+        return flight_launch(actor, packet, latency_ns, false, why);
+    return wire_deliver(actor, packet, why);
+}
