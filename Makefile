@@ -18,7 +18,7 @@ test: build $(VENV)/.test
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/pytest -n 2 $(ARGS)
 
-bench: build
+bench: build $(VENV)/.bench
 	@scripts/need-packages $(BENCH_PACKAGES)
 	$(BIN)/python tests/bench/run.py $(ARGS)
 
@@ -50,7 +50,7 @@ $(VENV)/.build: $(VENV)/.tools $(BUILD_INPUTS)
 	PATH="$(abspath $(BIN)):$$PATH" SKBUILD_BUILD_DIR=build $(BIN)/pip install --quiet --no-build-isolation --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.tools pyproject.toml
+$(VENV)/.test $(VENV)/.bench $(VENV)/.lint: $(VENV)/.%: $(VENV)/.tools pyproject.toml
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' \
 		| $(BIN)/pip install --quiet --requirement /dev/stdin
 	@touch $@

@@ -21,12 +21,13 @@ def listening(port):
     return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
 
 
-port = free_port()
-command = [*sys.argv[1:], "-p", str(port)]
-server = subprocess.Popen(command, stdout=sys.stderr)
-while not listening(port):
-    if server.poll() is not None:
-        sys.exit("the server ended before it listened")
-    time.sleep(0.005)
-subprocess.run([*command, "127.0.0.1"], env=os.environ | {"HCA_EMU_HOST": "node1"}, check=True)
-sys.exit(server.wait())
+if __name__ == "__main__":
+    port = free_port()
+    command = [*sys.argv[1:], "-p", str(port)]
+    server = subprocess.Popen(command, stdout=sys.stderr)
+    while not listening(port):
+        if server.poll() is not None:
+            sys.exit("the server ended before it listened")
+        time.sleep(0.005)
+    subprocess.run([*command, "127.0.0.1"], env=os.environ | {"HCA_EMU_HOST": "node1"}, check=True)
+    sys.exit(server.wait())

@@ -1,0 +1,65 @@
+"""Time the emulator beside each reference, in turns, and print medians and ratios. Run it on an idle machine."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import in_python
+import programs
+
+
+class Row(NamedTuple):
+    name: str
+    unit: str
+    ours: Callable[[], float]
+    reference_name: str
+    reference: Callable[[], float]
+    target: str
+
+
+def bandwidth(tool, size, label):
+    ours, reference = partial(programs.perftest_bandwidth, tool, size), partial(programs.ucx_bandwidth, size)
+    return Row(f"{tool}, {label}", "MiB/s", ours, "UCX tag_bw", reference, ">= 1")
+
+
+def latency(tool, reference_name, reference, target):
+    return Row(f"{tool}, 8 B", "us", partial(programs.perftest_latency, tool), reference_name, reference, target)
+
+
+ROWS = [
+    latency("ib_send_lat", "fi_pingpong -p shm", programs.libfabric_latency, "<= 0.5"),
+    latency("ib_write_lat", "process_vm_writev", programs.process_vm_latency, "<= 1"),
+    latency("ib_read_lat", "process_vm_writev", programs.process_vm_latency, "<= 1"),
+    Row("ib_send_bw, 8 B", "M/s", programs.perftest_rate, "UCX tag_bw", programs.ucx_rate, ">= 0.7"),
+    *(
+        bandwidth(tool, size, label)
+        for tool in ("ib_write_bw", "ib_read_bw", "ib_send_bw")
+        for size, label in ((1 << 16, "64 KiB"), (1 << 20, "1 MiB"))
+    ),
+    Row("Python ping-pong, one loop", "k/s", in_python.one_loop, "SimPy", in_python.simpy_ping_pong, ">= 2"),
+    Row("Python ping-pong, two tasks", "k/s", in_python.two_tasks, "SimPy", in_python.simpy_ping_pong, ">= 1"),
+    Row("Python WRITE, 1 MiB", "MiB/s", in_python.write, "memcpy", in_python.memcpy, ">= 0.8"),
+    Row("new fabric, one message", "us", in_python.new_fabric, "an empty pytest test", in_python.empty_test, "<= 1"),
+    Row("hca-emu run -- true", "ms", programs.empty_run, "python -c pass", programs.empty_python, "<= 6"),
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the rows whose names contain one of these")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    print("| Work | Ours | Reference | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    for row in ROWS:
+        if not options.words or any(word in row.name for word in options.words):
+            rounds = [(row.ours(), row.reference()) for _ in range(options.rounds)]
+            ours, theirs = (statistics.median(figures) for figures in zip(*rounds, strict=True))
+            shown = [f"{figure:,.{0 if figure >= 100 else 2}f} {row.unit}" for figure in (ours, theirs)]
+            cells = [row.name, shown[0], row.reference_name, shown[1], f"{ours / theirs:.2f}", row.target]
+            print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
