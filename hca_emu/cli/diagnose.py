@@ -1,0 +1,26 @@
+"""hca-emu diagnose"""
+
+import json
+from typing import BinaryIO
+
+import click
+
+from ..host import dumps
+
+
+@click.command()
+@click.argument("kernel_log", type=click.File("rb"))
+@click.option("--json", "as_json", is_flag=True, help="Print a list with one object for each dump.")
+def diagnose(kernel_log: BinaryIO, as_json: bool) -> None:
+    """Explain the page allocation failures and OOM kills in KERNEL_LOG, zone by zone.
+
+    It reads dmesg, syslog or journal output, also as quoted and rewrapped in mail. Give - for standard input.
+    """
+    diagnoses = dumps.diagnose(dumps.read_log(kernel_log))
+    if as_json:
+        click.echo(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2))
+    elif diagnoses:
+        reports = (f"Dump {number} of {len(diagnoses)}: {report}" for number, report in enumerate(diagnoses, 1))
+        click.echo("\n\n".join(reports))
+    if not diagnoses:
+        click.echo("The log's text has no page allocation failure, OOM kill or Mem-Info dump.", err=as_json)
