@@ -212,8 +212,6 @@ class DMAMapping:
         if device.mappings.get(self.address) is not self:
             return
         if not device.engine.closed:
-            for context in device.contexts:
-                context.settle()
             lib.hca_iommu_map(device.engine.actor, device.ref, self.address, 0, self.length)
         del device.mappings[self.address]
         device.bus.give_back(self.address, self.length)

@@ -2,7 +2,6 @@
 
 import errno
 import heapq
-from collections import Counter
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from .._engine import lib
@@ -18,7 +17,7 @@ class Pool(Protocol):
     name: str
     setting: str
     errno: int
-    holders: Counter["Process"]
+    holders: dict["Process", int]
 
     def take(self, amount: int) -> int | None:
         """The number or place of what was taken. None if there is not enough."""
@@ -34,7 +33,7 @@ class Budget:
     def __init__(self, name: str, setting: str, limit: int, code: int = errno.ENOMEM) -> None:
         self.name, self.setting, self.limit, self.errno = name, setting, limit, code
         self.used = 0
-        self.holders: Counter[Process] = Counter()
+        self.holders: dict[Process, int] = {}
 
     def take(self, amount: int) -> int | None:
         if self.used + amount > self.limit:
@@ -190,10 +189,11 @@ class Lease:
     def take(self, pool: Pool, amount: int = 1) -> int:
         token = pool.take(amount)
         if token is None:
-            holders = ", ".join(f"{process} holds {held}" for process, held in pool.holders.most_common(3))
+            largest = heapq.nlargest(3, pool.holders.items(), key=lambda holder: holder[1])
+            holders = ", ".join(f"{process} holds {held}" for process, held in largest)
             why = pool.shortage(amount) + (holders and f" ({holders})")
             raise ExhaustedError(self.what, why, f"free some, or raise {pool.setting} in the profile", errno=pool.errno)
-        pool.holders[self._process] += amount
+        pool.holders[self._process] = pool.holders.get(self._process, 0) + amount
         self._held.append((pool, token, amount))
         return token
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_advance_engine, _next_notice, _STOP_NOTICE = lib.hca_advance, lib.hca_next_notice, lib.HCA_STOP_NOTICE
 _SECOND = 10**9
 _LAST_INSTANT_NS = 1 << 62
 _BATCH = 1024  # engine steps between looks at whether it is getting anywhere
@@ -235,7 +236,7 @@ class Scheduler:
         if not self.in_callback:
             self.in_callback = True
             try:
-                while lib.hca_next_notice(actor, notice):
+                while _next_notice(actor, notice):
                     self._hardware.dispatch(notice)
             finally:
                 self.in_callback = False
@@ -257,10 +258,10 @@ class Scheduler:
         actor, timers = self.engine.actor, self.timers
         until = timers[0][0] if timers else NEVER - 1
         engine_first = steps == 1 and lib.hca_next_deadline(actor) <= until
-        stop = lib.hca_advance(actor, until, steps)
+        stop = _advance_engine(actor, until, steps)
         if engine_first and stop == lib.HCA_STOP_TIME:
             stop = lib.HCA_STOP_STEPS  # a single step must not go on to a timer
-        if stop == lib.HCA_STOP_NOTICE:
+        if stop == _STOP_NOTICE:
             self.take_notices()
             return True
         if not self._foreground_timers and self._hopeless(steps, until, stop == lib.HCA_STOP_STEPS):
@@ -375,7 +376,7 @@ class Scheduler:
                 self.take_notices()
             if self.ready:
                 self._run_ready(len(self.ready))
-            elif stop != lib.HCA_STOP_NOTICE:
+            elif stop != _STOP_NOTICE:
                 return
 
     def next_deadline(self) -> int | None:

@@ -35,7 +35,6 @@ class Context:
         self.handle = next(self.engine.handles)
         self.closed = False
         self.resources: dict[Resource, None] = {}
-        self.cqs: dict[CompletionQueue, None] = {}
         self.events: deque[AsyncEvent] = deque()
         self.on_event: Callable[[AsyncEvent], object] | None = None  # called once it is queued
         self.on_purge: Callable[[int], object] | None = None  # called with how many unread events went with an object
@@ -125,12 +124,6 @@ class Context:
             self.device.host.fabric.explain(event.explain)
         if self.on_event is not None:
             self.on_event(event)
-
-    def settle(self) -> None:
-        """Finish deliveries that wait in CQs, before memory is taken back. A live program does this for itself."""
-        if not self.engine.live:
-            for cq in self.cqs:
-                lib.hca_cq_settle(self.engine.actor, cq.ref)
 
     def forget(self, resource: Resource) -> None:
         del self.resources[resource]

@@ -22,6 +22,7 @@ _POLL_COST_NS = 50
 # How far a wait advances the engine by itself before it hands over to the scheduler, which can tell a deadlock.
 _DIRECT_WAIT_NS = 100_000
 _new_tuple = tuple.__new__
+_await_cq, _poll_cq, _watch = lib.hca_await_cq, lib.hca_poll_cq, lib.hca_cq_watch
 
 
 class CompletionChannel(Resource):
@@ -112,11 +113,10 @@ class CompletionQueue(Resource):
         self._actor = self.engine.actor
         self._live = self.engine.live
         self._scheduler = context.scheduler
-        self._wcs = ffi.new("struct hca_wc[]", _BATCH)
-        self._bytes = memoryview(ffi.buffer(self._wcs))
+        self._bytes = ffi.buffer(wcs := ffi.new("struct hca_wc[]", _BATCH))
+        self._wcs = wcs + 0  # a pointer is passed more quickly than an array
         self._held: list[WorkCompletion] = []  # taken by a wait that then ended early
         self._waiting_for = f"a completion on {self} at {device}"
-        context.cqs[self] = None
         self._publish(channel)
 
     def __str__(self) -> str:
@@ -163,33 +163,43 @@ class CompletionQueue(Resource):
         if self.closed:
             raise self.closed_error("wait")
         scheduler = self._scheduler
-        if n == 1 and timeout is None and not (scheduler.ready or self._held or scheduler.in_callback or self._live):
-            # Nobody else can run, so go straight to the engine.
-            timers, until = scheduler.timers, scheduler.clock[0] + _DIRECT_WAIT_NS
-            if timers and timers[0][0] < until:
-                until = timers[0][0]
-            if lib.hca_await_cq(self._actor, self.ref, 1, self._wcs, until):
-                scheduler.current.empty_polls = 0
-                fields = unpack_wc(self._bytes)
-                return [self._failed(fields, 0) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)]
-            self._park(None)
-        elif n != 1:
+        if n != 1:
             check_range("wait", "n", n, 0, 1 << 31)
         deadline_ns = None if timeout is None else scheduler.deadline(timeout)
         found: list[WorkCompletion] = []
+        if self._held:
+            self._take(found, n)
         try:
-            while self._take(found, n) < n:
-                if deadline_ns is not None and scheduler.now_ns >= deadline_ns:
+            while len(found) < n:
+                # While nobody else can run, the engine may be advanced from here.
+                until = 0
+                if not (scheduler.ready or scheduler.in_callback or self._live):
+                    until = scheduler.clock[0] + _DIRECT_WAIT_NS
+                    if scheduler.timers:
+                        until = min(until, scheduler.timers[0][0])
+                    if deadline_ns is not None:
+                        until = min(until, deadline_ns)
+                if _await_cq(self._actor, self.ref, 1, self._wcs, until) if until else self._poll_one():
+                    fields = unpack_wc(self._bytes)
+                    found.append(
+                        self._failed(fields, 0) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)
+                    )
+                elif deadline_ns is not None and scheduler.now_ns >= deadline_ns:
                     raise scheduler.timed_out(f"{self._waiting_for}, with {len(found)} of {n} in hand", timeout)
-                self._park(deadline_ns)
+                else:
+                    self._park(deadline_ns)
         except BaseException:
             self._held[:0] = found
             raise
         scheduler.current.empty_polls = 0
         return found
 
+    def _poll_one(self) -> int:
+        count: int = _poll_cq(self._actor, self.ref, 1, self._wcs)
+        return count
+
     def _park(self, deadline_ns: int | None, spinning: bool = False) -> None:
-        lib.hca_cq_watch(self._actor, self.ref, True)
+        _watch(self._actor, self.ref, True)
         if self._live and self.pending:  # another process got in before the watch
             return
         self.arrived.wait(self._waiting_for, deadline_ns, spinning)
@@ -202,7 +212,7 @@ class CompletionQueue(Resource):
             found.append(self._held.pop(0))
         wanted = limit - len(found)
         while wanted:
-            count = lib.hca_poll_cq(self._actor, self.ref, wanted if wanted < _BATCH else _BATCH, self._wcs)
+            count = _poll_cq(self._actor, self.ref, wanted if wanted < _BATCH else _BATCH, self._wcs)
             for index in range(count):
                 fields = unpack_wc(self._bytes, index * WC_SIZE)
                 found.append(
@@ -244,7 +254,6 @@ class CompletionQueue(Resource):
     def _destroy(self) -> None:
         self.events_discarded = lib.hca_cq_destroy(self._actor, self.ref)
         self._buffer.release()
-        del self.context.cqs[self]
 
     def abandon(self) -> None:
         super().abandon()

@@ -37,7 +37,6 @@ class DeviceMemory(Resource):
 
     def _part(self, what: str, offset: int, length: int | None) -> Any:
         offset, length = self.check_part(what, offset, length)
-        self.context.settle()
         return ffi.buffer(ffi.cast("char *", lib.hca_dm_address(self.engine.actor, self.ref)) + offset, length)
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:

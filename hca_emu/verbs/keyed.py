@@ -79,7 +79,6 @@ class Keyed(Resource):
 
     def _remove(self, what: str) -> None:
         engine = self.engine
-        self.context.settle()
         if self.ref and (code := lib.hca_mr_destroy(engine.actor, self.ref, engine.why)):
             raise refusal_from(BusyError, engine, what, code, Cause.read(engine.why))
         self.ref = 0
@@ -155,7 +154,6 @@ class _PageListRegion(Keyed):
         self.require_open(what)
         check_range(what, "the number of pages", len(pages), 1, self.max_pages)
         addresses = [check_range(what, "a page's address", page, 0, U64_MAX) for page in pages]
-        self.context.settle()
         require_room(lib.hca_mr_set_pages(self.engine.actor, self.ref, addresses, len(addresses)), what)
 
 
@@ -207,7 +205,6 @@ class FMR(_PageListRegion):
     def unmap(self) -> None:
         if self.closed:
             raise self.closed_error("unmap an FMR")
-        self.context.settle()
         lib.hca_mr_unmap(self.engine.actor, self.ref)
         self.maps = 0
 

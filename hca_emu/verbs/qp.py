@@ -341,10 +341,6 @@ class QueuePair(BaseQP):
         if self._groups:
             raise BusyError(what, f"it is attached to {len(self._groups)} multicast group(s)", "detach it first")
 
-    def _settle(self) -> None:
-        if self.recv_cq and not self.engine.live:
-            lib.hca_cq_settle(self._actor, self.recv_cq.ref)
-
     def _discard_completions(self) -> None:
         for cq in filter(None, (self.send_cq, self.recv_cq)):
             cq.discard_stale(self.qp_num)
@@ -352,7 +348,6 @@ class QueuePair(BaseQP):
     def _destroy(self) -> None:
         for mgid, mlid in list(self._groups.items()):
             self.detach_mcast(mgid, mlid)
-        self._settle()
         lib.hca_qp_destroy(self._actor, self.ref)
         self._discard_completions()
         if self._special is not None:

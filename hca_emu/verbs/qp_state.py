@@ -153,8 +153,6 @@ class BaseQP(Resource):
             if not code:
                 port_num = attributes.port_num if mask & lib.HCA_QP_PORT else self.query_struct().port_num
                 self.device.driver.check_modify(self._move(start, end), self.qp_num, port_num)
-        if end == QPState.RESET:
-            self._settle()
         if code := code or lib.hca_qp_modify(engine.actor, self.ref, attributes, mask, engine.why):
             note = f"Nothing changed: the QP is still in {start}"
             raise refusal_from(TransitionError, engine, self._move(start, end), code, Cause.read(engine.why), note)
@@ -164,9 +162,6 @@ class BaseQP(Resource):
 
     def _move(self, start: QPState, end: int) -> str:
         return f"modify {self} in {start}" if start == end else f"move {self} from {start} to {name_in(QPState, end)}"
-
-    def _settle(self) -> None:
-        self.context.settle()
 
     def _discard_completions(self) -> None:
         pass

@@ -82,6 +82,4 @@ class SharedReceiveQueue(Resource):
         self.context.scheduler.take_notices()
 
     def _destroy(self) -> None:
-        self.context.settle()
         lib.hca_srq_destroy(self.engine.actor, self.ref)
-        self.context.settle()

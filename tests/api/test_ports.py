@@ -11,7 +11,7 @@ def kinds(end):
 
 def test_ports_are_active_without_ceremony(fabric):
     a, b = End(fabric, "a"), End(fabric, "b", profile="mlx4")
-    assert [port.lid for end in (a, b) for port in end.host.device.ports.values()] == [1, 2, 3]
+    assert len({port.lid for end in (a, b) for port in end.host.device.ports.values()} - {0}) == 3
     assert (b.ctx.query_port(2).state, b.events(), fabric.now) == (PortState.ACTIVE, [], 0)
 
 

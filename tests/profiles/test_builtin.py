@@ -41,7 +41,7 @@ def test_queue_sizes_are_rounded_as_the_driver_does(fabric, profile, cqe, send_w
 
 def test_mthca_reuses_the_lowest_index_under_a_new_generation(fabric):
     end = End(fabric, "a", profile="mthca")
-    numbers = [end.qp.qp_num] + [end.pd.create_qp(QPType.UD, send_cq=end.cq).qp_num]
+    numbers = [end.qp.qp_num, end.pd.create_qp(QPType.UD, send_cq=end.cq).qp_num]
     end.pd.create_qp(QPType.RC, send_cq=end.cq).close()
     assert [*numbers, end.pd.create_qp(QPType.RC, send_cq=end.cq).qp_num] == [0x404, 0x405, 0x10406]
 

@@ -1,0 +1,27 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXPECTED = {
+    "hello.py": r"^hello$",
+    "late_sm.py": r"INIT, LID 0.*45\.0 s: PORT_ACTIVE.*ACTIVE, LID 1",
+    "qp_states.py": r"needs rq_psn and dest_qp_num.*RETRY_EXC_ERR.*has no QP 0x999.*0\.54 s the QP is in ERR",
+    "shared_counter.py": r"counter = 300 after [1-9]\d* retransmissions",
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_an_example_prints_what_it_promises(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert re.search(EXPECTED[name], capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["verbs.md", "simulation.md", "profiles.md"])
+def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):
+    text = (ROOT / "docs" / page).read_text()
+    program, output = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", text, re.DOTALL).groups()
+    exec(program, {})
+    assert capsys.readouterr().out == output
