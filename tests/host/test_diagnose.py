@@ -56,7 +56,7 @@ def test_a_dump_taken_a_moment_too_late_is_unexplained():
     diagnosis = only(headline + "Mem-info" + "\n".join(lines).partition("Mem-info")[2])
     assert diagnosis.verdict == "unexplained"
     assert causes(diagnosis) == {"Node 0 Normal": "watermark", "Node 0 DMA32": None, "Node 0 DMA": "lowmem_reserve"}
-    assert "passes by only 4 pages" in str(diagnosis)
+    assert "passes by only 4 pages" in diagnosis.notes[0]
 
 
 def test_todays_rule_looks_at_migrate_types_on_every_node():
