@@ -53,7 +53,7 @@ def test_a_dump_taken_a_moment_too_late_is_unexplained():
     headline = "ib_cm/2: page allocation failure. order:0, mode:0x10d0\n"
     lines = []
     PageAllocator(HOVERING, log=lines.append).out_of_memory()
-    diagnosis = only(headline + "Mem-info" + "\n".join(lines).partition("Mem-info")[2])
+    diagnosis = only(headline + "Mem-info" + "\n".join(lines).partition("Mem-info")[2].partition("[ pid ]")[0])
     assert diagnosis.verdict == "unexplained"
     assert causes(diagnosis) == {"Node 0 Normal": "watermark", "Node 0 DMA32": None, "Node 0 DMA": "lowmem_reserve"}
     assert "passes by only 4 pages" in diagnosis.notes[0]

@@ -61,7 +61,7 @@ def find_dumps(text: str) -> list[Dump]:
     flat = flatten(text)
     dumps: list[Dump] = []
     starts = list(_starts(flat))
-    booted = _RELEASE.search(flat, 0, starts[0]) if starts else None
+    booted = _RELEASE.match(flat, flat.rfind("Linux version", 0, starts[0])) if starts else None
     for start, end in zip(starts, [*starts[1:], len(flat)], strict=False):
         dumps.append(_read_dump(flat[max(start - 200, 0) : start], flat[start:end], booted))
     return dumps
@@ -70,7 +70,8 @@ def find_dumps(text: str) -> list[Dump]:
 def _starts(flat: str) -> Iterator[int]:
     """A dump starts at its headline, or where that is missing, at its Mem-Info or its first zone."""
     first = _ANCHOR.search(flat)
-    if ZONE_LINE.search(flat, 0, first.start() if first else len(flat)):
+    head = flat[: first.start()] if first else flat
+    if "kB min:" in head and ZONE_LINE.search(head):
         yield 0
     found, awaits_mem_info = 0, False
     for anchor in _ANCHOR.finditer(flat):

@@ -13,9 +13,9 @@ from typing import BinaryIO
 MAX_LOG_BYTES = 32 << 20
 
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[mK]")
-_SUBJECT = re.compile(r"^[> ]{0,20}Subject: .{0,200}$", re.MULTILINE)
+_SUBJECT = re.compile(r"Subject: .{0,200}$", re.MULTILINE)
 _ESCAPED_BREAK = re.compile(r"#01[125]|\\[nrt]|\\x0a|<br ?/?>")
-_QUOTE_MARKS = re.compile(r"(?<= )[>|]++ ?")
+_QUOTE_MARKS = re.compile(r" [>|][>| ]*")
 _UNPRINTABLE = re.compile(r"[^ -~]+")
 _AMOUNT = re.compile(r"[:*]\d{1,15}kB")
 
@@ -60,7 +60,7 @@ def flatten(text: str) -> str:
     text = _ESCAPED_BREAK.sub(" ", _unfold(_SUBJECT.sub("", text)))
     if "&gt;" in text or "&nbsp;" in text:
         text = html.unescape(text)
-    return _QUOTE_MARKS.sub("", _UNPRINTABLE.sub("", " " + " ".join(text.split())))
+    return _QUOTE_MARKS.sub(" ", _UNPRINTABLE.sub("", " " + " ".join(text.split())))
 
 
 def _unfold(text: str) -> str:
