@@ -1,10 +1,24 @@
 /* Polling and arming completion queues, through the classic and the extended interface. */
 #include <endian.h>
+#include <sched.h>
 #include <time.h>
 
 #include "shim.h"
 
 #define POLL_BATCH 32
+#define EMPTY_POLLS_PER_YIELD 2048 /* some microseconds: longer than a round trip, far shorter than a time slice */
+
+/* Whoever would fill the CQ may be waiting for this CPU. */
+static inline uint32_t take(struct hca_actor *actor, struct cq *cq, uint32_t max, struct hca_wc *wcs)
+{
+    static _Thread_local uint32_t empty_polls;
+    uint32_t count = hca_poll_cq(actor, cq->ref, max, wcs);
+    if (count)
+        empty_polls = 0;
+    else if (unlikely(++empty_polls % EMPTY_POLLS_PER_YIELD == 0))
+        sched_yield();
+    return count;
+}
 
 /* An invalidated key shares the field with immediate data, but stays in host order. */
 static inline uint32_t immediate_of(const struct hca_wc *wc)
@@ -39,7 +53,7 @@ static int poll_cq(struct ibv_cq *verbs, int wanted, struct ibv_wc *out)
     int total = 0;
     while (total < wanted) {
         struct hca_wc batch[POLL_BATCH];
-        uint32_t count = hca_poll_cq(actor, cq->ref, wanted - total < POLL_BATCH ? wanted - total : POLL_BATCH, batch);
+        uint32_t count = take(actor, cq, wanted - total < POLL_BATCH ? wanted - total : POLL_BATCH, batch);
         for (uint32_t i = 0; i < count; i++)
             convert(&out[total++], &batch[i]);
         if (count < POLL_BATCH)
@@ -71,7 +85,7 @@ static int next_poll(struct ibv_cq_ex *extended)
     struct hca_actor *actor = actor_for(cq->id);
     if (unlikely(!actor))
         return errno;
-    if (!hca_poll_cq(actor, cq->ref, 1, &cq->current))
+    if (!take(actor, cq, 1, &cq->current))
         return ENOENT;
     extended->wr_id = cq->current.wr_id;
     extended->status = cq->current.status;
