@@ -63,13 +63,14 @@ class _Formatter(string.Formatter):
         return FORMATS[format_spec](value) if format_spec in FORMATS else format(value, format_spec)
 
 
-def _attribute_phrases(cause: Cause) -> dict[str, str]:
+def _attribute_phrases(cause: Cause, from_python: bool) -> dict[str, str]:
     missing, forbidden = listed(_keywords(cause.c)), listed(_keywords(cause.d))
     faults = [missing and f"also needs {missing}", forbidden and f"does not take {forbidden} on this type of QP"]
     mends = [missing and f"add {missing}", forbidden and f"leave out {forbidden}"]
+    shortcut = ", or let fabric.connect(qp, peer) bring up both ends" if from_python else ""
     return {
         "wrong_attributes": "this move " + ", and ".join(filter(None, faults)),
-        "mend_attributes": "; ".join(filter(None, mends)),
+        "mend_attributes": "; ".join(filter(None, mends)) + shortcut,
     }
 
 
@@ -78,7 +79,7 @@ def word(engine: Engine, cause: Cause) -> tuple[str, str]:
     name = ffi.typeof("enum hca_cause_code").elements[cause.code].removeprefix("HCA_WHY_")
     fields = cause._asdict() | {"node": str(engine.nodes.get(cause.node, "the fabric")), "qp": f"QP {cause.qpn:#x}"}
     if cause.code == lib.HCA_WHY_WRONG_ATTRIBUTES:
-        fields |= _attribute_phrases(cause)
+        fields |= _attribute_phrases(cause, from_python=not engine.live)
     why, fix = (_Formatter().format(template, **fields) for template in WORDING[name])
     return why, fix
 

@@ -13,7 +13,7 @@ WORDING: dict[str, tuple[str, str]] = {
     ),
     "WRONG_ATTRIBUTES": (
         "{wrong_attributes}",
-        "{mend_attributes}, or let fabric.connect(qp, peer) bring up both ends",
+        "{mend_attributes}",
     ),
     "BAD_VALUE": ("{a:mask} is {b}, and only {c} to {d} is allowed", "keep {a:mask} between {c} and {d}"),
     "BAD_AV_PORT": ("{a:mask} names port {b}, and the device has {c:port}", "set its port_num to the QP's port"),
