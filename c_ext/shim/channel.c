@@ -1,20 +1,10 @@
-/*
- * Completion channels. The engine queues the events, and whoever raises one adds 1 to the channel's semaphore eventfd.
- *
- * An eventfd cannot hang up. So that a sleeper outlives neither the supervisor nor its device, a process with channels
- * has one idle thread that waits for the supervisor's death, and the driver wakes the channels of a removed device.
- */
-#include <poll.h>
+/* Completion channels. The engine queues events, and whoever raises one adds 1 to the channel's semaphore eventfd. */
 #include <search.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include "shim.h"
-
-/* More wake-ups than a program will ever read. */
-#define ENDLESS_WAKE_UPS (UINT64_C(1) << 62)
 
 struct channel {
     struct ibv_comp_channel verbs;
@@ -22,63 +12,8 @@ struct channel {
     hca_ref ref;
     pthread_mutex_t lock; /* makes taking an event and counting it one step; guards cqs and refcnt */
     void *cqs;            /* a tsearch tree, by id, which is the engine's cookie */
-    LIST_ENTRY(channel) link;
+    struct watched_fd watched;
 };
-
-static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, channel) watched;
-static bool watching;
-
-static void *watch_supervisor(void *unused)
-{
-    struct pollfd lifeline = { .fd = connection_fd(), .events = POLLRDHUP };
-    TEMP_FAILURE_RETRY(poll(&lifeline, 1, -1));
-
-    struct channel *channel;
-    pthread_mutex_lock(&watch_lock);
-    LIST_FOREACH (channel, &watched, link)
-        eventfd_write(channel->verbs.fd, ENDLESS_WAKE_UPS);
-    pthread_mutex_unlock(&watch_lock);
-    return unused;
-}
-
-static void stop_watching_in_child(void)
-{
-    pthread_mutex_init(&watch_lock, NULL);
-    LIST_INIT(&watched);
-    watching = false;
-}
-
-static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, stop_watching_in_child);
-}
-
-static bool start_watcher(void)
-{
-    sigset_t all, saved;
-    pthread_t thread;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &saved);
-    bool started = !pthread_create(&thread, NULL, watch_supervisor, NULL);
-    pthread_sigmask(SIG_SETMASK, &saved, NULL);
-    if (started) {
-        pthread_setname_np(thread, "hca-emu-watch");
-        pthread_detach(thread);
-    }
-    return started;
-}
-
-static void watch(struct channel *channel)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
-
-    pthread_mutex_lock(&watch_lock);
-    LIST_INSERT_HEAD(&watched, channel, link);
-    watching = watching || start_watcher();
-    pthread_mutex_unlock(&watch_lock);
-}
 
 object_id channel_id(struct ibv_comp_channel *channel)
 {
@@ -102,7 +37,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
     TAKE(&message, channel, ref);
     channel->verbs = (struct ibv_comp_channel){ .context = context, .fd = fd };
     pthread_mutex_init(&channel->lock, NULL);
-    watch(channel);
+    watch_fd(&channel->watched, fd);
     return &channel->verbs;
 }
 
@@ -115,11 +50,8 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *verbs)
     if (err && (err != EIO || verbs->refcnt))
         return fail(verbs->refcnt ? EBUSY : err);
 
-    if (!inherited(channel->id)) {
-        pthread_mutex_lock(&watch_lock);
-        LIST_REMOVE(channel, link);
-        pthread_mutex_unlock(&watch_lock);
-    }
+    if (!inherited(channel->id))
+        unwatch_fd(&channel->watched);
     close(verbs->fd);
     free(channel);
     return 0;
@@ -172,14 +104,19 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
 {
     struct channel *channel = (struct channel *)verbs;
     struct hca_actor *actor = actor_for(channel->id);
+    if (!actor)
+        return -1;
+    depend_on_watcher();
+
     eventfd_t wake_up;
-    while (actor && read(verbs->fd, &wake_up, sizeof wake_up) > 0) {
+    while (read(verbs->fd, &wake_up, sizeof wake_up) > 0) {
         struct cq *woken = take_event(actor, channel);
         if (woken) {
             *cq = &woken->verbs;
             *cq_context = woken->verbs.cq_context;
             return 0;
         }
+        /* A wake-up with no event may mean that the device is gone, or the supervisor. */
         struct message reply;
         if (ask(&reply, "check_device context=" ID, context_id(verbs->context)))
             break;

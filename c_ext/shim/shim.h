@@ -224,6 +224,18 @@ object_id channel_id(struct ibv_comp_channel *channel);
 bool channel_add_cq(struct cq *cq);
 void channel_remove_cq(struct cq *cq, uint32_t unread_events);
 
+/* ---- watcher.c ---- */
+
+struct watched_fd {
+    int fd;
+    LIST_ENTRY(watched_fd) link;
+};
+
+/* Have an eventfd woken if the supervisor dies. That holds while a thread that called either of the first two lives. */
+void watch_fd(struct watched_fd *entry, int fd);
+void depend_on_watcher(void);
+void unwatch_fd(struct watched_fd *entry);
+
 /* ---- async.c ---- */
 
 /* Wait until the program has acknowledged every event that it was given. */

@@ -14,6 +14,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 def _hca_emu_on_path(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("HCA_EMU_HOST", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each run compiles the whole package
 
 
 @pytest.fixture

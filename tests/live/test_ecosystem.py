@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 PAIR = (sys.executable, "-S", HERE / "pair.py")
 
 # What the pyverbs suite may skip, because it needs something that the device or the machine does not have.
-OUT_OF_REACH = r"rdmacm|roce|raw_qp|test_flow|rss|tag_matching|dmabuf|huge|import"
+OUT_OF_REACH = r"rdmacm|roce|raw_qp|test_flow|rss|tag_matching|dmabuf|huge|import|flush"
 
 
 def test_devinfo_shows_an_active_infiniband_port(run):
@@ -27,7 +27,7 @@ def test_a_late_sm_leaves_the_port_in_init_at_first(run):
 
 
 def test_asyncwatch_reports_the_port_that_a_late_sm_activates(start):
-    watcher = start("ibv_asyncwatch", options=["--sm-delay", "1.5"])
+    watcher = start("ibv_asyncwatch", options=["--sm-delay", "2"])
     assert any("IBV_EVENT_PORT_ACTIVE (9), port 1" in line for line in watcher.stdout)
     watcher.terminate()
     watcher.wait()

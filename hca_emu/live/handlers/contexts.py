@@ -13,7 +13,7 @@ from ..session import Session, handles
 from ..wire import Reply
 
 # An eventfd cannot hang up, so it is left readable for good instead.
-_ENDLESS_WAKE_UPS = 1 << 62
+_ENDLESS_WAKE_UPS = 1 << 40
 
 
 @handles

@@ -126,6 +126,12 @@ static void a_waiting_thread_can_be_cancelled(void)
     CHECK(!get_cq_event());
 }
 
+static void a_process_with_a_channel_ends_with_its_last_thread(void)
+{
+    set_up();
+    pthread_exit(NULL);
+}
+
 static void *destroy_qp(void *unused)
 {
     CHECK(!ibv_destroy_qp(b.qp) && acknowledged);
@@ -215,6 +221,7 @@ const struct test_case cases[] = {
     CASE(a_signal_interrupts_a_wait),
     CASE(sa_restart_resumes_a_wait),
     CASE(a_waiting_thread_can_be_cancelled),
+    CASE(a_process_with_a_channel_ends_with_its_last_thread),
     CASE(destroying_waits_for_acknowledgement),
     CASE(unread_events_vanish_with_their_object),
     CASE(removing_the_device_wakes_every_sleeper),
