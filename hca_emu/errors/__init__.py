@@ -34,3 +34,7 @@ __all__ = [
     "refusal_from",
     "word",
 ]
+
+# Tracebacks name exceptions as users import them.
+for _kind in (Refusal, *Refusal.__subclasses__(), Cancelled, ClosedError, Deadlock, Timeout):
+    _kind.__module__ = "hca_emu"

@@ -195,7 +195,8 @@ class Scheduler:
         while True:
             while not ready:
                 try:
-                    if not self._advance(_BATCH):
+                    self.take_notices()
+                    if not ready and not self._advance(_BATCH):
                         self._stand_still()
                 except BaseException as error:
                     self.fail(error)

@@ -1,7 +1,7 @@
 """Completion queues and channels."""
 
 import errno
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from .._engine import Cause, ffi, lib
 from ..device import Lease
@@ -113,7 +113,7 @@ class CompletionQueue(Resource):
         self._actor = self.engine.actor
         self._live = self.engine.live
         self._scheduler = context.scheduler
-        self._bytes = ffi.buffer(wcs := ffi.new("struct hca_wc[]", _BATCH))
+        self._bytes = memoryview(ffi.buffer(wcs := ffi.new("struct hca_wc[]", _BATCH)))
         self._wcs = wcs + 0  # a pointer is passed more quickly than an array
         self._held: list[WorkCompletion] = []  # taken by a wait that then ended early
         self._waiting_for = f"a completion on {self} at {device}"
@@ -160,43 +160,49 @@ class CompletionQueue(Resource):
 
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
         """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
+        if n != 1 or self._held or self.closed:
+            return self._gather(n, timeout)
+        deadline_ns = None if timeout is None else self._scheduler.deadline(timeout)
+        return [self._next(deadline_ns) or self._time_out(0, 1, timeout)]
+
+    def _gather(self, n: int, timeout: float | None) -> list[WorkCompletion]:
         if self.closed:
             raise self.closed_error("wait")
-        scheduler = self._scheduler
-        if n != 1:
-            check_range("wait", "n", n, 0, 1 << 31)
-        deadline_ns = None if timeout is None else scheduler.deadline(timeout)
+        deadline_ns = self._scheduler.deadline(timeout)
         found: list[WorkCompletion] = []
-        if self._held:
-            self._take(found, n)
+        self._take(found, check_range("wait", "n", n, 0, 1 << 31))
         try:
             while len(found) < n:
-                # While nobody else can run, the engine may be advanced from here.
-                until = 0
-                if not (scheduler.ready or scheduler.in_callback or self._live):
-                    until = scheduler.clock[0] + _DIRECT_WAIT_NS
-                    if scheduler.timers:
-                        until = min(until, scheduler.timers[0][0])
-                    if deadline_ns is not None:
-                        until = min(until, deadline_ns)
-                if _await_cq(self._actor, self.ref, 1, self._wcs, until) if until else self._poll_one():
-                    fields = unpack_wc(self._bytes)
-                    found.append(
-                        self._failed(fields, 0) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)
-                    )
-                elif deadline_ns is not None and scheduler.now_ns >= deadline_ns:
-                    raise scheduler.timed_out(f"{self._waiting_for}, with {len(found)} of {n} in hand", timeout)
-                else:
-                    self._park(deadline_ns)
+                found.append(self._next(deadline_ns) or self._time_out(len(found), n, timeout))
         except BaseException:
             self._held[:0] = found
             raise
-        scheduler.current.empty_polls = 0
         return found
 
-    def _poll_one(self) -> int:
-        count: int = _poll_cq(self._actor, self.ref, 1, self._wcs)
-        return count
+    def _time_out(self, found: int, n: int, timeout: float | None) -> NoReturn:
+        raise self._scheduler.timed_out(f"{self._waiting_for}, with {found} of {n} in hand", timeout)
+
+    def _next(self, deadline_ns: int | None) -> WorkCompletion | None:
+        """Block for one completion. None at the deadline."""
+        scheduler = self._scheduler
+        while True:
+            if scheduler.ready or scheduler.in_callback or self._live:
+                got = _poll_cq(self._actor, self.ref, 1, self._wcs)
+            else:
+                # Nobody else can run, so the engine may be advanced from here.
+                until = scheduler.clock[0] + _DIRECT_WAIT_NS
+                if scheduler.timers and scheduler.timers[0][0] < until:
+                    until = scheduler.timers[0][0]
+                if deadline_ns is not None and deadline_ns < until:
+                    until = deadline_ns
+                got = _await_cq(self._actor, self.ref, 1, self._wcs, until)
+            if got:
+                scheduler.current.empty_polls = 0
+                fields = unpack_wc(self._bytes)
+                return self._failed(fields, 0) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)
+            if deadline_ns is not None and scheduler.now_ns >= deadline_ns:
+                return None
+            self._park(deadline_ns)
 
     def _park(self, deadline_ns: int | None, spinning: bool = False) -> None:
         _watch(self._actor, self.ref, True)
