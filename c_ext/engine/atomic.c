@@ -27,12 +27,12 @@ static enum copy_result read_and_write(const struct end *end, const struct packe
                                        uint64_t *old, struct hca_cause *why)
 {
     uint64_t value = packet->compare_add;
-    if (packet->kind != PACKET_ATOMIC_WRITE) {
+    if (packet->kind != HCA_PACKET_ATOMIC_WRITE) {
         struct buffer fetched = { .bytes = (unsigned char *)old };
         enum copy_result result = dma_copy(end->actor, &fetched, target, sizeof(value), &end->life->state, why);
-        if (result != COPIED || (packet->kind == PACKET_COMPARE_SWAP && *old != packet->compare_add))
+        if (result != COPIED || (packet->kind == HCA_PACKET_COMPARE_SWAP && *old != packet->compare_add))
             return result;
-        value = packet->kind == PACKET_COMPARE_SWAP ? packet->swap : *old + packet->compare_add;
+        value = packet->kind == HCA_PACKET_COMPARE_SWAP ? packet->swap : *old + packet->compare_add;
     }
     struct buffer stored = { .bytes = (unsigned char *)&value };
     return dma_copy(end->actor, target, &stored, sizeof(value), &end->life->state, why);

@@ -80,6 +80,28 @@ void completer_retire(const struct end *end)
     }
 }
 
+/* A live owner may be in its QP just now. The packet is then simply lost, and the rule has the retry to fail. */
+void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why)
+{
+    if (!try_lock(actor, &qp->lock))
+        return;
+    struct end end = end_of(actor, qp);
+    struct requester *requester = &end.life->requester;
+    actor->holding = qp;
+    for (uint32_t position = requester->completed; position != requester->started; position++) {
+        struct send_wqe *wqe = send_wqe_at(&end, position);
+        if (((psn - wqe->first_psn) & PSN_MASK) < wqe->packets) {
+            wqe->status = why->status;
+            requester->local_error = *why;
+            break;
+        }
+    }
+    completer_retire(&end);
+    qp_serve(&end);
+    actor->holding = NULL;
+    unlock(&qp->lock);
+}
+
 void completer_flush(const struct end *end)
 {
     struct requester *requester = &end->life->requester;
@@ -197,7 +219,7 @@ static void take_data(const struct end *end, const struct packet *answer)
     struct send_wqe *wqe = send_wqe_at(end, requester->completed);
     uint32_t mtu = mtu_bytes(end->life->attr.path_mtu);
     uint8_t traits = opcodes[wqe->opcode].traits;
-    bool is_atomic = answer->kind == PACKET_ATOMIC_ACK;
+    bool is_atomic = answer->kind == HCA_PACKET_ATOMIC_ACK;
     uint64_t value = answer->compare_add, offset = (requester->acked - wqe->first_psn) * mtu;
     uint64_t length = is_atomic ? sizeof(value) : answer->length;
     uint64_t expected = MIN(wqe->length - offset, (uint64_t)answer->count * mtu);
@@ -240,28 +262,28 @@ void completer_receive(const struct end *end, const struct packet *answer)
     uint64_t psn = requester->acked + ((answer->psn - requester->acked) & PSN_MASK);
     if (psn >= requester->high_psn) {
         bool is_old = psn_distance(answer->psn, (uint32_t)requester->acked) < 0;
-        if (answer->why && (answer->kind == PACKET_ACK ? !is_old : answer->kind == PACKET_SEQUENCE_NAK))
+        if (answer->why && (answer->kind == HCA_PACKET_ACK ? !is_old : answer->kind == HCA_PACKET_SEQUENCE_NAK))
             packet_drop(end->actor, &(struct packet){ .origin = answer->origin }, *answer->why);
         return;
     }
-    if (!acknowledge(end, answer->kind == PACKET_ACK ? psn + 1 : psn)) {
+    if (!acknowledge(end, answer->kind == HCA_PACKET_ACK ? psn + 1 : psn)) {
         notice_loss(end);
         return;
     }
     if (!is_sending(end))
         return;
     switch (answer->kind) {
-    case PACKET_READ_RESPONSE:
-    case PACKET_ATOMIC_ACK:
+    case HCA_PACKET_READ_RESPONSE:
+    case HCA_PACKET_ATOMIC_ACK:
         take_data(end, answer);
         break;
-    case PACKET_RNR_NAK:
+    case HCA_PACKET_RNR_NAK:
         wait_for_receiver(end, answer);
         break;
-    case PACKET_SEQUENCE_NAK:
+    case HCA_PACKET_SEQUENCE_NAK:
         notice_loss(end);
         break;
-    case PACKET_FATAL_NAK:
+    case HCA_PACKET_FATAL_NAK:
         fail(end, answer->syndrome, *answer->why);
     }
 }

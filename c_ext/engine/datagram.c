@@ -85,6 +85,11 @@ bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_in
     completion.details->sl = packet->av->sl & 0xf;
     completion.details->dlid_path_bits = (uint8_t)(packet->av->dlid & port_path_bits(port));
 
+    if (unlikely(packet->traits & PACKET_DOOMED)) {
+        completion.cqe.status = packet->syndrome;
+        completion.details->cause = *packet->why;
+    }
+
     struct claim claim = { 0 };
     if (!has_receive(end, srq, &claim)) {
         packet_drop(actor, packet, CAUSE_AT(end, NO_RECEIVE, 0, !!srq));

@@ -229,6 +229,16 @@ enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, cons
     return result;
 }
 
+bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,
+                  struct hca_cause *why)
+{
+    _Atomic uint32_t unconditional = HCA_QPS_RTS;
+    enum copy_result result = dma_copy(actor, &(struct buffer){ .bytes = bytes }, from, length, &unconditional, why);
+    if (result == COPY_ABANDONED)
+        *why = CAUSE(from->user.node->config.id, from->user.qp_number, PROCESS_GONE);
+    return result == COPIED;
+}
+
 static bool may_touch(struct seat *seat, uint32_t space)
 {
     uint32_t target = load(&seat->copy_spaces[0]);

@@ -41,6 +41,9 @@ struct mailbox {
 
 struct fabric {
     bool impaired;
+    bool rules_cut_runs;
+    bool data_calls_watched;
+    _Atomic hca_ref rules;
     int64_t latency_ns;
     struct hca_impairment impairment;
     hca_ref seats;

@@ -25,9 +25,11 @@ static void flight_free(struct hca_actor *actor, struct flight *flight)
     arena_free(actor, ref_of(actor, flight), flight->bytes);
 }
 
-bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
-                   struct hca_cause *why)
+/* *made is 0 if the packet was dropped, or its payload could not be read. */
+static bool flight_create(struct hca_actor *actor, const struct packet *packet, bool snapshot, hca_ref *made,
+                          struct hca_cause *why)
 {
+    *made = 0;
     uint32_t bytes = (uint32_t)sizeof(struct flight) + (snapshot ? packet->length : 0);
     hca_ref ref = ++actor->fabric->flights <= MAX_FLIGHTS ? arena_alloc_raw(actor, bytes, 0) : 0;
     if (!ref) {
@@ -45,26 +47,36 @@ bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t
     if ((flight->has_why = packet->why))
         flight->why = *packet->why;
 
-    bool is_readable = true;
-    if (packet->length && snapshot) {
-        struct buffer copy = { .bytes = flight->payload };
-        _Atomic uint32_t unconditional = HCA_QPS_RTS; /* An answer's bytes are another process's, so guard the copy. */
-        is_readable = dma_copy(actor, &copy, &packet->payload, packet->length, &unconditional, why) == COPIED;
-    } else if (packet->length) {
+    if (packet->length && !snapshot) {
         assert(packet->payload.num_sge == 1);
         flight->range = *packet->payload.sges;
         flight->payload_node = ref_of(actor, packet->payload.user.node);
-    }
-    if (!is_readable || !alarm_for_flight(actor, &flight->timer, now(actor) + delay_ns))
+    } else if (packet->length && !dma_snapshot(actor, flight->payload, &packet->payload, packet->length, why)) {
         flight_free(actor, flight);
+        return false;
+    }
+    *made = ref;
+    return true;
+}
+
+bool flight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why)
+{
+    return flight_create(actor, packet, true, held, why);
+}
+
+bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
+                   struct hca_cause *why)
+{
+    hca_ref ref;
+    bool is_readable = flight_create(actor, packet, snapshot, &ref, why);
+    if (ref && !alarm_for_flight(actor, at(actor, ref), now(actor) + delay_ns))
+        flight_free(actor, at(actor, ref));
     return is_readable;
 }
 
-void flight_land(struct hca_actor *actor, struct timer *timer)
+static struct packet *unpack(struct hca_actor *actor, struct flight *flight)
 {
-    struct flight *flight = (struct flight *)timer;
     struct packet *packet = &flight->packet;
-    struct hca_cause unreadable;
     packet->source = at(actor, flight->source);
     packet->av = &flight->av;
     packet->why = flight->has_why ? &flight->why : NULL;
@@ -74,6 +86,45 @@ void flight_land(struct hca_actor *actor, struct timer *timer)
     } else {
         packet->payload = (struct buffer){ .bytes = flight->payload };
     }
-    wire_deliver(actor, packet, &unreadable);
-    flight_free(actor, flight);
+    return packet;
+}
+
+void flight_land(struct hca_actor *actor, struct timer *timer)
+{
+    struct hca_cause unreadable;
+    wire_deliver(actor, unpack(actor, (struct flight *)timer), &unreadable);
+    flight_free(actor, (struct flight *)timer);
+}
+
+void hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_info *info)
+{
+    const struct packet *packet = unpack(actor, at(actor, held));
+    *info = (struct hca_packet_info){ .kind = packet->kind,
+                                      .transport = packet->transport,
+                                      .node = port_node(actor, packet->source)->config.id,
+                                      .slid = packet->slid,
+                                      .dlid = packet->av->dlid,
+                                      .src_qp = packet->src_qp,
+                                      .dest_qp = packet->dest_qp,
+                                      .psn = packet->psn,
+                                      .first = packet->traits & PACKET_FIRST,
+                                      .last = packet->traits & PACKET_LAST,
+                                      .length = packet->length,
+                                      .payload = packet->payload.bytes };
+}
+
+void hca_held_resume(struct hca_actor *actor, hca_ref held, uint32_t rule_id, bool agreed)
+{
+    const struct packet *packet = unpack(actor, at(actor, held));
+    struct hca_cause why;
+    struct qp *qp;
+    /* A rule may now fail a request that its requester has already sent. */
+    if (!rules_apply(actor, packet, rule_id + !agreed, agreed, &why) && (qp = origin_qp(actor, &packet->origin)))
+        completer_fail_sent(actor, qp, packet->psn, &why);
+    hca_held_discard(actor, held);
+}
+
+void hca_held_discard(struct hca_actor *actor, hca_ref held)
+{
+    flight_free(actor, at(actor, held));
 }

@@ -17,11 +17,22 @@ static int64_t random_delay(struct hca_actor *actor)
     return (int64_t)(random_fraction(actor) * (double)actor->fabric->impairment.max_delay_ns);
 }
 
+/* A request has spent its latency waiting in the requester. */
+int64_t answer_latency(struct hca_actor *actor, const struct packet *packet)
+{
+    return is_answer(packet) ? actor->fabric->latency_ns : 0;
+}
+
 bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
 {
-    /* A request has spent its latency waiting in the requester. */
+    return unlikely(load(&actor->fabric->rules)) ? rules_apply(actor, packet, 0, false, why)
+                                                 : wire_release(actor, packet, why);
+}
+
+bool wire_release(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+{
     const struct hca_impairment *impairment = &actor->fabric->impairment;
-    int64_t latency_ns = is_answer(packet) ? actor->fabric->latency_ns : 0;
+    int64_t latency_ns = answer_latency(actor, packet);
     if (unlikely(actor->fabric->impaired)) {
         if (happens(actor, impairment->loss))
             return DROP(port_node(actor, packet->source), packet->src_qp, LINK_LOSS, packet->psn);
@@ -32,6 +43,6 @@ bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_
             return flight_launch(actor, packet, latency_ns + random_delay(actor), true, why);
     }
     if (is_answer(packet) && !actor->live)
-        return flight_launch(actor, packet, latency_ns, false, why);
+        return flight_launch(actor, packet, latency_ns, packet->length && packet->payload.bytes, why);
     return wire_deliver(actor, packet, why);
 }

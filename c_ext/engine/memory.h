@@ -88,6 +88,10 @@ bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32
 /* Check the keys of `length` bytes of the buffer, which must be that long. */
 bool buffer_check(const struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why);
 
+/* Copy the start of a buffer, which may be another process's, to bytes of the actor's own. */
+bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,
+                  struct hca_cause *why);
+
 /*
  * Copy, checking and translating both sides. A guarded copy is one that hca_quiesce waits out, and it is abandoned once
  * *guard, a QP's state, is RESET or ERR. Only the owner of the memory, or the driver, may copy with no guard.

@@ -68,6 +68,8 @@ static void scatter(const struct end *end, const struct key_user *user, const st
     uint32_t bytes = cqe_staged_bytes(cqe);
     struct buffer source = { .bytes = cqe_staged_data(cqe, attachment) }, target = receive_buffer(user, wqe);
     target.offset = cqe->byte_len - bytes;
+    if (unlikely(wc->status))
+        return;
     if (unlikely(cqe->byte_len > wqe->length)) {
         wc->status = HCA_WC_LOC_LEN_ERR;
         wc->cause = CAUSE(user->node->config.id, user->qp_number, RECEIVE_SHORT, cqe->byte_len - HCA_GRH_SIZE,

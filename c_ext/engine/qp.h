@@ -300,6 +300,7 @@ struct buffer wqe_buffer(const struct end *end, struct send_wqe *wqe);
 void completer_receive(const struct end *end, const struct packet *packet);
 void completer_retire(const struct end *end);
 void completer_check_timers(const struct end *end);
+void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why);
 void completer_flush(const struct end *end);
 
 /* wire.c, responder.c and datagram.c: these return as wire_send does. */

@@ -171,7 +171,7 @@ static void transmit(const struct end *end, struct send_wqe *wqe)
 
     struct hca_cause why;
     if (unlikely(!wire_send(end->actor, &packet, &why))) {
-        wqe->status = HCA_WC_LOC_PROT_ERR;
+        wqe->status = why.status ?: HCA_WC_LOC_PROT_ERR;
         requester->local_error = why;
         requester->next_psn = psn;
     } else if (!is_reliable(end->qp->init.type)) {

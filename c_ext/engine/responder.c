@@ -18,6 +18,7 @@ enum verdict {
     ACCESS_DENIED,
     RECEIVE_TOO_SHORT,
     RECEIVE_UNUSABLE,
+    RECEIVE_DOOMED,
     UNREADABLE, /* the sender's own buffer */
     IGNORED,
 };
@@ -36,7 +37,7 @@ struct request {
 
 static bool is_atomic(const struct packet *packet)
 {
-    return packet->kind == PACKET_COMPARE_SWAP || packet->kind == PACKET_FETCH_ADD;
+    return packet->kind == HCA_PACKET_COMPARE_SWAP || packet->kind == HCA_PACKET_FETCH_ADD;
 }
 
 static uint32_t path_mtu(const struct end *end)
@@ -136,6 +137,8 @@ static enum verdict execute_send(struct request *request)
     struct key_user receiver = key_user_of(end, request->srq ? request->srq->attr.pd : request->pd);
     struct buffer target = receive_buffer(&receiver, wqe);
     target.offset = received;
+    if (unlikely(packet->traits & PACKET_DOOMED))
+        return request->why = *packet->why, RECEIVE_DOOMED;
     if (unlikely((uint64_t)received + packet->length > wqe->length))
         return VERDICT(RECEIVE_TOO_SHORT, RECEIVE_SHORT, packet->remote.length, wqe->length, 0);
     if (unlikely(!buffer_check(end->actor, &target, packet->length, &request->why)))
@@ -231,7 +234,7 @@ static enum verdict execute_atomic(struct request *request)
 /* All but the last packet of a message must fill the MTU exactly. */
 static bool fits_mtu(const struct packet *packet, uint32_t mtu)
 {
-    uint32_t bytes = packet->kind == PACKET_READ ? packet->remote.length : packet->length;
+    uint32_t bytes = packet->kind == HCA_PACKET_READ ? packet->remote.length : packet->length;
     return packet->mtu == mtu || (packet->traits & PACKET_LAST && bytes <= MIN(packet->mtu, mtu));
 }
 
@@ -248,12 +251,12 @@ static enum verdict execute(struct request *request)
         responder->received = 0;
 
     enum verdict verdict;
-    if (packet->kind == PACKET_SEND)
+    if (packet->kind == HCA_PACKET_SEND)
         verdict = execute_send(request);
-    else if (packet->kind == PACKET_WRITE)
+    else if (packet->kind == HCA_PACKET_WRITE)
         verdict = execute_write(request);
-    else if (packet->kind == PACKET_ATOMIC_WRITE || (verdict = check_depth(request)) == EXECUTED)
-        verdict = packet->kind == PACKET_READ ? check_read(request) : execute_atomic(request);
+    else if (packet->kind == HCA_PACKET_ATOMIC_WRITE || (verdict = check_depth(request)) == EXECUTED)
+        verdict = packet->kind == HCA_PACKET_READ ? check_read(request) : execute_atomic(request);
     if (likely(verdict == EXECUTED)) {
         responder->expected_psn = (packet->psn + packet->count) & PSN_MASK;
         responder->received += packet->length;
@@ -271,7 +274,7 @@ static enum verdict repeat(struct request *request)
     const struct end *end = request->end;
     request->responder->duplicates++;
     request->why = CAUSE_AT(end, PSN_BEHIND, packet->psn, request->responder->expected_psn);
-    if (packet->kind == PACKET_READ)
+    if (packet->kind == HCA_PACKET_READ)
         return fits_mtu(packet, path_mtu(end)) && check_read(request) == EXECUTED ? DUPLICATE : IGNORED;
     if (!is_atomic(packet))
         return DUPLICATE;
@@ -315,7 +318,7 @@ static enum verdict take_reliably(struct request *request, struct packet *rest)
     if (unlikely(lead < 0)) {
         if (verdict != EXECUTED)
             return IGNORED;
-        if (packet->kind > PACKET_WRITE || packet->count <= (uint32_t)-lead)
+        if (packet->kind > HCA_PACKET_WRITE || packet->count <= (uint32_t)-lead)
             return repeat(request);
         *rest = packet_tail(packet, (uint32_t)-lead);
         request->packet = rest;
@@ -338,7 +341,8 @@ static enum verdict take_unreliably(struct request *request)
     return IGNORED;
 }
 
-static void prepare_answer(const struct request *request, struct packet *answer, enum packet_kind kind, uint32_t psn)
+static void prepare_answer(const struct request *request, struct packet *answer, enum hca_packet_kind kind,
+                           uint32_t psn)
 {
     const struct hca_qp_attr *attr = &request->end->life->attr;
     answer->kind = kind;
@@ -358,7 +362,7 @@ static void answer_read(struct request *request)
     uint32_t mtu = path_mtu(request->end), limit = run_limit(request->end->actor, mtu), offset = 0;
     do {
         struct packet answer;
-        prepare_answer(request, &answer, PACKET_READ_RESPONSE, read->psn + offset / mtu);
+        prepare_answer(request, &answer, HCA_PACKET_READ_RESPONSE, read->psn + offset / mtu);
         answer.mtu = (uint16_t)mtu;
         answer.length = MIN(read->remote.length - offset, limit);
         answer.count = packets_in(answer.length, mtu);
@@ -370,7 +374,7 @@ static void answer_read(struct request *request)
     } while (offset < read->remote.length);
 }
 
-static void answer(struct request *request, enum packet_kind kind, uint32_t psn, uint8_t syndrome, bool with_reason)
+static void answer(struct request *request, enum hca_packet_kind kind, uint32_t psn, uint8_t syndrome, bool with_reason)
 {
     struct packet answer;
     if (!is_reliable(request->end->qp->init.type))
@@ -391,8 +395,10 @@ static void record(struct request *request, enum verdict verdict)
     if (verdict == INVALID_REQUEST || verdict == ACCESS_DENIED)
         qp_break_with_event(end, &request->why,
                             verdict == ACCESS_DENIED ? HCA_EVENT_QP_ACCESS_ERR : HCA_EVENT_QP_REQ_ERR);
-    if (verdict == RECEIVE_TOO_SHORT || verdict == RECEIVE_UNUSABLE) {
-        enum hca_wc_status status = verdict == RECEIVE_TOO_SHORT ? HCA_WC_LOC_LEN_ERR : HCA_WC_LOC_PROT_ERR;
+    if (verdict >= RECEIVE_TOO_SHORT && verdict <= RECEIVE_DOOMED) {
+        enum hca_wc_status status = verdict == RECEIVE_DOOMED      ? request->packet->syndrome
+                                    : verdict == RECEIVE_TOO_SHORT ? HCA_WC_LOC_LEN_ERR
+                                                                   : HCA_WC_LOC_PROT_ERR;
         receive_fail(end, request->srq, responder->claim.index, status, &request->why);
         responder->has_claim = false;
         if (!request->srq)
@@ -406,23 +412,24 @@ static void conclude(struct request *request, enum verdict verdict, uint32_t exp
     static const uint8_t statuses[] = { [INVALID_REQUEST] = HCA_WC_REM_INV_REQ_ERR,
                                         [ACCESS_DENIED] = HCA_WC_REM_ACCESS_ERR,
                                         [RECEIVE_TOO_SHORT] = HCA_WC_REM_INV_REQ_ERR,
-                                        [RECEIVE_UNUSABLE] = HCA_WC_REM_OP_ERR };
+                                        [RECEIVE_UNUSABLE] = HCA_WC_REM_OP_ERR,
+                                        [RECEIVE_DOOMED] = HCA_WC_REM_OP_ERR };
     const struct packet *packet = request->packet;
     switch (verdict) {
     case EXECUTED:
     case DUPLICATE:
-        if (packet->kind == PACKET_READ)
+        if (packet->kind == HCA_PACKET_READ)
             answer_read(request);
         else if (is_atomic(packet))
-            answer(request, PACKET_ATOMIC_ACK, packet->psn, 0, false);
+            answer(request, HCA_PACKET_ATOMIC_ACK, packet->psn, 0, false);
         else
-            answer(request, PACKET_ACK, expected_psn - 1, 0, verdict == DUPLICATE);
+            answer(request, HCA_PACKET_ACK, expected_psn - 1, 0, verdict == DUPLICATE);
         break;
     case AHEAD:
-        answer(request, PACKET_SEQUENCE_NAK, expected_psn, 0, true);
+        answer(request, HCA_PACKET_SEQUENCE_NAK, expected_psn, 0, true);
         break;
     case NOT_READY:
-        answer(request, PACKET_RNR_NAK, packet->psn, (uint8_t)request->end->life->attr.min_rnr_timer, true);
+        answer(request, HCA_PACKET_RNR_NAK, packet->psn, (uint8_t)request->end->life->attr.min_rnr_timer, true);
         break;
     case IGNORED:
         packet_drop(request->end->actor, packet, request->why);
@@ -430,7 +437,7 @@ static void conclude(struct request *request, enum verdict verdict, uint32_t exp
     case UNREADABLE:
         break;
     default:
-        answer(request, PACKET_FATAL_NAK, packet->psn, statuses[verdict], true);
+        answer(request, HCA_PACKET_FATAL_NAK, packet->psn, statuses[verdict], true);
     }
 }
 
@@ -441,10 +448,10 @@ static void conclude(struct request *request, enum verdict verdict, uint32_t exp
 COLD static bool still_deserves_answer(const struct request *request, enum verdict verdict, uint32_t receive)
 {
     const struct packet *packet = request->packet;
-    if (verdict != EXECUTED || packet->kind == PACKET_READ)
+    if (verdict != EXECUTED || packet->kind == HCA_PACKET_READ)
         return false;
     uint64_t first_flushed = atomic_load(&request->end->life->first_flushed);
-    if (!first_flushed || (packet->kind != PACKET_SEND && !(packet->traits & PACKET_IMMEDIATE)))
+    if (!first_flushed || (packet->kind != HCA_PACKET_SEND && !(packet->traits & PACKET_IMMEDIATE)))
         return true;
     return !request->srq && (int32_t)(receive - (uint32_t)(first_flushed - 1)) < 0;
 }

@@ -4,14 +4,19 @@
 
 #define MAX_HOPS 64
 
+struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
+{
+    struct qp *qp = table_get(actor, &((struct node *)at(actor, origin->node))->qps, origin->qp_key);
+    return qp && end_of(actor, qp).life->serial == origin->serial ? qp : NULL;
+}
+
 void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause)
 {
-    struct qp *qp = table_get(actor, &((struct node *)at(actor, packet->origin.node))->qps, packet->origin.qp_key);
-    struct life *life = qp ? end_of(actor, qp).life : NULL;
-    if (!life || life->serial != packet->origin.serial)
+    struct qp *qp = origin_qp(actor, &packet->origin);
+    if (!qp)
         return;
     /* The first loss of an attempt is the one that explains it; the packets behind it are merely out of sequence. */
-    struct requester *requester = &life->requester;
+    struct requester *requester = &end_of(actor, qp).life->requester;
     requester->drops += !is_answer(packet) && !requester->probing;
     if (requester->has_drop || (cause.code == HCA_WHY_PSN_AHEAD && requester->last_drop.code))
         return;

@@ -8,24 +8,10 @@
 #pragma once
 #include "memory.h"
 #include "timer.h"
+#include <hca/faults.h>
 
 #define PSN_MASK 0xffffffu
 #define MAX_RUN_BYTES (4u << 20)
-
-enum packet_kind {
-    PACKET_SEND,
-    PACKET_WRITE,
-    PACKET_READ,
-    PACKET_COMPARE_SWAP,
-    PACKET_FETCH_ADD,
-    PACKET_ATOMIC_WRITE,
-    PACKET_READ_RESPONSE, /* From here on, answers. */
-    PACKET_ATOMIC_ACK,
-    PACKET_ACK,
-    PACKET_RNR_NAK,
-    PACKET_SEQUENCE_NAK,
-    PACKET_FATAL_NAK,
-};
 
 enum packet_trait {
     PACKET_FIRST = 1 << 0,
@@ -34,6 +20,7 @@ enum packet_trait {
     PACKET_IMMEDIATE = 1 << 3,
     PACKET_INVALIDATE = 1 << 4,
     PACKET_MIGRATED = 1 << 5,
+    PACKET_DOOMED = 1 << 6, /* not on the wire: its receive is to fail, with `syndrome` and `why` */
 };
 
 /* Not on the wire: the requester that a packet is from or for, so that it can be told why the packet was lost. */
@@ -74,7 +61,7 @@ struct packet {
 
 static inline bool is_answer(const struct packet *packet)
 {
-    return packet->kind >= PACKET_READ_RESPONSE;
+    return packet->kind >= HCA_PACKET_READ_RESPONSE;
 }
 
 /* How far `psn` is ahead of `reference`, in a space that wraps. */
@@ -90,7 +77,7 @@ static inline uint32_t packets_in(uint64_t bytes, uint32_t mtu)
 
 static inline uint32_t run_limit(const struct hca_actor *actor, uint32_t mtu)
 {
-    return actor->fabric->impaired ? mtu : MAX_RUN_BYTES;
+    return actor->fabric->impaired || actor->fabric->rules_cut_runs ? mtu : MAX_RUN_BYTES;
 }
 
 /* The run without its first `count` packets, which must not be all of them. */
@@ -105,9 +92,20 @@ static inline struct packet packet_tail(const struct packet *packet, uint32_t co
     return tail;
 }
 
-/* False, with *why, if the payload could not be read. The receiver is then as if nothing had come. */
+/*
+ * False, with *why, if the payload could not be read, or if a rule fails the request with why->status. The receiver is
+ * then as if nothing had come.
+ */
 bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
 
+/* The stages of wire_send: the rules from `first_id` on, and then the fabric's own chances. */
+bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t first_id, bool agreed,
+                 struct hca_cause *why);
+bool wire_release(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
+int64_t answer_latency(struct hca_actor *actor, const struct packet *packet);
+
+/* NULL if it has been reset or destroyed since. */
+struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin);
 void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause);
 #define DROP(node, qpn, code, ...) (packet_drop(actor, packet, CAUSE((node)->config.id, qpn, code, __VA_ARGS__)), true)
 
@@ -116,4 +114,5 @@ bool wire_deliver(struct hca_actor *actor, const struct packet *packet, struct h
 /* flight.c: keep a packet for later, with a copy of its payload if `snapshot`. */
 bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
                    struct hca_cause *why);
+bool flight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why);
 void flight_land(struct hca_actor *actor, struct timer *timer);

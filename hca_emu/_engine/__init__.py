@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from ._binding import ffi, lib
@@ -51,7 +52,10 @@ class Engine:
         self.nodes: dict[int, Any] = {}  # by hca_node_config.id
         self.objects: dict[int, Any] = {}  # by handle, which is the engine's cookie
         self.channels: dict[int, Any] = {}  # by channel id
+        self.rules: list[Any] = []  # the fault behind each rule id
         self.handles = itertools.count(1)
+        # Given a verb's name, its caller's process and its arguments before the verb does anything. May refuse it.
+        self.on_call: Callable[[str, Any, Mapping[str, Any]], None] | None = None
 
     @classmethod
     def open_simulated(cls, seed: int, latency_ns: int) -> Self:

@@ -80,6 +80,8 @@ def word(engine: Engine, cause: Cause) -> tuple[str, str]:
     fields = cause._asdict() | {"node": str(engine.nodes.get(cause.node, "the fabric")), "qp": f"QP {cause.qpn:#x}"}
     if cause.code == lib.HCA_WHY_WRONG_ATTRIBUTES:
         fields |= _attribute_phrases(cause, from_python=not engine.live)
+    elif lib.HCA_WHY_DROPPED_BY_RULE <= cause.code <= lib.HCA_WHY_FAILED_BY_RULE:
+        fields["fault"] = str(engine.rules[cause.a])
     why, fix = (_Formatter().format(template, **fields) for template in WORDING[name])
     return why, fix
 

@@ -195,6 +195,10 @@ WORDING: dict[str, tuple[str, str]] = {
     "RESPONDER_BUSY": ("{qp} at {node} was held by another thread or process", "let that process run"),
     "PROCESS_GONE": ("the process that owned {qp} at {node} has gone", "find out why the peer exited"),
     "LINK_LOSS": ("the link lost the packet with PSN {a}", "raise retry_cnt, or lower the loss"),
+    "DROPPED_BY_RULE": ("the fault `{fault}` dropped it", ""),
+    "BAD_CRC": ("the fault `{fault}` corrupted it, so it failed its CRC check", ""),
+    "HELD": ("the fault `{fault}` held it", "release it before the retries run out"),
+    "FAILED_BY_RULE": ("the fault `{fault}` caused it", ""),
     "MOVED_TO_ERR": ("the QP was moved from {a:state} to ERR by a modify", "reset and reconnect it to use it again"),
     "CQ_OVERRUN": (
         "CQ {b:#x} at {node} overran its {a} entries",

@@ -5,7 +5,7 @@ import errno
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from .._engine import ClosedError, Engine, ffi, lib
 from ..device import Device, Profile, load_profile
@@ -17,6 +17,9 @@ from .connect import connect
 from .host import Host
 from .monitor import Monitor
 from .topology import Link, Switch
+
+if TYPE_CHECKING:
+    from ..faults import Faults
 
 T = TypeVar("T")
 
@@ -86,6 +89,13 @@ class Fabric:
     def connect(self, qp: BaseQP, peer: BaseQP, **overrides: Unpack[QPChanges]) -> None:
         """Bring two QPs from RESET or INIT to RTS, waiting for their ports. Keywords are modify's, for both ends."""
         connect(self, qp, peer, overrides)
+
+    @functools.cached_property
+    def faults(self) -> "Faults":
+        """Failed calls, mistreated packets and broken things, on demand."""
+        from ..faults import Faults
+
+        return Faults(self)
 
     def impair(self, *, loss: float = 0, duplication: float = 0, delay: float = 0, max_delay: float = 1e-4) -> None:
         """Set each packet's chances of being lost, doubled, or delayed by up to max_delay. No arguments: none."""
@@ -162,6 +172,8 @@ class Fabric:
         try:
             self.scheduler.close()
         finally:
+            if "faults" in vars(self):
+                self.faults.freeze()
             self.engine.close()
             for device in self.engine.nodes.values():
                 if isinstance(device, Device):
@@ -172,5 +184,7 @@ class Fabric:
             raise ClosedError("the fabric is closed")
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, error_type: object, *rest: object) -> None:
         self.close()
+        if error_type is None and "faults" in vars(self):
+            self.faults.check()

@@ -2,6 +2,6 @@
 
 from .kernel_log import KernelLog, LogLine
 from .memory import AddressSpace, Buffer, Pin, pages_touched
-from .process import Process
+from .process import Process, owner_number
 
-__all__ = ["AddressSpace", "Buffer", "KernelLog", "LogLine", "Pin", "Process", "pages_touched"]
+__all__ = ["AddressSpace", "Buffer", "KernelLog", "LogLine", "Pin", "Process", "owner_number", "pages_touched"]

@@ -1,5 +1,7 @@
 """A process: the owner of contexts and of an address space."""
 
+import os
+import zlib
 from typing import TYPE_CHECKING
 
 from .._engine import DRIVER_SPACE
@@ -8,6 +10,11 @@ from .memory import AddressSpace
 if TYPE_CHECKING:
     from ..fabric import Host
     from ..verbs import Context
+
+
+def owner_number(name: str) -> int:
+    """What stands for a program's name in the engine's fault rules."""
+    return zlib.crc32(os.fsencode(name)) or 1
 
 
 class Process:

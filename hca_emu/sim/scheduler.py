@@ -69,6 +69,7 @@ class Scheduler:
         self.engine = engine
         self.seed = seed
         self.clock: Any = None if engine.live else lib.hca_clock(engine.actor)
+        self.started_ns = self.now_ns
         self.main: Task[object] = Task(self, None, "the main flow", daemon=False)
         self.current = self.main
         self.ready: deque[Task[object]] = deque()

@@ -8,6 +8,7 @@ from .._engine.enums import Access, Opcode, QPType
 from ..device import Lease
 from ..device.node import require_room
 from ..errors import BusyError, ExhaustedError, PostError, Refusal, UnsupportedError, check_range, refusal_from
+from ..host import owner_number
 from .address import SGE, Destination, RemoteAddress, check_gid
 from .cq import CompletionQueue
 from .keyed import FastRegion, Keyed, MemoryWindow, check_access
@@ -95,6 +96,7 @@ class QueuePair(BaseQP):
             "cap": self.cap,
             "sq_sig_all": self.sq_sig_all,
             "blocks_own_multicast": bool(request.block_own_multicast),
+            "owner": owner_number(self.context.process.name),
             "cookie": self.handle,
         }
         init = ffi.new("struct hca_qp_init *", fields)

@@ -84,6 +84,12 @@ enum hca_cause_code {
     HCA_WHY_PROCESS_GONE,     /* - */
     HCA_WHY_LINK_LOSS,        /* PSN */
 
+    /* A fault rule acted. a is its id. */
+    HCA_WHY_DROPPED_BY_RULE,
+    HCA_WHY_BAD_CRC,
+    HCA_WHY_HELD,
+    HCA_WHY_FAILED_BY_RULE,
+
     /* A QP entered ERR without a failed request of its own. */
     HCA_WHY_MOVED_TO_ERR,  /* the state that it left */
     HCA_WHY_CQ_OVERRUN,    /* CQ size, CQ number */

@@ -63,6 +63,9 @@ enum hca_notice_kind {
     HCA_NOTICE_SEND_REFUSED, /* live only, and not twice running for one cause. code: errno; object: QP number */
     HCA_NOTICE_RECV_REFUSED, /* likewise */
     HCA_NOTICE_SRQ_REFUSED,  /* likewise. object: SRQ number */
+    HCA_NOTICE_HELD,         /* see faults.h. cookie: the rule's id; object: the packet */
+    HCA_NOTICE_ASKED,        /* likewise */
+    HCA_NOTICE_TRIPPED,      /* likewise, but with no packet if its sender is waiting with it */
 };
 
 struct hca_notice {
@@ -271,6 +274,7 @@ struct hca_qp_init {
     struct hca_qp_cap cap;
     bool sq_sig_all;
     bool blocks_own_multicast;
+    uint32_t owner; /* stands for its program's name, in fault rules */
     uint64_t cookie;
 };
 hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node, const struct hca_qp_init *init);

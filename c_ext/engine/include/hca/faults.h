@@ -1,0 +1,97 @@
+/* Fault rules: tables that act on packets as they leave their senders, with no trip to the driver. */
+#pragma once
+#include "driver.h"
+
+enum hca_packet_kind {
+    HCA_PACKET_SEND,
+    HCA_PACKET_WRITE,
+    HCA_PACKET_READ,
+    HCA_PACKET_COMPARE_SWAP,
+    HCA_PACKET_FETCH_ADD,
+    HCA_PACKET_ATOMIC_WRITE,
+    HCA_PACKET_READ_RESPONSE, /* From here on, answers. */
+    HCA_PACKET_ATOMIC_ACK,
+    HCA_PACKET_ACK,
+    HCA_PACKET_RNR_NAK,
+    HCA_PACKET_SEQUENCE_NAK,
+    HCA_PACKET_FATAL_NAK,
+};
+
+enum hca_action {
+    HCA_ACTION_DROP,
+    HCA_ACTION_DELAY,
+    HCA_ACTION_DUPLICATE,
+    HCA_ACTION_CORRUPT,   /* so that the receiver's CRC check drops it */
+    HCA_ACTION_FLIP_BIT,  /* in a way that the CRC misses */
+    HCA_ACTION_HOLD,      /* HCA_NOTICE_HELD */
+    HCA_ACTION_FAIL_SEND, /* its request completes with `status` */
+    HCA_ACTION_FAIL_RECV, /* the receive that it takes completes with `status` */
+    /*
+     * HCA_NOTICE_TRIPPED. This packet and later matches go no further until the rule is removed, so whatever the driver
+     * does first happens exactly here.
+     */
+    HCA_ACTION_TRIP,
+};
+
+#define HCA_MAD_HEADER_SIZE 24
+
+/* Zero matches anything. */
+struct hca_match {
+    hca_ref source; /* nodes */
+    hca_ref destination;
+    hca_ref either;      /* the source or the destination */
+    uint32_t owner;      /* hca_qp_init.owner of the QP whose request this is, or answers */
+    uint32_t qp_number;  /* on `either` if that is given, and otherwise at either end */
+    uint32_t kinds;      /* a bit for each enum hca_packet_kind */
+    uint32_t transports; /* a bit for each enum hca_qp_type */
+    bool is_mad;
+    uint8_t mad_mask[HCA_MAD_HEADER_SIZE]; /* the bits of the header that must equal mad_bits */
+    uint8_t mad_bits[HCA_MAD_HEADER_SIZE];
+};
+
+struct hca_rule {
+    uint32_t id;     /* higher than any before it: rules apply in this order */
+    uint32_t action; /* enum hca_action */
+    struct hca_match match;
+    bool asks;           /* hold each match and send HCA_NOTICE_ASKED: it counts only if the driver agrees */
+    hca_ref counts_with; /* an earlier rule whose counts it shares, and which is removed after it; or none */
+    uint64_t skip;       /* matches to let pass first */
+    uint64_t skip_bytes; /* likewise, of their payloads */
+    uint64_t times;      /* the most that it fires */
+    double chance;
+    int64_t delay_ns;
+    uint8_t status; /* enum hca_wc_status */
+};
+
+hca_ref hca_rule_add(struct hca_actor *actor, const struct hca_rule *rule);
+void hca_rule_remove(struct hca_actor *actor, hca_ref rule);
+uint64_t hca_rule_matched(struct hca_actor *actor, hca_ref rule);
+uint64_t hca_rule_fired(struct hca_actor *actor, hca_ref rule);
+
+/* Have programs tell the driver of each data verb before they call it. */
+void hca_watch_data_calls(struct hca_actor *actor, bool watched);
+
+/* That flag, for reading without a call. */
+const bool *hca_data_calls_watched(struct hca_actor *actor);
+
+struct hca_packet_info {
+    uint32_t kind;      /* enum hca_packet_kind */
+    uint32_t transport; /* enum hca_qp_type */
+    uint32_t node;      /* hca_node_config.id of the sender */
+    uint32_t slid;
+    uint32_t dlid;
+    uint32_t src_qp;
+    uint32_t dest_qp;
+    uint32_t psn;
+    bool first;
+    bool last;
+    uint32_t length;
+    const uint8_t *payload; /* until the packet is resumed or discarded */
+};
+
+/* For the packet in a HELD, ASKED or TRIPPED notice. It must be resumed or discarded, once. */
+void hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_info *info);
+
+/* Send it on through the rules after `rule_id`; and first through that one, as a match, if `agreed`. */
+void hca_held_resume(struct hca_actor *actor, hca_ref held, uint32_t rule_id, bool agreed);
+void hca_held_discard(struct hca_actor *actor, hca_ref held);

@@ -1,0 +1,114 @@
+"""What all faults share: beginning, ending, and having to fire."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from ..sim import Timer, to_ns
+
+if TYPE_CHECKING:
+    from .plan import Faults
+
+
+class UnfiredFault(AssertionError):
+    """A fault was asked for and never happened, so whatever it was meant to test was not tested."""
+
+
+class Fault:
+    """As a context manager, it is removed at the end of the block and must have fired by then."""
+
+    def __init__(self, plan: "Faults", action: str, options: Mapping[str, Any]) -> None:
+        self.plan = plan
+        self.options = options
+        self.id = 0  # once it is in the plan
+        self.active = False
+        self.removed = False
+        self.trigger: Fault | None = None  # fires in order to begin this one
+        self.on_fire: Callable[[], object] | None = None
+        self._action = action
+        self._matched = self._fired = 0
+        self._timers: list[Timer] = []
+
+    def __str__(self) -> str:
+        shown = (f"{name}={getattr(value, '__name__', value)}" for name, value in self.options.items())
+        return " ".join([self._action, *shown])
+
+    def __repr__(self) -> str:
+        return f"<Fault {self}: fired {self.fired} times>"
+
+    @property
+    def fired(self) -> int:
+        return self._fired
+
+    @property
+    def matched(self) -> int:
+        """How many calls or packets it could have hit."""
+        return self._matched
+
+    def schedule(self) -> None:
+        if "until" in self.options:
+            self._call_at(self.options["until"], self.remove)
+        if "at" in self.options:
+            self._call_at(self.options["at"], self.begin)
+        elif self.trigger is not None:
+            self.trigger.on_fire = self.begin
+            self.trigger.begin()
+        else:
+            self.begin()
+
+    def _call_at(self, seconds: float, callback: Callable[[], object]) -> None:
+        scheduler = self.plan.scheduler
+        when_ns = scheduler.started_ns + to_ns(seconds)
+        if when_ns <= scheduler.now_ns:
+            callback()
+        else:
+            self._timers.append(scheduler.call_at(when_ns, callback))
+
+    def begin(self) -> None:
+        if not self.removed:
+            self.active = True
+            self._begin()
+
+    def remove(self) -> None:
+        """Stop it. If it has not fired, that still counts against the run."""
+        was_active, self.active, self.removed = self.active, False, True
+        for timer in self._timers:
+            timer.cancel()
+        if self.trigger is not None:
+            self.trigger.remove()
+        if was_active:
+            self._end()
+
+    def _begin(self) -> None:
+        raise NotImplementedError
+
+    def _end(self) -> None:
+        pass
+
+    def complaint(self) -> str | None:
+        if self.fired or self.options.get("optional"):
+            return None
+        if self.trigger is not None and not self.trigger.fired:
+            return f"`{self}` never began: what it waits for came {self.trigger.matched} time(s)"
+        if not (self.active or self.removed):
+            return f"`{self}` never began: its time did not come"
+        return f"`{self}` never fired: it matched {self.matched} time(s)"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *rest: object) -> None:
+        self.remove()
+        if error_type is None and (complaint := self.complaint()):
+            self.plan.excuse(self)
+            raise UnfiredFault(complaint)
+
+
+class Mishap(Fault):
+    """Something that happens once. `happen` says to how many things."""
+
+    def __init__(self, plan: "Faults", action: str, options: Mapping[str, Any], happen: Callable[[], int]) -> None:
+        super().__init__(plan, action, options)
+        self._happen = happen
+
+    def _begin(self) -> None:
+        self._matched = self._fired = self._happen()

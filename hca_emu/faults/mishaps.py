@@ -1,0 +1,63 @@
+"""Forcing an asynchronous event, with what the real one does to its object."""
+
+from typing import TYPE_CHECKING
+
+from .._engine import Cause, ffi, lib
+from .._engine.enums import EventType
+from ..device import Device, Port
+from ..verbs import BaseQP, CompletionQueue, SharedReceiveQueue
+
+if TYPE_CHECKING:
+    from ..fabric import Host
+
+Element = Device | Port | BaseQP | CompletionQueue | SharedReceiveQueue
+
+_BREAK_QP = (EventType.QP_FATAL, EventType.QP_REQ_ERR, EventType.QP_ACCESS_ERR)
+_OF_QPS = (
+    *_BREAK_QP,
+    EventType.COMM_EST,
+    EventType.SQ_DRAINED,
+    EventType.PATH_MIG,
+    EventType.PATH_MIG_ERR,
+    EventType.QP_LAST_WQE_REACHED,
+)
+_ELEMENTS: dict[EventType, type[Element]] = {
+    **dict.fromkeys(_OF_QPS, BaseQP),
+    EventType.CQ_ERR: CompletionQueue,
+    EventType.SRQ_ERR: SharedReceiveQueue,
+    EventType.SRQ_LIMIT_REACHED: SharedReceiveQueue,
+    EventType.DEVICE_FATAL: Device,
+}
+
+
+def element_type(event: EventType) -> type[Element]:
+    return _ELEMENTS.get(event, Port)
+
+
+def elements_of(host: "Host", event: EventType, program: str | None) -> list[Element]:
+    """Everything on the host that can have the event."""
+    things: list[object] = []
+    for device in host.devices:
+        owned = (held for held in device.held_objects() if program in (None, held.context.process.name))
+        things += [device, *device.ports.values(), *owned]
+    return [thing for thing in things if isinstance(thing, element_type(event))]
+
+
+def force_event(event: EventType, element: Element, rule_id: int) -> bool:
+    """False if the element has gone."""
+    if isinstance(element, Port):
+        assert isinstance(element.node, Device)
+        element.node.raise_port_event(event, element)
+    elif isinstance(element, Device):
+        element.fail()
+    elif element.closed or element.device.failed:
+        return False
+    elif isinstance(element, SharedReceiveQueue) and event is EventType.SRQ_ERR:
+        element.fail()
+    else:
+        cause = Cause(lib.HCA_WHY_FAILED_BY_RULE, node=element.device.id, a=rule_id)
+        element.raise_event(event, cause)
+        for qp in element.users if event is EventType.CQ_ERR else [element] * (event in _BREAK_QP):
+            if isinstance(qp, BaseQP):
+                lib.hca_qp_fail(qp.engine.actor, qp.ref, ffi.new("struct hca_cause *", cause), qp is not element)
+    return True

@@ -1,0 +1,202 @@
+"""Faults that act on packets. Each compiles to rules in the engine."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._engine import ffi, lib
+from .._engine.enums import QPType
+from ..device.node import require_room
+from ..errors import Refusal
+from ..host import owner_number
+from ..sim import Condition
+from .fault import Fault
+from .mads import header_patterns
+from .options import MOST, choose, skip_and_times
+
+if TYPE_CHECKING:
+    from ..fabric import Host
+    from .plan import Faults
+
+_KIND_NAMES = {
+    number: name.removeprefix("HCA_PACKET_").lower()
+    for number, name in ffi.typeof("enum hca_packet_kind").elements.items()
+}
+_KINDS = {name: 1 << number for number, name in _KIND_NAMES.items()}
+_KINDS["data"] = _KINDS["send"] | _KINDS["write"] | _KINDS["read_response"]
+_KINDS["atomic"] = _KINDS["compare_swap"] | _KINDS["fetch_add"] | _KINDS["atomic_write"]
+_TRANSPORTS = {kind.name.lower(): 1 << kind for kind in (QPType.RC, QPType.UC, QPType.UD, QPType.SMI, QPType.GSI)}
+_TRANSPORTS["xrc"] = 1 << QPType.XRC_SEND | 1 << QPType.XRC_RECV
+
+
+class Packet(NamedTuple):
+    """What `when` is asked about, and what a hold holds. A MAD is the payload."""
+
+    kind: str
+    transport: QPType
+    src: "Host"
+    slid: int
+    dlid: int
+    src_qp: int
+    dest_qp: int
+    psn: int
+    first: bool
+    last: bool
+    payload: bytes
+
+
+def _bits(what: str, noun: str, names: str, table: dict[str, int]) -> int:
+    bits = 0
+    for name in filter(None, str(names).split(",")):
+        bits |= table[choose(what, noun, name, table)]
+    return bits
+
+
+def _matches(plan: "Faults", what: str, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Initialisers of struct hca_match: one for each device of each host that is named, and for each MAD class."""
+    ends = {
+        field: [device.ref for device in plan.host(options[name]).devices] if name in options else [0]
+        for field, name in (("source", "src"), ("destination", "dst"), ("either", "host"))
+    }
+    qp = options.get("qp", 0)
+    if not isinstance(qp, int):
+        ends["either"], qp = [plan.own(what, qp).device.ref], qp.qp_num
+    common = {
+        "owner": owner_number(options["program"]) if "program" in options else 0,
+        "qp_number": qp,
+        "kinds": _bits(what, "kind of packet", options.get("kind", ""), _KINDS),
+        "transports": _bits(what, "transport", options.get("transport", ""), _TRANSPORTS),
+    }
+    mad = options.get("mad", "method" in options)
+    header = range(lib.HCA_MAD_HEADER_SIZE)
+    for pattern in header_patterns(what, mad, options.get("method")) if mad else [{}]:
+        bits = {
+            "mad_mask": [0xFF * (at in pattern) for at in header],
+            "mad_bits": [pattern.get(at, 0) for at in header],
+        }
+        for refs in itertools.product(*ends.values()):
+            yield common | bits | dict(zip(ends, refs, strict=True), is_mad=bool(mad))
+
+
+class PacketFault(Fault):
+    def __init__(
+        self, plan: "Faults", name: str, options: Mapping[str, Any], *alternatives: Mapping[str, Any], **rule: Any
+    ) -> None:
+        """`rule` has fields of struct hca_rule. Each alternative adds to the options, and a packet may match any."""
+        super().__init__(plan, name, options)
+        what = f"add the fault `{self}`"
+        if "when" in options and plan.engine.live:
+            raise Refusal(what, "a predicate on packets needs virtual time", "use the other keywords")
+        matches = [match for more in alternatives or [{}] for match in _matches(plan, what, {**options, **more})]
+        skip, times = skip_and_times(options)
+        common = {"asks": "when" in options, "skip": skip, "times": times, "chance": options.get("chance", 1), **rule}
+        try:
+            self._structs = [ffi.new("struct hca_rule *", common | {"match": match}) for match in matches]
+        except OverflowError as error:
+            raise Refusal(what, f"a number is out of range ({error})") from None
+        self._refs: list[int] = []
+
+    @property
+    def fired(self) -> int:
+        return self._fired + sum(lib.hca_rule_fired(self.plan.engine.actor, ref) for ref in self._refs[:1])
+
+    @property
+    def matched(self) -> int:
+        return self._matched + sum(lib.hca_rule_matched(self.plan.engine.actor, ref) for ref in self._refs[:1])
+
+    def _begin(self) -> None:
+        for struct in self._structs:
+            struct.id = self.plan.number_rule(self)
+            struct.counts_with = self._refs[0] if self._refs else 0
+            self._refs.append(require_room(lib.hca_rule_add(self.plan.engine.actor, struct), "add a fault"))
+
+    def _end(self) -> None:
+        self.withdraw_rules()
+
+    def withdraw_rules(self) -> None:
+        self._fired, self._matched = self.fired, self.matched
+        while self._refs:
+            lib.hca_rule_remove(self.plan.engine.actor, self._refs.pop())
+
+    def describe(self, held: int) -> Packet:
+        engine, info = self.plan.engine, ffi.new("struct hca_packet_info *")
+        lib.hca_held_describe(engine.actor, held, info)
+        numbers = (getattr(info, name) for name in Packet._fields[3:-1])
+        payload = bytes(ffi.buffer(info.payload, info.length))
+        return Packet._make(
+            [_KIND_NAMES[info.kind], QPType(info.transport), engine.nodes[info.node].host, *numbers, payload]
+        )
+
+    def take(self, kind: int, rule_id: int, held: int) -> None:
+        """Deal with a packet that one of its rules has stopped."""
+        agreed = False
+        try:
+            if kind == lib.HCA_NOTICE_ASKED:
+                agreed = self.active and bool(self.options["when"](self.describe(held)))
+            elif kind == lib.HCA_NOTICE_TRIPPED and self.active and self.on_fire is not None:
+                self.on_fire()
+        finally:
+            if kind == lib.HCA_NOTICE_TRIPPED:
+                self.remove()  # only now, since this lets a live sender go on
+            if held:
+                lib.hca_held_resume(self.plan.engine.actor, held, rule_id, agreed)
+
+
+def tripwire(plan: "Faults", options: Mapping[str, Any]) -> PacketFault:
+    """The trigger for a fault that begins at a byte, a packet or a MAD."""
+    scope = {name: options[name] for name in ("host", "program", "src", "dst", "qp") if name in options}
+    if "at_mad" in options:
+        scope["mad"] = options["at_mad"]
+    else:
+        scope |= {"kind": "data", "transport": "rc,uc,ud,xrc"}
+    skip, skip_bytes = options.get("at_packet", 1) - 1, options.get("at_byte", 1) - 1
+    return PacketFault(plan, "trip", scope, action=lib.HCA_ACTION_TRIP, skip=skip, skip_bytes=skip_bytes, times=MOST)
+
+
+class Hold(PacketFault):
+    """Keeps packets until they are released, in the order in which they were sent."""
+
+    def __init__(self, plan: "Faults", options: Mapping[str, Any]) -> None:
+        super().__init__(plan, "hold", options, action=lib.HCA_ACTION_HOLD)
+        self._held: deque[tuple[int, int]] = deque()
+        self._arrived = Condition(plan.scheduler)
+
+    @property
+    def packets(self) -> list[Packet]:
+        self.plan.scheduler.take_notices()
+        return [self.describe(held) for _, held in self._held]
+
+    def wait(self, count: int = 1, timeout: float | None = None) -> list[Packet]:
+        """Block until it holds this many packets."""
+        self._arrived.wait_for(lambda: len(self._held) >= count, f"`{self}` to hold {count} packet(s)", timeout)
+        return self.packets
+
+    def release(self, count: int | None = None) -> None:
+        """Let the oldest `count` go and go on holding; or, with no count, let all go and stop."""
+        self.plan.scheduler.take_notices()
+        if count is None:
+            self.remove()
+        self._resume(len(self._held) if count is None else count)
+
+    def discard(self) -> None:
+        """Lose what it holds now."""
+        self.plan.scheduler.take_notices()
+        while self._held:
+            lib.hca_held_discard(self.plan.engine.actor, self._held.popleft()[1])
+
+    def _resume(self, count: int) -> None:
+        for _ in range(min(count, len(self._held))):
+            rule_id, held = self._held.popleft()
+            lib.hca_held_resume(self.plan.engine.actor, held, rule_id, False)
+
+    def _end(self) -> None:
+        super()._end()
+        self._resume(len(self._held))
+
+    def take(self, kind: int, rule_id: int, held: int) -> None:
+        if kind == lib.HCA_NOTICE_HELD and self.active:
+            self._held.append((rule_id, held))
+            self._arrived.notify_all()
+        else:
+            super().take(kind, rule_id, held)

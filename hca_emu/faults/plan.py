@@ -1,0 +1,244 @@
+"""A fabric's faults."""
+
+import errno as errnos
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from .._engine import lib
+from .._engine.enums import EventType, WCStatus
+from ..device import Device, Port
+from ..errors import Refusal
+from ..host import Process
+from ..sim import to_ns
+from .calls import DATA_VERBS, Call, CallFault, errno_from
+from .fault import Fault, Mishap, UnfiredFault
+from .mishaps import Element, element_type, elements_of, force_event
+from .options import HostName, Match, Selection, Start, check_options, choose
+from .packets import Hold, PacketFault, tripwire
+
+if TYPE_CHECKING:
+    from ..fabric import Fabric, Host
+
+F = TypeVar("F", bound=Fault)
+T = TypeVar("T")
+_WHAT = "add a fault"
+
+
+class Faults:
+    """Each method adds a fault and returns it. Leaving the fabric's `with` block fails if one has never fired."""
+
+    def __init__(self, fabric: "Fabric") -> None:
+        self.engine = fabric.engine
+        self.scheduler = fabric.scheduler
+        self._fabric = fabric
+        self._faults: list[Fault] = []
+        self._watchers: list[CallFault] = []
+
+    def __iter__(self) -> Iterator[Fault]:
+        return iter(self._faults)
+
+    # Calls
+
+    def fail(self, call: str, errno: int | str = errnos.ENOMEM, **options: Unpack[Selection]) -> Fault:
+        """Refuse a verb, such as "reg_mr", before it does anything."""
+        check_options(_WHAT, options, Selection)
+        return self._add(CallFault(self, call, errno_from(_WHAT, errno), options))
+
+    # Packets
+
+    def drop(self, **options: Unpack[Match]) -> Fault:
+        return self._on_packets("drop", options, action=lib.HCA_ACTION_DROP)
+
+    def delay(self, seconds: float, **options: Unpack[Match]) -> Fault:
+        return self._on_packets(f"delay {seconds}", options, action=lib.HCA_ACTION_DELAY, delay_ns=to_ns(seconds))
+
+    def duplicate(self, lag: float = 0, **options: Unpack[Match]) -> Fault:
+        """The copy arrives `lag` seconds after the packet."""
+        return self._on_packets("duplicate", options, action=lib.HCA_ACTION_DUPLICATE, delay_ns=to_ns(lag))
+
+    def corrupt(self, *, undetected: bool = False, **options: Unpack[Match]) -> Fault:
+        """The receiver's CRC check drops the packet. If `undetected`, it arrives with one bit flipped."""
+        action = lib.HCA_ACTION_FLIP_BIT if undetected else lib.HCA_ACTION_CORRUPT
+        return self._on_packets("corrupt", options, action=action)
+
+    def hold(self, **options: Unpack[Match]) -> Hold:
+        check_options(_WHAT, options, Match)
+        return self._add(Hold(self, options))
+
+    def partition(
+        self,
+        one: "HostName | Sequence[HostName]",
+        other: "HostName | Sequence[HostName]",
+        *,
+        one_way: bool = False,
+        **options: Unpack[Match],
+    ) -> Fault:
+        """Drop everything between two hosts or groups of hosts, while their ports stay ACTIVE."""
+        sides = [list(side) if isinstance(side, list | tuple) else [side] for side in (one, other)]
+        paths = [{"src": src, "dst": dst} for src in sides[0] for dst in sides[1]]
+        if not paths:
+            raise Refusal(_WHAT, "a side of the partition is empty", "name a host on each side")
+        paths += [{"src": path["dst"], "dst": path["src"]} for path in paths if not one_way]
+        name = "partition " + " ".join(",".join(map(str, side)) for side in sides)
+        return self._on_packets(name, options, *paths, action=lib.HCA_ACTION_DROP)
+
+    def fail_send(self, status: WCStatus | str, **options: Unpack[Match]) -> Fault:
+        """End a send-queue request with this status, and break its QP as a real failure does."""
+        return self._fail_request("fail_send", lib.HCA_ACTION_FAIL_SEND, status, options)
+
+    def fail_recv(self, status: WCStatus | str, **options: Unpack[Match]) -> Fault:
+        """End the receive that a SEND takes with this status."""
+        return self._fail_request("fail_recv", lib.HCA_ACTION_FAIL_RECV, status, options)
+
+    def _fail_request(self, name: str, action: int, status: WCStatus | str, options: Mapping[str, Any]) -> Fault:
+        errors = [known.name for known in WCStatus if known not in (WCStatus.SUCCESS, WCStatus.WR_FLUSH_ERR)]
+        chosen = WCStatus[choose(_WHAT, "error status", str(status).upper().removeprefix("IBV_WC_"), errors)]
+        # The kernel's own MADs are spared unless asked for.
+        ordinary = {} if {"mad", "method", "transport"} & options.keys() else {"transport": "rc,uc,ud,xrc"}
+        return self._on_packets(f"{name} {chosen}", options, ordinary, action=action, status=chosen)
+
+    def _on_packets(
+        self, name: str, options: Mapping[str, Any], *alternatives: Mapping[str, Any], **rule: Any
+    ) -> Fault:
+        check_options(_WHAT, options, Match)
+        return self._add(PacketFault(self, name, options, *alternatives, **rule))
+
+    # Things that happen once
+
+    def flap(self, where: "HostName | Port", seconds: float | None = None, **options: Unpack[Start]) -> Fault:
+        """Take a host's links, or one port's, down for this long, or for good."""
+        if seconds is not None:
+            to_ns(seconds)
+        if isinstance(where, Port):
+            ports = [self.own(_WHAT, where)]
+        else:
+            ports = [port for device in self.host(where).devices for port in device.ports.values()]
+        links = [port.link for port in ports if port.link is not None]
+
+        def restore() -> None:
+            for link in links:
+                if not any(isinstance(end.node, Device) and end.node.failed for end in link.ends):
+                    link.up()
+
+        def cut() -> int:
+            for link in links:
+                link.down()
+            if seconds is not None:
+                self.scheduler.call_later(seconds, restore)
+            return len(links)
+
+        return self._mishap(f"flap {where}" + f" {seconds}" * (seconds is not None), where, options, cut)
+
+    def kill(self, where: "HostName | Device", *, remove: bool = False, **options: Unpack[Start]) -> Fault:
+        """Give a device, or a host's first, a fatal error. With `remove` it also disappears."""
+        device = self.own(_WHAT, where) if isinstance(where, Device) else self.host(where).device
+
+        def strike() -> int:
+            (device.remove if remove else device.fail)()
+            return 1
+
+        return self._mishap(f"kill {where}", where, options, strike)
+
+    def event(self, event: EventType | str, where: "HostName | Element", **options: Unpack[Start]) -> Fault:
+        """Raise an async event on an object, or on all of a host's that can have it. Error events break things."""
+        kind = EventType[choose(_WHAT, "event", str(event).upper().removeprefix("IBV_EVENT_"), EventType.__members__)]
+        if isinstance(where, Element) and not isinstance(self.own(_WHAT, where), element_type(kind)):
+            raise Refusal(_WHAT, f"{where} cannot have the event {kind}", f"give a {element_type(kind).__name__}")
+
+        def force() -> int:
+            found = (
+                [where] if isinstance(where, Element) else elements_of(self.host(where), kind, options.get("program"))
+            )
+            rule_id = self.number_rule(fault)
+            return sum(force_event(kind, element, rule_id) for element in found)
+
+        fault = Mishap(self, f"event {kind} {where}", options, force)
+        return self._add_near(fault, where)
+
+    def _mishap(self, name: str, where: object, options: Mapping[str, Any], happen: Callable[[], int]) -> Fault:
+        return self._add_near(Mishap(self, name, options, happen), where)
+
+    def _add_near(self, fault: Mishap, where: Any) -> Fault:
+        """Its trigger counts the calls and packets of the host where it happens."""
+        check_options(_WHAT, fault.options, Start)
+        if isinstance(where, Element):
+            node = where.node if isinstance(where, Port) else where if isinstance(where, Device) else where.device
+            where = node.host if isinstance(node, Device) else None
+        return self._add(fault, {} if where is None else {"host": self.host(where)})
+
+    # The plan as a whole
+
+    def _add(self, fault: F, scope: Mapping[str, Any] | None = None) -> F:
+        options = {**(scope or {}), **fault.options}
+        if "at_call" in options:
+            call, nth = (options["at_call"], 1) if isinstance(options["at_call"], str) else options["at_call"]
+            counted = {name: options[name] for name in ("host", "program") if name in options} | {"nth": nth}
+            check_options(_WHAT, counted, Selection)
+            fault.trigger = CallFault(self, call, 0, counted)
+        elif options.keys() & {"at_byte", "at_packet", "at_mad"}:
+            fault.trigger = tripwire(self, options)
+        self._faults.append(fault)
+        fault.id = len(self._faults)
+        fault.schedule()
+        return fault
+
+    def complaints(self) -> list[str]:
+        """A line for each fault that should have fired and has not."""
+        return [complaint for fault in self._faults if (complaint := fault.complaint())]
+
+    def check(self) -> None:
+        if complaints := self.complaints():
+            raise UnfiredFault("\n".join(complaints))
+
+    def excuse(self, fault: Fault) -> None:
+        fault.options = {**fault.options, "optional": True}
+
+    def clear(self) -> None:
+        """Remove every fault."""
+        for fault in self._faults:
+            fault.remove()
+
+    def freeze(self) -> None:
+        """The fabric is closing: keep the counts."""
+        for fault in self.engine.rules:
+            if isinstance(fault, PacketFault):
+                fault.withdraw_rules()
+
+    # For the faults themselves
+
+    def host(self, host: Any) -> "Host":
+        hosts = self._fabric.hosts
+        if isinstance(host, str):
+            return hosts[host] if host in hosts else hosts[choose(_WHAT, "host", host, hosts)]
+        if getattr(host, "fabric", None) is not self._fabric:
+            raise Refusal(_WHAT, f"{host!r} is not a host of this fabric")
+        return hosts[host.name]
+
+    def own(self, what: str, thing: T) -> T:
+        if getattr(thing.node if isinstance(thing, Port) else thing, "engine", None) is not self.engine:
+            raise Refusal(what, f"{thing!r} is not part of this fabric")
+        return thing
+
+    def number_rule(self, fault: Fault) -> int:
+        self.engine.rules.append(fault)
+        return len(self.engine.rules) - 1
+
+    def watch(self, fault: CallFault) -> None:
+        self._watchers.append(fault)
+        self._note_watchers()
+
+    def unwatch(self, fault: CallFault) -> None:
+        self._watchers.remove(fault)
+        self._note_watchers()
+
+    def _note_watchers(self) -> None:
+        self.engine.on_call = self._see if self._watchers else None
+        lib.hca_watch_data_calls(self.engine.actor, any(fault.name in DATA_VERBS for fault in self._watchers))
+
+    def _see(self, name: str, process: Process, arguments: Mapping[str, Any]) -> None:
+        call = Call(name, process, arguments)
+        seen: list[CallFault] = []
+        # Triggers first, and again after each: a fault that begins at this call sees this call.
+        while unseen := [fault for fault in self._watchers if fault.name == name and fault not in seen]:
+            seen.append(min(unseen, key=lambda fault: fault.on_fire is None))
+            seen[-1].see(call)
