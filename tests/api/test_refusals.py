@@ -146,6 +146,8 @@ def test_odd_arguments_give_plain_errors_and_leave_the_fabric_working(fabric, pa
 
 @pytest.mark.parametrize("number", [0, 3])
 def test_every_cause_of_the_engine_has_words(fabric, number):
+    for _ in range(number + 1):
+        fabric.faults.drop(optional=True)
     for code in ffi.typeof("enum hca_cause_code").elements:
         why, fix = word(fabric.engine, Cause(code, a=number, b=number, c=3, d=number))
         assert why
