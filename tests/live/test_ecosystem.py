@@ -1,5 +1,6 @@
 """Debian's own verbs programs, unmodified."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -13,6 +14,15 @@ PAIR = (sys.executable, "-S", HERE / "pair.py")
 
 # What the pyverbs suite may skip, because it needs something that the device or the machine does not have.
 OUT_OF_REACH = r"rdmacm|roce|raw_qp|test_flow|rss|tag_matching|dmabuf|huge|import|flush"
+
+
+@pytest.fixture
+def _xrc_files_removed():
+    """The XRC programs leave files at fixed paths, which the next user of the machine could not open."""
+    yield
+    for name in ("xrc_domain", "xrc_domain_client", "xrc_domain_server"):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            Path("/tmp", name).unlink()
 
 
 def test_devinfo_shows_an_active_infiniband_port(run):
@@ -47,6 +57,7 @@ def test_asyncwatch_reports_the_port_that_a_late_sm_activates(start):
         "ibv_xsrq_pingpong",
     ],
 )
+@pytest.mark.usefixtures("_xrc_files_removed")
 def test_pingpong(run, command):
     result = run(*PAIR, *command.split(), "-n", "50")
     assert re.search("50 iters in|^success$", result.stdout, re.MULTILINE)
@@ -63,6 +74,7 @@ PERFTESTS += [f"ib_{verb}_lat" for verb in TRANSPORTS]
     # perftest uses inline data and ibv_wr_* only on devices that it knows.
     [*(("generic", command) for command in PERFTESTS), ("mlx5", "ib_send_lat"), ("mlx5", "ib_write_bw")],
 )
+@pytest.mark.usefixtures("_xrc_files_removed")
 def test_perftest(run, profile, command):
     result = run(*PAIR, *command.split(), "-F", "-n", "20", options=["--profile", profile])
     assert re.search(r"^ *\d+\s+20\s+\d", result.stdout, re.MULTILINE)
