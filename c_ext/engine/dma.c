@@ -99,20 +99,75 @@ static struct hca_sge part_of(const struct hca_sge *sge, uint64_t offset, uint64
     return (struct hca_sge){ sge->addr + offset, (uint32_t)MIN(length, sge->length - offset), sge->lkey };
 }
 
-bool buffer_check(const struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why)
+static struct translation *cache_slot(struct hca_actor *actor, uint32_t key, uint64_t address, uint32_t access)
 {
-    if (buffer->bytes || !length)
-        return true;
-    uint64_t offset = buffer->offset;
+    uint32_t hash = (key + (uint32_t)(address >> PAGE_SHIFT) * 64 + access) * 0x9e3779b1u;
+    return &actor->translations[hash / (UINT32_MAX / TRANSLATIONS + 1)];
+}
+
+/* The cached translation of the buffer's first `length` bytes, if they lie in one. *address is where they are. */
+static inline const struct translation *recall(struct hca_actor *actor, const struct buffer *buffer, uint64_t length,
+                                               uint64_t *address)
+{
+    const struct hca_sge *sge = buffer->sges;
+    if (!buffer->num_sge || buffer->offset + length > sge->length)
+        return NULL;
+    uint64_t iova = sge->addr + buffer->offset;
+    const struct translation *known = cache_slot(actor, sge->lkey, iova, buffer->access);
+    uint64_t offset = iova - known->first;
+    *address = known->address + offset;
+    return known->node == buffer->user.node && known->key == sge->lkey && known->pd == buffer->user.pd &&
+                   known->access == buffer->access && offset < known->length && length <= known->length - offset &&
+                   known->invalidations == load(&buffer->user.node->invalidations)
+               ? known
+               : NULL;
+}
+
+/* Only ordinary regions, whose pages stay put for as long as their keys are valid. */
+static void remember(struct hca_actor *actor, const struct buffer *buffer, const struct hca_sge *part,
+                     const struct grant *grant, uint64_t invalidations)
+{
+    const struct hca_mr_attr *attr = &grant->key->attr;
+    if (attr->kind != HCA_MR_PINNED)
+        return;
+    uint64_t place = attr->page_offset + grant->offset, within = place % HCA_PAGE_SIZE;
+    uint64_t before = MIN(within, grant->offset), after = MIN(HCA_PAGE_SIZE - within, attr->length - grant->offset);
+    struct node *node = buffer->user.node;
+    *cache_slot(actor, part->lkey, part->addr, buffer->access) = (struct translation){
+        .node = node,
+        .invalidations = invalidations,
+        .key = part->lkey,
+        .pd = buffer->user.pd,
+        .access = buffer->access,
+        .space = attr->space,
+        .first = part->addr - before,
+        .length = before + after,
+        .address = *page_entry(actor, &node->mtt, mtt_index(node, grant->key, place >> PAGE_SHIFT)) + within - before,
+    };
+}
+
+static NOINLINE bool check_each_key(struct hca_actor *actor, const struct buffer *buffer, uint64_t length,
+                                    struct hca_cause *why)
+{
+    uint64_t invalidations = load(&buffer->user.node->invalidations), offset = buffer->offset;
     for (const struct hca_sge *sge = seek(buffer, &offset); length && sge < buffer->sges + buffer->num_sge; sge++) {
         struct hca_sge part = part_of(sge, offset, length);
         struct grant grant;
         if (part.length && !key_check(actor, &buffer->user, &part, buffer->access, &grant, why))
             return false;
+        if (part.length && sge == buffer->sges)
+            remember(actor, buffer, &part, &grant, invalidations);
         length -= part.length;
         offset = 0;
     }
     return true;
+}
+
+bool buffer_check(struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why)
+{
+    uint64_t address;
+    return buffer->bytes || !length || recall(actor, buffer, length, &address) ||
+           check_each_key(actor, buffer, length, why);
 }
 
 COLD static bool refuse_unmapped(const struct buffer *buffer, uint64_t done, struct hca_cause *why)
@@ -210,8 +265,9 @@ static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
            (!actor->atomic_turn || load(actor->atomic_turn) == actor->number);
 }
 
-enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
-                          _Atomic uint32_t *guard, struct hca_cause *why)
+static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const struct buffer *to,
+                                                 const struct buffer *from, uint64_t length, _Atomic uint32_t *guard,
+                                                 struct hca_cause *why)
 {
     struct seat *seat = actor->seat;
     enum copy_result result = COPIED;
@@ -227,6 +283,27 @@ enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, cons
         store(&seat->copies, copies + 1);
     }
     return result;
+}
+
+/* NULL unless the bytes are in one known piece of the actor's own memory. */
+static inline void *near_address(struct hca_actor *actor, const struct buffer *buffer, uint64_t length)
+{
+    uint64_t address;
+    if (buffer->bytes)
+        return buffer->bytes + buffer->offset;
+    const struct translation *known = recall(actor, buffer, length, &address);
+    return known && known->space == actor->space ? (void *)(uintptr_t)address : NULL;
+}
+
+enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
+                          _Atomic uint32_t *guard, struct hca_cause *why)
+{
+    void *target, *source;
+    if ((guard && actor->live) || !(target = near_address(actor, to, length)) ||
+        !(source = near_address(actor, from, length)))
+        return copy_in_batches(actor, to, from, length, guard, why);
+    memmove(target, source, length);
+    return COPIED;
 }
 
 bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,

@@ -27,6 +27,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)
+#define NOINLINE __attribute__((noinline))
 #define COLD __attribute__((cold, noinline))
 
 #define load(p) atomic_load_explicit(p, memory_order_acquire)
@@ -108,6 +109,20 @@ struct world {
     void (*close)(struct hca_actor *);
 };
 
+/* What a key was last found to allow within one page, and where that is. A card caches its tables too. */
+struct translation {
+    const struct node *node;
+    uint64_t invalidations;
+    uint32_t key;
+    uint32_t pd;
+    uint32_t access;
+    uint32_t space;
+    uint64_t first, length; /* iovas */
+    uint64_t address;
+};
+
+#define TRANSLATIONS 64
+
 struct hca_actor {
     struct fabric *fabric; /* the start of the arena */
     const struct world *world;
@@ -120,6 +135,7 @@ struct hca_actor {
     struct qp *holding;            /* the QP whose requester it is running */
     _Atomic uint32_t *atomic_turn; /* the device's atomics lock, while it believes that it has it */
     struct hca_cause last_refusal;
+    struct translation translations[TRANSLATIONS];
 };
 
 static inline void *at(const struct hca_actor *actor, hca_ref ref)

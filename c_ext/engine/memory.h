@@ -58,6 +58,12 @@ struct binding {
 
 #define REMOTE_ACCESS (HCA_ACCESS_REMOTE_READ | HCA_ACCESS_REMOTE_WRITE | HCA_ACCESS_REMOTE_ATOMIC)
 
+static inline uint32_t mpt_index(const struct node *node, uint32_t key)
+{
+    unsigned rotation = node->config.key_rotation;
+    return (key >> rotation | key << (-rotation & 31)) & node->config.mpt_index_mask;
+}
+
 /* mtt.c */
 bool mtt_init(struct hca_actor *actor, struct node *node);
 
@@ -86,7 +92,7 @@ bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32
 /* dma.c */
 
 /* Check the keys of `length` bytes of the buffer, which must be that long. */
-bool buffer_check(const struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why);
+bool buffer_check(struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why);
 
 /* Copy the start of a buffer, which may be another process's, to bytes of the actor's own. */
 bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,

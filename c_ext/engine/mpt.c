@@ -4,15 +4,9 @@
 #define REFUSE(code, ...) (*why = CAUSE(user->node->config.id, user->qp_number, code, __VA_ARGS__), false)
 #define KEY_VARIANT 0xffu /* the part of a key that its user may change */
 
-static uint32_t index_of(const struct node *node, uint32_t key)
-{
-    unsigned rotation = node->config.key_rotation;
-    return (key >> rotation | key << (-rotation & 31)) & node->config.mpt_index_mask;
-}
-
 static struct mpt *mpt_find(const struct hca_actor *actor, struct node *node, uint32_t key)
 {
-    return table_get(actor, &node->mpt, index_of(node, key));
+    return table_get(actor, &node->mpt, mpt_index(node, key));
 }
 
 static bool is_window(const struct mpt *mpt)
@@ -33,8 +27,8 @@ static void make_valid(struct mpt *mpt)
 static void make_invalid(struct hca_actor *actor, struct mpt *mpt)
 {
     uint32_t version = load(&mpt->version);
-    if (is_valid(version))
-        atomic_compare_exchange_strong(&mpt->version, &version, version + 1);
+    if (is_valid(version) && atomic_compare_exchange_strong(&mpt->version, &version, version + 1))
+        ((struct node *)at(actor, mpt->node))->invalidations++;
     hca_ref region = atomic_exchange(&mpt->region, 0);
     if (region)
         ((struct mpt *)at(actor, region))->windows--;
@@ -57,7 +51,7 @@ static bool fill_mtt(struct hca_actor *actor, struct node *node, const struct mp
 hca_ref hca_mr_create(struct hca_actor *actor, hca_ref node_ref, const struct hca_mr_attr *attr)
 {
     struct node *node = at(actor, node_ref);
-    assert(index_of(node, attr->lkey) == index_of(node, attr->rkey) && !mpt_find(actor, node, attr->rkey));
+    assert(mpt_index(node, attr->lkey) == mpt_index(node, attr->rkey) && !mpt_find(actor, node, attr->rkey));
     hca_ref ref = arena_alloc(actor, sizeof(struct mpt));
     if (!ref)
         return 0;
@@ -69,7 +63,7 @@ hca_ref hca_mr_create(struct hca_actor *actor, hca_ref node_ref, const struct hc
     if (attr->kind <= HCA_MR_BUS)
         make_valid(mpt);
     if ((attr->kind != HCA_MR_PINNED || fill_mtt(actor, node, mpt)) &&
-        table_set(actor, &node->mpt, index_of(node, attr->rkey), ref))
+        table_set(actor, &node->mpt, mpt_index(node, attr->rkey), ref))
         return ref;
     arena_free(actor, ref, sizeof(*mpt));
     return 0;
@@ -83,7 +77,7 @@ int hca_mr_destroy(struct hca_actor *actor, hca_ref ref, struct hca_cause *why)
         *why = CAUSE(node->config.id, 0, WINDOWS_BOUND, load(&mpt->windows));
         return EBUSY;
     }
-    table_set(actor, &node->mpt, index_of(node, mpt->attr.rkey), 0);
+    table_set(actor, &node->mpt, mpt_index(node, mpt->attr.rkey), 0);
     make_invalid(actor, mpt);
     arena_retire(actor, ref, sizeof(*mpt));
     return 0;

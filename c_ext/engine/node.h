@@ -28,6 +28,7 @@ struct node {
     struct table iommu;
     hca_ref mtt_blocks; /* the root of the buddy tree */
     _Atomic hca_ref attachments;
+    _Atomic uint64_t invalidations; /* of keys: each empties every actor's cache of this device's translations */
 
     /* A switch's. */
     hca_ref routes; /* a port for each unicast LID, stored inverted so that zeroed memory routes nowhere */

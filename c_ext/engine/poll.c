@@ -74,7 +74,8 @@ static void scatter(const struct end *end, const struct key_user *user, const st
         wc->status = HCA_WC_LOC_LEN_ERR;
         wc->cause = CAUSE(user->node->config.id, user->qp_number, RECEIVE_SHORT, cqe->byte_len - HCA_GRH_SIZE,
                           wqe->length, HCA_GRH_SIZE);
-    } else if (unlikely(dma_copy(end->actor, &target, &source, bytes, NULL, &wc->cause) != COPIED)) {
+    } else if (unlikely(!buffer_check(end->actor, &target, bytes, &wc->cause) ||
+                        dma_copy(end->actor, &target, &source, bytes, NULL, &wc->cause) != COPIED)) {
         wc->status = HCA_WC_LOC_PROT_ERR;
     }
 }
