@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from ._binding import ffi, lib
@@ -54,8 +54,7 @@ class Engine:
         self.channels: dict[int, Any] = {}  # by channel id
         self.rules: list[Any] = []  # the fault behind each rule id
         self.handles = itertools.count(1)
-        # Given a verb's name, its caller's process and its arguments before the verb does anything. May refuse it.
-        self.on_call: Callable[[str, Any, Mapping[str, Any]], None] | None = None
+        self.call_hooks: list[Callable[[Any], object]] = []  # each is given every verbs.Call
 
     @classmethod
     def open_simulated(cls, seed: int, latency_ns: int) -> Self:

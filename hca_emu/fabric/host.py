@@ -8,7 +8,7 @@ from .._engine import DRIVER_SPACE, ClosedError
 from ..device import Device, DMAMapping, Port
 from ..errors import Refusal
 from ..host import Buffer, KernelLog, Process
-from ..verbs import Context
+from ..verbs import Call, Context
 from .topology import Link
 
 if TYPE_CHECKING:
@@ -62,7 +62,8 @@ class Host:
             raise ClosedError("cannot open a device: the fabric is closed")
         if process is not None and process.host is not self:
             raise Refusal("open a device", f"{process} runs on {process.host}, not on {self}")
-        return Context(self.find_device(device), process or self.process)
+        found, owner = self.find_device(device), process or self.process
+        return Call("open_device", owner, found).make(self.fabric.engine.call_hooks, lambda: Context(found, owner))
 
     def dma_map(self, buffer: Buffer, device: str | Device | None = None) -> DMAMapping:
         """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs."""

@@ -1,8 +1,8 @@
 """Faults on demand: failed calls, mistreated packets, and things that break. Start from Fabric.faults."""
 
-from .calls import FALLIBLE_CALLS, Call
+from .calls import FALLIBLE_CALLS
 from .fault import Fault, UnfiredFault
 from .packets import Hold, Packet
 from .plan import Faults
 
-__all__ = ["FALLIBLE_CALLS", "Call", "Fault", "Faults", "Hold", "Packet", "UnfiredFault"]
+__all__ = ["FALLIBLE_CALLS", "Fault", "Faults", "Hold", "Packet", "UnfiredFault"]

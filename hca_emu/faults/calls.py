@@ -2,10 +2,10 @@
 
 import errno as errnos
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Refusal
-from ..host import Process
+from ..verbs import Call
 from .fault import Fault
 from .options import choose, skip_and_times
 
@@ -35,14 +35,6 @@ DATA_VERBS = ("post_send", "post_recv", "post_srq_recv", "req_notify_cq")
 FALLIBLE_CALLS = (*CREATING_VERBS, *OTHER_VERBS, *DATA_VERBS)
 
 _ERRNOS = [name for name in dir(errnos) if name.startswith("E")]
-
-
-class Call(NamedTuple):
-    """What `when` is asked about."""
-
-    name: str
-    process: Process
-    arguments: Mapping[str, Any]
 
 
 def errno_from(what: str, error: int | str) -> int:

@@ -8,9 +8,9 @@ from .._engine import lib
 from .._engine.enums import EventType, WCStatus
 from ..device import Device, Port
 from ..errors import Refusal
-from ..host import Process
 from ..sim import to_ns
-from .calls import DATA_VERBS, Call, CallFault, errno_from
+from ..verbs import Call
+from .calls import DATA_VERBS, CallFault, errno_from
 from .fault import Fault, Mishap, UnfiredFault
 from .mishaps import Element, element_type, elements_of, force_event
 from .options import HostName, Match, Selection, Start, check_options, choose
@@ -232,13 +232,13 @@ class Faults:
         self._note_watchers()
 
     def _note_watchers(self) -> None:
-        self.engine.on_call = self._see if self._watchers else None
+        hooks = self.engine.call_hooks
+        hooks[:] = [hook for hook in hooks if hook != self._see] + [self._see] * bool(self._watchers)
         lib.hca_watch_data_calls(self.engine.actor, any(fault.name in DATA_VERBS for fault in self._watchers))
 
-    def _see(self, name: str, process: Process, arguments: Mapping[str, Any]) -> None:
-        call = Call(name, process, arguments)
+    def _see(self, call: Call) -> None:
         seen: list[CallFault] = []
         # Triggers first, and again after each: a fault that begins at this call sees this call.
-        while unseen := [fault for fault in self._watchers if fault.name == name and fault not in seen]:
+        while unseen := [fault for fault in self._watchers if fault.name == call.name and fault not in seen]:
             seen.append(min(unseen, key=lambda fault: fault.on_fire is None))
             seen[-1].see(call)

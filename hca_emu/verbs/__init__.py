@@ -1,6 +1,7 @@
 """The verbs objects. Python code holds them itself; for a live program, the supervisor does."""
 
 from .address import GRH_SIZE, MULTICAST_QPN, SGE, AddressHandle, AddressVector, Destination, RemoteAddress
+from .calls import Call
 from .completion import WorkCompletion
 from .context import Context
 from .cq import CompletionChannel, CompletionQueue
@@ -28,6 +29,7 @@ __all__ = [
     "AsyncEvent",
     "BaseQP",
     "BusRegion",
+    "Call",
     "CompletionChannel",
     "CompletionQueue",
     "Context",

@@ -98,6 +98,8 @@ def as_vector(av: AddressVector | int) -> AddressVector:
 
 
 class AddressHandle(Resource):
+    closing_verb = "destroy_ah"
+
     def __init__(self, pd: "ProtectionDomain", av: AddressVector) -> None:
         super().__init__(pd.context)
         what, device = "create an address handle", self.device

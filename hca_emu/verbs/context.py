@@ -10,6 +10,7 @@ from ..device import Device, Port, PortAttributes, Profile
 from ..errors import check_range
 from ..host import Process
 from ..sim import Condition
+from .calls import verb
 from .cq import CompletionChannel, CompletionQueue
 from .device_memory import DeviceMemory
 from .events import AsyncEvent
@@ -23,6 +24,8 @@ _NO_CAUSE = Cause(lib.HCA_WHY_NOTHING)
 
 class Context:
     """Made by Host.open. Closing it destroys everything made from it, newest first."""
+
+    closing_verb = "close_device"
 
     def __init__(self, device: Device, process: Process) -> None:
         device.require_working(f"open {device.name}")
@@ -51,35 +54,44 @@ class Context:
             raise ClosedError(f"cannot {what}: the {'fabric' if self.engine.closed else 'context'} is closed")
         self.device.require_working(what)
 
+    @verb()
     def query_device(self) -> Profile:
         self.require_open("query the device")
         return self.device.profile
 
+    @verb()
     def query_port(self, port_num: int = 1) -> PortAttributes:
         self.require_open("query a port")
         return self.device.port(port_num).query()
 
+    @verb()
     def query_gid(self, port_num: int = 1, index: int = 0) -> bytes:
         """Slot 0 holds the port's GID. The others are empty, which reads as zeros."""
-        gid = self.query_port(port_num).gid
+        self.require_open("query a GID")
+        gid = self.device.port(port_num).gid
         last = self.device.profile.gid_tbl_len - 1
         return bytes(16) if check_range("query a GID", "index", index, 0, last, "last GID slot") else gid
 
+    @verb()
     def query_pkey(self, port_num: int = 1, index: int = 0) -> int:
         self.require_open("query a P_Key")
         pkeys = self.device.port(port_num).pkeys
         return pkeys[check_range("query a P_Key", "index", index, 0, len(pkeys) - 1, "last P_Key slot")]
 
+    @verb()
     def alloc_pd(self) -> ProtectionDomain:
         return ProtectionDomain(self, None)
 
+    @verb()
     def alloc_parent_domain(self, pd: ProtectionDomain) -> ProtectionDomain:
         """A second handle that protects the same as `pd`."""
         return ProtectionDomain(self, pd)
 
+    @verb()
     def create_comp_channel(self) -> CompletionChannel:
         return CompletionChannel(self)
 
+    @verb()
     def create_cq(
         self,
         cqe: int,
@@ -91,13 +103,16 @@ class Context:
     ) -> CompletionQueue:
         return CompletionQueue(self, cqe, channel, comp_vector, timestamps, ignore_overrun)
 
+    @verb()
     def alloc_dm(self, length: int) -> DeviceMemory:
         return DeviceMemory(self, length)
 
+    @verb()
     def open_xrcd(self, key: Hashable = None, *, create: bool = True, exclusive: bool = False) -> XRCDomain:
         """Contexts of one device share a domain by giving the same `key`, as programs do by opening one file."""
         return XRCDomain(self, key, create, exclusive)
 
+    @verb()
     def get_async_event(self, timeout: float | None = None) -> AsyncEvent:
         """Block until there is an event."""
         self.scheduler.take_notices()
@@ -133,6 +148,7 @@ class Context:
             self.on_purge(len(purged))
         self.acknowledged.notify_all()
 
+    @verb()
     def close(self) -> None:
         if self.closed:
             return

@@ -10,6 +10,7 @@ from ..device.sizing import completion_ring
 from ..errors import ExhaustedError, Refusal, check_range, refusal_from
 from ..errors.causes import counted
 from ..sim import Condition
+from .calls import verb
 from .completion import STATUS_FIELD, WC_SIZE, WorkCompletion, failed_completion, unpack_wc
 from .resource import Resource
 
@@ -26,6 +27,8 @@ _await_cq, _poll_cq, _watch = lib.hca_await_cq, lib.hca_poll_cq, lib.hca_cq_watc
 
 
 class CompletionChannel(Resource):
+    closing_verb = "destroy_comp_channel"
+
     def __init__(self, context: "Context") -> None:
         super().__init__(context)
         what = "create a completion channel"
@@ -44,6 +47,7 @@ class CompletionChannel(Resource):
     def __str__(self) -> str:
         return f"completion channel {self.id % _CHANNEL_SLOTS}"
 
+    @verb("get_cq_event")
     def get_event(self, timeout: float | None = None) -> "CompletionQueue":
         """Block until an armed CQ gets a completion, and return that CQ. Acknowledge with its ack_events()."""
         cookie = ffi.new("uint64_t *")
@@ -85,6 +89,8 @@ class _EventWait:
 
 class CompletionQueue(Resource):
     """`cqe` is how many completions it holds. One more overruns it, which raises CQ_ERR and fails its QPs."""
+
+    closing_verb = "destroy_cq"
 
     def __init__(
         self,
@@ -142,6 +148,7 @@ class CompletionQueue(Resource):
             raise self.closed_error("look into a CQ")
         return len(self._held) + int(lib.hca_cq_pending(self._actor, self.ref))
 
+    @verb("poll_cq")
     def poll(self, limit: int | None = None) -> list[WorkCompletion]:
         """Take up to `limit` completions, or all. Finding none lets others run for a moment, so that a spin ends."""
         if self.closed:
@@ -160,11 +167,12 @@ class CompletionQueue(Resource):
 
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
         """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
-        if n != 1 or self._held or self.closed:
+        if n != 1 or self._held or self.closed or self.engine.call_hooks:
             return self._gather(n, timeout)
         deadline_ns = None if timeout is None else self._scheduler.deadline(timeout)
         return [self._next(deadline_ns) or self._time_out(0, 1, timeout)]
 
+    @verb("wait_cq")
     def _gather(self, n: int, timeout: float | None) -> list[WorkCompletion]:
         if self.closed:
             raise self.closed_error("wait")
@@ -230,6 +238,7 @@ class CompletionQueue(Resource):
     def _failed(self, fields: tuple[int, ...], index: int) -> WorkCompletion:
         return failed_completion(fields, self.engine, str(self.device), self._wcs[index].cause)
 
+    @verb("req_notify_cq")
     def req_notify(self, *, solicited_only: bool = False) -> None:
         """Arm for one event on the channel, at the next completion."""
         self.require_open("arm a CQ")
@@ -241,6 +250,7 @@ class CompletionQueue(Resource):
         self.unacknowledged -= count
         self.context.acknowledged.notify_all()
 
+    @verb("resize_cq")
     def resize(self, cqe: int) -> None:
         what, engine = f"resize {self}", self.engine
         self.require_open(what)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class DeviceMemory(Resource):
+    closing_verb = "free_dm"
+
     def __init__(self, context: "Context", length: int) -> None:
         super().__init__(context)
         what, device = "allocate device memory", self.device

@@ -35,6 +35,7 @@ class Keyed(Resource):
     """Something that keys lead to. `x[a:b]` is an SGE for part of it, and `x.remote(offset)` is for the peer."""
 
     kind = "MR"
+    closing_verb = "dereg_mr"
 
     def __init__(self, pd: "ProtectionDomain") -> None:
         super().__init__(pd.context)
@@ -107,6 +108,7 @@ class MemoryWindow(Keyed):
     """Grants remote access to part of a region, through QueuePair.post_bind. Its keys are those of the last bind."""
 
     kind = "MW"
+    closing_verb = "dealloc_mw"
 
     def __init__(self, pd: "ProtectionDomain", window_type: int) -> None:
         super().__init__(pd)

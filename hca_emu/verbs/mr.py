@@ -9,6 +9,7 @@ from .._engine.enums import Access
 from ..device import Lease
 from ..errors import Refusal, check_range
 from ..host import Buffer, Pin, pages_touched
+from .calls import verb
 from .keyed import U64_MAX, Keyed, check_access
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ class MemoryRegion(Keyed):
         if on_demand:
             self.pd.on_demand[self.lkey] = self
 
+    @verb("rereg_mr")
     def rereg(
         self,
         buffer: Buffer = None,

@@ -8,6 +8,7 @@ from .._engine.enums import Access, QPType
 from ..errors import Refusal
 from ..host import Buffer
 from .address import SGE, AddressHandle, AddressVector, as_vector
+from .calls import verb
 from .completion import WorkCompletion
 from .cq import CompletionQueue
 from .device_memory import DeviceMemory, DeviceRegion
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 class ThreadDomain(Resource):
     """A program's promise that one thread uses some queues. The engine's locks are too cheap for that to matter."""
 
+    closing_verb = "dealloc_td"
+
     def __init__(self, context: "Context") -> None:
         super().__init__(context)
         what = "allocate a thread domain"
@@ -39,6 +42,7 @@ class ThreadDomain(Resource):
 
 class ProtectionDomain(Resource):
     number: int
+    closing_verb = "dealloc_pd"
 
     def __init__(self, context: "Context", parent: "ProtectionDomain | None") -> None:
         super().__init__(context)
@@ -55,19 +59,23 @@ class ProtectionDomain(Resource):
     def __str__(self) -> str:
         return f"PD {self.number}"
 
+    @verb()
     def reg_mr(self, buffer: Buffer, access: int = Access.LOCAL_WRITE, *, iova: int | None = None) -> MemoryRegion:
         """Register a buffer, or a new bytearray if given a size."""
         return MemoryRegion(self, buffer, access, iova)
 
+    @verb("reg_mr")
     def reg_range(self, address: int, length: int, access: int, *, iova: int | None = None) -> MemoryRegion:
         """Register memory of the live program that owns this context."""
         return MemoryRegion(self, Range(address, length), access, iova)
 
+    @verb("reg_mr")
     def reg_implicit_mr(self, access: int = Access.LOCAL_WRITE) -> BusRegion:
         """The implicit on-demand region. Python code's address space is whatever Host.dma_map has mapped."""
         self.device.require_feature("register memory on demand", "odp")
         return BusRegion(self, access | Access.ON_DEMAND)
 
+    @verb()
     def advise_mr(self, sges: Iterable[SGE], *, write: bool = False) -> None:
         """Prefetch on-demand pages. Faults cost nothing here, so this only checks its arguments."""
         what = "prefetch pages"
@@ -81,35 +89,44 @@ class ProtectionDomain(Resource):
             else:
                 raise Refusal(what, f"MR {lkey:#x} is not paged on demand", "register a buffer with ON_DEMAND")
 
+    @verb("reg_mr")
     def reg_dm_mr(self, dm: DeviceMemory, access: int, *, offset: int = 0, length: int | None = None) -> DeviceRegion:
         return DeviceRegion(self, dm, access, offset, length)
 
+    @verb("reg_mr")
     def get_dma_mr(self, access: int = Access.LOCAL_WRITE) -> BusRegion:
         return BusRegion(self, access)
 
+    @verb()
     def alloc_mr(self, max_pages: int) -> FastRegion:
         return FastRegion(self, max_pages)
 
+    @verb()
     def alloc_fmr(self, access: int, *, max_pages: int, max_maps: int = 32, page_shift: int = 12) -> FMR:
         return FMR(self, access, max_pages, max_maps, page_shift)
 
+    @verb()
     def alloc_mw(self, type: int = 1) -> MemoryWindow:
         return MemoryWindow(self, type)
 
+    @verb()
     def create_ah(self, av: AddressVector | int) -> AddressHandle:
         """An address handle for a path, or for a bare LID."""
         return AddressHandle(self, as_vector(av))
 
+    @verb("create_ah")
     def create_ah_from_wc(self, wc: WorkCompletion, grh: Buffer = None, port_num: int = 1) -> AddressHandle:
         """An address handle that leads back to a datagram's sender. `grh` is the buffer that received it."""
         return AddressHandle(self, AddressVector.back_to(wc, grh, port_num))
 
+    @verb()
     def create_srq(
         self, max_wr: int, *, max_sge: int = 1, xrcd: "XRCDomain | None" = None, cq: CompletionQueue | None = None
     ) -> SharedReceiveQueue:
         """With `xrcd` and `cq`, an XRC SRQ."""
         return SharedReceiveQueue(self, max_wr, max_sge, xrcd, cq)
 
+    @verb()
     def create_qp(
         self,
         type: QPType,

@@ -10,6 +10,7 @@ from ..device.node import require_room
 from ..errors import BusyError, ExhaustedError, PostError, Refusal, UnsupportedError, check_range, refusal_from
 from ..host import owner_number
 from .address import SGE, Destination, RemoteAddress, check_gid
+from .calls import verb
 from .cq import CompletionQueue
 from .keyed import FastRegion, Keyed, MemoryWindow, check_access
 from .mr import MemoryRegion
@@ -129,9 +130,10 @@ class QueuePair(BaseQP):
     # Posting
 
     def post_recv(self, into: Memory = None, *, wr_id: int = 0) -> None:
-        if type(into) is MemoryRegion and into.engine is self.engine and into.ref and self.ref:
+        scalar = self.ref and not self.engine.call_hooks
+        if type(into) is MemoryRegion and into.engine is self.engine and into.ref and scalar:
             address, length, lkey = into.iova, into.length, into.lkey
-        elif type(into) is SGE and self.ref:
+        elif type(into) is SGE and scalar:
             address, length, lkey = into
         else:
             self.post_recvs([RecvWR(into, wr_id)])
@@ -204,7 +206,7 @@ class QueuePair(BaseQP):
         srq_num: int,
     ) -> None:
         """Take the scalar call for one SGE on a connected QP, and the general one for the rest."""
-        scalar = self.ref and not srq_num
+        scalar = self.ref and not srq_num and not self.engine.call_hooks
         if type(data) is MemoryRegion and data.engine is self.engine and data.ref:
             address, length, lkey = data.iova, data.length, data.lkey
         elif type(data) is SGE:
@@ -218,7 +220,7 @@ class QueuePair(BaseQP):
         else:
             scalar = False
         if not scalar:
-            post_sends(self, [SendWR(opcode, data, wr_id, remote, signaled, solicited, fence, imm, srq_num=srq_num)])
+            self.post([SendWR(opcode, data, wr_id, remote, signaled, solicited, fence, imm, srq_num=srq_num)])
             return
         flags = SIGNALED if signaled else 0
         if solicited or fence:
@@ -236,10 +238,12 @@ class QueuePair(BaseQP):
         cause = Cause.read(lib.hca_last_refusal(self._actor))
         return refusal_from(PostError, self.engine, f"post a {noun} to {self}", code, cause)
 
+    @verb("post_send")
     def post(self, wrs: Iterable[SendWR]) -> None:
         """Post a list in one call. If one is refused, those before it stay posted."""
         post_sends(self, wrs)
 
+    @verb("post_recv")
     def post_recvs(self, wrs: Iterable[RecvWR]) -> None:
         post_receives(self, wrs, lib.hca_post_recv)
 
@@ -305,6 +309,7 @@ class QueuePair(BaseQP):
 
     # Multicast
 
+    @verb()
     def attach_mcast(self, mgid: bytes, mlid: int) -> None:
         """Take the group's packets that reach the port. They reach it only after a join: see SubnetManager.join."""
         what, profile, groups = f"attach {self} to a multicast group", self.device.profile, self.device.multicast_groups

@@ -8,6 +8,7 @@ from .._engine.enums import MASK_KEYWORDS, MTU, MTU_BY_BYTES, Access, MigrationS
 from ..errors import TransitionError, check_range, refusal_from, word
 from ..errors.causes import listed, name_in
 from .address import AddressVector, as_vector
+from .calls import verb
 from .resource import Resource
 
 _MASK_BITS = {keyword: 1 << bit for bit, keyword in enumerate(MASK_KEYWORDS)}
@@ -123,6 +124,7 @@ def _to_struct(what: str, changes: Mapping[str, Any]) -> tuple[Any, int]:
 class BaseQP(Resource):
     type: QPType
     qp_num: int
+    closing_verb = "destroy_qp"
 
     def __str__(self) -> str:
         return f"{self.type} QP {self.qp_num:#x}"
@@ -141,6 +143,7 @@ class BaseQP(Resource):
         """The keywords given are the attribute mask. A refused modify changes nothing."""
         self.modify_struct(*_to_struct(f"modify {self}", changes))
 
+    @verb("modify_qp")
     def modify_struct(self, attributes: Any, mask: int) -> None:
         """modify, given a struct hca_qp_attr and a mask."""
         engine = self.engine
@@ -173,6 +176,7 @@ class BaseQP(Resource):
         lib.hca_qp_query(self.engine.actor, self.ref, attributes)
         return attributes
 
+    @verb("query_qp")
     def query(self) -> QPAttributes:
         raw = self.query_struct()
         return QPAttributes(

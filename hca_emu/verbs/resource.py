@@ -6,6 +6,7 @@ from .._engine import Cause, ClosedError
 from .._engine.enums import EventType
 from ..device import Lease
 from ..errors import BusyError, Refusal
+from .calls import verb
 
 if TYPE_CHECKING:
     from .context import Context
@@ -15,6 +16,8 @@ R = TypeVar("R", bound="Resource")
 
 class Resource:
     """close() refuses with EBUSY while others use the object. Leaving a `with` block closes those others first."""
+
+    closing_verb: str
 
     def __init__(self, context: "Context") -> None:
         self.context = context
@@ -84,6 +87,7 @@ class Resource:
     def device_failed(self, cause: Cause) -> None:
         pass
 
+    @verb()
     def close(self) -> None:
         """Destroy it, once all its events are acknowledged, as libibverbs does. Closing again does nothing."""
         what = f"close {self}"

@@ -8,6 +8,7 @@ from .._engine.enums import EventType
 from ..device.node import require_room
 from ..device.sizing import shared_ring
 from ..errors import check_range
+from .calls import verb
 from .cq import CompletionQueue
 from .requests import Memory, RecvWR, post_receives
 from .resource import Resource
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class SharedReceiveQueue(Resource):
+    closing_verb = "destroy_srq"
+
     def __init__(
         self, pd: "ProtectionDomain", max_wr: int, max_sge: int, xrcd: XRCDomain | None, cq: CompletionQueue | None
     ) -> None:
@@ -60,6 +63,7 @@ class SharedReceiveQueue(Resource):
         self.require_open("query an SRQ")
         return int(lib.hca_srq_limit(self.engine.actor, self.ref))
 
+    @verb("modify_srq")
     def arm(self, limit: int) -> None:
         """Ask for one SRQ_LIMIT_REACHED event, when fewer than `limit` receives are left."""
         what = f"set the limit of {self}"
@@ -69,6 +73,7 @@ class SharedReceiveQueue(Resource):
     def post_recv(self, into: Memory = None, *, wr_id: int = 0) -> None:
         self.post_recvs([RecvWR(into, wr_id)])
 
+    @verb("post_srq_recv")
     def post_recvs(self, wrs: Iterable[RecvWR]) -> None:
         post_receives(self, wrs, lib.hca_post_srq_recv)
 

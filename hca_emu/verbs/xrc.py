@@ -9,6 +9,7 @@ from .._engine.enums import EventType, QPType
 from ..device import Lease
 from ..device.node import require_room
 from ..errors import Refusal
+from .calls import verb
 from .qp_state import BaseQP
 from .resource import Resource
 
@@ -47,6 +48,8 @@ class _Target:
 
 
 class XRCDomain(Resource):
+    closing_verb = "close_xrcd"
+
     def __init__(self, context: "Context", key: Hashable, create: bool, exclusive: bool) -> None:
         super().__init__(context)
         what, domains = "open an XRC domain", self.device.xrc_domains
@@ -67,6 +70,7 @@ class XRCDomain(Resource):
     def __str__(self) -> str:
         return f"XRC domain {self.number}"
 
+    @verb()
     def create_qp(self) -> "XRCReceiveQP":
         what = "create an XRC_RECV QP"
         self.require_open(what)
@@ -74,6 +78,7 @@ class XRCDomain(Resource):
         self.shared.targets[target.qp_num] = target
         return XRCReceiveQP(self, target)
 
+    @verb()
     def open_qp(self, qp_num: int) -> "XRCReceiveQP":
         """Another handle on a QP that any opener of this domain created."""
         what = f"open XRC_RECV QP {qp_num:#x}"
