@@ -14,7 +14,17 @@ from ._engine.enums import (
     WCOpcode,
     WCStatus,
 )
-from .device import Device, DMAMapping, Port, PortAttributes, Profile, ProfileError, load_profile, profile_names
+from .device import (
+    Device,
+    DMAMapping,
+    PoolUse,
+    Port,
+    PortAttributes,
+    Profile,
+    ProfileError,
+    load_profile,
+    profile_names,
+)
 from .errors import (
     BusyError,
     Cancelled,
@@ -107,6 +117,7 @@ __all__ = [
     "MigrationState",
     "Opcode",
     "PhysState",
+    "PoolUse",
     "Port",
     "PortAttributes",
     "PortState",

@@ -19,7 +19,7 @@ def test_an_example_prints_what_it_promises(name, capsys):
     assert re.search(EXPECTED[name], capsys.readouterr().out, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["../README.md", "verbs.md", "simulation.md", "profiles.md"])
+@pytest.mark.parametrize("page", ["host-memory.md", "../README.md", "verbs.md", "simulation.md", "profiles.md"])
 def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):
     text = (ROOT / "docs" / page).read_text()
     program, output = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", text, re.DOTALL).groups()

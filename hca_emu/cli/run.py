@@ -19,6 +19,8 @@ from ..live.supervisor import Options, supervise
     help="With none, ports stay in INIT until `hca-emu ctl sm start`.",
 )
 @click.option("--sm-delay", type=click.FloatRange(0, 1e9), metavar="SECONDS", help="Start the subnet manager late.")
+@click.option("--memlock", metavar="SIZE", help="Each process's RLIMIT_MEMLOCK, such as 64K or 8M (unlimited).")
+@click.option("--host-state", metavar="LOG", help="Give each host the memory that this kernel log's Mem-Info shows.")
 @click.option("--seed", type=click.IntRange(0, 2**64 - 1), default=0, metavar="N", help="Seed for random choices.")
 @click.option("-v", "--verbose", is_flag=True, help="Explain each refusal and failure as it happens.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -29,6 +31,8 @@ def run(
     device_name: str,
     sm: str,
     sm_delay: float | None,
+    memlock: str | None,
+    host_state: str | None,
     seed: int,
     verbose: bool,
     command: tuple[str, ...],
@@ -44,6 +48,8 @@ def run(
         profile=load_profile(profile, **parse_settings(settings)),
         device_name=device_name,
         sm_delay=None if sm == "none" else sm_delay or 0,
+        memlock=memlock,
+        host_state=host_state,
         seed=seed,
         verbose=verbose,
     )

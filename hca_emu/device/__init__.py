@@ -2,14 +2,16 @@
 
 from .device import Device, DMAMapping
 from .node import Node, Port, PortAttributes
-from .pools import Lease
+from .pools import Lease, PoolUse
 from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names
+from .queue_memory import take_queue_memory
 
 __all__ = [
     "DMAMapping",
     "Device",
     "Lease",
     "Node",
+    "PoolUse",
     "Port",
     "PortAttributes",
     "Profile",
@@ -17,4 +19,5 @@ __all__ = [
     "load_profile",
     "parse_settings",
     "profile_names",
+    "take_queue_memory",
 ]

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, Self
 from .._engine import PAGE_SIZE, Cause, lib
 from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus
 from ..errors import DeviceError, UnsupportedError, check_range
-from ..host import AddressSpace, Buffer, KernelLog, Pin, pages_touched
+from ..host import AddressSpace, Buffer, KernelLog, Pin
 from ..sim import Scheduler
 from .driver import DRIVERS
 from .keys import KeyFormat
 from .node import Node, Port, require_room
-from .pools import Lease, Pools
+from .pools import Pools
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES, Profile
 from .sizing import power_of_two
 
 if TYPE_CHECKING:
     from ..fabric import Host
-    from ..verbs import Context, QueuePair, Resource
+    from ..verbs import Context, Resource
 
 _MELLANOX_VENDOR_ERRORS = {WCStatus.RETRY_EXC_ERR: 0x81, WCStatus.RNR_RETRY_EXC_ERR: 0x87}
 _QUIRK_FLAGS = (
@@ -87,7 +87,6 @@ class Device(Node):
         self.contexts: list[Context] = []
         self.special_qps: set[tuple[int, int]] = set()  # port and QP number
         self.xrc_domains: dict[Hashable, Any] = {}
-        self.multicast_groups: dict[bytes, list[QueuePair]] = {}
         self.mappings: dict[int, DMAMapping] = {}
         self.bus = AddressSpace(1 << 32, 1 << 42)
 
@@ -130,13 +129,6 @@ class Device(Node):
 
     def held_objects(self) -> list["Resource"]:
         return [resource for context in self.contexts for resource in context.resources]
-
-    def take_queue_buffer(self, lease: Lease, size: int) -> None:
-        """Charge a QP's, CQ's or SRQ's ring to the tables that map it."""
-        if size and self.profile.queue_buffers != "free":
-            lease.take(self.pools.mtt, pages_touched(0, size))
-            if self.profile.queue_buffers == "mtt+mpt":
-                lease.take(self.pools.mpt)
 
     def dma_map(self, buffer: Buffer) -> "DMAMapping":
         """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs."""

@@ -2,29 +2,31 @@
 
 import errno
 import heapq
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from collections import Counter
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
-from .._engine import lib
+from .._engine import PAGE_SIZE, lib
 from ..errors import ExhaustedError
+from ..host import PinnedPages, Process
 from .sizing import power_of_two
 
 if TYPE_CHECKING:
-    from ..host import Process
+    from ..verbs import QueuePair
     from .device import Device
 
 
-class Pool(Protocol):
-    name: str
-    setting: str
-    errno: int
-    holders: dict["Process", int]
+_HOLDERS_SHOWN = 3
 
-    def take(self, amount: int) -> int | None:
-        """The number or place of what was taken. None if there is not enough."""
 
-    def give_back(self, token: int, amount: int) -> None: ...
+class PoolUse(NamedTuple):
+    used: int
+    limit: int
+    setting: str  # of the profile, which raises the limit
+    holders: dict[str, int]  # by process; what is used beyond these is firmware's
 
-    def shortage(self, amount: int) -> str: ...
+
+class Closable(Protocol):
+    def close(self) -> object: ...
 
 
 class Budget:
@@ -35,7 +37,11 @@ class Budget:
         self.used = 0
         self.holders: dict[Process, int] = {}
 
+    def cost(self, amount: int) -> int:
+        return amount
+
     def take(self, amount: int) -> int | None:
+        """The number or place of what was taken. None if there is not enough."""
         if self.used + amount > self.limit:
             return None
         self.used += amount
@@ -46,6 +52,26 @@ class Budget:
 
     def shortage(self, amount: int) -> str:
         return f"{self.used} of the device's {self.limit} {self.name} are in use, and this needs {amount}"
+
+    def use(self) -> PoolUse:
+        return PoolUse(self.used, self.limit, self.setting, {str(owner): held for owner, held in self.holders.items()})
+
+    def exhausted(self, what: str, amount: int) -> ExhaustedError:
+        holders = Counter(self.holders)
+        largest = holders.most_common(_HOLDERS_SHOWN)
+        parts = [f"{process} holds {held}" for process, held in largest]
+        if others := len(self.holders) - len(largest):
+            parts.append(f"{others} more hold {holders.total() - sum(held for _, held in largest)}")
+        if reserved := self.used - holders.total():
+            parts.append(f"firmware holds {reserved}")
+        why = self.shortage(amount) + (f" ({', '.join(parts)})" if parts else "")
+        return ExhaustedError(what, why, f"free some, or raise {self.setting} in the profile", errno=self.errno)
+
+    def credit(self, process: Process, amount: int) -> None:
+        if held := self.holders.get(process, 0) + amount:
+            self.holders[process] = held
+        else:
+            del self.holders[process]
 
 
 class NumberPool(Budget):
@@ -117,8 +143,8 @@ class TranslationTable(Budget):
         if profile.reserved_mtts:
             self.take(profile.reserved_mtts * self._per_segment)
 
-    def _rounded(self, pages: int) -> int:
-        return max(power_of_two(pages), self._per_segment)
+    def cost(self, amount: int) -> int:
+        return max(power_of_two(amount), self._per_segment)
 
     def take(self, amount: int) -> int | None:
         if amount > self.limit:
@@ -126,23 +152,57 @@ class TranslationTable(Budget):
         segment: int = lib.hca_mtt_alloc(self._device.engine.actor, self._device.ref, amount)
         if segment < 0:
             return None
-        self.used += self._rounded(amount)
+        self.used += self.cost(amount)
         return segment
 
     def give_back(self, token: int, amount: int) -> None:
         lib.hca_mtt_free(self._device.engine.actor, self._device.ref, token, amount)
-        self.used -= self._rounded(amount)
+        self.used -= self.cost(amount)
 
     def shortage(self, amount: int) -> str:
         orders = lib.hca_mtt_free_orders(self._device.engine.actor, self._device.ref)
         largest = (1 << orders.bit_length() >> 1) * self._per_segment
         return (
-            f"{amount} pages need a block of {self._rounded(amount)} MTT entries, the largest free one has {largest}, "
+            f"{amount} pages need a block of {self.cost(amount)} MTT entries, the largest free one has {largest}, "
             f"and {self.used} of the device's {self.limit} are in use"
         )
 
 
+class MulticastGroups(Budget):
+    """A group takes one entry however many QPs attach. It is counted against the process of the earliest."""
+
+    def __init__(self, device: "Device") -> None:
+        super().__init__("multicast groups", "max_mcast_grp", device.profile.max_mcast_grp)
+        self._max_qps = device.profile.max_mcast_qp_attach
+        self._members: dict[bytes, list[QueuePair]] = {}
+
+    def require_room(self, what: str, mgid: bytes) -> None:
+        members = self._members.get(mgid, [])
+        if not members and self.used >= self.limit:
+            raise self.exhausted(what, 1)
+        if len(members) >= self._max_qps:
+            group = Budget("places in this group", "max_mcast_qp_attach", self._max_qps)
+            group.used, group.holders = len(members), Counter(qp.context.process for qp in members)
+            raise group.exhausted(what, 1)
+
+    def attach(self, mgid: bytes, qp: "QueuePair") -> None:
+        self._set(mgid, [*self._members.get(mgid, []), qp])
+
+    def detach(self, mgid: bytes, qp: "QueuePair") -> None:
+        self._set(mgid, [member for member in self._members[mgid] if member is not qp])
+
+    def _set(self, mgid: bytes, members: "list[QueuePair]") -> None:
+        if before := self._members.pop(mgid, None):
+            self.credit(before[0].context.process, -1)
+        if members:
+            self._members[mgid] = members
+            self.credit(members[0].context.process, 1)
+        self.used = len(self._members)
+
+
 class Pools:
+    """Shared by all of a host's processes."""
+
     def __init__(self, device: "Device") -> None:
         profile = device.profile
         queue_errno = getattr(errno, profile.queue_limit_errno)
@@ -174,36 +234,48 @@ class Pools:
         self.ah = Budget("address handles", "max_ah", profile.max_ah)
         self.mw = Budget("memory windows", "max_mw", profile.max_mw)
         self.dm = Budget("bytes of device memory", "max_dm_size", profile.max_dm_size)
+        self.mcast = MulticastGroups(device)
+
+    def use(self) -> dict[str, PoolUse]:
+        """By name: qp, cq, pd, srq, mpt, mtt (in entries), mcast, xrcd, ah, mw and dm (in bytes)."""
+        return {name: pool.use() for name, pool in vars(self).items()}
 
 
 class Lease:
     """What one object has taken. As a context manager, it gives everything back if the creation fails."""
 
-    __slots__ = ("_held", "_process", "what")
+    __slots__ = ("_held", "_memory", "process", "what")
 
-    def __init__(self, process: "Process", what: str) -> None:
-        self._process = process
-        self._held: list[tuple[Pool, int, int]] = []
+    def __init__(self, process: Process, what: str) -> None:
+        self.process = process
+        self._held: list[tuple[Budget, int, int, int]] = []
+        self._memory: list[Closable] = []
         self.what = what
 
-    def take(self, pool: Pool, amount: int = 1) -> int:
+    def take(self, pool: Budget, amount: int = 1) -> int:
         token = pool.take(amount)
         if token is None:
-            largest = heapq.nlargest(3, pool.holders.items(), key=lambda holder: holder[1])
-            holders = ", ".join(f"{process} holds {held}" for process, held in largest)
-            why = pool.shortage(amount) + (holders and f" ({holders})")
-            raise ExhaustedError(self.what, why, f"free some, or raise {pool.setting} in the profile", errno=pool.errno)
-        pool.holders[self._process] = pool.holders.get(self._process, 0) + amount
-        self._held.append((pool, token, amount))
+            raise pool.exhausted(self.what, amount)
+        cost = pool.cost(amount)
+        pool.credit(self.process, cost)
+        self._held.append((pool, token, amount, cost))
         return token
+
+    def pin(self, pages: int, address: int | None = None, length: int = 0) -> None:
+        """Charge the process for pinned pages: those of a range, or with no address, pages of their own."""
+        if not self.process.in_kernel:
+            self.keep(PinnedPages(self.process, self.what, pages, address, length or pages * PAGE_SIZE))
+
+    def keep(self, memory: Closable) -> None:
+        self._memory.append(memory)
 
     def release(self) -> None:
         while self._held:
-            pool, token, amount = self._held.pop()
+            pool, token, amount, cost = self._held.pop()
             pool.give_back(token, amount)
-            pool.holders[self._process] -= amount
-            if not pool.holders[self._process]:
-                del pool.holders[self._process]
+            pool.credit(self.process, -cost)
+        while self._memory:
+            self._memory.pop().close()
 
     def __enter__(self) -> Self:
         return self

@@ -69,6 +69,9 @@ class Profile(NamedTuple):
     log_mtts_per_seg: int
     reserved_mtts: int
     queue_buffers: str
+    kernel_queues: str
+    wrid_vmalloc: str
+    dma_noretry: str
     queue_rounding: str
     cq_rounding: str
     early_send_errno: str
@@ -108,6 +111,9 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "numbering": ("staggered", "onward", "lowest"),
     "key_format": ("split", "tagged", "plain", "rotated", "sinai"),
     "queue_buffers": ("free", "mtt", "mtt+mpt"),
+    "kernel_queues": ("generic", "mthca", "mlx4"),
+    "wrid_vmalloc": ("never", "always", "by-kernel"),
+    "dma_noretry": ("never", "always", "by-kernel"),
     "queue_rounding": ("exact", "power-of-two", "headroom"),
     "cq_rounding": ("exact", "power-of-two"),
     "early_send_errno": ("EINVAL", "ENOMEM", "none"),

@@ -14,7 +14,7 @@ from ..sim import Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
 from ..verbs import BaseQP, QPChanges
 from .connect import connect
-from .host import Host
+from .host import Host, MemorySource
 from .monitor import Monitor
 from .topology import Link, Switch
 
@@ -53,15 +53,20 @@ class Fabric:
         *,
         profile: str | os.PathLike[str] | Profile = "generic",
         device_name: str = "hca0",
+        memory: "MemorySource | None" = None,
+        memlock: int | str | None = None,
         **settings: object,
     ) -> Host:
-        """A host with one device. `profile` is a built-in name or a TOML file, and keywords change its settings."""
+        """A host with one device. `profile` is a built-in name or a TOML file, and keywords change its settings.
+
+        `memory` is a MemoryState, a size in bytes or a kernel log's path; `memlock` is each process's RLIMIT_MEMLOCK.
+        """
         name = f"node{len(self.hosts)}" if name is None else name
         if not isinstance(name, str):
             raise TypeError(f"a host's name must be a str, not {type(name).__name__}")
         if name in self.hosts:
             raise Refusal(f"add host {name!r}", "there is one of that name", "choose another", errno=errno.EEXIST)
-        host = Host(self, name)
+        host = Host(self, name, memory, memlock)
         self.add_device(host, device_name, profile=profile, **settings)
         self.hosts[name] = host
         return host

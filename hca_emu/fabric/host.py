@@ -1,29 +1,39 @@
 """A machine with its devices."""
 
 import errno
+import functools
 import itertools
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, TypeAlias
 
 from .._engine import DRIVER_SPACE, ClosedError
 from ..device import Device, DMAMapping, Port
 from ..errors import Refusal
-from ..host import Buffer, KernelLog, Process
+from ..host import Buffer, KernelLog, Process, parse_memlock
 from ..verbs import Call, Context
 from .topology import Link
 
 if TYPE_CHECKING:
+    from ..host.pages import MemoryState, PageAllocator
     from .fabric import Fabric
+
+MemorySource: TypeAlias = "MemoryState | int | str | os.PathLike[str]"
+_PLENTY = 1 << 44
 
 
 class Host:
     """Made by Fabric.add_host. `device`, `port` and `link` are the first of each."""
 
-    def __init__(self, fabric: "Fabric", name: str) -> None:
+    def __init__(
+        self, fabric: "Fabric", name: str, memory: "MemorySource | None" = None, memlock: int | str | None = None
+    ) -> None:
         self.fabric = fabric
         self.name = name
         self.log = KernelLog(fabric.scheduler)
         self.devices: list[Device] = []
         self._pids = itertools.count(1)
+        self.memlock = parse_memlock(memlock)  # what each new process gets
+        self.page_allocator = None if memory is None else self._allocator(memory)
         self.process = self.add_process("python")
 
     def __str__(self) -> str:
@@ -46,6 +56,25 @@ class Host:
         assert link is not None
         return link
 
+    @property
+    def memory(self) -> "PageAllocator":
+        """A host that was given no memory state has plenty, and keeps no account of it until this is read."""
+        if self.page_allocator is None:
+            self.page_allocator = self._allocator(_PLENTY)
+        return self.page_allocator
+
+    def _allocator(self, memory: MemorySource) -> "PageAllocator":
+        from ..host.pages import MemoryState, PageAllocator
+
+        scheduler = self.fabric.scheduler
+        state = MemoryState.of(memory)
+        return PageAllocator(state, log=self.log.write, sleep=scheduler.sleep, random=scheduler.random.random)
+
+    @functools.cached_property
+    def kernel(self) -> Process:
+        """The owner of kernel code's contexts: `host.open(process=host.kernel)`."""
+        return self.add_process("kworker/0:0", pid=0, in_kernel=True)
+
     def find_device(self, name: str | Device | None) -> Device:
         for device in self.devices:
             if name in (None, device, device.name):
@@ -53,9 +82,11 @@ class Host:
         present = ", ".join(device.name for device in self.devices) or "no device"
         raise Refusal(f"find {name or 'a device'}", f"{self.name} has {present}", errno=errno.ENODEV)
 
-    def add_process(self, name: str, *, pid: int | None = None, space: int = DRIVER_SPACE) -> Process:
+    def add_process(
+        self, name: str, *, pid: int | None = None, space: int = DRIVER_SPACE, in_kernel: bool = False
+    ) -> Process:
         """Another owner of contexts. Closing it is that process's death."""
-        return Process(self, name, next(self._pids) if pid is None else pid, space)
+        return Process(self, name, next(self._pids) if pid is None else pid, space, in_kernel)
 
     def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
         if self.fabric.engine.closed:

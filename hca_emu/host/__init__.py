@@ -2,6 +2,18 @@
 
 from .kernel_log import KernelLog, LogLine
 from .memory import AddressSpace, Buffer, Pin, pages_touched
+from .pinning import PinnedPages, parse_memlock
 from .process import Process, owner_number
 
-__all__ = ["AddressSpace", "Buffer", "KernelLog", "LogLine", "Pin", "Process", "owner_number", "pages_touched"]
+__all__ = [
+    "AddressSpace",
+    "Buffer",
+    "KernelLog",
+    "LogLine",
+    "Pin",
+    "PinnedPages",
+    "Process",
+    "owner_number",
+    "pages_touched",
+    "parse_memlock",
+]

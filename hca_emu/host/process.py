@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from .._engine import DRIVER_SPACE
 from .memory import AddressSpace
+from .pinning import Residence
 
 if TYPE_CHECKING:
     from ..fabric import Host
@@ -20,11 +21,15 @@ def owner_number(name: str) -> int:
 class Process:
     """Python code runs in its host's first process. A live program's has the program's own engine `space`."""
 
-    def __init__(self, host: "Host", name: str, pid: int, space: int = DRIVER_SPACE) -> None:
+    def __init__(self, host: "Host", name: str, pid: int, space: int = DRIVER_SPACE, in_kernel: bool = False) -> None:
         self.host = host
         self.name = name
         self.pid = pid
         self.space = space
+        self.in_kernel = in_kernel  # a kernel thread: drivers allocate its queues, and it pins nothing
+        self.memlock: int | None = host.memlock  # RLIMIT_MEMLOCK in bytes; None as with CAP_IPC_LOCK
+        self.pinned_pages: int = 0
+        self.residence: Residence | None = None
         self.contexts: list[Context] = []
         self.iovas = AddressSpace(0x7F00_0000_0000, 1 << 63)
 

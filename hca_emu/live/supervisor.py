@@ -27,6 +27,8 @@ class Options(NamedTuple):
     profile: Profile
     device_name: str
     sm_delay: float | None  # None for no subnet manager
+    memlock: str | None
+    host_state: str | None  # the path of a kernel log
     seed: int
     verbose: bool
 
@@ -34,9 +36,16 @@ class Options(NamedTuple):
 def _build_fabric(options: Options) -> Fabric:
     if not re.fullmatch(r"\w[\w.-]{0,62}", options.device_name, re.ASCII):
         raise ValueError(f"a device name is 1 to 63 letters, digits, '_', '.' or '-', not {options.device_name!r}")
+    memory = None
+    if options.host_state is not None:
+        from ..host.pages import MemoryState
+
+        memory = MemoryState.from_log(options.host_state)
     fabric = Fabric(seed=options.seed, sm=options.sm_delay == 0, live=True)
     for _ in range(options.hosts):
-        fabric.add_host(profile=options.profile, device_name=options.device_name)
+        fabric.add_host(
+            profile=options.profile, device_name=options.device_name, memory=memory, memlock=options.memlock
+        )
     if options.sm_delay:
         fabric.sm.start(after=options.sm_delay)
     return fabric

@@ -19,7 +19,7 @@ class Interface:
         self._port = device.port(port_num)
         self._log = device.log.write
         self._pkey = self._port.pkeys[0] | _FULL_MEMBER
-        context = device.host.open(device)
+        context = device.host.open(device, process=device.host.kernel)
         pd = context.alloc_pd()
         self._mr = pd.get_dma_mr()
         self._ring = device.dma_map(bytearray(_RECEIVE_SLOTS * _RECEIVE_BYTES))

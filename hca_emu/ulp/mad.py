@@ -17,7 +17,7 @@ class MadPort:
         self._log = device.log.write
         self._port_num = port_num
         with contextlib.ExitStack() as undo:
-            context = undo.enter_context(device.host.open(device))
+            context = undo.enter_context(device.host.open(device, process=device.host.kernel))
             self._cq = context.create_cq(2 * (_SEND_SLOTS + _RECEIVE_SLOTS))
             self._pd = context.alloc_pd()
             mr = self._pd.get_dma_mr()

@@ -4,7 +4,7 @@ import errno
 from typing import TYPE_CHECKING, NoReturn
 
 from .._engine import Cause, ffi, lib
-from ..device import Lease
+from ..device import Lease, take_queue_memory
 from ..device.node import require_room
 from ..device.sizing import completion_ring
 from ..errors import ExhaustedError, Refusal, check_range, refusal_from
@@ -134,7 +134,8 @@ class CompletionQueue(Resource):
     def _take_buffer(self, lease: Lease, cqe: int) -> int:
         profile = self.device.profile
         ring = completion_ring(profile, check_range(lease.what, "cqe", cqe, 1, profile.max_cqe, "max_cqe"))
-        self.device.take_queue_buffer(lease, ring.size)
+        take_queue_memory(self.device, lease, "cq", [ring])
+        self.context.require_open(lease.what)  # other tasks may have run during reclaim
         return ring.depth
 
     def load(self) -> str:

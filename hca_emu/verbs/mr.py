@@ -95,7 +95,10 @@ class MemoryRegion(Keyed):
     def _translate(self, lease: Lease, memory: _Memory, access: int) -> int:
         if access & lib.HCA_ACCESS_ON_DEMAND:
             return 0
-        return lease.take(self.device.pools.mtt, pages_touched(memory.page_offset, memory.length))
+        pages = pages_touched(memory.page_offset, memory.length)
+        lease.pin(pages, memory.address, memory.length)
+        self.pd.require_open(lease.what)  # other tasks may have run during reclaim
+        return lease.take(self.device.pools.mtt, pages)
 
     def _install(self, what: str, memory: _Memory, access: int, segment: int) -> None:
         self._memory, self._access, self._segment = memory, access, segment

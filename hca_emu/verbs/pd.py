@@ -48,7 +48,10 @@ class ProtectionDomain(Resource):
         super().__init__(context)
         self.on_demand: dict[int, MemoryRegion] = {}  # by lkey
         if parent is None:
-            self.number = self._begin("allocate a PD").take(self.device.pools.pd)
+            with self._begin("allocate a PD") as lease:
+                self.number = lease.take(self.device.pools.pd)
+                if context.process.in_kernel and self.device.profile.kernel_queues == "mthca":
+                    lease.take(self.device.pools.mpt)  # the driver's own DMA MR
         else:
             what = "allocate a parent domain"
             self.device.require_feature(what, "parent_domains")

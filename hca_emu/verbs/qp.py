@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from .._engine import Cause, ffi, lib
 from .._engine.enums import Access, Opcode, QPType
-from ..device import Lease
+from ..device import Lease, take_queue_memory
 from ..device.node import require_room
-from ..errors import BusyError, ExhaustedError, PostError, Refusal, UnsupportedError, check_range, refusal_from
+from ..errors import BusyError, PostError, Refusal, UnsupportedError, check_range, refusal_from
 from ..host import owner_number
 from .address import SGE, Destination, RemoteAddress, check_gid
 from .calls import verb
@@ -51,13 +51,15 @@ class QueuePair(BaseQP):
         what, device = "create a QP", self.device
         self.pd = pd
         self._check(what, request)
-        self.cap, size = grant(what, device.profile, request.sizes, receives=bool(self.recv_cq and not self.srq))
+        self.cap, rings = grant(what, device.profile, request.sizes, receives=bool(self.recv_cq and not self.srq))
         self.sq_sig_all = bool(request.sq_sig_all)
         self._special = (device.port(request.port_num).number, int(self.type)) if self.type <= QPType.GSI else None
         self._groups: dict[bytes, int] = {}
         self._actor = self.engine.actor
         with self._begin(what) as lease:
-            device.take_queue_buffer(lease, size)
+            take_queue_memory(device, lease, "qp", rings)
+            if device.host.page_allocator is not None:
+                self._check(what, request)  # other tasks may have run during reclaim
             if self._special is None:
                 self.qp_num = lease.take(device.pools.qp)
                 self._create(lease, request)
@@ -312,7 +314,7 @@ class QueuePair(BaseQP):
     @verb()
     def attach_mcast(self, mgid: bytes, mlid: int) -> None:
         """Take the group's packets that reach the port. They reach it only after a join: see SubnetManager.join."""
-        what, profile, groups = f"attach {self} to a multicast group", self.device.profile, self.device.multicast_groups
+        what, groups = f"attach {self} to a multicast group", self.device.pools.mcast
         self.require_open(what)
         self.device.require_feature(what, "max_mcast_grp")
         if self.type is not QPType.UD:
@@ -322,11 +324,9 @@ class QueuePair(BaseQP):
         mlid = check_range(what, "mlid", mlid, lib.HCA_FIRST_MULTICAST_LID, lib.HCA_PERMISSIVE_LID - 1)
         if mgid in self._groups:
             return
-        limit, used = ("max_mcast_qp_attach", len(groups[mgid])) if mgid in groups else ("max_mcast_grp", len(groups))
-        if used >= getattr(profile, limit):
-            raise ExhaustedError(what, f"the device is at its {limit} of {used}", f"detach some, or raise {limit}")
+        groups.require_room(what, mgid)
         require_room(lib.hca_attach_mcast(self._actor, self.ref, mgid), what)
-        groups.setdefault(mgid, []).append(self)
+        groups.attach(mgid, self)
         self._groups[mgid] = mlid
 
     def detach_mcast(self, mgid: bytes, mlid: int) -> None:
@@ -336,10 +336,7 @@ class QueuePair(BaseQP):
         if self._groups.get(check_gid(what, "mgid", mgid), -1) != mlid:
             raise Refusal(what, f"it is not attached to {mgid.hex()} with MLID {mlid:#x}")
         lib.hca_detach_mcast(self._actor, self.ref, mgid)
-        groups = self.device.multicast_groups
-        groups[mgid].remove(self)
-        if not groups[mgid]:
-            del groups[mgid]
+        self.device.pools.mcast.detach(mgid, self)
         del self._groups[mgid]
 
     # Closing

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from .._engine import Cause, ffi, lib
 from .._engine.enums import EventType
+from ..device import take_queue_memory
 from ..device.node import require_room
 from ..device.sizing import shared_ring
 from ..errors import check_range
@@ -35,9 +36,12 @@ class SharedReceiveQueue(Resource):
             completions = self.sibling(what, "cq", cq, CompletionQueue).ref
         max_wr = check_range(what, "max_wr", max_wr, 1, profile.max_srq_wr, "max_srq_wr")
         self.max_sge = max(check_range(what, "max_sge", max_sge, 0, profile.max_srq_sge, "max_srq_sge"), 1)
-        self.max_wr, size = shared_ring(profile, max_wr, self.max_sge)
+        ring = shared_ring(profile, max_wr, self.max_sge)
+        self.max_wr = ring.depth
         with self._begin(what) as lease:
-            device.take_queue_buffer(lease, size)
+            take_queue_memory(device, lease, "srq", [ring])
+            for used in filter(None, (pd, xrcd, cq)):
+                used.require_open(what)  # other tasks may have run during reclaim
             self.number = lease.take(device.pools.srq)
             space = self.context.process.space
             fields = (self.number, pd.number, space, self.max_wr, self.max_sge, domain, completions, self.handle)

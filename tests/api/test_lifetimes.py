@@ -64,7 +64,6 @@ def test_a_dying_process_returns_everything_to_the_pools(fabric, profile):
     pd.create_ah(1)
     process.close()
     assert [pool.used for pool in pools] == before
-    assert not host.device.multicast_groups
 
 
 def test_closing_waits_for_events_to_be_acknowledged(fabric, pair):

@@ -79,8 +79,9 @@ class Consumer(Allocation):
         super().__init__(allocator, caller)
         self.gfp, self.appetite = gfp, appetite
 
-    def grow(self, pages: int) -> None:
+    def grow(self, pages: int, *, what: str = "") -> None:
         """Take all of `pages`, reclaiming if need be, or raise and take none."""
+        self._caller = self._caller._replace(what=what)
         self._allocator._fill(self, 0, pages, self.gfp)
 
     def snatch(self, pages: int | None = None) -> int:
@@ -112,6 +113,7 @@ class PageAllocator:
         self._zones = [LiveZone(zone) for zone in state.zones]
         self._consumers: dict[Consumer, None] = {}
         self.page_size = state.page_size
+        self.kernel = state.kernel
         self.reclaim = state.reclaim
         self.tasks = list(state.tasks)
         self.on_kill: list[Callable[[OOMTask], object]] = []
@@ -167,8 +169,10 @@ class PageAllocator:
             return self.alloc_pages((pages - 1).bit_length(), gfp, caller=caller)
         return self.alloc_pages(0, gfp, count=pages, caller=caller)
 
-    def add_consumer(self, name: str, gfp: GFP = GFP.KERNEL, *, appetite: int = 0, node: int = 0) -> Consumer:
-        consumer = Consumer(self, Caller(name, node=node), gfp, appetite)
+    def add_consumer(
+        self, name: str, gfp: GFP = GFP.KERNEL, *, appetite: int = 0, pid: int = 0, node: int = 0
+    ) -> Consumer:
+        consumer = Consumer(self, Caller(name, pid, node=node), gfp, appetite)
         if appetite:
             self._consumers[consumer] = None
         return consumer
@@ -215,14 +219,14 @@ class PageAllocator:
 
     def _judge(self, zone: LiveZone, order: int, reserve: int, rights: Rights, slow_path: bool) -> ZoneVerdict:
         now = zone.snapshot()
-        return judge(now, order, now.min if slow_path else now.low, reserve, rights, self._start.kernel)
+        return judge(now, order, now.min if slow_path else now.low, reserve, rights, self.kernel)
 
     def _take(self, allocation: Allocation, order: int, pages: int, gfp: GFP) -> bool:
         """Add what the zones give without waiting, and say whether that was all of `pages`."""
         target = allocation.pages + pages
         zones = self._zonelist(gfp, allocation._caller.node)
         for slow_path in (False, True):
-            rights = Rights.of(gfp, self._start.kernel, slow_path=slow_path)
+            rights = Rights.of(gfp, self.kernel, slow_path=slow_path)
             for zone, reserve in zones:
                 for lists in zone.lists(rights.types):
                     while allocation.pages < target:
@@ -285,7 +289,7 @@ class PageAllocator:
             blocks = reclaim.blocks << effort if order else 0
             for zone, _ in self._zonelist(gfp, allocation._caller.node):
                 gained += zone.evict(reclaim.pages << effort, 0)
-                if self._start.kernel.compacts:
+                if self.kernel.compacts:
                     gained += zone.ordinary.compact(order, blocks)
                 else:
                     gained += zone.evict(blocks << order, order)
@@ -299,7 +303,7 @@ class PageAllocator:
     def _fail(self, order: int, gfp: GFP, caller: Caller, gave_up: str) -> PageAllocationError:
         if GFP.NOWARN not in gfp:
             self._write(failure_report(self.state, order, gfp, caller))
-        rights = Rights.of(gfp, self._start.kernel)
+        rights = Rights.of(gfp, self.kernel)
         zones = self._zonelist(gfp, caller.node)
         verdicts = tuple(self._judge(zone, order, reserve, rights, True) for zone, reserve in zones)
         block = f"{(self.page_size << order) // 1024} KiB (order {order}, {gfp})"

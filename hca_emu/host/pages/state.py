@@ -154,6 +154,15 @@ class MemoryState:
 
         return memory_state(read_log(path), dump)
 
+    @classmethod
+    def of(cls, source: "MemoryState | int | str | os.PathLike[str]") -> "MemoryState":
+        """A state as it is, a fresh host of so many bytes, or the state in a kernel log's file."""
+        if isinstance(source, MemoryState):
+            return source
+        if isinstance(source, str | os.PathLike):
+            return cls.from_log(source)
+        return cls.fresh(source)
+
     @property
     def present(self) -> int:
         return sum(zone.present for zone in self.zones)
