@@ -107,6 +107,7 @@ def prefixed(prefix, text=BARE):
 SYSLOG = prefixed("Mar  9 04:05:06 store-3 kernel: ", NUMA)
 PASTES = {
     "no timestamps": BARE,
+    "vendor taint flags": NUMA.replace("OE ", "OE  --------- -  - "),
     "dmesg -T": prefixed("[Tue Mar  9 04:05:06 2027] "),
     "dmesg -H": prefixed("\x1b[32m[  +0.000012] \x1b[0m"),
     "dmesg -x": prefixed("kern  :warn  : ", NUMA),

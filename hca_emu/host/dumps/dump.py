@@ -17,7 +17,7 @@ _MODE = r"(?P<mode>0x[0-9a-f]{1,8}|0)\b ?(?:\((?P<names>[\w| ]{0,400})\))?"
 _FAILURE = re.compile(rf"page allocation .{{1,30}}? order: ?(?P<order>\d{{1,2}})\b(?:, mode: ?{_MODE})?")
 _OOM = re.compile(rf"oom-killer: gfp_mask={_MODE}(?:,(?: nodemask=[^ ]{{1,200}})? order=(?P<order>-?\d{{1,2}})\b)?")
 _TASK_NAME = re.compile(r"([^ ]{1,32}?)(?::| invoked)$")
-_RELEASE = re.compile(r"(?:Not tainted|Tainted:[A-Z ]{1,40}|Linux version) ?(\d\.\d{1,2}\.\d{1,3})")
+_RELEASE = re.compile(r"(?:Not tainted|Tainted:[A-Z -]{1,60}|Linux version) ?(\d\.\d{1,2}\.\d{1,3})")
 _FRAME = re.compile(r"(\? )?(?<![\w.]):?(?:\w{1,40}:)?([a-zA-Z_]\w{0,79})[\w.]{0,40}\+(?:0x[0-9a-f]{1,8}/|\d{1,8}\})")
 _ALLOCATOR_FRAME = re.compile(
     r"dump_|show_|warn_alloc|alloc_pages|free_pages|k[vz]?malloc|kmem_|slab|folio_alloc|oom_kill|^out_of_memory"
