@@ -98,7 +98,7 @@ def test_objects_of_another_fabric_are_refused(fabric, pair):
                 call()
 
 
-@pytest.mark.parametrize("odd", [-1, 0, 2**31, 2**32, 2**64 - 1, 2**64, 1.5, "1", None, [], object()], ids=repr)
+@pytest.mark.parametrize("odd", [-1, 0, 2**31, 2**32, 2**64 - 1, 2**64, 1.5, "1", None, [], ...], ids=repr)
 def test_odd_arguments_give_plain_errors_and_leave_the_fabric_working(fabric, pair, odd):
     a, b = pair
     c = End(fabric, "c")
