@@ -199,10 +199,14 @@ STEPS = st.tuples(st.sampled_from([*VERBS, "close"]), st.integers(0, 2), st.inte
 
 
 @settings(derandomize=True, max_examples=80, deadline=None)
-@given(st.sampled_from(["generic", "mthca", "mlx4"]), st.lists(STEPS, min_size=5, max_size=40))
-def test_every_pool_returns_to_its_starting_level(profile, steps):
-    limits = {"max_qp": 4, "max_cq": 6, "max_pd": 5, "max_srq": 2, "max_mr": 14, "num_mtt": 64, "max_mcast_grp": 2}
-    memory = replace(HOVERING.with_min_free_kbytes(7400), reclaim=Reclaim(pages=0, blocks=0))
+@given(
+    st.sampled_from(["generic", "mthca", "mlx4"]),
+    st.sampled_from([7400, 8100]),
+    st.lists(STEPS, min_size=5, max_size=40),
+)
+def test_every_pool_returns_to_its_starting_level(profile, min_free_kbytes, steps):
+    limits = {"max_qp": 2, "max_cq": 6, "max_pd": 5, "max_srq": 2, "max_mr": 14, "num_mtt": 64, "max_mcast_grp": 2}
+    memory = replace(HOVERING.with_min_free_kbytes(min_free_kbytes), reclaim=Reclaim(pages=0, blocks=0))
     with hca.Fabric() as fabric:
         host = fabric.add_host(profile=profile, memory=memory, memlock="300K", **limits)
         processes = [host.kernel, host.process, host.add_process("other")]
