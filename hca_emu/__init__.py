@@ -1,5 +1,8 @@
 """A software InfiniBand HCA. Start from Fabric."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ._engine.enums import (
     MTU,
     Access,
@@ -77,6 +80,17 @@ from .verbs import (
     transition_keywords,
 )
 
+if TYPE_CHECKING:
+    from .subnet import cm, mad, rdmacm, sa
+else:
+
+    def __getattr__(name):
+        """The management stack is imported when it is first named."""
+        if name in ("cm", "mad", "rdmacm", "sa"):
+            return importlib.import_module(f".subnet.{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __all__ = [
     "DEFAULT_QKEY",
     "FMR",
@@ -151,7 +165,11 @@ __all__ = [
     "WorkCompletion",
     "XRCDomain",
     "XRCReceiveQP",
+    "cm",
     "load_profile",
+    "mad",
     "profile_names",
+    "rdmacm",
+    "sa",
     "transition_keywords",
 ]

@@ -2,7 +2,7 @@
 
 import errno
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self
 
 from .._engine import PAGE_SIZE, Cause, lib
@@ -85,6 +85,8 @@ class Device(Node):
         self.driver = DRIVERS[profile.driver](self)
         self.failed = self.removed = False
         self.contexts: list[Context] = []
+        # Kernel code that hears of port events and of DEVICE_FATAL. It must not block.
+        self.observers: list[Callable[[EventType, Port | Device], object]] = []
         self.special_qps: set[tuple[int, int]] = set()  # port and QP number
         self.xrc_domains: dict[Hashable, Any] = {}
         self.mappings: dict[int, DMAMapping] = {}
@@ -138,6 +140,8 @@ class Device(Node):
         self.driver.port_event(event, port)
         for context in self.contexts:
             context.queue_event(event, port)
+        for observer in self.observers:
+            observer(event, port)
 
     def fail(self) -> None:
         """A fatal error: contexts get DEVICE_FATAL, QPs go to ERR, links go down, and verbs give EIO."""
@@ -155,6 +159,8 @@ class Device(Node):
             if port.link is not None:
                 port.link.down()
         self.scheduler.take_notices()
+        for observer in self.observers:
+            observer(EventType.DEVICE_FATAL, self)
 
     def remove(self) -> None:
         """Hot removal: the device fails, leaves its host's list, and even closing its objects gives EIO."""

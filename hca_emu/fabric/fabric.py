@@ -20,6 +20,8 @@ from .topology import Link, Switch
 
 if TYPE_CHECKING:
     from ..faults import Faults
+    from ..subnet.directory import Directory
+    from ..subnet.sa import SubnetAdministrator
 
 T = TypeVar("T")
 
@@ -101,6 +103,19 @@ class Fabric:
         from ..faults import Faults
 
         return Faults(self)
+
+    @functools.cached_property
+    def sa(self) -> "SubnetAdministrator":
+        """The SA beside the built-in SM. It can be made slow, busy or silent."""
+        from ..subnet.sa import SubnetAdministrator
+
+        return SubnetAdministrator(self)
+
+    @functools.cached_property
+    def directory(self) -> "Directory":
+        from ..subnet.directory import Directory
+
+        return Directory(self)
 
     def impair(self, *, loss: float = 0, duplication: float = 0, delay: float = 0, max_delay: float = 1e-4) -> None:
         """Set each packet's chances of being lost, doubled, or delayed by up to max_delay. No arguments: none."""

@@ -15,6 +15,10 @@ from .topology import Link
 
 if TYPE_CHECKING:
     from ..host.pages import MemoryState, PageAllocator
+    from ..subnet.cm import ConnectionManager
+    from ..subnet.mad import MadLayer
+    from ..subnet.rdmacm import RdmaCM
+    from ..subnet.sa import SAClient
     from .fabric import Fabric
 
 MemorySource: TypeAlias = "MemoryState | int | str | os.PathLike[str]"
@@ -74,6 +78,37 @@ class Host:
     def kernel(self) -> Process:
         """The owner of kernel code's contexts: `host.open(process=host.kernel)`."""
         return self.add_process("kworker/0:0", pid=0, in_kernel=True)
+
+    # The kernel's management stack. Each part starts when it is first used.
+
+    @functools.cached_property
+    def mad(self) -> "MadLayer":
+        from ..subnet.mad import MadLayer
+
+        return MadLayer(self)
+
+    @functools.cached_property
+    def sa(self) -> "SAClient":
+        from ..subnet.sa import SAClient
+
+        return SAClient(self)
+
+    @functools.cached_property
+    def cm(self) -> "ConnectionManager":
+        from ..subnet.cm import ConnectionManager
+
+        return ConnectionManager(self)
+
+    @functools.cached_property
+    def rdma_cm(self) -> "RdmaCM":
+        from ..subnet.rdmacm import RdmaCM
+
+        return RdmaCM(self)
+
+    @property
+    def address(self) -> str:
+        """Its IP address, for rdma_cm."""
+        return str(self.fabric.directory.address(self))
 
     def find_device(self, name: str | Device | None) -> Device:
         for device in self.devices:

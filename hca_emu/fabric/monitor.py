@@ -40,7 +40,7 @@ class Monitor:
         kind = notice.kind
         if kind == _CQ_READY:
             if cq := self._objects.get(notice.cookie):
-                cq.arrived.notify_all()
+                cq.wake()
         elif kind == lib.HCA_NOTICE_CHANNEL:
             if channel := self._engine.channels.get(notice.object & 0xFFFF):
                 channel.arrived.notify_all()

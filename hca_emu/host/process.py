@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .._engine import DRIVER_SPACE
 from .memory import AddressSpace
@@ -11,6 +11,10 @@ from .pinning import Residence
 if TYPE_CHECKING:
     from ..fabric import Host
     from ..verbs import Context
+
+
+class Closeable(Protocol):
+    def close(self) -> None: ...
 
 
 def owner_number(name: str) -> int:
@@ -31,6 +35,7 @@ class Process:
         self.pinned_pages: int = 0
         self.residence: Residence | None = None
         self.contexts: list[Context] = []
+        self.files: dict[Closeable, None] = {}  # what else closes with it, such as rdma_cm channels
         self.iovas = AddressSpace(0x7F00_0000_0000, 1 << 63)
 
     def __str__(self) -> str:
@@ -41,5 +46,7 @@ class Process:
 
     def close(self) -> None:
         """Destroy all that it holds, as the kernel does when a process dies."""
+        for file in reversed(list(self.files)):
+            file.close()
         for context in self.contexts[::-1]:
             context.close()

@@ -1,7 +1,7 @@
 """Linux 2.6.13 on an IBM eHCA: the SM arrives late, and a later ifconfig oopses."""
 
 from .. import Fabric, Host, Refusal
-from ..ulp import ipoib, mad
+from ..ulp import ipoib
 from ..ulp.kernel import Oops, system_call
 from .incident import Incident, Knob, Outcome
 
@@ -11,7 +11,7 @@ _LONGEST_WAIT = 86_400
 
 def _load_mad(host: Host, story: list[str]) -> None:
     try:
-        mad.open_ports(host.device)
+        host.mad.open()
     except Refusal as refusal:
         story.append(f"ib_mad could not {refusal.what}: {refusal.why}. It undid the port's open, and never retries.")
     else:

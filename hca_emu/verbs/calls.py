@@ -60,6 +60,8 @@ def verb(name: str | None = None) -> Callable[[Callable[Concatenate[S, P], T]], 
             if not hooks:
                 return method(self, *args, **kwargs)
             context: Context = getattr(self, "context", self)
+            if context.from_boot:
+                return method(self, *args, **kwargs)
             called = self.closing_verb if method.__name__ == "close" else name or method.__name__
             call = Call(called, context.process, self, lambda: dict(zip(positional, args, strict=False), **kwargs))
             return call.make(hooks, lambda: method(self, *args, **kwargs))

@@ -36,6 +36,8 @@ class Context:
         self.scheduler = device.scheduler
         self.scheduler.take_notices()
         self.handle = next(self.engine.handles)
+        # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or allocator refuses them.
+        self.from_boot = False
         self.closed = False
         self.resources: dict[Resource, None] = {}
         self.events: deque[AsyncEvent] = deque()

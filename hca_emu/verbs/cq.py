@@ -1,6 +1,7 @@
 """Completion queues and channels."""
 
 import errno
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from .._engine import Cause, ffi, lib
@@ -116,6 +117,7 @@ class CompletionQueue(Resource):
         self.events_to_ack = 0
         self.events_discarded = 0  # those still unread on the channel when it was closed
         self.arrived = Condition(context.scheduler)
+        self._watcher: Callable[[], object] | None = None
         self._actor = self.engine.actor
         self._live = self.engine.live
         self._scheduler = context.scheduler
@@ -134,7 +136,7 @@ class CompletionQueue(Resource):
     def _take_buffer(self, lease: Lease, cqe: int) -> int:
         profile = self.device.profile
         ring = completion_ring(profile, check_range(lease.what, "cqe", cqe, 1, profile.max_cqe, "max_cqe"))
-        take_queue_memory(self.device, lease, "cq", [ring])
+        take_queue_memory(self.device, lease, "cq", () if self.context.from_boot else [ring])
         self.context.require_open(lease.what)  # other tasks may have run during reclaim
         return ring.depth
 
@@ -244,6 +246,17 @@ class CompletionQueue(Resource):
         """Arm for one event on the channel, at the next completion."""
         self.require_open("arm a CQ")
         lib.hca_req_notify_cq(self._actor, self.ref, bool(solicited_only))
+
+    def watch(self, callback: Callable[[], object]) -> None:
+        """Call back once, at the next completion, as the kernel calls a completion handler. It must not block."""
+        self._watcher = callback
+        _watch(self._actor, self.ref, True)
+
+    def wake(self) -> None:
+        self.arrived.notify_all()
+        if (watcher := self._watcher) is not None:
+            self._watcher = None
+            watcher()
 
     def ack_events(self, count: int = 1) -> None:
         count = check_range(f"acknowledge events of {self}", "count", count, 0, self.events_to_ack)

@@ -57,7 +57,7 @@ class QueuePair(BaseQP):
         self._groups: dict[bytes, int] = {}
         self._actor = self.engine.actor
         with self._begin(what) as lease:
-            take_queue_memory(device, lease, "qp", rings)
+            take_queue_memory(device, lease, "qp", () if self.context.from_boot else rings)
             if device.host.page_allocator is not None:
                 self._check(what, request)  # other tasks may have run during reclaim
             if self._special is None:
@@ -112,7 +112,7 @@ class QueuePair(BaseQP):
         self.qp_num = qp_num
         device.special_qps.add((port_num, qp_num))
         try:
-            if self.type is QPType.GSI:
+            if self.type is QPType.GSI and not self.context.from_boot:
                 device.driver.define_qp1(port)
                 self._check(lease.what, request)  # other tasks may have run
             self._create(lease, request)

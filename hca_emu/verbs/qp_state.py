@@ -151,7 +151,11 @@ class BaseQP(Resource):
         start = self.state
         end = attributes.state if mask & lib.HCA_QP_STATE else start
         code = 0
-        if self.device.driver.checks_modifies and end not in (QPState.RESET, QPState.ERR):
+        if (
+            self.device.driver.checks_modifies
+            and end not in (QPState.RESET, QPState.ERR)
+            and not self.context.from_boot
+        ):
             code = lib.hca_qp_check(engine.actor, self.ref, attributes, mask, engine.why)
             if not code:
                 port_num = attributes.port_num if mask & lib.HCA_QP_PORT else self.query_struct().port_num

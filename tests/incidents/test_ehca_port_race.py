@@ -6,7 +6,7 @@ from click.testing import CliRunner
 import hca_emu as hca
 from hca_emu.cli.repro import repro
 from hca_emu.incidents import INCIDENTS
-from hca_emu.ulp import ipoib, mad
+from hca_emu.ulp import ipoib
 
 RACE = INCIDENTS["ehca-port-race"]
 
@@ -58,21 +58,22 @@ def test_the_failed_open_leaks_nothing_and_opening_again_mends_the_port():
         device = fabric.add_host(profile="ehca").device
         fabric.sm.start(after=45)
         with pytest.raises(hca.Refusal, match="30 checks"):
-            mad.open_ports(device)
+            device.host.mad.open()
         assert (device.contexts, device.mappings) == ([], {})
         fabric.run()
         interface = ipoib.Interface(device)
         with pytest.raises(hca.TransitionError, match="has no QP1"):
             interface.ipoib_open()
-        mad.open_ports(device)
+        device.host.mad.open()
         interface.ipoib_open()
         assert interface.qp_state is hca.QPState.RTS
 
 
 def test_other_cards_have_no_such_race():
     with hca.Fabric(sm=False) as fabric:
-        ports = mad.open_ports(fabric.add_host(profile="mthca").device)
-        assert [qp.state for port in ports for qp in port.qps] == [hca.QPState.RTS] * 4
+        mad = fabric.add_host(profile="mthca").mad
+        mad.open()
+        assert [qp.state for port in mad.ports.values() for qp in port.queues.qps] == [hca.QPState.RTS] * 4
 
 
 def test_with_no_name_it_lists_incidents_and_knobs():

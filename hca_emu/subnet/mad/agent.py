@@ -1,0 +1,268 @@
+"""Agents, and the sends that they have under way."""
+
+import dataclasses
+import errno
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
+
+from ..._engine import ClosedError
+from ..._engine.enums import PortState
+from ...errors import Refusal, Timeout, check_range
+from ...errors.causes import counted
+from ...sim import Condition, Timer, to_ns
+from ...verbs import AddressVector
+from .datagram import PERMISSIVE_LID, RMPP_CLASSES, Mad, MadAddress, Method, Status, VendorHeader, name_of
+from .record import Record
+
+if TYPE_CHECKING:
+    from .port import MadPort
+    from .rmpp import Transfer
+
+Target = MadAddress | AddressVector | int
+_LOW_HALF = 0xFFFF_FFFF
+
+
+class MadError(Refusal):
+    """The answer came, with an error in its `status`."""
+
+    status: int = 0
+
+    @classmethod
+    def from_response(cls, what: str, response: Mad, hint: str = "") -> Self:
+        error = cls(what, f"the answer has status {name_of(Status, response.error)}{hint}")
+        error.status = response.error
+        return error
+
+
+class Send:
+    """A MAD under way. It ends with a `response`, with an `error`, or with neither if it had no timeout."""
+
+    def __init__(
+        self,
+        agent: "Agent",
+        mad: Mad,
+        to: MadAddress,
+        timeout: float | None,
+        retries: int,
+        on_done: Callable[["Send"], object] | None,
+    ) -> None:
+        self.agent, self.mad, self.to = agent, mad, to
+        self.done = False
+        self.response: Mad | None = None
+        self.error: OSError | None = None
+        self.tries = 0
+        self._timeout, self._retries, self._on_done = timeout, retries, on_done
+        self._scheduler = agent.port.scheduler
+        self._started_ns = self._scheduler.now_ns
+        self._timer: Timer | None = None
+        self._transfer: Transfer | None = None
+        self._ended = Condition(self._scheduler)
+
+    def __str__(self) -> str:
+        return f"{self.mad} from {self.agent.port.port} to LID {self.to.av.dlid}"
+
+    def transmit(self) -> None:
+        self.tries += 1
+        mad, port = self.mad, self.agent.port
+        if self.agent.rmpp and (mad.uses_rmpp or len(mad.data) > mad.capacity):
+            self._transfer = port.rmpp.send(mad, self.to, self._sent)
+        else:
+            port.post(mad, self.to)
+            self.wait_longer()
+
+    def _sent(self, failure: str | None) -> None:
+        self._transfer = None
+        if failure is None:
+            self.wait_longer()
+        else:
+            self.finish(error=Timeout(f"{self} failed: {failure}."))
+
+    def wait_longer(self, timeout: float | None = None) -> None:
+        """Restart the timer. A new `timeout` holds for the remaining retries too."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timeout = timeout or self._timeout
+        if not self.done and self._transfer is None:
+            self._timer = self._scheduler.call_later(self._timeout or 0, self._time_out)
+
+    def _time_out(self) -> None:
+        if self._timeout is None:
+            self.finish()
+        elif self.tries <= self._retries:
+            self.transmit()
+        else:
+            waited, port = (self._scheduler.now_ns - self._started_ns) / 1e9, self.agent.port.port
+            state = "" if port.state is PortState.ACTIVE else f", and the port is {port.state}"
+            self.finish(
+                error=Timeout(f"{self} went unanswered: sent {counted('time', self.tries)} in {waited:.3g} s{state}.")
+            )
+
+    def finish(self, response: Mad | None = None, error: OSError | None = None) -> None:
+        if self.done:
+            return
+        self.done, self.response, self.error = True, response, error
+        for running in (self._timer, self._transfer):
+            if running is not None:
+                running.cancel()
+        self.agent.forget(self)
+        self._ended.notify_all()
+        if self._on_done is not None:
+            self._on_done(self)
+
+    def cancel(self) -> None:
+        """End it with ECANCELED, without calling back. A response that still comes is late."""
+        self._on_done = None
+        self.finish(error=Refusal(f"finish {self}", "it was cancelled", errno=errno.ECANCELED))
+
+    def wait(self) -> Mad | None:
+        """Block until it ends. Returns the response, or raises the error."""
+        self._ended.wait_for(lambda: self.done, f"the end of {self}")
+        if self.error is not None:
+            raise self.error
+        return self.response
+
+
+class Agent:
+    """Made by `host.mad.register`. Requests go to its handler or, without one, wait for receive()."""
+
+    def __init__(
+        self,
+        port: "MadPort",
+        number: int,
+        mgmt_class: int,
+        oui: int,
+        rmpp: bool,
+        handler: Callable[[Mad], object] | None,
+    ) -> None:
+        self.port, self.number, self.mgmt_class, self.oui, self.rmpp = port, number, mgmt_class, oui, rmpp
+        self.handler = handler
+        self.closed = False
+        self.late_responses = 0  # dropped, because their requests had ended
+        self.sends: dict[Send, None] = {}
+        self._expecting: dict[int, Send] = {}
+        self._tids = itertools.count(1)
+        self._inbox: deque[Mad] = deque()
+        self._arrived = Condition(port.scheduler)
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.number} for class {self.mgmt_class:#x} on {self.port.port}{', closed' * self.closed}>"
+
+    def _require_open(self, what: str) -> None:
+        self.port.device.require_working(what)
+        if self.closed or self.port.device.engine.closed:
+            raise ClosedError(f"cannot {what}: the agent is closed")
+
+    def new_tid(self, low: int = 0) -> int:
+        """The upper half names the agent, and leads the response back to it."""
+        return self.number << 32 | (low or next(self._tids)) & _LOW_HALF
+
+    def send(
+        self,
+        mad: Mad,
+        to: Target = PERMISSIVE_LID,
+        *,
+        timeout: float | None = None,
+        retries: int = 0,
+        on_done: Callable[[Send], object] | None = None,
+        keep_tid: bool = False,
+    ) -> Send:
+        """Never blocks. With a `timeout`, the MAD is repeated until it is answered, cancelled or out of retries."""
+        what = "send a MAD"
+        self._require_open(what)
+        to = (
+            to if isinstance(to, MadAddress) else MadAddress(to if isinstance(to, AddressVector) else AddressVector(to))
+        )
+        if not (keep_tid or mad.is_response):
+            mad = dataclasses.replace(mad, tid=self.new_tid(mad.tid & _LOW_HALF))
+        if self.oui and not mad.oui:
+            header = VendorHeader.unpack(mad.class_header).replace(oui=self.oui)
+            mad = dataclasses.replace(mad, class_header=bytes(header))
+        self._check(what, mad, to, timeout, retries)
+        send = Send(self, mad, to, timeout, retries, on_done)
+        if timeout is not None and mad.method != Method.SEND and not mad.is_response:
+            if mad.tid in self._expecting:
+                raise Refusal(what, f"transaction {mad.tid:#x} is still under way", "leave tid at 0 to get a new one")
+            self._expecting[mad.tid] = send
+        self.sends[send] = None
+        send.transmit()
+        return send
+
+    def _check(self, what: str, mad: Mad, to: MadAddress, timeout: float | None, retries: int) -> None:
+        """Refuse now what would otherwise fail in a timer."""
+        if len(mad.data) > mad.capacity and not (self.rmpp and mad.mgmt_class in RMPP_CLASSES):
+            why = f"it has {len(mad.data)} bytes of data, and one datagram of its class holds {mad.capacity}"
+            raise Refusal(what, why, "use a class that has RMPP, such as the vendor classes 0x30 to 0x4f")
+        bytes(mad)
+        to_ns(timeout or 0)
+        check_range(what, "retries", retries, 0, 1 << 31)
+        check_range(what, "qp_num", to.qp_num or 0, 0, 0xFFFFFF)
+        check_range(what, "pkey_index", to.pkey_index, 0, self.port.device.pkey_table_size - 1)
+        self.port.open_for(mad.mgmt_class)
+        self.port.queues.handle_for(to.av)
+
+    def request(self, mad: Mad, to: Target = PERMISSIVE_LID, *, timeout: float = 1, retries: int = 3) -> Mad:
+        """Block until the response comes. Raises Timeout, or MadError if its status is not 0."""
+        if mad.is_response or mad.method == Method.SEND:
+            raise Refusal(f"wait for an answer to {mad}", "that method has no response", "use send")
+        send = self.send(mad, to, timeout=timeout, retries=retries)
+        try:
+            response = send.wait()
+        finally:
+            send.cancel()
+        assert response is not None
+        if response.error:
+            raise MadError.from_response(f"complete {send}", response)
+        return response
+
+    def reply(self, request: Mad, data: Record | bytes = b"", status: int = Status.OK) -> Send:
+        if request.sender is None:
+            raise Refusal(f"reply to {request}", "it did not arrive from anywhere", "pass a MAD that was received")
+        return self.send(request.response(data, status), request.sender)
+
+    def receive(self, timeout: float | None = None) -> Mad:
+        """Block until a request arrives."""
+        what = f"a MAD of class {self.mgmt_class:#x} on {self.port.port}"
+        self._arrived.wait_for(lambda: self._inbox or self.closed, what, timeout)
+        self._require_open("receive a MAD")
+        return self._inbox.popleft()
+
+    def awaiting(self, response: Mad) -> Send | None:
+        send = self._expecting.get(response.tid)
+        return send if send is not None and send.mad.mgmt_class == response.mgmt_class else None
+
+    def deliver(self, mad: Mad) -> None:
+        if mad.is_response and (send := self.awaiting(mad)):
+            send.finish(mad)
+        elif mad.is_response and (self.rmpp or not mad.uses_rmpp):
+            self.late_responses += 1
+        elif self.handler is not None:
+            self.handler(mad)
+        else:
+            self._inbox.append(mad)
+            self._arrived.notify_all()
+
+    def forget(self, send: Send) -> None:
+        del self.sends[send]
+        if self._expecting.get(send.mad.tid) is send:
+            del self._expecting[send.mad.tid]
+
+    def close(self, error: OSError | None = None) -> None:
+        """Its sends are cancelled or, given an `error`, end with that."""
+        if self.closed:
+            return
+        self.closed = True
+        self.port.unregister(self)
+        self._arrived.notify_all()
+        for send in list(self.sends):
+            if error is None:
+                send.cancel()
+            else:
+                send.finish(error=error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

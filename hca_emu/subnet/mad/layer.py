@@ -1,0 +1,125 @@
+"""A host's ib_mad. It takes a port's QP0 or QP1 only when something first needs that QP."""
+
+import errno
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from ..._engine import ClosedError
+from ..._engine.enums import EventType, QPType
+from ...device import Device, Port
+from ...errors import Refusal
+from .agent import Agent, Target
+from .datagram import PERMISSIVE_LID, Mad, Method, MgmtClass
+from .port import MadPort
+from .record import Record
+
+if TYPE_CHECKING:
+    from ...fabric import Host
+
+R = TypeVar("R", bound=Record)
+
+
+class MadLayer:
+    """`host.mad`. Wherever `port` is left out, it is the host's first."""
+
+    def __init__(self, host: "Host") -> None:
+        self.host = host
+        self.ports: dict[Port, MadPort] = {}
+        # Told of each port event and fatal error on the watched devices.
+        self.observers: list[Callable[[EventType, Port | Device], object]] = []
+        self._closed: dict[Device, str] = {}  # with the reason
+
+    def choose(self, port: Port | None) -> Port:
+        if port is None:
+            return self.host.port
+        if not isinstance(port, Port):
+            raise TypeError(f"port must be a Port, such as host.device.port(2), not {type(port).__name__}")
+        if not isinstance(port.node, Device) or port.node.host is not self.host:
+            raise Refusal(f"use {port}", f"it is not a port of {self.host}")
+        return port
+
+    def watch(self, port: Port) -> Device:
+        """Have the events of a port's device passed to the observers."""
+        device = port.node
+        assert isinstance(device, Device)
+        if device.engine.closed:
+            raise ClosedError(f"cannot use {port}: the fabric is closed")
+        device.require_working(f"use {port}")
+        if self._observe not in device.observers:
+            device.before_use()
+            device.observers.append(self._observe)
+        return device
+
+    def _observe(self, event: EventType, element: Port | Device) -> None:
+        for observer in self.observers:
+            observer(event, element)
+        if isinstance(element, Device):
+            self._close_ports(element, element.failure("send a MAD"))
+
+    def port(self, port: Port | None = None) -> MadPort:
+        port = self.choose(port)
+        if port not in self.ports:
+            device = self.watch(port)
+            if device in self._closed:
+                raise Refusal(f"use {port}", self._closed[device], "call host.mad.open()", errno=errno.ENODEV)
+            self.ports[port] = MadPort(self, device, port, from_boot=True)
+        return self.ports[port]
+
+    def open(self, device: Device | str | None = None) -> None:
+        """Open QP0 and QP1 of each port, as loading ib_mad does. A failure closes them all, and is raised."""
+        device = self.host.find_device(device)
+        self._closed[device] = "ib_mad is still opening the device"
+        for port in device.ports.values():
+            try:
+                if port not in self.ports:
+                    self.ports[port] = MadPort(self, self.watch(port), port, from_boot=False)
+                self.ports[port].queues.open([QPType.SMI, QPType.GSI])
+            except Refusal as refusal:
+                device.log.write(f"ib_mad: Couldn't open {device.name} port {port.number}")
+                self._closed[device] = "ib_mad failed to open the device, and nothing retries that"
+                self._close_ports(device, refusal)
+                raise
+        del self._closed[device]
+
+    def close(self, device: Device | str | None = None) -> None:
+        """Give a device's QP0 and QP1 back, closing its agents, until open()."""
+        device = self.host.find_device(device)
+        self._closed[device] = why = f"ib_mad has closed {device}"
+        self._close_ports(device, Refusal("send a MAD", why, errno=errno.ENODEV))
+
+    def _close_ports(self, device: Device, error: OSError) -> None:
+        for port in reversed(device.ports.values()):
+            if port in self.ports:
+                self.ports.pop(port).close(error)
+
+    def register(
+        self,
+        mgmt_class: int,
+        methods: Iterable[int] = (),
+        handler: Callable[[Mad], object] | None = None,
+        *,
+        port: Port | None = None,
+        oui: int = 0,
+        rmpp: bool = True,
+    ) -> Agent:
+        """An agent that gets the requests with these methods, and the responses to its own. `handler` must not block.
+
+        With rmpp=False, segments pass as they are.
+        """
+        return self.port(port).register(mgmt_class, methods, handler, oui, rmpp)
+
+    def get(
+        self,
+        query: R | type[R],
+        to: Target = PERMISSIVE_LID,
+        *,
+        path: Sequence[int] | None = None,
+        modifier: int = 0,
+        port: Port | None = None,
+    ) -> R:
+        """Get an attribute and wait for it. With no LID, an SMP is directed along `path`, or to the local port."""
+        mad = Mad.of(Method.GET, query, modifier)
+        if mad.mgmt_class == MgmtClass.SMP and (path is not None or to == PERMISSIVE_LID):
+            mad = mad.along(path or ())
+        response = self.port(port).client(mad.mgmt_class).request(mad, to)
+        return response.read(query if isinstance(query, type) else type(query))

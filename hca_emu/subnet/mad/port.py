@@ -1,0 +1,121 @@
+"""One port of the MAD layer: which agent gets what arrives."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from ..._engine.enums import QPType
+from ...device import Device, Port
+from ...errors import BusyError, Refusal, check_range
+from .agent import Agent
+from .datagram import SMP_CLASSES, VENDOR_CLASSES_WITH_OUI, Mad, MadAddress, Method, MgmtClass, Status
+from .queues import SpecialQueues
+from .rmpp import RMPP
+
+if TYPE_CHECKING:
+    from .layer import MadLayer
+
+
+def _qp_for(mgmt_class: int) -> QPType:
+    return QPType.SMI if mgmt_class in SMP_CLASSES else QPType.GSI
+
+
+class MadPort:
+    def __init__(self, layer: "MadLayer", device: Device, port: Port, *, from_boot: bool) -> None:
+        self.port, self.device, self.scheduler = port, device, device.scheduler
+        self.queues = SpecialQueues(device, port, self._arrive, from_boot=from_boot)
+        self.rmpp = RMPP(self)
+        self.agents: dict[int, Agent] = {}
+        self.closed = False
+        self._layer = layer
+        self._numbers = itertools.count(1)
+        self._servers: dict[tuple[int, int, int], Agent] = {}  # by class, OUI and method
+        self._own: dict[int, Agent] = {}
+        self._inbox: deque[Mad] = deque()
+
+    def open_for(self, mgmt_class: int) -> None:
+        self.queues.open([_qp_for(mgmt_class)])
+
+    def register(
+        self, mgmt_class: int, methods: Iterable[int], handler: Callable[[Mad], object] | None, oui: int, rmpp: bool
+    ) -> Agent:
+        what = f"register an agent on {self.port}"
+        check_range(what, "mgmt_class", mgmt_class, 0, 0xFF)
+        if check_range(what, "oui", oui, 0, 0xFFFFFF) and mgmt_class not in VENDOR_CLASSES_WITH_OUI:
+            raise Refusal(what, f"class {mgmt_class:#x} has no OUI", "use a vendor class from 0x30 to 0x4f")
+        keys = [(mgmt_class, oui, check_range(what, "a method", method, 0, 0x7F)) for method in methods]
+        for key in keys:
+            if key in self._servers:
+                why = f"another agent serves method {key[2]:#x} of class {mgmt_class:#x}"
+                raise BusyError(what, why, "close that one first")
+        self.open_for(mgmt_class)
+        agent = Agent(self, next(self._numbers), mgmt_class, oui, rmpp, handler)
+        self.agents[agent.number] = agent
+        self._servers |= dict.fromkeys(keys, agent)
+        return agent
+
+    def client(self, mgmt_class: int) -> Agent:
+        """The kernel's own agent for a class. It claims no method."""
+        if mgmt_class not in self._own:
+            self._own[mgmt_class] = self.register(mgmt_class, (), None, 0, True)
+        return self._own[mgmt_class]
+
+    def unregister(self, agent: Agent) -> None:
+        del self.agents[agent.number]
+        self._servers = {key: server for key, server in self._servers.items() if server is not agent}
+
+    def post(self, mad: Mad, to: MadAddress) -> None:
+        """Send one datagram, once."""
+        if self.closed or self.device.engine.closed:
+            return
+        kind = _qp_for(mad.mgmt_class)
+        if kind is QPType.GSI and to.qp_num in (None, kind) and mad.mgmt_class != MgmtClass.PERFORMANCE:
+            self._layer.host.fabric.directory.rouse(to.av.dlid, is_sm=to.av.dlid == self.port.raw_info.settings.sm_lid)
+        self.queues.post(kind, bytes(mad), to)
+
+    def _arrive(self, datagram: bytes, sender: MadAddress) -> None:
+        # Completions are noticed in the middle of other verbs, so handlers get a turn of their own.
+        mad = Mad.unpack(datagram)
+        mad.sender = sender
+        self._inbox.append(mad)
+        self.scheduler.call_later(0, self._dispatch)
+
+    def _dispatch(self) -> None:
+        mad = self._inbox.popleft()
+        sender = mad.sender
+        assert sender is not None
+        if self.closed or mad.base_version != 1:
+            return
+        segmented = mad.uses_rmpp
+        if segmented and self.rmpp.take_control(mad, sender):
+            return
+        if mad.is_response:
+            agent = self.agents.get(mad.tid >> 32)
+        else:
+            agent = self._servers.get((mad.mgmt_class, mad.oui, mad.method))
+        if agent is None:
+            if not (mad.is_response or segmented):
+                self._serve_unclaimed(mad, sender)
+        elif not (segmented and agent.rmpp):
+            agent.deliver(mad)
+        elif whole := self.rmpp.assemble(mad, sender):
+            agent.deliver(whole)
+        elif mad.is_response and (send := agent.awaiting(mad)):
+            send.wait_longer()
+
+    def _serve_unclaimed(self, mad: Mad, sender: MadAddress) -> None:
+        """The CM and the built-in SA claim no method, so that a user's agent or a real SM can take their place."""
+        host = self._layer.host
+        if mad.mgmt_class == MgmtClass.CM:
+            host.cm.receive(self.port, mad)
+        elif mad.mgmt_class == MgmtClass.SA:
+            host.fabric.sa.receive(self, mad)
+        elif mad.method in (Method.GET, Method.SET):
+            self.post(mad.response(mad.data, Status.UNSUPPORTED_ATTRIBUTE), sender)
+
+    def close(self, error: OSError | None = None) -> None:
+        self.closed = True
+        for agent in list(self.agents.values()):
+            agent.close(error)
+        self.queues.close()

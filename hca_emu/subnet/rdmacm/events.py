@@ -1,0 +1,160 @@
+"""rdma_cm's events, and the channels that queue them."""
+
+import dataclasses
+import enum
+import errno
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
+
+from ..._engine import ClosedError
+from ...errors import Refusal
+from ...host import Process
+from ...sim import Condition
+from ...verbs import AddressVector
+from ..cm import ConnParam
+
+if TYPE_CHECKING:
+    from .id import CMID
+
+
+class CMEventType(enum.IntEnum):
+    ADDR_RESOLVED = 0
+    ADDR_ERROR = 1
+    ROUTE_RESOLVED = 2
+    ROUTE_ERROR = 3
+    CONNECT_REQUEST = 4
+    CONNECT_RESPONSE = 5
+    CONNECT_ERROR = 6
+    UNREACHABLE = 7
+    REJECTED = 8
+    ESTABLISHED = 9
+    DISCONNECTED = 10
+    DEVICE_REMOVAL = 11
+    MULTICAST_JOIN = 12
+    MULTICAST_ERROR = 13
+    ADDR_CHANGE = 14
+    TIMEWAIT_EXIT = 15
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class CMEvent:
+    """`status` is a negative errno, a reject reason or a SIDR status. Private data arrives padded with zeros.
+
+    A connection's events have `param`. Those of a datagram service or a multicast group have `av`, `qp_num` and `qkey`.
+    """
+
+    type: CMEventType
+    id: "CMID"
+    status: int = 0
+    why: str = ""
+    private_data: bytes = b""
+    param: ConnParam | None = None
+    listen_id: "CMID | None" = None
+    av: AddressVector | None = None
+    qp_num: int = 0
+    qkey: int = 0
+    context: object = None  # what join_multicast was given
+    origin: object = None  # the membership behind it
+
+    def __repr__(self) -> str:
+        return f"<CMEvent {self.type}{f' status={self.status}' * bool(self.status)} on {self.id}>"
+
+    @property
+    def owner(self) -> "CMID":
+        """Whose event it is: until it is read, a request belongs to its listener."""
+        return self.listen_id or self.id
+
+    def explain(self) -> str:
+        status = f" with status {self.status}" * bool(self.status)
+        return f"{self.type} on {self.id}{status}." + (self.why and f"\n  Why: {self.why.rstrip('.')}.")
+
+
+_ERRNOS = {
+    CMEventType.REJECTED: errno.ECONNREFUSED,
+    CMEventType.UNREACHABLE: errno.ECONNREFUSED,
+    CMEventType.DEVICE_REMOVAL: errno.ENODEV,
+}
+
+
+class CMError(Refusal):
+    """A wait for one event got another, which is `event`."""
+
+    event: CMEvent
+
+    @classmethod
+    def instead_of(cls, wanted: CMEventType, event: CMEvent) -> Self:
+        code = -event.status if event.status < 0 else _ERRNOS.get(event.type, errno.EPROTO)
+        came = f"{event.type} came" + f" with status {event.status}" * bool(event.status)
+        error = cls(f"get {wanted} on {event.id}", came + (event.why and f": {event.why.rstrip('.')}"), errno=code)
+        error.event = event
+        return error
+
+
+class EventChannel:
+    """Closing it closes its ids. `on_change` is called whenever events have been queued or taken away."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.closed = False
+        self.ids: dict[CMID, None] = {}
+        self.events: deque[CMEvent] = deque()
+        self.on_change: Callable[[], object] | None = None
+        self._changed = Condition(process.host.fabric.scheduler)
+        process.files[self] = None
+
+    def __repr__(self) -> str:
+        return f"<EventChannel of {self.process} on {self.process.host}: {len(self.events)} unread>"
+
+    def put(self, event: CMEvent) -> None:
+        self.events.append(event)
+        self.changed()
+
+    def changed(self) -> None:
+        self._changed.notify_all()
+        if self.on_change is not None:
+            self.on_change()
+
+    def take(self, owner: "CMID | None" = None) -> CMEvent | None:
+        """The oldest event, or the oldest of one id. Never blocks."""
+        event = self._oldest(owner)
+        if event is not None:
+            self.events.remove(event)
+            if event.listen_id is not None:
+                event.id.announced()
+        return event
+
+    def _oldest(self, owner: "CMID | None") -> CMEvent | None:
+        return next((event for event in self.events if owner in (None, event.owner)), None)
+
+    def get_event(self, timeout: float | None = None, *, owner: "CMID | None" = None) -> CMEvent:
+        """Block until there is an event. None needs acknowledging."""
+        what = f"an rdma_cm event on {owner or self.process.host}"
+        self._changed.wait_for(lambda: self._oldest(owner) or (owner or self).closed, what, timeout)
+        if event := self.take(owner):
+            return event
+        raise ClosedError(f"cannot wait for {what}: the {'id' if owner else 'channel'} is closed")
+
+    def withdraw(self, concerned: Callable[[CMEvent], bool]) -> list[CMEvent]:
+        withdrawn = [event for event in self.events if concerned(event)]
+        if withdrawn:
+            self.events = deque(event for event in self.events if not concerned(event))
+        self.changed()
+        return withdrawn
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            del self.process.files[self]
+            for cm_id in reversed(list(self.ids)):
+                cm_id.close()
+            self._changed.notify_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,167 @@
+"""The SA client, as the kernel's ib_sa."""
+
+import errno
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from ..._engine.enums import EventType
+from ...device import Device, Port
+from ...errors import Refusal, Timeout
+from ...verbs import AddressVector
+from ..mad import Mad, MadAddress, MadError, Method, MgmtClass, Record, Send, Status
+from .multicast import Groups, Membership
+from .records import MCMemberRecord, PathRecord, find_pkey, gid_text
+
+if TYPE_CHECKING:
+    from ...fabric import Host
+
+R = TypeVar("R", bound=Record)
+
+_TRIES = 10  # within a query's timeout
+_HINTS: dict[tuple[int, int], str] = {
+    (MCMemberRecord.attribute, Status.NO_RESOURCES): ": the subnet has no multicast LID left",
+    (MCMemberRecord.attribute, Status.REQUEST_INVALID): ": the SA refused this port, P_Key or set of group parameters",
+    (
+        MCMemberRecord.attribute,
+        Status.INSUFFICIENT_COMPONENTS,
+    ): ": there is no such group, and too little was given to create it",
+    (
+        PathRecord.attribute,
+        Status.NO_RECORDS,
+    ): ": the SM knows no such path, within one partition and between active ports",
+}
+
+
+class Query(Generic[R]):
+    """It ends with `records` or an `error`, whose errno is ETIMEDOUT for silence and EINVAL for any refusal."""
+
+    send: Send
+
+    def __init__(self, host: "Host", record: R, on_done: Callable[["Query[R]"], object] | None) -> None:
+        self.records: list[R] = []
+        self.error: OSError | None = None
+        self._host, self._record, self._on_done = host, record, on_done
+
+    @property
+    def done(self) -> bool:
+        return self.send.done
+
+    def _subject(self) -> str:
+        record = self._record
+        gid = (
+            record.dgid
+            if isinstance(record, PathRecord)
+            else record.mgid
+            if isinstance(record, MCMemberRecord)
+            else b""
+        )
+        return f" for {gid_text(gid)}" if any(gid) else ""
+
+    def conclude(self, send: Send) -> None:
+        response, fabric = send.response, self._host.fabric
+        if response is None:
+            self.error = send.error
+            if isinstance(send.error, Timeout):
+                trouble = fabric.sa.trouble()
+                self.error = Timeout(f"the query{self._subject()} failed. {send.error}{trouble and ' ' + trouble}")
+        elif response.error:
+            hint = _HINTS.get((response.attribute, response.error), "")
+            self.error = MadError.from_response(f"complete {send.mad}{self._subject()}", response, hint)
+        else:
+            self.records = response.read_table(type(self._record))
+        if self._on_done is not None:
+            self._on_done(self)
+
+    def cancel(self) -> None:
+        self.send.cancel()
+
+    def wait(self) -> list[R]:
+        try:
+            self.send.wait()
+        except Timeout:
+            if self.error is None:  # the caller's own deadline
+                raise
+        finally:
+            self.cancel()
+        if self.error is not None:
+            raise self.error
+        return self.records
+
+
+class SAClient:
+    """`host.sa`. Wherever `port` is left out, it is the host's first."""
+
+    def __init__(self, host: "Host") -> None:
+        self.host = host
+        self.groups: dict[Port, Groups] = {}
+        self._lost_sm: set[Port] = set()
+        host.mad.observers.append(self._observe)
+
+    def _observe(self, event: EventType, port: Port | Device) -> None:
+        if isinstance(port, Port) and event is not EventType.GID_CHANGE:
+            self._lost_sm.add(port)
+            self.host.fabric.scheduler.call_later(0, lambda: self._lost_sm.discard(port))
+        for groups in self.groups.values():
+            if port in (groups.port, groups.port.node):
+                groups.observe(event)
+
+    def query(
+        self,
+        method: int,
+        record: R,
+        *,
+        port: Port | None = None,
+        timeout: float = 3,
+        on_done: Callable[[Query[R]], object] | None = None,
+        patient: bool = False,
+    ) -> Query[R]:
+        """Never blocks. The fields that `record` was given are the component mask.
+
+        A port event drops the client's handle to the SM, and queries get EAGAIN until a work item has rebuilt it.
+        A `patient` query rebuilds it at once.
+        """
+        mad_port = self.host.mad.port(port)
+        port = mad_port.port
+        if record.mgmt_class != MgmtClass.SA:
+            raise Refusal("query the SA", f"{type(record).__name__} is not one of its records")
+        if port in self._lost_sm and not patient:
+            why = f"an event on {port} has dropped the handle to the SM"
+            raise Refusal("query the SA", why, "try again in a moment", errno=errno.EAGAIN)
+        attributes = port.query()
+        sm = MadAddress(
+            AddressVector(attributes.sm_lid, port.number, attributes.sm_sl), pkey_index=find_pkey(port, 0xFFFF) or 0
+        )
+        query = Query(self.host, record, on_done)
+        query.send = mad_port.client(MgmtClass.SA).send(
+            Mad.of(method, record), sm, timeout=timeout / _TRIES, retries=_TRIES - 1, on_done=query.conclude
+        )
+        return query
+
+    def get(self, record: R, *, port: Port | None = None, timeout: float = 3) -> R:
+        """Block until the one matching record comes."""
+        return self.query(Method.GET, record, port=port, timeout=timeout, patient=True).wait()[0]
+
+    def table(self, record: R, *, port: Port | None = None, timeout: float = 3) -> list[R]:
+        """Block until all the matching records come."""
+        return self.query(Method.GET_TABLE, record, port=port, timeout=timeout, patient=True).wait()
+
+    def path(self, dgid: bytes, *, port: Port | None = None, timeout: float = 3, **fields: int) -> PathRecord:
+        query = PathRecord(sgid=self.host.mad.choose(port).gid, dgid=dgid, num_paths=1, reversible=1, **fields)
+        return self.get(query, port=port, timeout=timeout)
+
+    def join(
+        self,
+        record: MCMemberRecord,
+        on_change: Callable[[Membership], object] | None = None,
+        *,
+        port: Port | None = None,
+        rejoin: bool = False,
+    ) -> Membership:
+        """Never blocks. The port joins once, however many of its users do. By default it is a full member.
+
+        A port event ends the membership with ENETRESET or, with `rejoin`, has it joined again.
+        """
+        port = self.host.mad.port(port).port
+        if port not in self.groups:
+            self.groups[port] = Groups(self, port)
+        return self.groups[port].join(record, on_change, rejoin)
