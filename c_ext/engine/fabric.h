@@ -21,6 +21,8 @@
 #define MAX_SPANS HCA_MAX_SGE
 #define MAX_QPS (1u << 21)
 #define MAX_FLIGHTS (1u << 21)
+#define TRAFFIC_BLOCKS 128
+#define PORTS_PER_TRAFFIC_BLOCK 4096
 #define DRIVER_SEAT 1
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -45,6 +47,9 @@ struct fabric {
     bool rules_cut_runs;
     bool data_calls_watched;
     _Atomic hca_ref rules;
+    bool is_uneven;     /* links differ in rate or have latencies, so a packet's time depends on its path */
+    uint32_t rate_mbps; /* of every link, if not */
+    uint32_t ports;
     int64_t latency_ns;
     struct hca_impairment impairment;
     hca_ref seats;
@@ -83,6 +88,8 @@ struct seat {
     _Atomic uint32_t copy_spaces[2];
     _Atomic bool revoked;
     struct iovec vector[MAX_SPANS + 1]; /* shared, so that a copy can be spoilt before the kernel reads it */
+
+    _Atomic hca_ref traffic[TRAFFIC_BLOCKS]; /* see counters.h */
 };
 
 /* Pieces of one address space. Space 0 is the arena and the stack, as the actor sees them. */
@@ -134,6 +141,7 @@ struct hca_actor {
     bool live;
     struct qp *holding;            /* the QP whose requester it is running */
     _Atomic uint32_t *atomic_turn; /* the device's atomics lock, while it believes that it has it */
+    struct awaited_mad *awaited;   /* during hca_mad_send */
     struct hca_cause last_refusal;
     struct translation translations[TRANSLATIONS];
 };

@@ -4,7 +4,7 @@
  * A delayed packet carries its bytes, since its request may complete and its buffer be reused before it lands. An
  * answer on its plain way does not, so a READ takes its data as late as it may, and a missing fence shows.
  */
-#include "qp.h"
+#include "management.h"
 
 struct flight {
     struct timer timer;
@@ -92,7 +92,11 @@ static struct packet *unpack(struct hca_actor *actor, struct flight *flight)
 void flight_land(struct hca_actor *actor, struct timer *timer)
 {
     struct hca_cause unreadable;
-    wire_deliver(actor, unpack(actor, (struct flight *)timer), &unreadable);
+    struct packet *packet = unpack(actor, (struct flight *)timer);
+    if (unlikely(packet->traits & PACKET_UNSENT))
+        firmware_transmit(actor, packet);
+    else
+        wire_deliver(actor, packet, &unreadable);
     flight_free(actor, (struct flight *)timer);
 }
 

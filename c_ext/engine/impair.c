@@ -20,7 +20,7 @@ static int64_t random_delay(struct hca_actor *actor)
 /* A request has spent its latency waiting in the requester. */
 int64_t answer_latency(struct hca_actor *actor, const struct packet *packet)
 {
-    return is_answer(packet) ? actor->fabric->latency_ns : 0;
+    return is_answer(packet) ? path_timing(actor, packet->source, packet->av->dlid).latency_ns : 0;
 }
 
 bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)

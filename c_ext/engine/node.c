@@ -1,48 +1,74 @@
-/* The port state machine, links and forwarding tables: everything that a subnet manager or a cable changes. */
-#include "node.h"
-#include "memory.h"
+/*
+ * Nodes, and what a subnet manager sets in them: addresses, port states and forwarding tables.
+ *
+ * The firmware calls the setters from whichever actor carries an SMP. So they take no lock and allocate nothing, and a
+ * change of state is one atomic step.
+ */
+#include "management.h"
 
 #define DEFAULT_PKEY 0xffff
 
-static struct port *port_at(const struct hca_actor *actor, hca_ref node_ref, uint8_t number)
+static size_t records_stride(const struct hca_node_config *config)
 {
-    struct node *node = at(actor, node_ref);
-    assert(number <= node->config.num_ports);
-    return &node->ports[number];
+    return sizeof(struct port_records) + (config->is_switch ? config->num_ports + 1u : 1) * sizeof(uint8_t[8]);
 }
 
+struct port_records *port_records(const struct hca_actor *actor, const struct port *port)
+{
+    const struct node *node = port_node(actor, port);
+    return (struct port_records *)((char *)at(actor, node->records) + port->number * records_stride(&node->config));
+}
+
+static void port_init(struct hca_actor *actor, struct node *node, uint8_t number, hca_ref pkeys)
+{
+    const struct hca_node_config *config = &node->config;
+    struct port *port = &node->ports[number];
+    *port = (struct port){
+        .node = ref_of(actor, node),
+        .number = number,
+        .index = actor->fabric->ports++,
+        .pkeys = pkeys,
+        .info = { .state = number ? HCA_PORT_DOWN : HCA_PORT_ACTIVE,
+                  .phys_state = number ? HCA_PHYS_POLLING : HCA_PHYS_LINK_UP,
+                  .active_mtu = config->max_mtu,
+                  .capabilities = COMMON_CAPABILITIES | (config->is_switch ? 0 : HCA_CAPABILITIES),
+                  .settings.gid_prefix = DEFAULT_GID_PREFIX,
+                  .guid = config->guid + (config->is_switch ? 0 : number) },
+    };
+    port_offer(port, config->width, config->speed);
+    if (end_port(actor, port) == port)
+        *(uint16_t *)at(actor, pkeys) = DEFAULT_PKEY;
+}
+
+/* A failure leaves its blocks behind, since nodes are never freed and the arena is full anyway. */
 hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *config)
 {
     assert(config->pkey_table_size && config->max_qp_rd_atom <= HCA_MAX_RD_ATOMIC);
     size_t ports = config->num_ports + 1u;
     size_t pkeys_offset = sizeof(struct node) + ports * sizeof(struct port);
     size_t pkey_lines = (config->pkey_table_size * sizeof(uint16_t) + LINE - 1) / LINE;
-    size_t bytes = pkeys_offset + ports * pkey_lines * LINE;
-    hca_ref ref = arena_alloc(actor, bytes);
+    if (actor->fabric->ports + ports > TRAFFIC_BLOCKS * PORTS_PER_TRAFFIC_BLOCK)
+        return 0;
+    hca_ref ref = arena_alloc(actor, pkeys_offset + ports * pkey_lines * LINE);
     if (!ref)
         return 0;
     struct node *node = at(actor, ref);
     node->config = *config;
-    if (!config->is_switch && !mtt_init(actor, node)) {
-        arena_free(actor, ref, bytes);
+    node->records = arena_alloc(actor, ports * records_stride(config));
+    if (config->is_switch) {
+        node->routes = arena_alloc(actor, HCA_FIRST_MULTICAST_LID);
+        node->multicast_routes = arena_alloc(actor, (MULTICAST_LIDS + 1) * sizeof(struct port_set));
+    }
+    if (!node->records || !(config->is_switch ? node->routes && node->multicast_routes : mtt_init(actor, node)))
         return 0;
-    }
-    for (size_t number = 0; number < ports; number++) {
-        struct port *port = &node->ports[number];
-        bool is_management = config->is_switch && !number;
-        *port = (struct port){
-            .node = ref,
-            .number = (uint8_t)number,
-            .pkeys = (hca_ref)(ref + pkeys_offset / LINE + number * pkey_lines),
-            .info = { .state = is_management ? HCA_PORT_ACTIVE : HCA_PORT_DOWN,
-                      .phys_state = is_management ? HCA_PHYS_LINK_UP : HCA_PHYS_POLLING,
-                      .active_mtu = config->max_mtu,
-                      .settings.gid_prefix = DEFAULT_GID_PREFIX,
-                      .guid = config->guid + (config->is_switch ? 0 : number) },
-        };
-        *(uint16_t *)at(actor, port->pkeys) = DEFAULT_PKEY;
-    }
+    for (size_t number = !config->is_switch; number < ports; number++)
+        port_init(actor, node, (uint8_t)number, (hca_ref)(ref + pkeys_offset / LINE + number * pkey_lines));
     return ref;
+}
+
+void hca_port_set_guid(struct hca_actor *actor, hca_ref node, uint8_t port, uint64_t guid)
+{
+    port_at(actor, node, port)->info.guid = guid;
 }
 
 const struct hca_port_info *hca_port_info(struct hca_actor *actor, hca_ref node, uint8_t port)
@@ -78,11 +104,9 @@ static void raise_port_event(struct hca_actor *actor, const struct port *port, e
         raise_event(actor, node, event, port->number, 0, NULL);
 }
 
-static void port_enter(struct hca_actor *actor, struct port *port, enum hca_port_state state)
+/* For whoever has just moved the port to `state`. */
+void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state)
 {
-    if (port->info.state == state)
-        return;
-    port->info.state = state;
     notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_PORT_STATE,
                                               .code = state,
                                               .node = port_node(actor, port)->config.id,
@@ -93,35 +117,22 @@ static void port_enter(struct hca_actor *actor, struct port *port, enum hca_port
         raise_port_event(actor, port, HCA_EVENT_PORT_ERR);
 }
 
-void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_ref peer, uint8_t peer_port,
-                     uint32_t rate_mbps)
+/* The HCA behind a switch's port 0, or 0. */
+static hca_ref processor_of(const struct hca_actor *actor, const struct port *port)
 {
-    struct port *near = port_at(actor, node, port), *far = port_at(actor, peer, peer_port);
-    assert(!near->peer && !far->peer && rate_mbps);
-    near->peer = ref_of(actor, far);
-    far->peer = ref_of(actor, near);
-    near->info.rate_mbps = far->info.rate_mbps = rate_mbps;
-    near->info.active_mtu = far->info.active_mtu = MIN(near->info.active_mtu, far->info.active_mtu);
+    return !port->number && port->peer ? ((struct port *)at(actor, port->peer))->node : 0;
 }
 
 void hca_switch_embed(struct hca_actor *actor, hca_ref node, hca_ref hca)
 {
     struct port *management = port_at(actor, node, 0), *embedded = port_at(actor, hca, 1);
     embedded->info = management->info;
+    embedded->is_embedded = true;
+    uint32_t pkeys = port_node(actor, management)->config.pkey_table_size;
+    assert(pkeys <= port_node(actor, embedded)->config.pkey_table_size);
+    memcpy(at(actor, embedded->pkeys), at(actor, management->pkeys), pkeys * sizeof(uint16_t));
     embedded->peer = ref_of(actor, management);
     management->peer = ref_of(actor, embedded);
-}
-
-void hca_link_set(struct hca_actor *actor, hca_ref node, uint8_t port, bool up)
-{
-    struct port *near = port_at(actor, node, port);
-    if (!near->peer || up == (near->info.phys_state == HCA_PHYS_LINK_UP))
-        return;
-    struct port *ends[] = { near, at(actor, near->peer) };
-    for (int i = 0; i < 2; i++) {
-        ends[i]->info.phys_state = up ? HCA_PHYS_LINK_UP : HCA_PHYS_POLLING;
-        port_enter(actor, ends[i], up ? HCA_PORT_INIT : HCA_PORT_DOWN);
-    }
 }
 
 void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t number, const struct hca_port_settings *settings,
@@ -130,8 +141,8 @@ void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t number, c
     struct port *port = port_at(actor, node, number);
     struct hca_port_settings old = port->info.settings;
     port->info.settings = *settings;
-    if (!number && port->peer)
-        hca_port_configure(actor, ((struct port *)at(actor, port->peer))->node, 1, settings, reregister);
+    if (processor_of(actor, port))
+        hca_port_configure(actor, processor_of(actor, port), 1, settings, reregister);
     if (reregister)
         raise_port_event(actor, port, HCA_EVENT_CLIENT_REREGISTER);
     if (settings->lid != old.lid || settings->lmc != old.lmc)
@@ -147,14 +158,14 @@ bool hca_port_set_state(struct hca_actor *actor, hca_ref node, uint8_t number, e
 {
     struct port *port = port_at(actor, node, number);
     if (state == HCA_PORT_DOWN) { /* The link trains again by itself. */
-        bool was_up = port->info.phys_state == HCA_PHYS_LINK_UP;
-        hca_link_set(actor, node, number, false);
-        hca_link_set(actor, node, number, was_up);
+        link_train(actor, port, true);
         return true;
     }
-    if ((state != HCA_PORT_ARMED && state != HCA_PORT_ACTIVE) || port->info.state != state - 1)
+    uint8_t from = (uint8_t)(state - 1);
+    if ((state != HCA_PORT_ARMED && state != HCA_PORT_ACTIVE) ||
+        !__atomic_compare_exchange_n(&port->info.state, &from, state, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
         return false;
-    port_enter(actor, port, state);
+    port_announce(actor, port, state);
     return true;
 }
 
@@ -166,30 +177,31 @@ void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t number, u
     uint16_t *entries = (uint16_t *)at(actor, port->pkeys) + first;
     bool differs = memcmp(entries, pkeys, count * sizeof(*pkeys));
     memcpy(entries, pkeys, count * sizeof(*pkeys));
+    if (processor_of(actor, port))
+        hca_port_set_pkeys(actor, processor_of(actor, port), 1, first, pkeys, count);
     if (differs || quirks_of(actor, port)->reports_same_pkeys)
         raise_port_event(actor, port, HCA_EVENT_PKEY_CHANGE);
 }
 
-bool hca_switch_set_routes(struct hca_actor *actor, hca_ref ref, uint32_t first_lid, const uint8_t *ports,
+void hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first_lid, const uint8_t *ports,
                            uint32_t count)
 {
-    struct node *node = at(actor, ref);
     assert(first_lid + count <= HCA_FIRST_MULTICAST_LID);
-    if (!node->routes && !(node->routes = arena_alloc(actor, HCA_FIRST_MULTICAST_LID)))
-        return false;
-    uint8_t *routes = at(actor, node->routes);
+    uint8_t *routes = at(actor, ((struct node *)at(actor, node))->routes);
     for (uint32_t i = 0; i < count; i++)
         routes[first_lid + i] = (uint8_t)~ports[i];
-    return true;
 }
 
-bool hca_switch_set_multicast(struct hca_actor *actor, hca_ref ref, uint16_t mlid, uint8_t port, bool member)
+void hca_switch_set_top_lid(struct hca_actor *actor, hca_ref node, uint16_t lid)
 {
-    struct node *node = at(actor, ref);
-    struct port_set *members = table_ensure(actor, &node->multicast_routes, mlid, sizeof(*members));
-    if (!members)
-        return false;
-    uint64_t bit = UINT64_C(1) << port % 64;
-    members->words[port / 64] = member ? members->words[port / 64] | bit : members->words[port / 64] & ~bit;
-    return true;
+    assert(lid < HCA_FIRST_MULTICAST_LID);
+    ((struct node *)at(actor, node))->top_lid = lid;
+}
+
+void hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t mlid, uint8_t port, bool member)
+{
+    assert(mlid >= HCA_FIRST_MULTICAST_LID);
+    uint16_t *mask = &multicast_route(actor, at(actor, node), mlid)->masks[port / PORTS_PER_MASK];
+    unsigned bit = 1u << port % PORTS_PER_MASK;
+    *mask = (uint16_t)(member ? *mask | bit : *mask & ~bit);
 }

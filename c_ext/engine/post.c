@@ -64,7 +64,7 @@ static int write_send(const struct end *end, uint32_t position, const struct hca
 
     struct send_wqe *wqe = send_wqe_at(end, position);
     wqe->wr_id = wr->wr_id;
-    wqe->due_ns = end->actor->fabric->now_ns + end->actor->fabric->latency_ns;
+    wqe->posted_ns = end->actor->fabric->now_ns;
     wqe->length = length;
     wqe->imm_data = wr->imm_data;
     wqe->remote_number = wr->remote_number & HCA_MULTICAST_QPN;

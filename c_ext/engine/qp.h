@@ -22,7 +22,7 @@ struct ring {
 struct send_wqe {
     uint64_t wr_id;
     uint64_t first_psn; /* The requester counts PSNs in 64 bits, and wraps them only on the wire. */
-    int64_t due_ns;     /* virtual time: when the fabric's latency has passed since it was posted */
+    int64_t posted_ns;  /* in virtual time */
     uint64_t length;
     uint32_t packets;
     uint32_t imm_data;

@@ -188,13 +188,15 @@ static bool has_arrived(const struct end *end, const struct send_wqe *wqe, bool 
 {
     struct requester *requester = &end->life->requester;
     int64_t time = now(end->actor);
+    const struct hca_av *av = is_datagram(end->qp->init.type) ? &wqe->datagram.av : &end->life->attr.av;
+    struct hca_path path = path_timing(end->actor, port_of(end), av->dlid);
     if (requester->stalled)
-        requester->wire_free_ns = MAX(requester->wire_free_ns, time + end->actor->fabric->latency_ns);
+        requester->wire_free_ns = MAX(requester->wire_free_ns, time + path.latency_ns);
     requester->stalled = false;
 
     uint64_t bytes = HEADER_BYTES + next_run_bytes(end, wqe, is_started ? bytes_sent(end, wqe) : 0);
-    uint32_t rate_mbps = port_of(end)->info.rate_mbps;
-    int64_t arrival = MAX(wqe->due_ns, requester->wire_free_ns) + (int64_t)(rate_mbps ? bytes * 8000 / rate_mbps : 0);
+    int64_t arrival =
+        MAX(wqe->posted_ns + path.latency_ns, requester->wire_free_ns) + (int64_t)(bytes * 8000 / path.rate_mbps);
     if (arrival > time) {
         requester->send_deadline = arrival;
         return false;

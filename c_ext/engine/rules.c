@@ -1,5 +1,5 @@
 /* Matching packets against the fault rules, and doing what those say. */
-#include "qp.h"
+#include "counters.h"
 
 #define MAX_PAYLOAD 4096
 
@@ -218,6 +218,8 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
         case HCA_ACTION_DROP:
             return DROP(node, packet->src_qp, DROPPED_BY_RULE, given->id);
         case HCA_ACTION_CORRUPT:
+            if (packet->source->peer)
+                count_error(actor, at(actor, packet->source->peer), HCA_COUNTER_RCV_ERRORS, 1);
             return DROP(node, packet->src_qp, BAD_CRC, given->id);
         case HCA_ACTION_DELAY:
             return flight_launch(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why);

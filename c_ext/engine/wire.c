@@ -1,8 +1,7 @@
 /* Carrying a packet: the links and switches on its way, and the checks at the port where it ends. */
-#include "qp.h"
+#include "counters.h"
+#include "management.h"
 #include <endian.h>
-
-#define MAX_HOPS 64
 
 struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
 {
@@ -33,6 +32,8 @@ static bool is_blocked(struct hca_actor *actor, const struct port *port, const s
                          : leaving                        ? HCA_PORT_ACTIVE
                                                           : HCA_PORT_ARMED)))
         return false;
+    if (leaving)
+        count_error(actor, port, HCA_COUNTER_XMIT_DISCARDS, packets_on_wire(packet));
     return DROP(port_node(actor, port), packet->src_qp, PORT_STATE, port->number, state, leaving);
 }
 
@@ -120,83 +121,138 @@ static uint64_t gid_half(const uint8_t *gid, int half)
     return be64toh(value);
 }
 
-static bool is_multicast(uint16_t lid)
+bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)
 {
-    return lid >= HCA_FIRST_MULTICAST_LID && lid != HCA_PERMISSIVE_LID;
-}
-
-static bool arrive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)
-{
-    struct node *node = port_node(actor, port);
-    const struct hca_av *av = packet->av;
-    if (unlikely(is_multicast(av->dlid)))
-        return packet->dest_qp == HCA_MULTICAST_QPN
-                   ? multicast_receive(actor, port, packet, why)
-                   : DROP(node, packet->dest_qp, WRONG_DLID, av->dlid, port->info.settings.lid);
-    if (unlikely(!port_owns_lid(port, av->dlid)) &&
-        (av->dlid != HCA_PERMISSIVE_LID || packet->transport != HCA_QPT_SMI))
-        return DROP(node, packet->dest_qp, WRONG_DLID, av->dlid, port->info.settings.lid);
-    if (av->is_global) {
-        uint64_t prefix = gid_half(av->dgid, 0), guid = gid_half(av->dgid, 1);
-        if (guid != port->info.guid || (prefix != port->info.settings.gid_prefix && prefix != DEFAULT_GID_PREFIX))
-            return DROP(node, packet->dest_qp, WRONG_DGID, guid, port->info.guid);
+    if (unlikely(!port->number)) {
+        if (!port->peer)
+            return DROP(port_node(actor, port), packet->dest_qp, NO_SUCH_QP);
+        port = at(actor, port->peer);
     }
+    if (unlikely(is_multicast(packet->av->dlid)))
+        return multicast_receive(actor, port, packet, why);
+    struct node *node = port_node(actor, port);
     uint32_t key = packet->dest_qp <= HCA_QPT_GSI ? special_qp_key(port->number, packet->dest_qp) : packet->dest_qp;
     struct qp *qp = table_get(actor, &node->qps, key);
     if (unlikely(is_answer(packet) && (port->node != packet->origin.node || key != packet->origin.qp_key)))
-        packet_drop(
-            actor, packet,
-            CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, MISDIRECTED, packet->dest_qp, av->dlid));
+        packet_drop(actor, packet,
+                    CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, MISDIRECTED, packet->dest_qp,
+                          packet->av->dlid));
     if (unlikely(!qp))
         return DROP(node, packet->dest_qp, NO_SUCH_QP);
     struct end end = end_of(actor, qp);
     return deliver_to_qp(&end, port, packet, why);
 }
 
-static bool leave_by(struct hca_actor *actor, struct port *port, const struct packet *packet, unsigned hops,
-                     struct hca_cause *why);
-
-static bool replicate(struct hca_actor *actor, struct port *entry, const struct packet *packet, unsigned hops,
-                      struct hca_cause *why)
+/* The packet has come in by `entry`, and goes no further than this node. */
+static bool arrive(struct hca_actor *actor, struct port *entry, const struct packet *packet, struct hca_cause *why)
 {
     struct node *node = port_node(actor, entry);
-    const struct port_set *members = table_get(actor, &node->multicast_routes, packet->av->dlid);
-    if (!members)
-        return DROP(node, 0, NO_ROUTE, packet->av->dlid);
-    for (unsigned number = 1; number <= node->config.num_ports; number++)
-        if (number != entry->number && members->words[number / 64] >> number % 64 & 1 &&
-            !leave_by(actor, &node->ports[number], packet, hops + 1, why))
+    struct port *port = end_port(actor, entry);
+    const struct hca_av *av = packet->av;
+    if (unlikely(!port_owns_lid(port, av->dlid))) {
+        if (is_multicast(av->dlid) && packet->dest_qp == HCA_MULTICAST_QPN)
+            return deliver_to_port(actor, port, packet, why);
+        if (av->dlid != HCA_PERMISSIVE_LID || packet->transport != HCA_QPT_SMI)
+            return DROP(node, packet->dest_qp, WRONG_DLID, av->dlid, port->info.settings.lid);
+    }
+    if (av->is_global) {
+        uint64_t prefix = gid_half(av->dgid, 0), guid = gid_half(av->dgid, 1);
+        if (guid != port->info.guid || (prefix != port->info.settings.gid_prefix && prefix != DEFAULT_GID_PREFIX))
+            return DROP(node, packet->dest_qp, WRONG_DGID, guid, port->info.guid);
+    }
+    if (unlikely(packet->dest_qp <= HCA_QPT_GSI) && is_mad(packet))
+        return management_receive(actor, outer_port(actor, entry), packet, why);
+    return deliver_to_port(actor, port, packet, why);
+}
+
+/* One packet's journey. */
+struct trip {
+    struct hca_actor *actor;
+    const struct packet *packet;
+    struct hca_cause *why;
+    struct traffic run;
+    uint32_t copies; /* made of a multicast. A tree uses each port once, so any more means that the tables loop */
+};
+
+static inline struct port *cross(struct hca_actor *actor, struct port *exit, const struct packet *packet,
+                                 const struct traffic *run)
+{
+    if (is_blocked(actor, exit, packet, true))
+        return NULL;
+    count_traffic(actor, exit, run);
+    struct port *entry = at(actor, exit->peer);
+    return is_blocked(actor, entry, packet, false) ? NULL : entry;
+}
+
+struct port *wire_cross(struct hca_actor *actor, struct port *exit, const struct packet *packet)
+{
+    struct traffic run = traffic_of(packet);
+    return cross(actor, exit, packet, &run);
+}
+
+COLD static bool drop_unroutable(struct hca_actor *actor, const struct port *entry, const struct packet *packet)
+{
+    count_error(actor, entry, HCA_COUNTER_RCV_SWITCH_RELAY_ERRORS, packets_on_wire(packet));
+    return DROP(port_node(actor, entry), 0, NO_ROUTE, packet->av->dlid);
+}
+
+static bool relay(struct trip *trip, struct port *entry, unsigned hops);
+
+static bool replicate(struct trip *trip, struct port *entry, unsigned hops)
+{
+    struct hca_actor *actor = trip->actor;
+    struct node *node = port_node(actor, entry);
+    const struct port_set *members = multicast_route(actor, node, trip->packet->av->dlid);
+    bool is_routed = false;
+    for (unsigned number = 0; number <= node->config.num_ports; number++) {
+        if (!(members->masks[number / PORTS_PER_MASK] >> number % PORTS_PER_MASK & 1))
+            continue;
+        is_routed = true;
+        if (number == entry->number)
+            continue;
+        if (hops >= MAX_HOPS || ++trip->copies > actor->fabric->ports)
+            return drop_unroutable(actor, entry, trip->packet);
+        if (!(number ? relay(trip, cross(actor, &node->ports[number], trip->packet, &trip->run), hops + 1)
+                     : arrive(actor, entry, trip->packet, trip->why)))
             return false;
+    }
+    return is_routed || drop_unroutable(actor, entry, trip->packet);
+}
+
+/* Carry on from `entry`, which is NULL if the packet was lost on its way there. */
+static bool relay(struct trip *trip, struct port *entry, unsigned hops)
+{
+    struct hca_actor *actor = trip->actor;
+    const struct packet *packet = trip->packet;
+    for (uint16_t dlid = packet->av->dlid; entry; hops++) {
+        struct node *node = port_node(actor, entry);
+        uint8_t exit = node->config.is_switch ? switch_route(actor, node, dlid) : 0;
+        if (!exit)
+            return arrive(actor, entry, packet, trip->why);
+        if (unlikely(exit > node->config.num_ports || hops >= MAX_HOPS))
+            return is_multicast(dlid) ? replicate(trip, entry, hops) : drop_unroutable(actor, entry, packet);
+        entry = cross(actor, &node->ports[exit], packet, &trip->run);
+    }
     return true;
 }
 
-static bool leave_by(struct hca_actor *actor, struct port *port, const struct packet *packet, unsigned hops,
-                     struct hca_cause *why)
+bool wire_route(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)
 {
-    for (uint16_t dlid = packet->av->dlid;; hops++) {
-        if (is_blocked(actor, port, packet, true) || is_blocked(actor, port = at(actor, port->peer), packet, false))
+    uint16_t dlid = packet->av->dlid;
+    if (unlikely(port_owns_lid(port, dlid) || is_multicast(dlid))) {
+        if (is_blocked(actor, port, packet, true))
             return true;
-        struct node *node = port_node(actor, port);
-        if (!node->config.is_switch)
-            return arrive(actor, port, packet, why);
-        if (unlikely(is_multicast(dlid)) && hops < MAX_HOPS)
-            return replicate(actor, port, packet, hops, why);
-        uint8_t exit = switch_route(actor, node, dlid);
-        if (unlikely(exit > node->config.num_ports || hops >= MAX_HOPS))
-            return DROP(node, 0, NO_ROUTE, dlid);
-        port = &node->ports[exit];
-        if (unlikely(!port->peer) && !exit)
-            return DROP(node, packet->dest_qp, NO_SUCH_QP);
+        bool is_readable = arrive(actor, port, packet, why);
+        if (!is_readable || !is_multicast(dlid))
+            return is_readable;
     }
+    struct trip trip = { actor, packet, why, traffic_of(packet), 0 };
+    return relay(&trip, likely(port->number) ? cross(actor, port, packet, &trip.run) : port, 0);
 }
 
 bool wire_deliver(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
 {
-    struct port *port = packet->source;
-    uint16_t dlid = packet->av->dlid;
-    if (likely(!port_owns_lid(port, dlid) && !is_multicast(dlid)))
-        return leave_by(actor, port, packet, 0, why);
-    if (is_blocked(actor, port, packet, true))
-        return true;
-    return arrive(actor, port, packet, why) && (!is_multicast(dlid) || leave_by(actor, port, packet, 0, why));
+    if (unlikely(packet->transport == HCA_QPT_SMI) && is_mad(packet))
+        return smp_send(actor, packet, why);
+    return wire_route(actor, packet->source, packet, why);
 }

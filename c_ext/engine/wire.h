@@ -21,6 +21,7 @@ enum packet_trait {
     PACKET_INVALIDATE = 1 << 4,
     PACKET_MIGRATED = 1 << 5,
     PACKET_DOOMED = 1 << 6, /* not on the wire: its receive is to fail, with `syndrome` and `why` */
+    PACKET_UNSENT = 1 << 7, /* not on the wire: a flight that holds a MAD which the firmware has yet to send */
 };
 
 /* Not on the wire: the requester that a packet is from or for, so that it can be told why the packet was lost. */
@@ -110,6 +111,24 @@ void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hc
 #define DROP(node, qpn, code, ...) (packet_drop(actor, packet, CAUSE((node)->config.id, qpn, code, __VA_ARGS__)), true)
 
 bool wire_deliver(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
+
+/* Parts of wire_deliver, for management packets. wire_cross gives the port at the far end, or NULL for a loss. */
+bool wire_route(struct hca_actor *actor, struct port *from, const struct packet *packet, struct hca_cause *why);
+struct port *wire_cross(struct hca_actor *actor, struct port *exit, const struct packet *packet);
+bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
+
+/* link.c */
+struct hca_path path_follow(const struct hca_actor *actor, struct port *from, uint16_t dlid);
+
+/* Only the rate and latency, and the latency includes the fabric's own. */
+static inline struct hca_path path_timing(const struct hca_actor *actor, struct port *from, uint16_t dlid)
+{
+    struct hca_path path = { .rate_mbps = from->info.rate_mbps };
+    if (unlikely(actor->fabric->is_uneven) && !actor->live)
+        path = path_follow(actor, from, dlid);
+    path.latency_ns += actor->fabric->latency_ns;
+    return path;
+}
 
 /* flight.c: keep a packet for later, with a copy of its payload if `snapshot`. */
 bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,

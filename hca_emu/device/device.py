@@ -50,6 +50,11 @@ def _node_config(profile: Profile) -> dict[str, Any]:
     errnos = ("early_send_errno", "early_recv_errno", "oversize_errno")
     return {
         "num_ports": profile.phys_port_cnt,
+        "vendor_id": profile.vendor_id,
+        "device_id": profile.vendor_part_id & 0xFFFF,
+        "revision": profile.hw_ver,
+        "width": LINK_WIDTH_CODES[profile.link_width],
+        "speed": LANE_SPEEDS[profile.lane_speed][1],
         "max_mtu": MTU_BY_BYTES[profile.max_mtu],
         "pkey_table_size": profile.max_pkeys,
         "gid_table_size": profile.gid_tbl_len,

@@ -88,7 +88,7 @@ class Fabric:
         device.before_use = self.sm.catch_up
         host.devices.append(device)
         for port in device.ports.values():
-            link = Link(port, self.switch.take_port(), device.rate_mbps)
+            link = Link(port, self.switch.take_port(), device.width_and_speed_codes)
             self.sm.adopt(port)
             link.up()
         return device

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._engine import lib
+from .._engine import ffi, lib
 from .._engine.enums import MTU, PortState
 from ..device import Device, Node, Port, load_profile
 
@@ -16,7 +16,9 @@ class Switch(Node):
 
     def __init__(self, fabric: "Fabric", name: str) -> None:
         config = {"is_switch": True, "num_ports": self.MAX_PORTS, "max_mtu": MTU.MTU_4096}
-        super().__init__(fabric.scheduler, config | {"pkey_table_size": 1, "gid_table_size": 1})
+        super().__init__(
+            fabric.scheduler, config | {"pkey_table_size": 1, "gid_table_size": 1, "width": 2, "speed": 32}
+        )
         self.name = name
         self.ports[0] = Port(self, 0)
         self._fabric = fabric
@@ -48,9 +50,10 @@ class Switch(Node):
 class Link:
     """A cable. It is down until up()."""
 
-    def __init__(self, one: Port, other: Port, rate_mbps: int) -> None:
+    def __init__(self, one: Port, other: Port, codes: tuple[int, int]) -> None:
         self.ends = (one, other)
-        lib.hca_link_create(one.node.engine.actor, one.node.ref, one.number, other.node.ref, other.number, rate_mbps)
+        cable = ffi.new("struct hca_cable *", codes)
+        lib.hca_link_create(one.node.engine.actor, one.node.ref, one.number, other.node.ref, other.number, cable)
         one.link = other.link = self
 
     def __repr__(self) -> str:

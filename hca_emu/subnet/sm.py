@@ -12,7 +12,6 @@ from typing import NamedTuple
 from .._engine import ffi, lib
 from .._engine.enums import MTU, PortState
 from ..device import Node, Port
-from ..device.node import require_room
 from ..errors import ExhaustedError, Refusal
 from ..sim import Scheduler, Timer, to_ns
 from ..verbs.address import check_gid
@@ -157,8 +156,7 @@ class SubnetManager:
 
     def _forward(self, mlid: int, port: Port, member: bool) -> None:
         switch_port = _far_end(port)
-        made = lib.hca_switch_set_multicast(self._engine.actor, switch_port.node.ref, mlid, switch_port.number, member)
-        require_room(made, "program the switch")
+        lib.hca_switch_set_multicast(self._engine.actor, switch_port.node.ref, mlid, switch_port.number, member)
 
     # What the fabric tells it
 
@@ -230,8 +228,8 @@ class SubnetManager:
         sm_lid = self._lids[self._home]
         fields = {"gid_prefix": _GID_PREFIX, "lid": lid, "sm_lid": sm_lid, "subnet_timeout": _SUBNET_TIMEOUT}
         lib.hca_port_configure(actor, port.node.ref, port.number, ffi.new("struct hca_port_settings *", fields), True)
-        routed = lib.hca_switch_set_routes(actor, switch_port.node.ref, lid, [switch_port.number], 1)
-        require_room(routed, "program the switch")
+        lib.hca_switch_set_routes(actor, switch_port.node.ref, lid, [switch_port.number], 1)
+        lib.hca_switch_set_top_lid(actor, switch_port.node.ref, len(self._lids))
 
     def _set_state(self, port: Port, state: PortState) -> None:
         for end in (_far_end(port), port):

@@ -16,7 +16,7 @@
 /* The address space of the driver itself, which in a simulation is the only one. */
 #define HCA_DRIVER_SPACE 1
 
-/* Virtual time. A packet takes latency_ns to cross the fabric, plus its time on the wire. NULL and errno on failure. */
+/* Virtual time. Each packet takes latency_ns, besides what its links add. NULL and errno on failure. */
 struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns);
 void hca_close(struct hca_actor *actor);
 
@@ -98,12 +98,22 @@ struct hca_quirks {
     uint8_t vendor_err[22];     /* by enum hca_wc_status */
 };
 
+#define HCA_DESCRIPTION_BYTES 64
+
 struct hca_node_config {
     uint32_t id; /* the driver's name for the node, given back in causes and notices */
     bool is_switch;
     uint8_t num_ports; /* numbered from 1; a switch also has the management port 0 */
     uint8_t max_mtu;   /* 1 to 5 */
     uint64_t guid;     /* port n of an HCA has guid + n */
+    uint64_t system_guid;
+    char description[HCA_DESCRIPTION_BYTES];
+    uint32_t vendor_id;
+    uint32_t revision;
+    uint16_t device_id;
+    bool is_router; /* in name only: it forwards nothing */
+    uint8_t width;  /* what its ports report until they are cabled; see hca_cable */
+    uint8_t speed;
     uint16_t pkey_table_size;
     uint16_t gid_table_size;
     uint32_t max_msg_size;
@@ -130,13 +140,17 @@ struct hca_port_settings {
     uint8_t lmc;
     uint8_t sm_sl;
     uint8_t subnet_timeout;
+    bool sends_traps; /* to sm_lid. The built-in SM hears of changes directly */
 };
 
 struct hca_port_info {
     uint8_t state;      /* enum hca_port_state */
     uint8_t phys_state; /* enum hca_phys_state */
     uint8_t active_mtu;
-    uint32_t rate_mbps; /* of payload; sets how long a packet is on the wire in virtual time */
+    uint8_t width;
+    uint8_t speed;
+    uint32_t rate_mbps;    /* of payload; sets how long a packet is on the wire in virtual time */
+    uint32_t capabilities; /* PortInfo's CapabilityMask */
     struct hca_port_settings settings;
     uint64_t guid; /* GID 0 is gid_prefix and this; the other GIDs are empty */
     uint32_t bad_pkey_count;
@@ -147,9 +161,18 @@ struct hca_port_info {
 const struct hca_port_info *hca_port_info(struct hca_actor *actor, hca_ref node, uint8_t port);
 const uint16_t *hca_port_pkeys(struct hca_actor *actor, hca_ref node, uint8_t port);
 
+void hca_port_set_guid(struct hca_actor *actor, hca_ref node, uint8_t port, uint64_t guid);
+
+/* The best that a link can train to. Width and speed are the codes that ibv_query_port gives. */
+struct hca_cable {
+    uint8_t width;
+    uint8_t speed;
+    int64_t latency_ns;
+};
+
 /* Lay a cable. The link stays down until hca_link_set, which acts on both ends: up leads to INIT. */
 void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_ref peer, uint8_t peer_port,
-                     uint32_t rate_mbps);
+                     const struct hca_cable *cable);
 void hca_link_set(struct hca_actor *actor, hca_ref node, uint8_t port, bool up);
 
 /* Put a one-port HCA behind a switch's port 0, as the switch's own processor. It shares that port's addresses. */
@@ -162,10 +185,33 @@ bool hca_port_set_state(struct hca_actor *actor, hca_ref node, uint8_t port, enu
 void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t port, uint32_t first, const uint16_t *pkeys,
                         uint32_t count);
 
-/* Forwarding tables. Port 255 is no route. False if the arena is full. */
-bool hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first_lid, const uint8_t *ports,
+/* Forwarding tables. Port 255 is no route, and neither is an entry above the top LID. */
+void hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first_lid, const uint8_t *ports,
                            uint32_t count);
-bool hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t mlid, uint8_t port, bool member);
+void hca_switch_set_top_lid(struct hca_actor *actor, hca_ref node, uint16_t lid);
+void hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t mlid, uint8_t port, bool member);
+
+/* The LIDs of one end port, and the switch port that leads to it. With port 255 they are routed nowhere. */
+struct hca_destination {
+    uint32_t switch_index;
+    uint16_t lid;
+    uint8_t lmc;
+    uint8_t port;
+};
+
+/* Route these along shortest paths, over the links that are up between these switches. False if memory ran out. */
+bool hca_route(struct hca_actor *actor, const hca_ref *switches, uint32_t switch_count,
+               const struct hca_destination *destinations, uint32_t destination_count);
+
+/* The way that the forwarding tables would take a packet, as far as it would get. */
+struct hca_path {
+    bool arrives;
+    uint8_t hops;       /* links */
+    uint8_t mtu;        /* the smallest on the way */
+    uint32_t rate_mbps; /* likewise */
+    int64_t latency_ns; /* of the links */
+};
+struct hca_path hca_path(struct hca_actor *actor, hca_ref node, uint8_t port, uint16_t dlid);
 
 /* ---- Memory ---- */
 
