@@ -1,5 +1,6 @@
 """The verbs objects. Python code holds them itself; for a live program, the supervisor does."""
 
+from .._engine.rules import transition_keywords
 from .address import GRH_SIZE, MULTICAST_QPN, SGE, AddressHandle, AddressVector, Destination, RemoteAddress
 from .calls import Call
 from .completion import WorkCompletion
@@ -12,7 +13,7 @@ from .mr import MemoryRegion, Range
 from .pd import ProtectionDomain, ThreadDomain
 from .qp import QueuePair
 from .qp_creation import QPCaps
-from .qp_state import AlternatePath, BaseQP, QPAttributes, QPChanges, QPStatus, transition_keywords
+from .qp_state import AlternatePath, BaseQP, QPAttributes, QPChanges, QPStatus
 from .requests import RecvWR, SendWR
 from .resource import Resource
 from .srq import SharedReceiveQueue

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from .._engine import Cause, Engine, ffi, lib
-from .._engine.enums import MASK_KEYWORDS, MTU, MTU_BY_BYTES, Access, MigrationState, QPState, QPType
+from .._engine.enums import MTU, MTU_BY_BYTES, Access, MigrationState, QPState, QPType
+from .._engine.rules import MASK_BITS
 from ..errors import TransitionError, check_range, refusal_from, word
 from ..errors.causes import listed, name_in
 from .address import AddressVector, as_vector
 from .calls import verb
 from .resource import Resource
 
-_MASK_BITS = {keyword: 1 << bit for bit, keyword in enumerate(MASK_KEYWORDS)}
 _STATES = tuple(QPState)
 _U32_MAX = 0xFFFF_FFFF
 _ENDLESS_RNR = 7
@@ -85,13 +85,6 @@ class QPStatus(NamedTuple):
     first_error: str | None
 
 
-def transition_keywords(qp_type: QPType, start: QPState, end: QPState) -> tuple[list[str], list[str]] | None:
-    """The attributes that a move needs, and those that it accepts besides. None if there is no such move."""
-    rule = lib.hca_qp_rule(QPType(qp_type), QPState(start), QPState(end))
-    needs, accepts = ([name for name, bit in _MASK_BITS.items() if bit & mask] for mask in (rule.needs, rule.accepts))
-    return (needs, accepts) if rule.legal else None
-
-
 def _why(engine: Engine, cause: Any) -> str | None:
     return word(engine, Cause.read(cause))[0] if cause.code else None
 
@@ -99,10 +92,10 @@ def _why(engine: Engine, cause: Any) -> str | None:
 def _to_struct(what: str, changes: Mapping[str, Any]) -> tuple[Any, int]:
     fields, mask = dict(changes), 0
     for keyword, value in changes.items():
-        if keyword not in _MASK_BITS or keyword == "cap":
+        if keyword not in MASK_BITS or keyword == "cap":
             known = listed(sorted(QPChanges.__annotations__))
             raise TypeError(f"cannot {what}: there is no attribute {keyword!r}; there are {known}")
-        mask |= _MASK_BITS[keyword]
+        mask |= MASK_BITS[keyword]
         if keyword == "av":
             fields["av"] = as_vector(value).to_fields(what)
         elif keyword == "alt_path":

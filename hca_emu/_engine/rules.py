@@ -1,0 +1,13 @@
+"""The engine's QP transition table, in the keywords of modify."""
+
+from . import lib
+from .enums import MASK_KEYWORDS, QPState, QPType
+
+MASK_BITS = {keyword: 1 << bit for bit, keyword in enumerate(MASK_KEYWORDS)}
+
+
+def transition_keywords(qp_type: QPType, start: QPState, end: QPState) -> tuple[list[str], list[str]] | None:
+    """The attributes that a move needs, and those that it accepts besides. None if there is no such move."""
+    rule = lib.hca_qp_rule(QPType(qp_type), QPState(start), QPState(end))
+    needs, accepts = ([name for name, bit in MASK_BITS.items() if bit & mask] for mask in (rule.needs, rule.accepts))
+    return (needs, accepts) if rule.legal else None

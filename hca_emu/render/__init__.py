@@ -1,0 +1,1 @@
+"""Things to look at: diagrams, tables, captures and the timeline page."""

@@ -1,0 +1,40 @@
+"""State diagrams, drawn from the engine's table and from what an emulated device is seen to do."""
+
+from typing import NamedTuple
+
+from .._engine.enums import QPType
+from ..errors.causes import listed
+from ..render.states import Machine, to_dot, to_mermaid, to_svg, to_text
+from .ports import observe_port
+from .qps import observe_qp
+
+_QP_TYPES = {"rc": [QPType.RC], "uc": [QPType.UC], "ud": [QPType.UD], "xrc": [QPType.XRC_SEND, QPType.XRC_RECV]}
+SUBJECTS = (*_QP_TYPES, "port")
+
+
+class StateDiagram(NamedTuple):
+    machines: tuple[Machine, ...]
+
+    def text(self) -> str:
+        return to_text(self.machines)
+
+    def svg(self) -> str:
+        return to_svg(self.machines)
+
+    def dot(self) -> str:
+        return to_dot(self.machines)
+
+    def mermaid(self) -> str:
+        return to_mermaid(self.machines)
+
+    __repr__ = text
+    _repr_svg_ = svg
+
+
+def state_diagram(subject: str = "rc", profile: str = "generic") -> StateDiagram:
+    """The diagram of "rc", "uc", "ud", "xrc" or "port"."""
+    if subject.lower() not in SUBJECTS:
+        raise ValueError(f"there is no state diagram of {subject!r}; there are {listed(SUBJECTS)}")
+    if subject.lower() == "port":
+        return StateDiagram((observe_port(profile),))
+    return StateDiagram(tuple(observe_qp(qp_type, profile) for qp_type in _QP_TYPES[subject.lower()]))

@@ -1,0 +1,110 @@
+"""What moves a port, and what passes it in each state, found by trying it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from .._engine import lib
+from .._engine.enums import PortState, QPState, QPType
+from ..fabric import Fabric, Host
+from ..render.states import ANY, Machine, Move, State
+from ..verbs import GRH_SIZE, QueuePair
+
+# A LID-routed SMP that firmware leaves to the host, since it is a GetResp. To a UD QP it is just bytes.
+_ANSWER = bytes([1, 1, 1, 0x81]).ljust(256, b"\0")
+
+
+def _ready_qp(host: Host, qp_type: QPType) -> QueuePair:
+    context = host.open()
+    qp = context.alloc_pd().create_qp(qp_type, send_cq=context.create_cq(4))
+    if qp_type is QPType.UD:
+        qp.modify(state=QPState.INIT, pkey_index=0, qkey=0, port_num=1)
+    else:
+        qp.modify(state=QPState.INIT, pkey_index=0, qkey=0)
+    qp.modify(state=QPState.RTR)
+    qp.modify(state=QPState.RTS, sq_psn=0)
+    return qp
+
+
+class _Trial:
+    """Two hosts that a subnet manager has left, with the link of `near` taken back to a given state."""
+
+    def __init__(self, fabric: Fabric, state: PortState, profile: str) -> None:
+        self._fabric = fabric
+        self.near, self._far = (fabric.add_host(name, profile=profile) for name in ("near", "far"))
+        self._far.port.wait_active()
+        fabric.sm.stop()
+        self.cut()
+        if state >= PortState.INIT:
+            self.plug()
+        for step in (PortState.ARMED, PortState.ACTIVE):
+            if state >= step:
+                self.set_state(step)
+
+    def cut(self) -> None:
+        self.near.link.down()
+
+    def plug(self) -> None:
+        self.near.link.up()
+        self._fabric.run_until_idle()
+
+    def set_state(self, state: PortState) -> None:
+        """The switch's end is always as far up as it can go, so that only the host's end decides what passes."""
+        for port in self.near.link.ends:
+            for step in [state] if port is self.near.port else [PortState.ARMED, PortState.ACTIVE]:
+                lib.hca_port_set_state(port.node.engine.actor, port.node.ref, port.number, step)
+
+    def _carries(self, qp_type: QPType, source: Host, target: Host) -> bool:
+        sender, receiver = (_ready_qp(host, qp_type) for host in (source, target))
+        receiver.post_recv(receiver.pd.reg_mr(GRH_SIZE + len(_ANSWER)))
+        destination = sender.pd.create_ah(target.port.lid).remote(receiver.qp_num, 0)
+        sender.post_send(sender.pd.reg_mr(bytearray(_ANSWER)), to=destination)
+        self._fabric.run_until_idle()
+        return bool(receiver.send_cq.pending)
+
+    def data_out(self) -> bool:
+        return self._carries(QPType.UD, self.near, self._far)
+
+    def data_in(self) -> bool:
+        return self._carries(QPType.UD, self._far, self.near)
+
+    def smps(self) -> bool:
+        return self._carries(QPType.SMI, self._far, self.near)
+
+
+@contextlib.contextmanager
+def _trial(state: PortState, profile: str) -> Iterator[_Trial]:
+    with Fabric() as fabric:
+        yield _Trial(fabric, state, profile)
+
+
+_PROBES = {"SMPs": _Trial.smps, "data in": _Trial.data_in, "data out": _Trial.data_out}
+_STIMULI: dict[str, Callable[[_Trial], object]] = {
+    "the link trains": _Trial.plug,
+    "the SM arms it": lambda trial: trial.set_state(PortState.ARMED),
+    "the SM activates it": lambda trial: trial.set_state(PortState.ACTIVE),
+    "data arrives": _Trial.data_in,
+    "the link is lost": _Trial.cut,
+}
+
+
+def observe_port(profile: str) -> Machine:
+    states = []
+    causes: dict[tuple[PortState, PortState], list[str]] = {}
+    for state in PortState:
+        facts = []
+        for name, probe in _PROBES.items():
+            with _trial(state, profile) as trial:
+                facts.append((name, "pass" if probe(trial) else "dropped"))
+        states.append(State(state.name, tuple(facts)))
+        for cause, stimulus in _STIMULI.items():
+            with _trial(state, profile) as trial:
+                stimulus(trial)
+                if (end := trial.near.port.state) is not state:
+                    causes.setdefault((state, end), []).append(cause)
+
+    def origin(end: PortState, start: PortState) -> str:
+        from_all = all(causes.get((other, end)) == causes[start, end] for other in PortState if other is not end)
+        return ANY if from_all else start.name
+
+    moves = (Move(origin(end, start), end.name, cause=", or ".join(words)) for (start, end), words in causes.items())
+    return Machine("Port", tuple(states), tuple(dict.fromkeys(moves)), len(states))
