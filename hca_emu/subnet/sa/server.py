@@ -172,7 +172,12 @@ class SubnetAdministrator:
         for source, target in itertools.product(self._named(query, "slid", "sgid"), self._named(query, "dlid", "dgid")):
             if (path := self._sm.path(source, target)) is None:
                 continue
-            ends: dict[str, Any] = {"sgid": source.gid, "dgid": target.gid, "slid": source.lid, "dlid": target.lid} | echoed
+            ends: dict[str, Any] = {
+                "sgid": source.gid,
+                "dgid": target.gid,
+                "slid": source.lid,
+                "dlid": target.lid,
+            } | echoed
             best = PathRecord(reversible=1, packet_life=0 if source is target else PACKET_LIFE, **ends)
             best = fit(query, best, path.mtu, rate_code(path.rate_mbps))
             records = (best.replace(pkey=pkey) for pkey in path.pkeys)
