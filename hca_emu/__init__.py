@@ -44,7 +44,7 @@ from .errors import (
 from .fabric import Fabric, Host, Link, Switch
 from .fabric.connect import DEFAULT_QKEY
 from .host import KernelLog, Process
-from .sim import Event, Lock, Queue, Task, Timer
+from .sim import Between, Event, Lock, Queue, Task, Timer
 from .subnet import SubnetManager
 from .verbs import (
     FMR,
@@ -103,6 +103,7 @@ __all__ = [
     "AddressVector",
     "AlternatePath",
     "AsyncEvent",
+    "Between",
     "BusRegion",
     "BusyError",
     "Cancelled",

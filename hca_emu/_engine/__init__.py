@@ -55,6 +55,7 @@ class Engine:
         self.rules: list[Any] = []  # the fault behind each rule id
         self.handles = itertools.count(1)
         self.call_hooks: list[Callable[[Any], object]] = []  # each is given every verbs.Call
+        self.locate: Callable[[Any], object] | None = None  # says where a new object is being created
 
     @classmethod
     def open_simulated(cls, seed: int, latency_ns: int) -> Self:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from .._engine import ClosedError, Engine, ffi, lib
 from ..device import Device, Profile, load_profile
 from ..errors import ExhaustedError, Refusal, check_range
-from ..sim import Event, Lock, Queue, Scheduler, Task, Timer, to_ns
+from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
 from ..verbs import BaseQP, QPChanges
 from .connect import connect
@@ -146,12 +146,16 @@ class Fabric:
         name = name or getattr(function, "__name__", None) or "task"
         return self.scheduler.spawn(functools.partial(function, *args), name, daemon=daemon)
 
-    def call_later(self, seconds: float, function: Callable[..., object], *args: object) -> Timer:
-        """Call function(*args) after a delay. It must not block."""
-        return self.scheduler.call_later(seconds, functools.partial(function, *args))
+    def pick(self, delay: Delay, what: str = "a delay") -> float:
+        """The seconds that a delay which may be a range takes in this run. `what` names it in a failure's story."""
+        return self.scheduler.pick(delay, what)
 
-    def sleep(self, seconds: float) -> None:
-        self.scheduler.sleep(seconds)
+    def call_later(self, seconds: Delay, function: Callable[..., object], *args: object) -> Timer:
+        """Call function(*args) after a delay. It must not block."""
+        return self.scheduler.call_later(self.pick(seconds, "a timer"), functools.partial(function, *args))
+
+    def sleep(self, seconds: Delay) -> None:
+        self.scheduler.sleep(self.pick(seconds, "a sleep") if isinstance(seconds, Between) else seconds)
 
     def timeout(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         """Raise Timeout in a `with` block that is still waiting after this long."""

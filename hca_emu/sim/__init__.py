@@ -1,7 +1,20 @@
 """The clock, tasks that take turns, and the things they wait on."""
 
-from .scheduler import Scheduler, Timer, to_ns
+from .delays import Between, Delay, check_delay, to_ns
+from .scheduler import Scheduler, Timer
 from .sync import Condition, Event, Lock, Queue
 from .task import Task
 
-__all__ = ["Condition", "Event", "Lock", "Queue", "Scheduler", "Task", "Timer", "to_ns"]
+__all__ = [
+    "Between",
+    "Condition",
+    "Delay",
+    "Event",
+    "Lock",
+    "Queue",
+    "Scheduler",
+    "Task",
+    "Timer",
+    "check_delay",
+    "to_ns",
+]

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._engine import NEVER, ClosedError, Engine, ffi, lib
 from ..errors import Cancelled, Deadlock, Timeout
+from .delays import SECOND, Between, Delay, to_ns
 from .task import Task
 
 if TYPE_CHECKING:
@@ -24,18 +25,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _advance_engine, _next_notice, _STOP_NOTICE = lib.hca_advance, lib.hca_next_notice, lib.HCA_STOP_NOTICE
-_SECOND = 10**9
 _LAST_INSTANT_NS = 1 << 62
 _BATCH = 1024  # engine steps between looks at whether it is getting anywhere
 # How long background timers alone may run before a wait is hopeless. Endless retries cost real time, so less then.
-_PATIENCE_NS = 3600 * _SECOND
-_RETRYING_PATIENCE_NS = 60 * _SECOND
-
-
-def to_ns(seconds: float) -> int:
-    if not 0 <= seconds <= 1e9:
-        raise ValueError(f"a duration must be between 0 and 1e9 seconds, not {seconds}")
-    return round(seconds * _SECOND)
+_PATIENCE_NS = 3600 * SECOND
+_RETRYING_PATIENCE_NS = 60 * SECOND
 
 
 class Hardware(Protocol):
@@ -101,6 +95,10 @@ class Scheduler:
 
     def deadline(self, timeout: float | None) -> int | None:
         return None if timeout is None else self.now_ns + to_ns(timeout)
+
+    def pick(self, delay: Delay, what: str) -> float:
+        """The seconds that `what`, such as "the SM's start", takes this time."""
+        return delay.low if isinstance(delay, Between) else delay
 
     # Timers
 
@@ -298,7 +296,7 @@ class Scheduler:
 
     def _deadlock(self) -> Deadlock:
         waits = [f"{task.name} waits for {task.waiting_for}." for task in (self.main, *self._tasks) if not task.daemon]
-        headline = f"nothing more can happen at {self.now_ns / _SECOND:.9g} s."
+        headline = f"nothing more can happen at {self.now_ns / SECOND:.9g} s."
         return Deadlock("\n  ".join([headline, *waits, *self._hardware.hints()]))
 
     def timed_out(self, what: object, seconds: float | None) -> Timeout:

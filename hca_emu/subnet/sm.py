@@ -13,7 +13,7 @@ from .._engine import ffi, lib
 from .._engine.enums import MTU, PortState
 from ..device import Node, Port
 from ..errors import ExhaustedError, Refusal
-from ..sim import Scheduler, Timer, to_ns
+from ..sim import Delay, Scheduler, Timer, to_ns
 from ..verbs.address import check_gid
 
 _STEP_NS = 100_000
@@ -63,9 +63,9 @@ class SubnetManager:
         """Whether a port in INIT will become ACTIVE if left alone."""
         return self.running or None in self._timers
 
-    def start(self, after: float = 0) -> None:
+    def start(self, after: Delay = 0) -> None:
         """Start in `after` seconds. Until then, ports that no SM has configured stay in INIT with LID 0."""
-        delay_ns = to_ns(after)
+        delay_ns = to_ns(self._scheduler.pick(after, "the SM's start"))
         if self.running and self._has_acted:
             if not delay_ns:
                 return

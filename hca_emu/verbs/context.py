@@ -38,6 +38,7 @@ class Context:
         self.handle = next(self.engine.handles)
         # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or allocator refuses them.
         self.from_boot = False
+        self.origin: object = self.engine.locate and self.engine.locate(self)
         self.closed = False
         self.resources: dict[Resource, None] = {}
         self.events: deque[AsyncEvent] = deque()

@@ -24,6 +24,7 @@ class Resource:
         self.device = context.device
         self.engine = context.engine
         self.handle = next(self.engine.handles)  # unique in the fabric; the engine's cookie
+        self.origin: object = self.engine.locate and self.engine.locate(self)
         self.ref = 0  # the engine's name for it, if it has one
         self.closed = True
         self.users: dict[Resource, None] = {}
