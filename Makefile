@@ -4,12 +4,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 C_FILES := $(shell find c_ext tests examples -name '*.[ch]' 2>/dev/null)
 BUILD_INPUTS := $(shell find c_ext -type f) CMakeLists.txt pyproject.toml
+CROSS_CC := aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -shared -fPIC -pthread \
+	-Wl,--no-undefined -Ic_ext/engine/include -idirafter /usr/include
 
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
-TEST_PACKAGES := $(BUILD_PACKAGES) ibverbs-utils perftest python3-pyverbs
+TEST_PACKAGES := $(BUILD_PACKAGES) ibverbs-utils perftest python3-pyverbs graphviz
 BENCH_PACKAGES := $(TEST_PACKAGES) libfabric-bin ucx-utils
 
-.PHONY: demo test bench lint format build clean
+.PHONY: demo test bench lint format build cross images clean
 
 demo: build
 	$(BIN)/hca-emu repro ehca-port-race
@@ -35,6 +37,17 @@ format: $(VENV)/.lint
 	$(BIN)/clang-format -i $(C_FILES)
 
 build: $(VENV)/.build
+
+# The engine and the shim, for 64-bit Arm. The verbs headers are the same on every architecture.
+cross:
+	@scripts/need-packages libibverbs-dev $(if $(filter aarch64,$(shell uname -m)),gcc,gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	mkdir -p build/aarch64
+	$(CROSS_CC) -o build/aarch64/libhca_engine.so c_ext/engine/*.c
+	$(CROSS_CC) -o build/aarch64/libhca_verbs.so $$(find c_ext/shim -name '*.c') -Lbuild/aarch64 -lhca_engine \
+		-Wl,--version-script=c_ext/shim/versions.map
+
+images: build
+	$(BIN)/hca-emu states rc --format svg > docs/images/rc-states.svg
 
 clean:
 	rm -rf $(VENV) build dist

@@ -45,6 +45,7 @@ from .fabric import Fabric, Host, Link, Switch
 from .fabric.connect import DEFAULT_QKEY
 from .host import KernelLog, Process
 from .sim import Between, Event, Lock, Queue, Task, Timer
+from .states import StateDiagram, state_diagram
 from .subnet import SubnetManager
 from .verbs import (
     FMR,
@@ -153,6 +154,7 @@ __all__ = [
     "RemoteAddress",
     "SendWR",
     "SharedReceiveQueue",
+    "StateDiagram",
     "SubnetManager",
     "Switch",
     "Task",
@@ -172,5 +174,6 @@ __all__ = [
     "profile_names",
     "rdmacm",
     "sa",
+    "state_diagram",
     "transition_keywords",
 ]

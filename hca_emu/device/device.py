@@ -103,6 +103,15 @@ class Device(Node):
     def __repr__(self) -> str:
         return f"<Device {self.name} of {self.host.name}: {self.profile.name}>"
 
+    def _repr_html_(self) -> str:
+        from ..render.notebook import table
+
+        rows = (
+            (name, use.used, use.limit, ", ".join(f"{holder}: {count}" for holder, count in use.holders.items()))
+            for name, use in self.pools.use().items()
+        )
+        return table(self, rows, ("pool", "used", "limit", "held by"))
+
     @property
     def rate_mbps(self) -> int:
         return LANE_SPEEDS[self.profile.lane_speed][0] * self.profile.link_width

@@ -70,7 +70,15 @@ class Port:
         return f"port {self.number} of {self.node}"
 
     def __repr__(self) -> str:
-        return f"<{self}>"
+        """As it stands: looking must not start a subnet manager."""
+        if self.node.engine.closed:
+            return f"<{self}, closed>"
+        return f"<{self}: {PortState(self.raw_info.state)}, LID {self.raw_info.settings.lid}>"
+
+    def _repr_html_(self) -> str:
+        from ..render.notebook import fact_table
+
+        return fact_table(self, {} if self.node.engine.closed else self.query()._asdict())
 
     @property
     def raw_info(self) -> Any:

@@ -14,7 +14,7 @@ from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to
 from ..subnet import SubnetManager
 from ..verbs import BaseQP, QPChanges
 from .connect import connect
-from .host import Host, MemorySource
+from .host import Host, MemorySource, port_table
 from .monitor import Monitor
 from .topology import Link, Switch
 
@@ -46,6 +46,9 @@ class Fabric:
 
     def __repr__(self) -> str:
         return f"<Fabric of {len(self.hosts)} hosts at {self.now:.9g} s{', closed' * self.engine.closed}>"
+
+    def _repr_html_(self) -> str:
+        return port_table(self, self.hosts.values())
 
     # Building
 

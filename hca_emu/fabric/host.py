@@ -4,6 +4,7 @@ import errno
 import functools
 import itertools
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
 from .._engine import DRIVER_SPACE, ClosedError
@@ -25,6 +26,19 @@ MemorySource: TypeAlias = "MemoryState | int | str | os.PathLike[str]"
 _PLENTY = 1 << 44
 
 
+def port_table(subject: object, hosts: "Iterable[Host]") -> str:
+    from ..render.notebook import table
+
+    rows = (
+        (host.name, device.name, device.profile.name, port.number, port.state, port.lid)
+        for host in hosts
+        for device in host.devices
+        for port in device.ports.values()
+        if not device.engine.closed
+    )
+    return table(subject, rows, ("host", "device", "profile", "port", "state", "LID"))
+
+
 class Host:
     """Made by Fabric.add_host. `device`, `port` and `link` are the first of each."""
 
@@ -44,7 +58,10 @@ class Host:
         return self.name
 
     def __repr__(self) -> str:
-        return f"<Host {self.name}>"
+        return f"<Host {self.name}: {', '.join(f'{d.name} ({d.profile.name})' for d in self.devices) or 'no device'}>"
+
+    def _repr_html_(self) -> str:
+        return port_table(self, [self])
 
     @property
     def device(self) -> Device:

@@ -27,8 +27,11 @@ class StateDiagram(NamedTuple):
     def mermaid(self) -> str:
         return to_mermaid(self.machines)
 
-    __repr__ = text
-    _repr_svg_ = svg
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
 
 
 def state_diagram(subject: str = "rc", profile: str = "generic") -> StateDiagram:

@@ -1,6 +1,7 @@
 """What moves a port, and what passes it in each state, found by trying it."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 from .._engine import lib
@@ -32,6 +33,8 @@ class _Trial:
         self._fabric = fabric
         self.near, self._far = (fabric.add_host(name, profile=profile) for name in ("near", "far"))
         self._far.port.wait_active()
+        kinds = itertools.product((self.near, self._far), (QPType.UD, QPType.SMI))
+        self._qps = {kind: _ready_qp(*kind) for kind in kinds}
         fabric.sm.stop()
         self.cut()
         if state >= PortState.INIT:
@@ -54,7 +57,7 @@ class _Trial:
                 lib.hca_port_set_state(port.node.engine.actor, port.node.ref, port.number, step)
 
     def _carries(self, qp_type: QPType, source: Host, target: Host) -> bool:
-        sender, receiver = (_ready_qp(host, qp_type) for host in (source, target))
+        sender, receiver = self._qps[source, qp_type], self._qps[target, qp_type]
         receiver.post_recv(receiver.pd.reg_mr(GRH_SIZE + len(_ANSWER)))
         destination = sender.pd.create_ah(target.port.lid).remote(receiver.qp_num, 0)
         sender.post_send(sender.pd.reg_mr(bytearray(_ANSWER)), to=destination)
@@ -106,5 +109,5 @@ def observe_port(profile: str) -> Machine:
         from_all = all(causes.get((other, end)) == causes[start, end] for other in PortState if other is not end)
         return ANY if from_all else start.name
 
-    moves = (Move(origin(end, start), end.name, cause=", or ".join(words)) for (start, end), words in causes.items())
+    moves = (Move(origin(end, start), end.name, cause=" or ".join(words)) for (start, end), words in causes.items())
     return Machine("Port", tuple(states), tuple(dict.fromkeys(moves)), len(states))

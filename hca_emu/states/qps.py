@@ -110,8 +110,8 @@ def _trial(qp_type: QPType, state: QPState, profile: str) -> Iterator[_Trial]:
 def observe_qp(qp_type: QPType, profile: str) -> Machine:
     sends, receives = qp_type is not QPType.XRC_RECV, qp_type is not QPType.XRC_SEND
     probes = [_Trial.post_recv] * (sends and receives) + [_Trial.post_send] * sends + [_Trial.incoming] * receives
-    failures = {"a send fails": _Trial.fail_send} if sends else {}
-    failures |= {"a receive fails": _Trial.fail_receive} if receives else {}
+    failures = {"a send": _Trial.fail_send} if sends else {}
+    failures |= {"a receive": _Trial.fail_receive} if receives else {}
 
     def fact(state: State, probe: Callable[[_Trial], str]) -> tuple[str, str]:
         with _trial(qp_type, QPState[state.name], profile) as trial:
@@ -129,7 +129,7 @@ def observe_qp(qp_type: QPType, profile: str) -> Machine:
         absent = set() if trial.near.qp.device.profile.sqd else {QPState.SQD.name}
     states = [state for state in machine.states if state.name not in absent]
     moves = [move for move in machine.moves if not absent & {move.start, move.end}]
-    moves += [Move(QPState.RTS.name, end.name, cause=", or ".join(words)) for end, words in causes.items()]
+    moves += [Move(QPState.RTS.name, end.name, cause=f"{' or '.join(words)} fails") for end, words in causes.items()]
     return machine._replace(
         states=tuple(state._replace(facts=tuple(fact(state, probe) for probe in probes)) for state in states),
         moves=tuple(moves),

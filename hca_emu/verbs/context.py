@@ -52,6 +52,11 @@ class Context:
     def __repr__(self) -> str:
         return f"<Context of {self.process} on {self.device}{', closed' * self.closed}>"
 
+    def _repr_html_(self) -> str:
+        from ..render.notebook import table
+
+        return table(self, ([repr(resource).strip("<>")] for resource in self.resources))
+
     def require_open(self, what: str) -> None:
         if self.closed:
             raise ClosedError(f"cannot {what}: the {'fabric' if self.engine.closed else 'context'} is closed")

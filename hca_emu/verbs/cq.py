@@ -133,6 +133,9 @@ class CompletionQueue(Resource):
     def _summary(self) -> str:
         return f", {self.cqe} entries"
 
+    def _facts(self) -> dict[str, object]:
+        return {"cqe": self.cqe, "pending": self.pending, "events to acknowledge": self.events_to_ack}
+
     def _take_buffer(self, lease: Lease, cqe: int) -> int:
         profile = self.device.profile
         ring = completion_ring(profile, check_range(lease.what, "cqe", cqe, 1, profile.max_cqe, "max_cqe"))

@@ -49,6 +49,9 @@ class Keyed(Resource):
     def _summary(self) -> str:
         return f", {self.length} bytes at {self.iova:#x}"
 
+    def _facts(self) -> dict[str, object]:
+        return {"lkey": self.lkey, "rkey": self.rkey, "iova": self.iova, "length": self.length}
+
     def _begin(self, what: str) -> Lease:
         self.pd.require_open(what)
         return super()._begin(what)

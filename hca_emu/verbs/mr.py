@@ -11,6 +11,7 @@ from ..errors import Refusal, check_range
 from ..host import Buffer, Pin, pages_touched
 from .calls import verb
 from .keyed import U64_MAX, Keyed, check_access
+from .walk import Walk
 
 if TYPE_CHECKING:
     from .pd import ProtectionDomain
@@ -60,6 +61,20 @@ class MemoryRegion(Keyed):
     @property
     def access(self) -> Access:
         return Access(self._access)
+
+    def _facts(self) -> dict[str, object]:
+        return super()._facts() | {"access": self.access}
+
+    def walk(self, iova: int) -> Walk:
+        """Follow one address through the MPT and the MTT."""
+        what = f"translate an address of {self}"
+        self.require_open(what)
+        if self._access & Access.ON_DEMAND:
+            raise Refusal(what, "an on-demand region has no MTT entries")
+        offset = check_range(what, "iova", iova, self.iova, self.iova + self.length - 1) - self.iova
+        found = lib.hca_mr_walk(self.engine.actor, self.ref, offset)
+        place = (found.page, found.page_offset, found.mtt_index, found.address - self.address)
+        return Walk(self.lkey, iova, found.mpt_index, offset, *place)
 
     def _resolve(self, what: str, source: Buffer, access: int, iova: int | None) -> _Memory:
         process = self.context.process

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 
 from .._engine import Cause, Engine, ffi, lib
 from .._engine.enums import MTU, MTU_BY_BYTES, Access, MigrationState, QPState, QPType
-from .._engine.rules import MASK_BITS
+from .._engine.rules import MASK_BITS, transition_keywords
 from ..errors import TransitionError, check_range, refusal_from, word
 from ..errors.causes import listed, name_in
 from .address import AddressVector, as_vector
@@ -124,6 +124,18 @@ class BaseQP(Resource):
 
     def _summary(self) -> str:
         return f", {self.state}"
+
+    def _facts(self) -> dict[str, object]:
+        attributes = self.query()._asdict()
+        rules = (transition_keywords(self.type, _STATES[step], _STATES[step + 1]) for step in range(QPState.RTS))
+        settable = [name for rule in rules if rule for name in rule[0]]
+        return self.status()._asdict() | {name: attributes[name] for name in settable}
+
+    def _repr_html_(self) -> str:
+        from ..render.states import qp_machine, to_svg
+
+        diagram = "" if self.closed else to_svg([qp_machine(self.type)], self.state.name, bare=True)
+        return diagram + super()._repr_html_()
 
     @property
     def state(self) -> QPState:

@@ -38,6 +38,17 @@ class Resource:
     def _summary(self) -> str:
         return ""
 
+    def _facts(self) -> dict[str, object]:
+        return {}
+
+    def _repr_html_(self) -> str:
+        from ..render.notebook import fact_table
+
+        if self.closed:
+            return fact_table(self, {})
+        uses, users = (", ".join(map(str, others)) or None for others in (self._uses, self.users))
+        return fact_table(self, self._facts() | {"process": self.context.process, "uses": uses, "used by": users})
+
     def _begin(self, what: str) -> Lease:
         self.context.require_open(what)
         self._lease = Lease(self.context.process, what)

@@ -52,6 +52,9 @@ class SharedReceiveQueue(Resource):
     def __str__(self) -> str:
         return f"SRQ {self.number:#x}"
 
+    def _summary(self) -> str:
+        return f", {self.available} of {self.max_wr} receives posted"
+
     def slots_on(self, cq: Resource) -> int:
         return self.max_wr
 

@@ -4,6 +4,7 @@ Each state is a `g` element with a `data-state` attribute, so that a page can mo
 """
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -30,6 +31,7 @@ font:12px system-ui,sans-serif;background:var(--paper);max-width:100%;height:aut
 .hca-states .failure polygon,.hca-states .failure text{fill:var(--bad)}
 """
 _MARGIN, _LINE, _STUB, _LOOP, _LANE, _HEAD = 16, 15, 26, 34, 14, 8
+_LABEL_CHARS = 25
 
 
 class _Scale(NamedTuple):
@@ -63,10 +65,6 @@ def _stack(parent: Element, lines: Sequence[str], foot: complex, css: str) -> No
     """Lines of text, the last of them on `foot`."""
     for up, line in enumerate(reversed(lines)):
         _add(parent, "text", line, css, x=foot.real, y=foot.imag - up * _LINE)
-
-
-def _cause_lines(move: Move) -> list[str]:
-    return move.cause.replace(", ", ",\n").splitlines()
 
 
 class _Drawing:
@@ -132,8 +130,8 @@ class _Drawing:
         group, tip = self._group(root, moves), self._centres[moves[0].end] - self._half.imag * 1j
         _arrow(group, tip - (_STUB if self._scale.labelled else _HEAD * 2) * 1j, tip)
         if self._scale.labelled:
-            lines = [line for move in moves for line in _cause_lines(move) or [f"from {move.origin}"]]
-            _stack(group, lines, tip - (_STUB + 5) * 1j, "")
+            phrases = [f"if {move.cause}" if move.cause else f"from {move.origin}" for move in moves]
+            _stack(group, textwrap.wrap(", or ".join(phrases), _LABEL_CHARS), tip - (_STUB + 5) * 1j, "")
 
     def _loop(self, group: Element, move: Move) -> None:
         outward = 1j if self._is_low(move.start) else -1j
@@ -160,7 +158,7 @@ class _Drawing:
         start, end = self._border(move.start, direction, lane), self._border(move.end, -direction, lane)
         _arrow(group, start, end)
         if self._scale.labelled:
-            lines, css = (_cause_lines(move), "") if move.cause else (move.needs, "needs")
+            lines, css = (textwrap.wrap(move.cause, _LABEL_CHARS), "") if move.cause else (move.needs, "needs")
             if span.imag:
                 _stack(group, lines, (start + end) / 2 + lane - 6, f"{css} {'right' if lane.real <= 0 else 'left'}")
             else:

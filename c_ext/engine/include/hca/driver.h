@@ -260,6 +260,16 @@ hca_ref hca_mr_create(struct hca_actor *actor, hca_ref node, const struct hca_mr
 int hca_mr_destroy(struct hca_actor *actor, hca_ref mr, struct hca_cause *why);
 uint32_t hca_mr_windows(struct hca_actor *actor, hca_ref mr);
 
+/* Where a byte of a PINNED region is. */
+struct hca_walk {
+    uint32_t mpt_index;
+    uint32_t page_offset;
+    uint64_t page;
+    uint64_t mtt_index;
+    uint64_t address;
+};
+struct hca_walk hca_mr_walk(struct hca_actor *actor, hca_ref mr, uint64_t offset);
+
 /* FMR and FAST: write the page list. False if the arena is full. */
 bool hca_mr_set_pages(struct hca_actor *actor, hca_ref mr, const uint64_t *bus_addresses, uint32_t count);
 void hca_mr_map(struct hca_actor *actor, hca_ref mr, uint32_t lkey, uint32_t rkey, uint64_t iova, uint64_t length);
