@@ -1,32 +1,18 @@
 """Names of management datagrams, as the bits of their common header."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ..errors import Refusal, check_range
+from ..subnet import cm, sa  # noqa: F401 (they declare their records)
+from ..subnet.mad import Method, MgmtClass, Record
 from .options import choose
 
-_SMP = {
-    "Notice": 0x02,
-    "NodeDescription": 0x10,
-    "NodeInfo": 0x11,
-    "SwitchInfo": 0x12,
-    "GUIDInfo": 0x14,
-    "PortInfo": 0x15,
-    "PKeyTable": 0x16,
-    "SMInfo": 0x20,
-}
-_SA = {"ClassPortInfo": 0x01, "NodeRecord": 0x11, "PortInfoRecord": 0x12, "PathRecord": 0x35, "MCMemberRecord": 0x38}
-_CM = dict(
-    zip(("REQ", "MRA", "REJ", "REP", "RTU", "DREQ", "DREP", "SIDR_REQ", "SIDR_REP"), range(0x10, 0x19), strict=True)
-)
-_PERF = {"ClassPortInfo": 0x01, "PortCounters": 0x12, "PortCountersExtended": 0x1D}
-_CLASSES = {"sm": ((0x01, 0x81), _SMP), "sa": ((0x03,), _SA), "perf": ((0x04,), _PERF), "cm": ((0x07,), _CM)}
-_METHODS = {"Get": 1, "Set": 2, "Send": 3, "Trap": 5, "GetTable": 0x12, "Delete": 0x15, "GetResp": 0x81}
-_METHODS |= {"GetTableResp": 0x92, "DeleteResp": 0x95}
+_CLASSES = {"sm": MgmtClass.SMP, "sa": MgmtClass.SA, "perf": MgmtClass.PERFORMANCE, "cm": MgmtClass.CM}
+_METHODS = {method.name.title().replace("_", ""): method.value for method in Method}
 _CLASS_AT, _METHOD_AT, _ATTRIBUTE_AT = 1, 3, 16
 
 
-def _number(what: str, noun: str, name: str | int, names: dict[str, int], highest: int) -> int:
+def _number(what: str, noun: str, name: str | int, names: Mapping[str, int], highest: int) -> int:
     if isinstance(name, str) and not name[:1].isdigit():
         return names[choose(what, noun, name, names)]
     try:
@@ -35,19 +21,25 @@ def _number(what: str, noun: str, name: str | int, names: dict[str, int], highes
         raise Refusal(what, f"the {noun} {name!r} is neither a name nor a number") from None
 
 
-def header_patterns(what: str, mad: str | bool, method: str | int | None) -> Iterator[dict[int, int]]:
+def _attributes(mgmt_class: int) -> dict[str, int]:
+    """A name need not repeat its class, as SAClassPortInfo does."""
+    records = (record for record in Record.known.values() if record.mgmt_class == mgmt_class)
+    return {record.__name__.removeprefix("SA").removeprefix("Perf"): record.attribute for record in records}
+
+
+def header_patterns(what: str, mad: str | bool | type[Record], method: str | int | None) -> Iterator[dict[int, int]]:
     """For each class that `mad` stands for, the bytes that a header must have, by offset."""
     pattern = {} if method is None else {_METHOD_AT: _number(what, "MAD method", method, _METHODS, 0xFF)}
     if mad is True:
         yield pattern
         return
+    if isinstance(mad, type) and issubclass(mad, Record):
+        mad = f"{'sm' if mad.mgmt_class == MgmtClass.SMP else mad.mgmt_class}.{mad.attribute}"
     class_name, _, attribute = str(mad).partition(".")
-    attributes: dict[str, int] = {}
-    if class_name[:1].isdigit():
-        classes: tuple[int, ...] = (_number(what, "MAD class", class_name, {}, 0xFF),)
-    else:
-        classes, attributes = _CLASSES[choose(what, "MAD class", class_name, _CLASSES)]
+    number = _number(what, "MAD class", class_name, _CLASSES, 0xFF)
     if attribute:
-        pattern |= enumerate(_number(what, "MAD attribute", attribute, attributes, 0xFFFF).to_bytes(2), _ATTRIBUTE_AT)
-    for number in classes:
-        yield pattern | {_CLASS_AT: number}
+        code = _number(what, "MAD attribute", attribute, _attributes(number), 0xFFFF)
+        pattern |= enumerate(code.to_bytes(2), _ATTRIBUTE_AT)
+    yield pattern | {_CLASS_AT: number}
+    if number == MgmtClass.SMP and not class_name[:1].isdigit():
+        yield pattern | {_CLASS_AT: MgmtClass.DIRECTED_SMP}

@@ -38,7 +38,8 @@ def elements_of(host: "Host", event: EventType, program: str | None) -> list[Ele
     """Everything on the host that can have the event."""
     things: list[object] = []
     for device in host.devices:
-        owned = (held for held in device.held_objects() if program in (None, held.context.process.name))
+        contexts = (one for one in device.contexts if program in (None, one.process.name) and not one.from_boot)
+        owned = (held for context in contexts for held in context.resources)
         things += [device, *device.ports.values(), *owned]
     return [thing for thing in things if isinstance(thing, element_type(event))]
 

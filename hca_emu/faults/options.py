@@ -46,7 +46,7 @@ class Match(Selection, total=False):
     qp: "BaseQP | int"
     kind: str  # such as "send", "write", "read", "ack" or "data"; several with commas
     transport: str
-    mad: str | bool  # a class, a class and attribute as in "sa.PathRecord", or True for any
+    mad: str | bool | type  # a class, a class and attribute as in "sa.PathRecord", a record's type, or True for any
     method: str | int
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._engine import ffi, lib
@@ -12,11 +12,11 @@ from ..errors import Refusal
 from ..host import owner_number
 from ..sim import Condition
 from .fault import Fault
-from .mads import header_patterns
 from .options import MOST, choose, skip_and_times
 
 if TYPE_CHECKING:
     from ..fabric import Host
+    from ..subnet.mad import Mad
     from .plan import Faults
 
 _KIND_NAMES = {
@@ -31,7 +31,7 @@ _TRANSPORTS["xrc"] = 1 << QPType.XRC_SEND | 1 << QPType.XRC_RECV
 
 
 class Packet(NamedTuple):
-    """What `when` is asked about, and what a hold holds. A MAD is the payload."""
+    """What `when` is asked about, and what a hold holds. `mad` reads the payload as a MAD."""
 
     kind: str
     transport: QPType
@@ -44,6 +44,12 @@ class Packet(NamedTuple):
     first: bool
     last: bool
     payload: bytes
+
+    @property
+    def mad(self) -> "Mad":
+        from ..subnet.mad import Mad
+
+        return Mad.unpack(self.payload)
 
 
 def _bits(what: str, noun: str, names: str, table: dict[str, int]) -> int:
@@ -70,7 +76,12 @@ def _matches(plan: "Faults", what: str, options: Mapping[str, Any]) -> Iterator[
     }
     mad = options.get("mad", "method" in options)
     header = range(lib.HCA_MAD_HEADER_SIZE)
-    for pattern in header_patterns(what, mad, options.get("method")) if mad else [{}]:
+    patterns: Iterable[dict[int, int]] = [{}]
+    if mad:
+        from .mads import header_patterns
+
+        patterns = header_patterns(what, mad, options.get("method"))
+    for pattern in patterns:
         bits = {
             "mad_mask": [0xFF * (at in pattern) for at in header],
             "mad_bits": [pattern.get(at, 0) for at in header],

@@ -5,7 +5,7 @@ import ipaddress
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
-from .._engine.enums import PortState, QPType
+from .._engine.enums import QPType
 from ..device import Device, Port
 from ..errors import Refusal
 
@@ -52,10 +52,10 @@ class Directory:
     def rouse(self, lid: int, *, is_sm: bool) -> None:
         """A real host's QP1 is always there. Ours is made just before the first MAD is sent to it."""
         sm = self._fabric.sm
-        port = sm.port if is_sm and sm.running else self.by_lid(lid)
+        port = sm.port if lid and is_sm and sm.running else self.by_lid(lid)
         if port is None or not isinstance(device := port.node, Device):
             return
-        if (port.number, QPType.GSI) not in device.special_qps and port.state is PortState.ACTIVE:
+        if (port.number, QPType.GSI) not in device.special_qps:
             with contextlib.suppress(Refusal):
                 device.host.mad.port(port).queues.open([QPType.GSI])
 

@@ -285,6 +285,7 @@ class CompletionQueue(Resource):
             lib.hca_cq_settle(self._actor, self.ref)
 
     def _destroy(self) -> None:
+        self._watcher = None
         self.events_discarded = lib.hca_cq_destroy(self._actor, self.ref)
         self._buffer.release()
 

@@ -4,10 +4,19 @@ from .connection import Connection
 from .exchange import Happening, Notification, State
 from .lookup import Lookup
 from .manager import ConnectionManager, Listener
-from .messages import RejectReason, SIDRStatus
+from .messages import DREP, DREQ, MRA, REJ, REP, REQ, RTU, SIDR_REP, SIDR_REQ, RejectReason, SIDRStatus
 from .terms import ConnParam
 
 __all__ = [
+    "DREP",
+    "DREQ",
+    "MRA",
+    "REJ",
+    "REP",
+    "REQ",
+    "RTU",
+    "SIDR_REP",
+    "SIDR_REQ",
     "ConnParam",
     "Connection",
     "ConnectionManager",

@@ -56,6 +56,10 @@ class SwitchInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x12):
     multicast_fdb_top = Bits(16)
 
 
+class GUIDInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x14):
+    guids = Octets(64)
+
+
 class PortInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x15):
     """The modifier is the port's number."""
 
@@ -116,6 +120,18 @@ class PortInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x15):
     link_speed_ext_enabled = Bits(5)
 
 
+class PKeyTable(Record, mgmt_class=MgmtClass.SMP, attribute=0x16):
+    pkeys = Octets(64)
+
+
+class LinearForwardingTable(Record, mgmt_class=MgmtClass.SMP, attribute=0x19):
+    ports = Octets(64)
+
+
+class MulticastForwardingTable(Record, mgmt_class=MgmtClass.SMP, attribute=0x1B):
+    port_masks = Octets(64)
+
+
 class SMInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x20):
     guid = Bits(64)
     sm_key = Bits(64)
@@ -150,6 +166,10 @@ class ClassPortInfo(Record, attribute=0x01):
     trap_hop_limit = Bits(8)
     trap_qp = Bits(24)
     trap_qkey = Bits(32)
+
+
+class PerfClassPortInfo(ClassPortInfo, mgmt_class=MgmtClass.PERFORMANCE, attribute=0x01):
+    pass
 
 
 class PortCounters(Record, mgmt_class=MgmtClass.PERFORMANCE, attribute=0x12):

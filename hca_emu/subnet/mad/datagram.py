@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ...errors import Refusal
 from ...verbs import AddressVector
@@ -221,6 +221,13 @@ class Mad:
     @property
     def layout(self) -> type[Record] | None:
         return Record.known.get((MgmtClass.SMP if self.mgmt_class in SMP_CLASSES else self.mgmt_class, self.attribute))
+
+    @property
+    def record(self) -> Any:
+        """The data with its fields by name, in the layout that was declared for its class and attribute."""
+        if self.layout is None:
+            raise Refusal(f"read {self}", "no Record is declared for it", "declare one, or use data")
+        return self.read(self.layout)
 
     def read(self, layout: type[R]) -> R:
         given = SAHeader.unpack(self.class_header).component_mask if self.mgmt_class == MgmtClass.SA else 0

@@ -131,6 +131,8 @@ class SpecialQueues:
                 ring.free.pop()
 
     def _reap(self) -> None:
+        if not self._rings:  # it is closing
+            return
         self._cq.watch(self._reap)
         for wc in self._cq.poll():
             slot, qp_num = divmod(wc.wr_id, 2)

@@ -30,7 +30,7 @@ class Field(Generic[T]):
 
 class Bits(Field[int]):
     def __get__(self, record: "Record", owner: type) -> int:
-        return record.value >> self.shift & self.mask
+        return record._bits >> self.shift & self.mask
 
     def encode(self, what: str, value: Any) -> int:
         if isinstance(value, int) and 0 <= value <= self.mask:
@@ -50,7 +50,7 @@ class Octets(Field[bytes]):
         self.size = size
 
     def __get__(self, record: "Record", owner: type) -> bytes:
-        return (record.value >> self.shift & self.mask).to_bytes(self.size)
+        return (record._bits >> self.shift & self.mask).to_bytes(self.size)
 
     def encode(self, what: str, value: Any) -> int:
         if not isinstance(value, bytes | bytearray | memoryview):
@@ -67,7 +67,7 @@ class Record:
     fields that were named in making it, so a record is also a query.
     """
 
-    __slots__ = ("given", "value")
+    __slots__ = ("_bits", "given")
     mgmt_class: ClassVar[int] = 0
     attribute: ClassVar[int] = 0
     size: ClassVar[int] = 0
@@ -77,6 +77,8 @@ class Record:
     def __init_subclass__(cls, mgmt_class: int = 0, attribute: int = 0) -> None:
         declared = [item for base in cls.__bases__ for item in getattr(base, "layout", {}).items()]
         declared += [(name, field) for name, field in vars(cls).items() if isinstance(field, Field)]
+        if taken := [name for name, _ in declared if hasattr(Record, name)]:
+            raise TypeError(f"{cls.__name__} cannot have a field {taken[0]!r}: Record uses that name")
         shift, component = sum(field.width for _, field in declared), 0
         if shift % 8:
             raise TypeError(f"{cls.__name__} has {shift} bits, which is not a whole number of bytes")
@@ -91,30 +93,30 @@ class Record:
             Record.known[mgmt_class, attribute] = cls
 
     def __init__(self, **fields: int | bytes) -> None:
-        self.value = self.given = 0
+        self._bits = self.given = 0
         self._fill(fields)
 
     def _fill(self, fields: dict[str, int | bytes]) -> None:
-        layout, what, value, given = self.layout, f"make a {type(self).__name__}", self.value, self.given
+        layout, what, value, given = self.layout, f"make a {type(self).__name__}", self._bits, self.given
         for name, content in fields.items():
             if (field := layout.get(name)) is None:
                 raise TypeError(f"cannot {what}: it has no field {name!r}; it has {', '.join(self.fields())}")
             value = value & ~(field.mask << field.shift) | field.encode(what, content) << field.shift
             given |= field.component_mask
-        self.value, self.given = value, given
+        self._bits, self.given = value, given
 
     @classmethod
     def unpack(cls, data: bytes, given: int = 0) -> Self:
         record = cls.__new__(cls)
-        record.value, record.given = int.from_bytes(data[: cls.size].ljust(cls.size, b"\0")), given
+        record._bits, record.given = int.from_bytes(data[: cls.size].ljust(cls.size, b"\0")), given
         return record
 
     def __bytes__(self) -> bytes:
-        return self.value.to_bytes(self.size)
+        return self._bits.to_bytes(self.size)
 
     def replace(self, **fields: int | bytes) -> Self:
         record = type(self).__new__(type(self))
-        record.value, record.given = self.value, self.given
+        record._bits, record.given = self._bits, self.given
         record._fill(fields)
         return record
 
@@ -129,10 +131,10 @@ class Record:
         return sum(cls.layout[name].component_mask for name in names)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and other.value == self.value
+        return type(other) is type(self) and other._bits == self._bits
 
     def __hash__(self) -> int:
-        return hash(self.value)
+        return hash(self._bits)
 
     def __repr__(self) -> str:
         shown = {name: value.rstrip(b"\0") if type(value) is bytes else value for name, value in self.fields().items()}

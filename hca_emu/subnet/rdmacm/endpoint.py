@@ -72,7 +72,8 @@ class Endpoint:
         self._qp: BaseQP | None = None
         self._made = contextlib.ExitStack()
         self._resolving: Timer | Query[PathRecord] | None = None
-        self.channel.ids[self._id] = stack.ids[self._id] = None
+        stack.ids[self._id] = None
+        channel.add(self._id)
 
     def __str__(self) -> str:
         ends = f" {self.local or 'unbound'}" + (f" to {self.remote}" if self.remote else "")
@@ -127,17 +128,18 @@ class Endpoint:
     def migrate(self, channel: EventChannel | None) -> None:
         """Move to another channel, with the unread events. None makes the id's calls block."""
         self._require("migrate an id")
-        old, owned = self.channel, self.blocking
-        if channel is old:
-            return
         self._stack.check_channel("migrate an id", channel)
+        if channel is not self.channel:
+            self._move(channel)
+
+    def _move(self, channel: EventChannel | None) -> None:
+        old, owned = self.channel, self.blocking
         self.blocking, new = channel is None, channel or EventChannel(old.process)
-        events = old.withdraw(lambda event: self in (event.id, event.listen_id))
-        moving = {self._id: None} | {event.id: None for event in events}
-        events += old.withdraw(lambda event: event.id in moving)
-        for cm_id in moving:
+        events = old.withdraw(self._id)
+        for cm_id in {self._id: None} | {event.id: None for event in events}:
+            events += old.withdraw(cm_id)
             del old.ids[cm_id]
-            cm_id.channel, new.ids[cm_id] = new, None
+            new.add(cm_id)
         for event in events:
             new.put(event)
         if owned:
@@ -336,9 +338,10 @@ class Endpoint:
         if self.closed:
             return
         self.closed = True
+        unread = self.channel.withdraw(self._id)
         del self.channel.ids[self._id]
         self._stack.release(self._id)
-        for event in self.channel.withdraw(lambda event: self in (event.id, event.listen_id)):
+        for event in unread:
             event.id.close()
         if not self.host.fabric.engine.closed:
             self._let_go()

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import errno
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
@@ -100,8 +100,8 @@ class EventChannel:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.closed = False
-        self.ids: dict[CMID, None] = {}
-        self.events: deque[CMEvent] = deque()
+        self.ids: dict[CMID, OrderedDict[CMEvent, None]] = {}  # each with the unread events that name it
+        self.events: OrderedDict[CMEvent, None] = OrderedDict()
         self.on_change: Callable[[], object] | None = None
         self._changed = Condition(process.host.fabric.scheduler)
         process.files[self] = None
@@ -109,8 +109,19 @@ class EventChannel:
     def __repr__(self) -> str:
         return f"<EventChannel of {self.process} on {self.process.host}: {len(self.events)} unread>"
 
+    def add(self, cm_id: "CMID") -> None:
+        cm_id.channel, self.ids[cm_id] = self, OrderedDict()
+
+    def _queues(self, event: CMEvent) -> list[OrderedDict[CMEvent, None]]:
+        return [self.events, *(self.ids[named] for named in (event.id, event.listen_id) if named is not None)]
+
+    def _remove(self, event: CMEvent) -> None:
+        for queue in self._queues(event):
+            del queue[event]
+
     def put(self, event: CMEvent) -> None:
-        self.events.append(event)
+        for queue in self._queues(event):
+            queue[event] = None
         self.changed()
 
     def changed(self) -> None:
@@ -122,13 +133,14 @@ class EventChannel:
         """The oldest event, or the oldest of one id. Never blocks."""
         event = self._oldest(owner)
         if event is not None:
-            self.events.remove(event)
+            self._remove(event)
             if event.listen_id is not None:
                 event.id.announced()
         return event
 
     def _oldest(self, owner: "CMID | None") -> CMEvent | None:
-        return next((event for event in self.events if owner in (None, event.owner)), None)
+        queue = self.events if owner is None else self.ids.get(owner, ())
+        return next((event for event in queue if owner in (None, event.owner)), None)
 
     def get_event(self, timeout: float | None = None, *, owner: "CMID | None" = None) -> CMEvent:
         """Block until there is an event. None needs acknowledging."""
@@ -138,10 +150,11 @@ class EventChannel:
             return event
         raise ClosedError(f"cannot wait for {what}: the {'id' if owner else 'channel'} is closed")
 
-    def withdraw(self, concerned: Callable[[CMEvent], bool]) -> list[CMEvent]:
-        withdrawn = [event for event in self.events if concerned(event)]
-        if withdrawn:
-            self.events = deque(event for event in self.events if not concerned(event))
+    def withdraw(self, cm_id: "CMID", origin: object = None) -> list[CMEvent]:
+        """Take back the unread events that name an id, or only those of one origin."""
+        withdrawn = [event for event in self.ids[cm_id] if origin in (None, event.origin)]
+        for event in withdrawn:
+            self._remove(event)
         self.changed()
         return withdrawn
 

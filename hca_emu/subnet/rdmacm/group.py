@@ -1,19 +1,21 @@
 """An id's membership of one multicast group."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import Refusal
 from ...verbs import MULTICAST_QPN, QueuePair
 from ..sa import MCMemberRecord, Membership
-from .endpoint import Endpoint
 from .events import CMEventType
+
+if TYPE_CHECKING:
+    from .id import CMID
 
 
 class Group:
     membership: Membership
 
-    def __init__(self, cm_id: Endpoint, context: object, *, attaches: bool) -> None:
+    def __init__(self, cm_id: "CMID", context: object, *, attaches: bool) -> None:
         self._id, self._context, self._attaches = cm_id, context, attaches
         self._attached: tuple[QueuePair, MCMemberRecord] | None = None
 
@@ -39,4 +41,5 @@ class Group:
             with contextlib.suppress(Refusal):  # the user may have detached it
                 qp.detach_mcast(record.mgid, record.mlid)
         self.membership.leave()
-        self._id.channel.withdraw(lambda event: event.origin is self)
+        if not self._id.closed:
+            self._id.channel.withdraw(self._id, origin=self)

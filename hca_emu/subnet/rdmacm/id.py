@@ -84,7 +84,7 @@ class CMID(Endpoint):
         if listener is not None:
             listener.backlog += 1
             if listener.blocking:
-                self.migrate(None)
+                self._move(None)
 
     def get_request(self, timeout: float | None = None, **qp_keywords: Any) -> "CMID":
         """Block until a peer asks, and return its id, which has a QP. Post receives, then accept() or reject()."""

@@ -74,6 +74,8 @@ class GroupTable:
         if (entry := self._current(mgid)) or not self._is_broadcast(mgid):
             return entry
         wanted = MCMemberRecord(qkey=IPOIB_QKEY, pkey=int.from_bytes(mgid[4:6]))
+        if all(find_pkey(port, wanted.pkey) is None for port in self._sm.ports()):
+            return None
         try:
             self._sm.create_group(mgid)
         except ExhaustedError:

@@ -149,7 +149,10 @@ class _Group:
         return True
 
     def reset(self, event: EventType) -> None:
-        """The SA may have forgotten the port."""
+        """The SA may have forgotten the port, or moved. A query that is under way is therefore asked afresh."""
+        if self._query is not None:
+            self._query.cancel()
+            self._query = None
         self.record, self._confirmed = None, 0
         for member in [member for member in self.members if member.record is not None]:
             if member.rejoin and event is not EventType.DEVICE_FATAL:
