@@ -8,7 +8,7 @@
 #pragma once
 #include <assert.h>
 #include <errno.h>
-#include <hca/driver.h>
+#include <hca/faults.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <string.h>
@@ -45,7 +45,7 @@ struct mailbox {
 struct fabric {
     bool impaired;
     bool rules_cut_runs;
-    bool data_calls_watched;
+    bool data_calls_watched[HCA_DATA_CALLS];
     _Atomic hca_ref rules;
     bool is_uneven;     /* links differ in rate or have latencies, so a packet's time depends on its path */
     uint32_t rate_mbps; /* of every link, if not */

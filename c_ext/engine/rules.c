@@ -60,14 +60,15 @@ uint64_t hca_rule_fired(struct hca_actor *actor, hca_ref ref)
     return MIN(load(&rule->fired), rule->given.times);
 }
 
-void hca_watch_data_calls(struct hca_actor *actor, bool watched)
+void hca_watch_data_calls(struct hca_actor *actor, uint32_t calls)
 {
-    actor->fabric->data_calls_watched = watched;
+    for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
+        actor->fabric->data_calls_watched[call] = calls >> call & 1;
 }
 
 const bool *hca_data_calls_watched(struct hca_actor *actor)
 {
-    return &actor->fabric->data_calls_watched;
+    return actor->fabric->data_calls_watched;
 }
 
 static bool is_bound_for(const struct hca_actor *actor, const struct packet *packet, hca_ref ref)

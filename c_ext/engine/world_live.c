@@ -183,10 +183,22 @@ uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
             continue;
         slot->pid = pid;
         slot->guard = guard;
+        for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
+            store(&slot->data_calls[call], 0);
         store(&slot->id, slot->uses++ * FD_SLOTS + index);
         return load(&slot->id);
     }
     return 0;
+}
+
+bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call)
+{
+    return actor->live && ++space_slot(actor, actor->space)->data_calls[call] < HCA_DATA_CALLS_COUNTED;
+}
+
+uint32_t hca_data_calls_counted(struct hca_actor *actor, uint32_t space, enum hca_data_call call)
+{
+    return load(&space_slot(actor, space)->data_calls[call]);
 }
 
 static void release_if_held(_Atomic uint32_t *lock, uint32_t holder)

@@ -195,11 +195,11 @@ static int wr_complete(struct ibv_qp_ex *extended)
     struct builder *builder = qp->builder;
     struct hca_actor *actor = actor_for(qp->id);
     struct hca_cause why;
-    int err = 0;
-    if (unlikely(!actor))
-        err = errno;
-    else if (builder->count && (err = hca_post_send(actor, qp->ref, builder->wrs, builder->count, NULL, &why)))
+    int err = begin_call(actor, HCA_CALL_POST_SEND, qp->id);
+    if (!err && builder->count && (err = hca_post_send(actor, qp->ref, builder->wrs, builder->count, NULL, &why)))
         err = why.code == HCA_WHY_POST_IN_STATE ? EINVAL : err; /* even where ibv_post_send says ENOMEM */
+    if (!err)
+        end_call(actor, HCA_CALL_POST_SEND);
     pthread_mutex_unlock(&builder->lock);
     return err;
 }

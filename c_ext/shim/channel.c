@@ -104,8 +104,9 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
 {
     struct channel *channel = (struct channel *)verbs;
     struct hca_actor *actor = actor_for(channel->id);
-    if (!actor)
+    if (begin_call(actor, HCA_CALL_GET_CQ_EVENT, channel->id))
         return -1;
+    end_call(actor, HCA_CALL_GET_CQ_EVENT); /* whoever waits for this call wants to know that the program sleeps */
     depend_on_watcher();
 
     eventfd_t wake_up;

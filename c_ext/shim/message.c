@@ -1,10 +1,14 @@
 #include "message.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+
+#include "stack.h"
 
 static void append(struct message *request, const char *format, va_list arguments)
 {
@@ -47,9 +51,55 @@ void message_add_fd(struct message *request, int fd)
     request->fds[request->fd_count++] = fd;
 }
 
+static void prepend(struct message *request, const char *text, size_t length)
+{
+    memmove(request->text + length, request->text, request->length);
+    memcpy(request->text, text, length);
+    request->length += length;
+}
+
+static void prepend_stack(struct message *request)
+{
+    char stack[sizeof request->text];
+    size_t room = sizeof stack - request->length;
+    if (room > sizeof "+@") {
+        stack[0] = '@';
+        size_t length = 1 + describe_stack(stack + 1, room - sizeof "+@", false);
+        stack[length] = '\0';
+        prepend(request, stack, length + 1);
+    }
+}
+
+static void copy_message(struct message *to, const struct message *from)
+{
+    memcpy(to, from, offsetof(struct message, text) + from->length);
+}
+
+static void sleep_for(uint64_t ns)
+{
+    int cancel_state;
+    struct timespec left = { ns / 1000000000, ns % 1000000000 };
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    while (nanosleep(&left, &left) && errno == EINTR)
+        ;
+    pthread_setcancelstate(cancel_state, NULL);
+}
+
 int call(struct message *message)
 {
+    struct message request;
+    if (getenv(WITNESS_VARIABLE))
+        prepend_stack(message);
+    copy_message(&request, message);
     int err = exchange(message);
+    /* Sleeping here, and not in the driver, lets the process's other threads go on. */
+    uint64_t pause_ns = err ? 0 : reply_field(message, "pause_ns");
+    if (pause_ns) {
+        sleep_for(pause_ns);
+        copy_message(message, &request);
+        prepend(message, "+", 1);
+        err = exchange(message);
+    }
     if (!err)
         err = reply_field(message, "errno");
     if (err)

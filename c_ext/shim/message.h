@@ -3,6 +3,9 @@
  *
  * Both are one line of space-separated `name=integer` fields, then a free-form body. A request begins with its verb.
  * A reply has the field `errno` if the verb was refused. Either may carry descriptors.
+ *
+ * In a checked run, `@`, the caller's stack and a zero byte go before a request. A reply with `pause_ns` tells the
+ * thread to sleep and then send its request again, with `+` before all of it.
  */
 #pragma once
 #include <stddef.h>

@@ -20,6 +20,15 @@ static inline uint32_t take(struct hca_actor *actor, struct cq *cq, uint32_t max
     return count;
 }
 
+static inline void end_poll_call(struct hca_actor *actor, struct cq *cq, bool found)
+{
+    end_call(actor, HCA_CALL_POLL_CQ);
+    if (found && is_observed(HCA_CALL_COMPLETION)) {
+        announce_call(actor, HCA_CALL_COMPLETION, cq->id);
+        count_call(actor, HCA_CALL_COMPLETION);
+    }
+}
+
 /* An invalidated key shares the field with immediate data, but stays in host order. */
 static inline uint32_t immediate_of(const struct hca_wc *wc)
 {
@@ -47,8 +56,9 @@ static int poll_cq(struct ibv_cq *verbs, int wanted, struct ibv_wc *out)
 {
     struct cq *cq = (struct cq *)verbs;
     struct hca_actor *actor = actor_for(cq->id);
-    if (unlikely(!actor))
-        return -errno;
+    int err = begin_call(actor, HCA_CALL_POLL_CQ, cq->id);
+    if (unlikely(err))
+        return -err;
 
     int total = 0;
     while (total < wanted) {
@@ -59,6 +69,7 @@ static int poll_cq(struct ibv_cq *verbs, int wanted, struct ibv_wc *out)
         if (count < POLL_BATCH)
             break;
     }
+    end_poll_call(actor, cq, total);
     return total;
 }
 
@@ -66,9 +77,11 @@ static int req_notify_cq(struct ibv_cq *verbs, int solicited_only)
 {
     struct cq *cq = (struct cq *)verbs;
     struct hca_actor *actor = actor_for(cq->id);
-    if (unlikely(!actor))
-        return errno;
+    int err = begin_call(actor, HCA_CALL_REQ_NOTIFY_CQ, cq->id);
+    if (unlikely(err))
+        return err;
     hca_req_notify_cq(actor, cq->ref, solicited_only);
+    end_call(actor, HCA_CALL_REQ_NOTIFY_CQ);
     return 0;
 }
 
@@ -83,9 +96,12 @@ static int next_poll(struct ibv_cq_ex *extended)
 {
     struct cq *cq = (struct cq *)extended;
     struct hca_actor *actor = actor_for(cq->id);
-    if (unlikely(!actor))
-        return errno;
-    if (!take(actor, cq, 1, &cq->current))
+    int err = begin_call(actor, HCA_CALL_POLL_CQ, cq->id);
+    if (unlikely(err))
+        return err;
+    bool found = take(actor, cq, 1, &cq->current);
+    end_poll_call(actor, cq, found);
+    if (!found)
         return ENOENT;
     extended->wr_id = cq->current.wr_id;
     extended->status = cq->current.status;

@@ -74,7 +74,7 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_se
 {
     struct qp *qp = (struct qp *)verbs;
     struct hca_actor *actor = actor_for(qp->id);
-    int err = unlikely(!actor) ? errno : 0;
+    int err = begin_call(actor, HCA_CALL_POST_SEND, qp->id);
 
     while (wr && !err) {
         struct hca_send_wr batch[POST_BATCH];
@@ -88,7 +88,9 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_se
             for (wr = first; posted--;)
                 wr = wr->next;
     }
-    if (unlikely(err) && bad_wr)
+    if (!unlikely(err))
+        end_call(actor, HCA_CALL_POST_SEND);
+    else if (bad_wr)
         *bad_wr = wr;
     return err;
 }
@@ -107,11 +109,11 @@ static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bin
 
 typedef __typeof__(hca_post_recv) engine_post;
 
-static inline int post_receives(engine_post *post, object_id id, hca_ref queue, struct ibv_recv_wr *wr,
-                                struct ibv_recv_wr **bad_wr)
+static inline int post_receives(engine_post *post, enum hca_data_call call, object_id id, hca_ref queue,
+                                struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct hca_actor *actor = actor_for(id);
-    int err = unlikely(!actor) ? errno : 0;
+    int err = begin_call(actor, call, id);
 
     while (wr && !err) {
         struct hca_recv_wr batch[POST_BATCH];
@@ -124,7 +126,9 @@ static inline int post_receives(engine_post *post, object_id id, hca_ref queue, 
             for (wr = first; posted--;)
                 wr = wr->next;
     }
-    if (unlikely(err) && bad_wr)
+    if (!unlikely(err))
+        end_call(actor, call);
+    else if (bad_wr)
         *bad_wr = wr;
     return err;
 }
@@ -132,13 +136,13 @@ static inline int post_receives(engine_post *post, object_id id, hca_ref queue, 
 static int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct qp *qp = (struct qp *)verbs;
-    return post_receives(hca_post_recv, qp->id, qp->ref, wr, bad_wr);
+    return post_receives(hca_post_recv, HCA_CALL_POST_RECV, qp->id, qp->ref, wr, bad_wr);
 }
 
 static int post_srq_recv(struct ibv_srq *verbs, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct srq *srq = (struct srq *)verbs;
-    return post_receives(hca_post_srq_recv, srq->id, srq->ref, wr, bad_wr);
+    return post_receives(hca_post_srq_recv, HCA_CALL_POST_SRQ_RECV, srq->id, srq->ref, wr, bad_wr);
 }
 
 void install_post_ops(struct verbs_context *ops)

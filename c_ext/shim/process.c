@@ -73,6 +73,7 @@ static int join(void)
     process = hca_join(message.fds[0], message.fds[1], connection_fd(), reply_field(&message, "space"), fetch_fd);
     if (!process)
         return errno;
+    observe_from_start();
     first_own_id = reply_field(&message, "first_id");
     return 0;
 }

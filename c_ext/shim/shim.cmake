@@ -16,3 +16,6 @@ target_link_options(hca_verbs PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_L
 set_property(TARGET hca_verbs APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/versions.map)
 # dlopen.c relies on a tail call, in debug builds too.
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/dlopen.c PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+
+hca_library(hca_witness ${CMAKE_CURRENT_LIST_DIR}/../witness/witness.c ${CMAKE_CURRENT_LIST_DIR}/stack.c)
+target_link_libraries(hca_witness PRIVATE ${CMAKE_DL_LIBS})

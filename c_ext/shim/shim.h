@@ -6,9 +6,11 @@
  * Whatever is neither static nor declared in this directory's headers is exported.
  */
 #pragma once
+#include <hca/faults.h>
 #include <hca/live.h>
 #include <infiniband/verbs.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <sys/queue.h>
@@ -174,6 +176,31 @@ void *create_object(struct message *request, size_t size);
 /* 0 if the caller should now free its side of the object. */
 int destroy_object(struct message *reply, object_id id);
 int destroy_and_free(void *object, object_id id);
+
+/* ---- observe.c ---- */
+
+extern const bool *_Atomic observed_calls[HCA_DATA_CALLS];
+
+void observe_from_start(void);
+int announce_call(struct hca_actor *actor, enum hca_data_call call, object_id target);
+void count_call(struct hca_actor *actor, enum hca_data_call call);
+
+static inline bool is_observed(enum hca_data_call call)
+{
+    return unlikely(*atomic_load_explicit(&observed_calls[call], memory_order_relaxed));
+}
+
+/* Every data verb begins with this, and is refused unless it gives 0. `actor` is from actor_for(). */
+static inline int begin_call(struct hca_actor *actor, enum hca_data_call call, object_id target)
+{
+    return unlikely(!actor) ? errno : is_observed(call) ? announce_call(actor, call, target) : 0;
+}
+
+static inline void end_call(struct hca_actor *actor, enum hca_data_call call)
+{
+    if (is_observed(call))
+        count_call(actor, call);
+}
 
 /* ---- device.c ---- */
 

@@ -56,6 +56,8 @@ class Engine:
         self.handles = itertools.count(1)
         self.call_hooks: list[Callable[[Any], object]] = []  # each is given every verbs.Call
         self.locate: Callable[[Any], object] | None = None  # says where a new object is being created
+        self.before_allocation: Callable[[str, Any, str, int], None] | None = None  # kind, process, what, amount
+        self.may_postpone = False  # while a program's request is being answered and has had no effect yet
 
     @classmethod
     def open_simulated(cls, seed: int, latency_ns: int) -> Self:

@@ -5,16 +5,12 @@ from typing import Any
 
 import click
 
-from ..live.client import control
+from ..live.client import Client
+from .ctl_fault import fault
+from .ctl_wait import wait
 
 
-def _change(command: str, **arguments: object) -> None:
-    control(command, **arguments)
-    while control("settling"):  # the SM takes a fraction of a millisecond
-        pass
-
-
-@click.group()
+@click.group(commands=[fault, wait])
 def ctl() -> None:
     """Change or inspect the fabric, from inside `hca-emu run`.
 
@@ -27,14 +23,14 @@ def ctl() -> None:
 @click.argument("state", type=click.Choice(["down", "up"], case_sensitive=False))
 def link(host: str, state: str) -> None:
     """Unplug HOST's cables, or plug them in again."""
-    _change("link", host=host, up=state == "up")
+    Client().change("link", host=host, up=state == "up")
 
 
 @ctl.command()
 @click.argument("action", type=click.Choice(["start", "stop"], case_sensitive=False))
 def sm(action: str) -> None:
     """Start or stop the built-in subnet manager."""
-    _change("sm", running=action == "start")
+    Client().change("sm", running=action == "start")
 
 
 @ctl.command()
@@ -42,14 +38,14 @@ def sm(action: str) -> None:
 @click.argument("action", type=click.Choice(["fail", "remove"], case_sensitive=False))
 def device(host: str, action: str) -> None:
     """Give HOST's device a fatal error, or hot-remove it."""
-    _change("device", host=host, remove=action == "remove")
+    Client().change("device", host=host, remove=action == "remove")
 
 
 @ctl.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(as_json: bool) -> None:
-    """Show the hosts, their ports, and what each process holds."""
-    report = control("status")
+    """Show the hosts, their ports, what each process holds, and each QP's queues and errors."""
+    report = Client().ask("status")
     if as_json:
         click.echo(json.dumps(report, indent=2))
         return
@@ -68,4 +64,15 @@ def _show_host(host: dict[str, Any]) -> None:
         held = ", ".join(f"{count} {kind}" for kind, count in process["objects"].items())
         click.echo(f"  {process['name']}[{process['pid']}]: {held or 'nothing'}")
         for qp in process["qps"]:
-            click.echo(f"    {qp['type']} QP {qp['qp_num']:#x}: {qp['state']}")
+            _show_qp(qp)
+
+
+def _show_qp(qp: dict[str, Any]) -> None:
+    peer = f", to QP {qp['peer']['qp_num']:#x} at LID {qp['peer']['lid']}" if qp["peer"] else ""
+    click.echo(f"    {qp['type']} QP {qp['qp_num']:#x}: {qp['state']}{peer}")
+    sends = f"sends {qp['sends_queued']} of {qp['max_send_wr']} ({qp['sends_unfinished']} unfinished)"
+    counts = [f", {qp[key]} {key.replace('_', ' ')}" for key in ("retransmissions", "rnr_naks") if qp[key]]
+    click.echo(f"      {sends}, receives {qp['receives_queued']} of {qp['max_recv_wr']}{''.join(counts)}")
+    for key in ("error", "last_drop"):
+        if qp[key]:
+            click.echo(f"      {key.replace('_', ' ')}: {qp[key]}")

@@ -1,13 +1,27 @@
 """hca-emu run"""
 
+import re
+
 import click
 
 from ..device import load_profile, parse_settings
 from ..live.command import exit_like
 from ..live.supervisor import Options, supervise
+from .config import Configurable
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+def _failure(text: str) -> str:
+    """--fail's VERB:N:ERRNO as a fault."""
+    match = re.fullmatch(r"([\w.]+)(?::0*([1-9]\d*)(\+?))?(?::(-?[a-z]\w*|(?<=[\d+]:)-?\d+))?", text.strip(), re.I)
+    if not match:
+        why = "write VERB:N:ERRNO with N from 1, as in reg_mr:3:ENOMEM; 3+ is the third call and all after it"
+        raise click.BadParameter(f"{text!r}: {why}", param_hint="--fail")
+    verb, nth, onwards, error = match.groups()
+    which = f"after={int(nth) - 1}" if onwards else f"nth={nth or 1}"
+    return f"fail {verb} {error or 'ENOMEM'} {which}"
+
+
+@click.command(cls=Configurable, context_settings={"allow_interspersed_args": False})
 @click.option("--hosts", type=click.IntRange(min=1), default=2, metavar="N", help="Hosts on the switch (2).")
 @click.option("--profile", default="generic", metavar="NAME|FILE", help="The device to emulate (generic).")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting of the profile.")
@@ -21,6 +35,17 @@ from ..live.supervisor import Options, supervise
 @click.option("--sm-delay", type=click.FloatRange(0, 1e9), metavar="SECONDS", help="Start the subnet manager late.")
 @click.option("--memlock", metavar="SIZE", help="Each process's RLIMIT_MEMLOCK, such as 64K or 8M (unlimited).")
 @click.option("--host-state", metavar="LOG", help="Give each host the memory that this kernel log's Mem-Info shows.")
+@click.option(
+    "--fault", "faults", multiple=True, metavar="FAULT", help="Inject a fault, such as 'drop mad=cm.REP nth=1'."
+)
+@click.option("--fail", "failures", multiple=True, metavar="VERB:N:ERRNO", help="Fail the Nth call of a verb.")
+@click.option("--loss", type=click.FloatRange(0, 1), default=0, metavar="FRACTION", help="Lose packets by chance.")
+@click.option("--check", is_flag=True, help="Fail on a crash, a sanitizer report or a leak in any process.")
+@click.option(
+    "--timeout", type=click.FloatRange(0, 1e9, min_open=True), metavar="SECONDS", help="End COMMAND after this."
+)
+@click.option("--config", multiple=True, expose_value=False, metavar="FILE.toml", help="Read options from a file.")
+@click.option("--survey", hidden=True)
 @click.option("--seed", type=click.IntRange(0, 2**64 - 1), default=0, metavar="N", help="Seed for random choices.")
 @click.option("-v", "--verbose", is_flag=True, help="Explain each refusal and failure as it happens.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -33,6 +58,12 @@ def run(
     sm_delay: float | None,
     memlock: str | None,
     host_state: str | None,
+    faults: tuple[str, ...],
+    failures: tuple[str, ...],
+    loss: float,
+    check: bool,
+    timeout: float | None,
+    survey: str | None,
     seed: int,
     verbose: bool,
     command: tuple[str, ...],
@@ -52,5 +83,9 @@ def run(
         host_state=host_state,
         seed=seed,
         verbose=verbose,
+        faults=[*faults, *map(_failure, failures), *[f"drop chance={loss}"] * bool(loss)],
+        check=check,
+        timeout=timeout,
+        survey=survey,
     )
     exit_like(supervise(command, options))

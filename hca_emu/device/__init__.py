@@ -3,7 +3,7 @@
 from .device import Device, DMAMapping
 from .node import Node, Port, PortAttributes
 from .pools import Lease, PoolUse
-from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names
+from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names, read_toml
 from .queue_memory import take_queue_memory
 
 __all__ = [
@@ -19,5 +19,6 @@ __all__ = [
     "load_profile",
     "parse_settings",
     "profile_names",
+    "read_toml",
     "take_queue_memory",
 ]

@@ -32,6 +32,8 @@ class Closable(Protocol):
 class Budget:
     """A plain count."""
 
+    kind = ""  # its name in Pools
+
     def __init__(self, name: str, setting: str, limit: int, code: int = errno.ENOMEM) -> None:
         self.name, self.setting, self.limit, self.errno = name, setting, limit, code
         self.used = 0
@@ -235,6 +237,8 @@ class Pools:
         self.mw = Budget("memory windows", "max_mw", profile.max_mw)
         self.dm = Budget("bytes of device memory", "max_dm_size", profile.max_dm_size)
         self.mcast = MulticastGroups(device)
+        for kind, pool in vars(self).items():
+            pool.kind = kind
 
     def use(self) -> dict[str, PoolUse]:
         """By name: qp, cq, pd, srq, mpt, mtt (in entries), mcast, xrcd, ah, mw and dm (in bytes)."""
@@ -253,6 +257,7 @@ class Lease:
         self.what = what
 
     def take(self, pool: Budget, amount: int = 1) -> int:
+        self._consult_faults(pool.kind, amount)
         token = pool.take(amount)
         if token is None:
             raise pool.exhausted(self.what, amount)
@@ -264,7 +269,12 @@ class Lease:
     def pin(self, pages: int, address: int | None = None, length: int = 0) -> None:
         """Charge the process for pinned pages: those of a range, or with no address, pages of their own."""
         if not self.process.in_kernel:
+            self._consult_faults("pinned", pages)
             self.keep(PinnedPages(self.process, self.what, pages, address, length or pages * PAGE_SIZE))
+
+    def _consult_faults(self, kind: str, amount: int) -> None:
+        if hook := self.process.host.fabric.engine.before_allocation:
+            hook(kind, self.process, self.what, amount)
 
     def keep(self, memory: Closable) -> None:
         self._memory.append(memory)

@@ -210,19 +210,24 @@ def _builtin(name: str) -> Profile:
 
 
 def _parse(path: str) -> dict[str, Any]:
+    return read_toml(path, FORMAT, ProfileError)
+
+
+def read_toml(path: str, expected: int, refusal: type[ValueError] = ValueError) -> dict[str, Any]:
+    """A file of the user's, less its `format` line, which must be the expected one."""
     import tomllib
 
     try:
         if os.path.getsize(path) > _MAX_FILE_BYTES:
-            raise ProfileError(f"{path} is larger than the 1 MiB that a profile may have")
+            raise refusal(f"{path} is larger than the 1 MiB that such a file may have")
         with open(path, encoding="utf-8-sig") as file:
             table = tomllib.loads(file.read())
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
-        raise ProfileError(f"{path} cannot be read as UTF-8 TOML: {error}") from None
+        raise refusal(f"{path} cannot be read as UTF-8 TOML: {error}") from None
     version = table.pop("format", None)
-    if version != FORMAT:
+    if version != expected:
         found = "has no format line" if version is None else f"has format {version!r}"
-        raise ProfileError(f"{path} {found}; this version reads `format = {FORMAT}`")
+        raise refusal(f"{path} {found}; this version reads `format = {expected}`")
     return table
 
 

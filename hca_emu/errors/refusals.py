@@ -55,6 +55,14 @@ class DeviceError(Refusal):
     default_errno = errnos.EIO
 
 
+class Postponed(Refusal):
+    """A program's call is to be paused. The supervisor cannot sleep, so the calling thread does, and asks again."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__("answer yet", "a fault pauses the call", errno=errnos.EAGAIN)
+        self.seconds = seconds
+
+
 class Timeout(TimeoutError):
     """A wait outlasted its timeout."""
 

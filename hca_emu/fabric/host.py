@@ -4,6 +4,7 @@ import errno
 import functools
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -49,9 +50,10 @@ class Host:
         self.name = name
         self.log = KernelLog(fabric.scheduler)
         self.devices: list[Device] = []
+        self.process_counts: Counter[str] = Counter()  # by name
         self._pids = itertools.count(1)
         self.memlock = parse_memlock(memlock)  # what each new process gets
-        self.page_allocator = None if memory is None else self._allocator(memory)
+        self._page_allocator = None if memory is None else self._allocator(memory)
         self.process = self.add_process("python")
 
     def __str__(self) -> str:
@@ -80,16 +82,27 @@ class Host:
     @property
     def memory(self) -> "PageAllocator":
         """A host that was given no memory state has plenty, and keeps no account of it until this is read."""
-        if self.page_allocator is None:
-            self.page_allocator = self._allocator(_PLENTY)
-        return self.page_allocator
+        if self._page_allocator is None:
+            self._page_allocator = self._allocator(_PLENTY)
+        return self._page_allocator
+
+    @property
+    def page_allocator(self) -> "PageAllocator | None":
+        """None while there is plenty and no fault watches allocations."""
+        return self._page_allocator if self.fabric.engine.before_allocation is None else self.memory
 
     def _allocator(self, memory: MemorySource) -> "PageAllocator":
         from ..host.pages import MemoryState, PageAllocator
 
         scheduler = self.fabric.scheduler
         state = MemoryState.of(memory)
-        return PageAllocator(state, log=self.log.write, sleep=scheduler.sleep, random=scheduler.random.random)
+        allocator = PageAllocator(state, log=self.log.write, sleep=scheduler.sleep, random=scheduler.random.random)
+        allocator.before_allocation = self._before_taking_pages
+        return allocator
+
+    def _before_taking_pages(self, what: str, pages: int) -> None:
+        if hook := self.fabric.engine.before_allocation:
+            hook("pages", self.kernel, what, pages)
 
     @functools.cached_property
     def kernel(self) -> Process:

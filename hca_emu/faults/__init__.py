@@ -1,7 +1,7 @@
 """Faults on demand: failed calls, mistreated packets, and things that break. Start from Fabric.faults."""
 
-from .calls import FALLIBLE_CALLS
 from .fault import Fault, UnfiredFault
+from .names import FALLIBLE_CALLS
 from .packets import Hold, Packet
 from .plan import Faults
 

@@ -1,79 +1,158 @@
-"""Faults that fail a verb or an allocation."""
+"""Faults that fail or pause a verb or an allocation, and the hooks through which they see those."""
 
 import errno as errnos
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Refusal
+from .._engine import lib
+from ..errors import ExhaustedError, Postponed, Refusal
+from ..host import Process, owner_number
 from ..verbs import Call
 from .fault import Fault
+from .names import ALLOCATIONS, COMPLETION, DATA_CALLS
 from .options import choose, skip_and_times
 
 if TYPE_CHECKING:
+    from ..fabric import Fabric
     from .plan import Faults
 
-CREATING_VERBS = (
-    "open_device",
-    "alloc_pd",
-    "alloc_parent_domain",
-    "create_comp_channel",
-    "create_cq",
-    "create_qp",
-    "create_srq",
-    "create_ah",
-    "reg_mr",
-    "alloc_mr",
-    "alloc_fmr",
-    "alloc_mw",
-    "alloc_dm",
-    "open_xrcd",
-    "open_qp",
-    "attach_mcast",
-)
-OTHER_VERBS = ("modify_qp", "query_qp", "query_port", "query_device", "resize_cq", "rereg_mr", "modify_srq")
-DATA_VERBS = ("post_send", "post_recv", "post_srq_recv", "req_notify_cq")
-FALLIBLE_CALLS = (*CREATING_VERBS, *OTHER_VERBS, *DATA_VERBS)
-
 _ERRNOS = [name for name in dir(errnos) if name.startswith("E")]
+_POLLS = ("poll_cq", "wait_cq")
 
 
 def errno_from(what: str, error: int | str) -> int:
-    if isinstance(error, int) and error in errnos.errorcode:
-        return error
-    return int(getattr(errnos, choose(what, "errno", error, _ERRNOS)))
+    if (number := str(error).removeprefix("-")).isdecimal() and int(number) in errnos.errorcode:
+        return int(number)
+    return int(getattr(errnos, choose(what, "errno", str(error).removeprefix("-"), _ERRNOS)))
 
 
 class CallFault(Fault):
-    """With no errno, it is another fault's trigger."""
+    """By itself it does nothing to the calls that it hits, as another fault's trigger."""
 
-    def __init__(self, plan: "Faults", name: str, errno: int, options: Mapping[str, Any]) -> None:
-        self.name = choose("add a fault", "call", name.removeprefix("ibv_"), FALLIBLE_CALLS)
-        super().__init__(plan, f"fail {self.name} {errnos.errorcode.get(errno)}", options)
-        self._errno = errno
+    def __init__(self, plan: "Faults", name: str, options: Mapping[str, Any], action: str = "") -> None:
+        super().__init__(plan, action or name, options)
+        self.name = name
         self._host = plan.host(options["host"]) if "host" in options else None
+        self._owner = owner_number(options["program"]) if "program" in options else 0
         self._skip, self._times = skip_and_times(options)
 
     def _begin(self) -> None:
-        self.plan.watch(self)
+        self.plan.calls.add(self)
 
     def _end(self) -> None:
-        self.plan.unwatch(self)
+        self.plan.calls.remove(self)
 
-    def see(self, call: Call) -> None:
-        options, process = self.options, call.process
-        if self._host not in (None, process.host) or options.get("program", process.name) != process.name:
-            return
-        if "when" in options and not options["when"](call):
-            return
+    def _concerns(self, call: Call) -> bool:
+        process = call.process
+        if self._host not in (None, process.host) or self.options.get("instance", process.instance) != process.instance:
+            return False
+        if self._owner:
+            return self._owner == owner_number(process.name)
+        # Whoever runs a program means its calls, and not those that the kernel makes for its MADs.
+        return not (process.in_kernel and self.plan.engine.live) or self.name == "alloc.pages"
+
+    def hits(self, call: Call) -> bool:
+        options = self.options
+        if not self._concerns(call) or ("when" in options and not options["when"](call)):
+            return False
         self._matched += 1
         if self._matched <= self._skip or (
             "chance" in options and self.plan.scheduler.random.random() >= options["chance"]
         ):
-            return
+            return False
         self._fired += 1
         if self._fired == self._times:
             self.remove()
         if self.on_fire is not None:
             self.on_fire()
-        else:
-            raise Refusal(f"call {self.name}", f"the fault `{self}` failed it", errno=self._errno)
+        return True
+
+
+class Failure(CallFault):
+    def __init__(self, plan: "Faults", name: str, errno: int, options: Mapping[str, Any]) -> None:
+        super().__init__(plan, name, options, f"fail {name} {errnos.errorcode[errno]}")
+        self._errno = errno
+        self.refusal: Refusal | None = None  # the latest
+
+    def refuse(self, call: Call) -> Refusal:
+        kind = ExhaustedError if self._errno == errnos.ENOMEM else Refusal
+        what = call.arguments["what"] if self.name in ALLOCATIONS else f"call {self.name}"
+        self.refusal = kind(what, f"the fault `{self}` failed it", errno=self._errno)
+        return self.refusal
+
+
+class Pause(CallFault):
+    def __init__(self, plan: "Faults", name: str, seconds: float, options: Mapping[str, Any]) -> None:
+        super().__init__(plan, name, options, f"pause {name} {seconds}")
+        self.seconds = seconds
+
+
+class CallWatch:
+    """Keeps hooks in place for just as long as a fault needs them."""
+
+    def __init__(self, fabric: "Fabric") -> None:
+        self._fabric = fabric
+        self._engine = fabric.engine
+        self._faults: dict[str, list[CallFault]] = {}
+        self._listeners: list[Callable[[Call], object]] = []
+        self._wanted: set[str] = set()  # by the listeners
+
+    def add(self, fault: CallFault) -> None:
+        self._faults.setdefault(fault.name, []).append(fault)
+        self._place_hooks()
+
+    def remove(self, fault: CallFault) -> None:
+        self._faults[fault.name].remove(fault)
+        if not self._faults[fault.name]:
+            del self._faults[fault.name]
+        self._place_hooks()
+
+    def listen(self, hook: Callable[[Call], object], names: Iterable[str]) -> None:
+        """Add a call hook that also sees the data verbs of programs, and the allocations, that are among `names`."""
+        self._listeners.append(hook)
+        self._engine.call_hooks.append(hook)
+        self._wanted.update(names)
+        self._place_hooks()
+
+    def _place_hooks(self) -> None:
+        engine, watching = self._engine, bool(self._faults)
+        others = [hook for hook in engine.call_hooks if hook not in (self._pause, self._see)]
+        # A pause is over before anyone else sees the call, and everyone sees a call that fails.
+        engine.call_hooks[:] = [self._pause, *others, self._see] if watching else others
+        names = self._wanted | self._faults.keys()
+        engine.before_allocation = None if names.isdisjoint(ALLOCATIONS) else self._see_allocation
+        lib.hca_watch_data_calls(engine.actor, sum(1 << bit for bit, name in enumerate(DATA_CALLS) if name in names))
+
+    def _pause(self, call: Call) -> None:
+        engine = self._engine
+        if engine.live:
+            if call.process.in_kernel or not engine.may_postpone:
+                return
+            engine.may_postpone = False
+        elif self._fabric.scheduler.in_callback:
+            return
+        pauses = [fault for fault in self._faults.get(call.name, ()) if isinstance(fault, Pause)]
+        if seconds := sum(pause.seconds for pause in pauses if pause.hits(call)):
+            if engine.live:
+                raise Postponed(seconds)
+            self._fabric.sleep(seconds)
+
+    def _see(self, call: Call) -> None:
+        if call.name in _POLLS and COMPLETION in self._faults:
+            call.on_end.append(self._see_completion)
+        seen: list[CallFault] = []
+        # Triggers first, and again after each: a fault that begins at this call sees this call.
+        while unseen := [fault for fault in self._faults.get(call.name, ()) if fault not in seen]:
+            seen.append(fault := min(unseen, key=lambda fault: isinstance(fault, Failure)))
+            if not isinstance(fault, Pause) and fault.hits(call) and isinstance(fault, Failure):
+                raise fault.refuse(call)
+
+    def _see_completion(self, poll: Call) -> None:
+        if poll.result:
+            call = Call(COMPLETION, poll.process, poll.target)
+            self._pause(call)
+            self._see(call)
+
+    def _see_allocation(self, kind: str, process: Process, what: str, amount: int) -> None:
+        call = Call(f"alloc.{kind}", process, process.host, lambda: {"what": what, "amount": amount})
+        call.make([*self._listeners, self._see], lambda: None)

@@ -13,6 +13,12 @@ class UnfiredFault(AssertionError):
     """A fault was asked for and never happened, so whatever it was meant to test was not tested."""
 
 
+def _keyword(name: str, value: object) -> str:
+    if isinstance(value, tuple):
+        value = ":".join(map(str, value))
+    return name if value is True else f"{name}={getattr(value, '__name__', value)}"
+
+
 class Fault:
     """As a context manager, it is removed at the end of the block and must have fired by then."""
 
@@ -24,16 +30,19 @@ class Fault:
         self.removed = False
         self.trigger: Fault | None = None  # fires in order to begin this one
         self.on_fire: Callable[[], object] | None = None
-        self._action = action
+        self.text = " ".join([action, *(_keyword(name, value) for name, value in options.items())])
         self._matched = self._fired = 0
         self._timers: list[Timer] = []
 
     def __str__(self) -> str:
-        shown = (f"{name}={getattr(value, '__name__', value)}" for name, value in self.options.items())
-        return " ".join([self._action, *shown])
+        return self.text
 
     def __repr__(self) -> str:
         return f"<Fault {self}: fired {self.fired} times>"
+
+    @property
+    def state(self) -> str:
+        return "ended" if self.removed else "active" if self.active else "waiting"
 
     @property
     def fired(self) -> int:

@@ -40,6 +40,10 @@ class Selection(Start, total=False):
     until: float
 
 
+class CallMatch(Selection, total=False):
+    instance: int  # the Nth process of its name to use its host
+
+
 class Match(Selection, total=False):
     src: HostName
     dst: HostName
@@ -51,7 +55,7 @@ class Match(Selection, total=False):
 
 
 STARTS = ("at", "at_call", "at_byte", "at_packet", "at_mad")
-_LOWEST = {"nth": 1, "after": 0, "times": 1, "at_byte": 1, "at_packet": 1}
+_LOWEST = {"nth": 1, "after": 0, "times": 1, "instance": 1, "at_byte": 1, "at_packet": 1}
 
 
 def choose(what: str, noun: str, name: object, names: Collection[str]) -> str:

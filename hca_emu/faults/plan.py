@@ -9,12 +9,13 @@ from .._engine.enums import EventType, WCStatus
 from ..device import Device, Port
 from ..errors import Refusal
 from ..sim import to_ns
-from ..verbs import Call
-from .calls import DATA_VERBS, CallFault, errno_from
+from .calls import CallFault, CallWatch, Failure, Pause, errno_from
 from .fault import Fault, Mishap, UnfiredFault
 from .mishaps import Element, element_type, elements_of, force_event
-from .options import HostName, Match, Selection, Start, check_options, choose
+from .names import FALLIBLE_CALLS, OBSERVABLE_CALLS, call_named
+from .options import CallMatch, HostName, Match, Start, check_options, choose
 from .packets import Hold, PacketFault, tripwire
+from .text import parse
 
 if TYPE_CHECKING:
     from ..fabric import Fabric, Host
@@ -32,17 +33,35 @@ class Faults:
         self.scheduler = fabric.scheduler
         self._fabric = fabric
         self._faults: list[Fault] = []
-        self._watchers: list[CallFault] = []
+        self.calls = CallWatch(fabric)
 
     def __iter__(self) -> Iterator[Fault]:
         return iter(self._faults)
 
+    def add(self, text: str) -> Fault:
+        """Any of the others, as `hca-emu run --fault` takes it: "drop mad=cm.REP nth=1"."""
+        what = f"add the fault `{text}`"
+        action, arguments, options = parse(text, (self.scheduler.now_ns - self.scheduler.started_ns) / 1e9)
+        try:
+            fault: Fault = getattr(self, action)(*arguments, **options)
+        except TypeError as error:
+            raise Refusal(what, str(error).partition(": ")[2]) from None
+        except Refusal as refusal:
+            raise Refusal(what, refusal.why, refusal.fix) from None
+        fault.text = text
+        return fault
+
     # Calls
 
-    def fail(self, call: str, errno: int | str = errnos.ENOMEM, **options: Unpack[Selection]) -> Fault:
-        """Refuse a verb, such as "reg_mr", before it does anything."""
-        check_options(_WHAT, options, Selection)
-        return self._add(CallFault(self, call, errno_from(_WHAT, errno), options))
+    def fail(self, call: str, errno: int | str = errnos.ENOMEM, **options: Unpack[CallMatch]) -> Failure:
+        """Refuse a verb, such as "reg_mr", before it does anything; or an allocation within one, as in "alloc.mtt"."""
+        check_options(_WHAT, options, CallMatch)
+        return self._add(Failure(self, call_named(_WHAT, call, FALLIBLE_CALLS), errno_from(_WHAT, errno), options))
+
+    def pause(self, call: str, seconds: float, **options: Unpack[CallMatch]) -> Fault:
+        """Keep the calling thread or task waiting just before a call, as if it were preempted there."""
+        check_options(_WHAT, options, CallMatch)
+        return self._add(Pause(self, call_named(_WHAT, call, OBSERVABLE_CALLS), to_ns(seconds) / 1e9, options))
 
     # Packets
 
@@ -54,12 +73,12 @@ class Faults:
 
     def duplicate(self, lag: float = 0, **options: Unpack[Match]) -> Fault:
         """The copy arrives `lag` seconds after the packet."""
-        return self._on_packets("duplicate", options, action=lib.HCA_ACTION_DUPLICATE, delay_ns=to_ns(lag))
+        return self._on_packets(f"duplicate {lag}", options, action=lib.HCA_ACTION_DUPLICATE, delay_ns=to_ns(lag))
 
     def corrupt(self, *, undetected: bool = False, **options: Unpack[Match]) -> Fault:
         """The receiver's CRC check drops the packet. If `undetected`, it arrives with one bit flipped."""
         action = lib.HCA_ACTION_FLIP_BIT if undetected else lib.HCA_ACTION_CORRUPT
-        return self._on_packets("corrupt", options, action=action)
+        return self._on_packets("corrupt" + " undetected" * undetected, options, action=action)
 
     def hold(self, **options: Unpack[Match]) -> Hold:
         check_options(_WHAT, options, Match)
@@ -79,7 +98,7 @@ class Faults:
         if not paths:
             raise Refusal(_WHAT, "a side of the partition is empty", "name a host on each side")
         paths += [{"src": path["dst"], "dst": path["src"]} for path in paths if not one_way]
-        name = "partition " + " ".join(",".join(map(str, side)) for side in sides)
+        name = "partition " + " ".join(",".join(map(str, side)) for side in sides) + " one_way" * one_way
         return self._on_packets(name, options, *paths, action=lib.HCA_ACTION_DROP)
 
     def fail_send(self, status: WCStatus | str, **options: Unpack[Match]) -> Fault:
@@ -137,7 +156,7 @@ class Faults:
             (device.remove if remove else device.fail)()
             return 1
 
-        return self._mishap(f"kill {where}", where, options, strike)
+        return self._mishap(f"kill {where}" + " remove" * remove, where, options, strike)
 
     def event(self, event: EventType | str, where: "HostName | Element", **options: Unpack[Start]) -> Fault:
         """Raise an async event on an object, or on all of a host's that can have it. Error events break things."""
@@ -172,15 +191,21 @@ class Faults:
         options = {**(scope or {}), **fault.options}
         if "at_call" in options:
             call, nth = (options["at_call"], 1) if isinstance(options["at_call"], str) else options["at_call"]
-            counted = {name: options[name] for name in ("host", "program") if name in options} | {"nth": nth}
-            check_options(_WHAT, counted, Selection)
-            fault.trigger = CallFault(self, call, 0, counted)
+            counted = {name: options[name] for name in ("host", "program", "instance") if name in options}
+            check_options(_WHAT, counted | {"nth": nth}, CallMatch)
+            fault.trigger = CallFault(self, call_named(_WHAT, call), counted | {"nth": nth})
         elif options.keys() & {"at_byte", "at_packet", "at_mad"}:
             fault.trigger = tripwire(self, options)
         self._faults.append(fault)
         fault.id = len(self._faults)
         fault.schedule()
         return fault
+
+    def numbered(self, number: int) -> Fault:
+        """By its `id`."""
+        if not 0 < number <= len(self._faults):
+            raise Refusal(f"find fault {number}", f"there are {len(self._faults)}, numbered from 1")
+        return self._faults[number - 1]
 
     def complaints(self) -> list[str]:
         """A line for each fault that should have fired and has not."""
@@ -222,23 +247,3 @@ class Faults:
     def number_rule(self, fault: Fault) -> int:
         self.engine.rules.append(fault)
         return len(self.engine.rules) - 1
-
-    def watch(self, fault: CallFault) -> None:
-        self._watchers.append(fault)
-        self._note_watchers()
-
-    def unwatch(self, fault: CallFault) -> None:
-        self._watchers.remove(fault)
-        self._note_watchers()
-
-    def _note_watchers(self) -> None:
-        hooks = self.engine.call_hooks
-        hooks[:] = [hook for hook in hooks if hook != self._see] + [self._see] * bool(self._watchers)
-        lib.hca_watch_data_calls(self.engine.actor, any(fault.name in DATA_VERBS for fault in self._watchers))
-
-    def _see(self, call: Call) -> None:
-        seen: list[CallFault] = []
-        # Triggers first, and again after each: a fault that begins at this call sees this call.
-        while unseen := [fault for fault in self._watchers if fault.name == call.name and fault not in seen]:
-            seen.append(min(unseen, key=lambda fault: fault.on_fire is None))
-            seen[-1].see(call)

@@ -2,7 +2,7 @@
 
 from .kernel_log import KernelLog, LogLine
 from .memory import AddressSpace, Buffer, Pin, pages_touched
-from .pinning import PinnedPages, parse_memlock
+from .pinning import PinnedPages, parse_memlock, parse_size
 from .process import Process, owner_number
 
 __all__ = [
@@ -16,4 +16,5 @@ __all__ = [
     "owner_number",
     "pages_touched",
     "parse_memlock",
+    "parse_size",
 ]

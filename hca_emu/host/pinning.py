@@ -15,14 +15,19 @@ if TYPE_CHECKING:
 _UNITS = "kmgt"
 
 
+def parse_size(text: str) -> int | None:
+    """The bytes in `4096`, `64K` or `8 MiB`. None if it is no size."""
+    match = re.fullmatch(rf"(\d{{1,20}}) ?(?:([{_UNITS}])i?)?b?", text.lower())
+    return int(match[1]) << (10 * (_UNITS.index(match[2]) + 1) if match[2] else 0) if match else None
+
+
 def parse_memlock(limit: int | str | None) -> int | None:
     """Bytes, or text such as `64K`, `8 MiB` or `unlimited`. None stands for no limit."""
     if limit is None or (text := str(limit).strip().lower()) == "unlimited":
         return None
-    match = re.fullmatch(rf"(\d{{1,20}}) ?(?:([{_UNITS}])i?)?b?", text)
-    if not match:
+    if (size := parse_size(text)) is None:
         raise ValueError(f"memlock must be a number of bytes, a size such as 64K or 8M, or unlimited, not {limit!r}")
-    return int(match[1]) << (10 * (_UNITS.index(match[2]) + 1) if match[2] else 0)
+    return size
 
 
 class _Coverage:

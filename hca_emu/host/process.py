@@ -18,8 +18,8 @@ class Closeable(Protocol):
 
 
 def owner_number(name: str) -> int:
-    """What stands for a program's name in the engine's fault rules."""
-    return zlib.crc32(os.fsencode(name)) or 1
+    """What stands for a program's name or path in fault rules. Linux keeps 15 bytes of a name."""
+    return zlib.crc32(os.fsencode(os.path.basename(name))[:15]) or 1
 
 
 class Process:
@@ -29,6 +29,8 @@ class Process:
         self.host = host
         self.name = name
         self.pid = pid
+        host.process_counts[name] += 1
+        self.instance = host.process_counts[name]  # unlike a pid, the same in the next run
         self.space = space
         self.in_kernel = in_kernel  # a kernel thread: drivers allocate its queues, and it pins nothing
         self.memlock: int | None = host.memlock  # RLIMIT_MEMLOCK in bytes; None as with CAP_IPC_LOCK

@@ -8,11 +8,35 @@ from typing import Any
 from . import SOCKET_VARIABLE
 from .wire import MAX_MESSAGE_BYTES
 
+_ENDED = "the run that this process belongs to has ended"
 
-def control(command: str, **arguments: object) -> Any:
-    path = os.environ.get(SOCKET_VARIABLE)
-    if not path:
-        raise OSError("`hca-emu ctl` works only inside a run; try `hca-emu run -- bash`")
+
+class Client:
+    """By default, of the run that this process is in."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self._path = path or os.environ.get(SOCKET_VARIABLE, "")
+        if not self._path:
+            raise OSError("`hca-emu ctl` works only inside a run; try `hca-emu run -- bash`")
+
+    def ask(self, command: str, **arguments: object) -> Any:
+        return _exchange(self._path, command, arguments)
+
+    def change(self, command: str, **arguments: object) -> Any:
+        """Returns once the subnet manager has caught up, which takes it a fraction of a millisecond."""
+        answer = self.ask(command, **arguments)
+        while self.ask("settling"):
+            pass
+        return answer
+
+    def wait(self, condition: str, timeout: float, **arguments: object) -> Any:
+        answer = self.ask("wait", condition=condition, timeout=timeout, arguments=arguments)
+        if "timeout" in answer:
+            raise TimeoutError(answer["timeout"])
+        return answer["found"]
+
+
+def _exchange(path: str, command: str, arguments: dict[str, object]) -> Any:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         try:
             connection.connect(path)
@@ -21,7 +45,9 @@ def control(command: str, **arguments: object) -> Any:
         except (ConnectionError, FileNotFoundError):
             reply, fds = b"", []
     if not fds:
-        raise OSError(os.fsdecode(reply.partition(b"\n")[2]) or "the run that this process belongs to has ended")
-    # The answer comes in a file, because a large fabric's status does not fit in a message.
+        raise OSError(os.fsdecode(reply.partition(b"\n")[2]) or _ENDED)
+    # The answer comes in a file, because a large fabric's status does not fit in a message. A wait's comes later.
     with open(fds[0], "rb") as answer:
-        return json.load(answer)
+        if not (text := answer.read()):
+            raise OSError(_ENDED)
+    return json.loads(text)

@@ -59,6 +59,8 @@ class Command:
 
     def __init__(self) -> None:
         self.exit_code: int | None = None  # negative for a signal
+        self.exit_codes: dict[int, int] = {}  # of COMMAND and of orphans, by pid
+        self.dismissed: set[int] = set()  # those that were told to stop, as kill() names them
         self._pid = 0
         self._stopped = False
         self._stop_signal = 0  # one that the run as a whole was sent
@@ -79,6 +81,8 @@ class Command:
                 self._reap()
                 continue
             self._stop_signal = number if number in _STOPS else 0
+            if number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+                self.dismissed.add(0 if code == _SI_KERNEL else self._pid)
             # The terminal signals the whole group, so COMMAND has that one already.
             if self.exit_code is None and not (number in _FROM_TERMINAL and code == _SI_KERNEL):
                 with contextlib.suppress(PermissionError):
@@ -100,6 +104,7 @@ class Command:
                 ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
                 if ended:
                     self._strangers.discard(pid)
+                    self.exit_codes[pid] = os.waitstatus_to_exitcode(status)
                 if pid == self._pid and self.exit_code is None:
                     self._stopped = os.WIFSTOPPED(status)
                     self.exit_code = os.waitstatus_to_exitcode(status) if ended else None

@@ -10,7 +10,8 @@ from ..sim import Scheduler
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, each_turn: Callable[[], None]) -> None:
+        self._each_turn = each_turn
         self._scheduler = scheduler
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[], None]] = {}
@@ -37,6 +38,7 @@ class Loop:
     def run_until(self, condition: Callable[[], object]) -> None:
         while True:
             self._scheduler.run_due()
+            self._each_turn()
             if condition():
                 return
             ready = self._wait()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._engine import lib
-from ..errors import Refusal
+from ..errors import Postponed, Refusal
 from ..errors.causes import listed
 from ..fabric import Fabric, Host
 from ..host import Process
@@ -25,7 +25,8 @@ from ..verbs import (
 )
 from .events import EventFile
 from .explanations import Explanations
-from .wire import Reply, parse_request
+from .waits import Waits
+from .wire import Reply, parse_request, split_preamble
 
 Handler = TypeVar("Handler", bound=Callable[..., Reply])
 
@@ -64,6 +65,8 @@ class Kernel:
         self.explanations = explanations
         self.sessions: dict[Session, None] = {}  # those that have joined the fabric
         self.lent_fds: dict[tuple[int, int], int] = {}  # by enum hca_fd_kind and id
+        self.asking: Session | None = None  # whose request is being answered
+        self.waits = Waits(self)
 
     def host(self, name: str) -> Host:
         hosts = self.fabric.hosts
@@ -90,6 +93,7 @@ class Session:
         self.kernel = kernel
         self.pid = pid
         self.name = _program_name(pid)
+        self.stack = ""  # of its latest request, in a checked run
         self.space = 0  # until it joins the fabric
         self.processes: dict[Host, Process] = {}  # one program may open devices of several hosts
         self.event_files: dict[Context, EventFile] = {}
@@ -99,6 +103,15 @@ class Session:
         return f"{self.name}[{self.pid}]"
 
     def answer(self, data: bytes, fds: Sequence[int]) -> Reply:
+        kernel, engine = self.kernel, self.kernel.fabric.engine
+        resumed, self.stack, request = split_preamble(data)
+        kernel.asking, engine.may_postpone = self, not resumed
+        try:
+            return self._answer(request, fds)
+        finally:
+            kernel.asking, engine.may_postpone = None, False
+
+    def _answer(self, data: bytes, fds: Sequence[int]) -> Reply:
         verb = "a request"
         fields: dict[str, Any] = {}
         try:
@@ -108,6 +121,8 @@ class Session:
             return _HANDLERS[verb](
                 self, **fields, **({"body": body} if body else {}), **({"fd": fds[0]} if fds else {})
             )
+        except Postponed as postponed:
+            return Reply({"pause_ns": max(round(postponed.seconds * 1e9), 1)})
         except OSError as error:
             code, words = error.errno or errno.EIO, str(error)
         except Exception as error:  # one program's nonsense must not end the run
@@ -145,6 +160,7 @@ class Session:
         for context in reversed(list(self.event_files)):
             self.close_context(context)
         if self.space:
+            self.kernel.waits.keep_counts(self)
             self.kernel.withdraw_fd(lib.HCA_FD_MEMORY, self.space)
             lib.hca_space_destroy(self.kernel.fabric.engine.actor, self.space)
             del self.kernel.sessions[self]

@@ -6,7 +6,7 @@ import re
 import resource
 import signal
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..device import Profile
 from ..fabric import Fabric
@@ -18,8 +18,11 @@ from .loop import Loop
 from .server import Server
 from .session import Kernel, Session
 
+if TYPE_CHECKING:
+    from .witness import Witness
+
 _GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for processes that outlive COMMAND
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_NOT_FOUND, _NOT_EXECUTABLE, _TIMED_OUT = 127, 126, 124
 
 
 class Options(NamedTuple):
@@ -31,6 +34,10 @@ class Options(NamedTuple):
     host_state: str | None  # the path of a kernel log
     seed: int
     verbose: bool
+    faults: Sequence[str]
+    check: bool
+    timeout: float | None
+    survey: str | None  # a file through which sweep and explore ask about the run
 
 
 def _build_fabric(options: Options) -> Fabric:
@@ -59,29 +66,56 @@ def supervise(argv: Sequence[str], options: Options) -> int:
     fabric.on_explanation = explanations.add
     kernel = Kernel(fabric, explanations)
     kernel.host(os.environ.get(HOST_VARIABLE, ""))
+    for text in options.faults:
+        fabric.faults.add(text)
 
     command = Command()
-    loop = Loop(fabric.scheduler)
+    loop = Loop(fabric.scheduler, kernel.waits.review)
     loop.watch(command.signal_fd, command.handle_signals)
     with run_directory() as directory:
         socket_path = os.path.join(directory, "socket")
         Server(loop, socket_path, lambda pid: Session(kernel, pid))
         environment = program_environment(shim, directory, socket_path)
+        witness = _call_witness(kernel, directory, options)
         try:
-            command.start(argv, environment)
+            command.start(argv, witness.environment(environment) if witness else environment)
         except OSError as error:
             say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
         try:
             _raise_descriptor_limit()
-            loop.run_until(lambda: command.exit_code is not None)
-            if command.exit_code:
+            exit_code = _await_command(command, loop, fabric, options.timeout, witness)
+            if exit_code:
                 explanations.print_latest()
             _let_leftovers_end(command, loop, fabric)
         finally:
             command.kill_leftovers()
-    assert command.exit_code is not None
-    return command.exit_code
+        complaints = witness.conclude(command) if witness else []
+    if "faults" in vars(fabric):
+        complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
+    for complaint in complaints:
+        say(complaint)
+    return exit_code or int(bool(complaints))
+
+
+def _call_witness(kernel: Kernel, directory: str, options: Options) -> "Witness | None":
+    if not (options.check or options.survey):
+        return None
+    from .witness import Witness
+
+    return Witness(kernel, directory, options.survey)
+
+
+def _await_command(
+    command: Command, loop: Loop, fabric: Fabric, seconds: float | None, witness: "Witness | None"
+) -> int:
+    limit = None if seconds is None else fabric.call_later(seconds, lambda: None)
+    loop.run_until(lambda: command.exit_code is not None or (limit is not None and limit.callback is None))
+    if command.exit_code is not None:
+        return command.exit_code
+    overdue = f"the command was still running after {seconds:g} s"
+    (witness.note_hang if witness else say)(overdue)
+    return _TIMED_OUT
 
 
 def _raise_descriptor_limit() -> None:
@@ -101,6 +135,7 @@ def _let_leftovers_end(command: Command, loop: Loop, fabric: Fabric) -> None:
             send_signal(pid, signal.SIGTERM)
             send_signal(pid, signal.SIGCONT)
         asked.update(leftovers)
+        command.dismissed.update(leftovers)
         return not leftovers or grace.callback is None
 
     loop.run_until(ended)

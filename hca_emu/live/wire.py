@@ -28,6 +28,13 @@ class Reply(NamedTuple):
         return os.fsencode(f"{fields}\n{self.body}")[:MAX_MESSAGE_BYTES]
 
 
+def split_preamble(data: bytes) -> tuple[bool, str, bytes]:
+    """Whether the request comes again after a pause, its caller's stack if that was sent, and the request itself."""
+    resumed, data = data.startswith(b"+"), data.removeprefix(b"+")
+    stack, _, request = data[1:].partition(b"\0") if data.startswith(b"@") else (b"", b"", data)
+    return resumed, os.fsdecode(stack), request
+
+
 def parse_request(data: bytes) -> Request:
     """Raises ValueError if it is malformed."""
     line, _, body = os.fsdecode(data).partition("\n")

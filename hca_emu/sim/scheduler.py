@@ -137,6 +137,11 @@ class Scheduler:
         self._progressed = True
         return task
 
+    @property
+    def tasks(self) -> list[Task[object]]:
+        """Those that have not ended."""
+        return list(self._tasks)
+
     def retire(self, task: Task[object]) -> None:
         del self._tasks[task]
         self._essential_tasks -= not task.daemon
@@ -294,10 +299,13 @@ class Scheduler:
             raise self._deadlock()
         self.wake(self.main)
 
-    def _deadlock(self) -> Deadlock:
+    def describe_waits(self) -> list[str]:
         waits = [f"{task.name} waits for {task.waiting_for}." for task in (self.main, *self._tasks) if not task.daemon]
+        return [*waits, *self._hardware.hints()]
+
+    def _deadlock(self) -> Deadlock:
         headline = f"nothing more can happen at {self.now_ns / SECOND:.9g} s."
-        return Deadlock("\n  ".join([headline, *waits, *self._hardware.hints()]))
+        return Deadlock("\n  ".join([headline, *self.describe_waits()]))
 
     def timed_out(self, what: object, seconds: float | None) -> Timeout:
         return Timeout("\n  ".join([f"waited {seconds:g} s for {what}.", *self._hardware.hints()]))

@@ -2,5 +2,6 @@
 
 from .leaks import Leak, LeakError, check_leaks, leaks, note_origins
 from .pair import Endpoint, Pair
+from .sweeps import SweepError, sweep
 
-__all__ = ["Endpoint", "Leak", "LeakError", "Pair", "check_leaks", "leaks", "note_origins"]
+__all__ = ["Endpoint", "Leak", "LeakError", "Pair", "SweepError", "check_leaks", "leaks", "note_origins", "sweep"]

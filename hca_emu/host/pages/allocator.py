@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Self
 
-from ...errors import ExhaustedError
+from ...errors import ExhaustedError, Refusal
 from .buddy import Extent, LiveZone
 from .gfp import GFP
 from .oom import OOMTask, rank_victims
@@ -117,6 +117,7 @@ class PageAllocator:
         self.reclaim = state.reclaim
         self.tasks = list(state.tasks)
         self.on_kill: list[Callable[[OOMTask], object]] = []
+        self.before_allocation: Callable[[str, int], None] = lambda what, pages: None  # may refuse, for a fault
         self.holders: Counter[str] = Counter()  # pages, by the caller's name
 
     def __repr__(self) -> str:
@@ -249,6 +250,8 @@ class PageAllocator:
             raise ValueError(f"cannot allocate {count} blocks of order {order}")
         caller, start = allocation._caller, allocation.pages
         target = start + (count << order)
+        if count:
+            self._consult_faults(order, count, gfp, caller)
         rounds = fruitless = 0  # of the block that is being waited for
         effort = 0
         try:
@@ -272,6 +275,14 @@ class PageAllocator:
         except BaseException:
             allocation._shrink_to(start)
             raise
+
+    def _consult_faults(self, order: int, count: int, gfp: GFP, caller: Caller) -> None:
+        try:
+            self.before_allocation(caller.what, count << order)
+        except Refusal as refusal:
+            error = self._fail(order, gfp, caller, refusal.why)
+            error.why, error.fix, error.note = refusal.why, "", ""
+            raise error from refusal
 
     def _reason_to_give_up(self, order: int, gfp: GFP, rounds: int) -> str:
         if all(order >= len(zone.free_blocks) for zone in self._start.zones):

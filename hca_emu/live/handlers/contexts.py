@@ -7,7 +7,7 @@ from ..._engine import lib
 from ..._engine.enums import EventType
 from ...device import Device
 from ...errors import ExhaustedError, Refusal
-from ...verbs import AsyncEvent, CompletionChannel, CompletionQueue, Context, Resource
+from ...verbs import AsyncEvent, Call, CompletionChannel, CompletionQueue, Context, Resource
 from ..events import EventFile
 from ..session import Session, handles
 from ..wire import Reply
@@ -54,7 +54,7 @@ def open_device(session: Session, guid: int) -> Reply:
     host = device.host
     if host not in session.processes:
         session.processes[host] = host.add_process(session.name, pid=session.pid, space=session.space)
-    context = Context(device, session.processes[host])
+    context = host.open(device, process=session.processes[host])
     try:
         events = session.event_files[context] = EventFile(context)
     except OSError:
@@ -88,7 +88,9 @@ def check_device(session: Session, context: Context) -> Reply:
 
 @handles
 def get_async_event(session: Session, context: Context) -> Reply:
-    taken = session.event_files[context].take()
+    taken = Call("get_async_event", context.process, context).make(
+        context.engine.call_hooks, session.event_files[context].take
+    )
     return Reply({"found": True, "event_type": taken[0].type, "element": taken[1]} if taken else {})
 
 

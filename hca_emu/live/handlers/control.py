@@ -7,8 +7,9 @@ from typing import Any
 
 from ..._engine.enums import PortState
 from ...device import Device
+from ...errors import Refusal
 from ...host import Process
-from ...verbs import BaseQP
+from ...verbs import BaseQP, QueuePair
 from ..session import Kernel, Session, handles
 from ..wire import Reply
 
@@ -42,6 +43,18 @@ def _describe_device(device: Device) -> dict[str, Any]:
     return {"name": device.name, "profile": device.profile.name, "failed": device.failed, "ports": ports}
 
 
+def _describe_qp(qp: BaseQP) -> dict[str, Any]:
+    view: dict[str, Any] = {"qp_num": qp.qp_num, "type": qp.type.name, "state": qp.state.name}
+    view["peer"] = None
+    if not qp.device.failed and (attributes := qp.query_struct()).dest_qp_num:
+        view["peer"] = {"lid": attributes.av.dlid, "qp_num": attributes.dest_qp_num}
+    caps = qp.cap if isinstance(qp, QueuePair) else None
+    view |= {"max_send_wr": caps.max_send_wr if caps else 0, "max_recv_wr": caps.max_recv_wr if caps else 0}
+    status = qp.status()._asdict()
+    view["error"] = status.pop("first_error")
+    return view | status
+
+
 def _describe_process(process: Process) -> dict[str, Any]:
     held = [resource for context in process.contexts for resource in context.resources]
     qps = [qp for qp in held if isinstance(qp, BaseQP)]
@@ -49,7 +62,7 @@ def _describe_process(process: Process) -> dict[str, Any]:
         "name": process.name,
         "pid": process.pid,
         "objects": Counter(type(thing).__name__ for thing in (*process.contexts, *held)),
-        "qps": [{"qp_num": qp.qp_num, "type": qp.type.name, "state": qp.state.name} for qp in qps],
+        "qps": [_describe_qp(qp) for qp in qps],
     }
 
 
@@ -70,12 +83,38 @@ def _status(kernel: Kernel) -> dict[str, Any]:
     }
 
 
+def _faults(kernel: Kernel) -> list[dict[str, Any]]:
+    return [
+        {"id": fault.id, "text": str(fault), "state": fault.state, "matched": fault.matched, "fired": fault.fired}
+        for fault in kernel.fabric.faults
+    ]
+
+
+def _remove_fault(kernel: Kernel, number: int | None, count: int | None = None, discard: bool = False) -> None:
+    """With a count, a hold only lets that many packets go. With no number, all faults are removed."""
+    from ...faults import Hold
+
+    faults = kernel.fabric.faults
+    if number is None:
+        faults.clear()
+    elif isinstance(fault := faults.numbered(number), Hold):
+        fault.discard() if discard else fault.release(count)
+    elif count is None and not discard:
+        fault.remove()
+    else:
+        raise Refusal(f"let go of the packets of `{fault}`", "it is not a hold", "remove it instead")
+
+
 _COMMANDS: dict[str, Callable[..., object]] = {
     "link": _link,
     "sm": _sm,
     "device": _device,
     "settling": _settling,
     "status": _status,
+    "add_fault": lambda kernel, text: kernel.fabric.faults.add(text).id,
+    "faults": _faults,
+    "remove_fault": _remove_fault,
+    "complaints": lambda kernel: kernel.fabric.faults.complaints(),
 }
 
 
@@ -84,6 +123,8 @@ def control(session: Session, body: str) -> Reply:
     import json
 
     command, arguments = json.loads(body)
+    if command == "wait":
+        return Reply(fds=[session.kernel.waits.begin(**arguments)], gives_fds=True)
     answer = json.dumps(_COMMANDS[command](session.kernel, **arguments))
     fd = os.memfd_create("hca-emu-answer")
     os.pwrite(fd, answer.encode(), 0)

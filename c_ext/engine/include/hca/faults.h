@@ -68,11 +68,30 @@ void hca_rule_remove(struct hca_actor *actor, hca_ref rule);
 uint64_t hca_rule_matched(struct hca_actor *actor, hca_ref rule);
 uint64_t hca_rule_fired(struct hca_actor *actor, hca_ref rule);
 
-/* Have programs tell the driver of each data verb before they call it. */
-void hca_watch_data_calls(struct hca_actor *actor, bool watched);
+/* What a program does without the driver. */
+enum hca_data_call {
+    HCA_CALL_POST_SEND,
+    HCA_CALL_POST_RECV,
+    HCA_CALL_POST_SRQ_RECV,
+    HCA_CALL_POLL_CQ,
+    HCA_CALL_COMPLETION, /* a poll has found something */
+    HCA_CALL_REQ_NOTIFY_CQ,
+    HCA_CALL_GET_CQ_EVENT,
+    HCA_DATA_CALLS,
+};
 
-/* That flag, for reading without a call. */
+/* Have programs ask the driver before each of these calls. A bit for each enum hca_data_call. */
+void hca_watch_data_calls(struct hca_actor *actor, uint32_t calls);
+
+/* Those bits, as an array of flags to read without a call. */
 const bool *hca_data_calls_watched(struct hca_actor *actor);
+
+/* A live process counts its first few of each call, watched or not, so that the driver can wait for one. */
+#define HCA_DATA_CALLS_COUNTED 1024
+
+/* False once it has counted enough. */
+bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call);
+uint32_t hca_data_calls_counted(struct hca_actor *actor, uint32_t space, enum hca_data_call call);
 
 struct hca_packet_info {
     uint32_t kind;      /* enum hca_packet_kind */

@@ -1,0 +1,27 @@
+/* Data verbs bypass the driver, except while a fault or a search watches them. */
+#include <hca/faults.h>
+
+#include "shim.h"
+
+static const bool always = true;
+
+/* Each points at `always` until the process has counted enough of that call, and then at the driver's flag. */
+const bool *_Atomic observed_calls[HCA_DATA_CALLS];
+
+void observe_from_start(void)
+{
+    for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
+        observed_calls[call] = &always;
+}
+
+int announce_call(struct hca_actor *actor, enum hca_data_call call, object_id target)
+{
+    struct message reply;
+    return hca_data_calls_watched(actor)[call] ? ask(&reply, "data_call kind=%d target=" ID, call, target) : 0;
+}
+
+void count_call(struct hca_actor *actor, enum hca_data_call call)
+{
+    if (!hca_count_data_call(actor, call))
+        observed_calls[call] = &hca_data_calls_watched(actor)[call];
+}

@@ -1,0 +1,116 @@
+#include "stack.h"
+
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <limits.h>
+#include <link.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define MACHINE_FRAMES 20
+#define PYTHON_FRAMES 8
+
+/* These are there only in a Python process. */
+#pragma weak PyGILState_Check
+#pragma weak PyGC_Disable
+#pragma weak PyGC_Enable
+#pragma weak PyErr_Occurred
+#pragma weak PyErr_Clear
+#pragma weak PyEval_GetFrame
+#pragma weak PyFrame_GetBack
+#pragma weak PyFrame_GetCode
+#pragma weak PyFrame_GetLineNumber
+#pragma weak PyObject_GetAttrString
+#pragma weak PyUnicode_AsUTF8
+#pragma weak Py_DecRef
+#pragma weak Py_IsInitialized
+int Py_IsInitialized(void), PyGILState_Check(void), PyGC_Disable(void), PyGC_Enable(void);
+void *PyErr_Occurred(void), *PyEval_GetFrame(void), *PyFrame_GetBack(void *), *PyFrame_GetCode(void *);
+void *PyObject_GetAttrString(void *, const char *), PyErr_Clear(void), Py_DecRef(void *);
+int PyFrame_GetLineNumber(void *);
+const char *PyUnicode_AsUTF8(void *);
+
+struct lines {
+    char *text;
+    size_t length;
+    size_t size;
+};
+
+static void add_line(struct lines *lines, const char *format, size_t number, const char *path)
+{
+    size_t wanted = snprintf(lines->text + lines->length, lines->size - lines->length, format, number, path);
+    if (lines->length + wanted < lines->size)
+        lines->length += wanted;
+}
+
+static struct link_map *module_of(const void *address)
+{
+    Dl_info symbol;
+    struct link_map *module;
+    return dladdr1(address, &symbol, (void **)&module, RTLD_DL_LINKMAP) ? module : NULL;
+}
+
+static void add_machine_frames(struct lines *lines, bool in_signal_handler)
+{
+    char program[PATH_MAX] = { 0 };
+    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+        return;
+    void *frames[MACHINE_FRAMES];
+    int count = backtrace(frames, MACHINE_FRAMES), first = 0;
+    /* A sanitizer wraps backtrace, so ours need not be the innermost. */
+    struct link_map *own = module_of(module_of);
+    while (first < count && module_of(frames[first]) != own)
+        first++;
+    while (first < count && module_of(frames[first]) == own)
+        first++;
+    first += in_signal_handler; /* the kernel's trampoline */
+
+    for (int i = first; i < count; i++) {
+        /* A return address belongs to the line after the call. An interrupted frame has the instruction itself. */
+        const char *address = (const char *)frames[i] - !(in_signal_handler && i == first);
+        struct link_map *module = module_of(address);
+        if (module)
+            add_line(lines, "0x%zx %s\n", (uintptr_t)address - module->l_addr,
+                     *module->l_name ? module->l_name : program);
+    }
+}
+
+static void add_python_frame(struct lines *lines, void *frame)
+{
+    void *code = PyFrame_GetCode(frame), *name = PyObject_GetAttrString(code, "co_filename");
+    const char *path = name ? PyUnicode_AsUTF8(name) : NULL;
+    if (path)
+        add_line(lines, "%zu %s\n", PyFrame_GetLineNumber(frame), path);
+    PyErr_Clear();
+    Py_DecRef(name);
+    Py_DecRef(code);
+}
+
+/* To pyverbs' callers the machine's frames are all the same: the interpreter's. */
+static void add_python_frames(struct lines *lines)
+{
+    if (!PyGC_Disable || !Py_IsInitialized() || !PyGILState_Check() || PyErr_Occurred())
+        return;
+    int collecting = PyGC_Disable(); /* a collection could call verbs from inside this one */
+    void *frame = PyEval_GetFrame(), *owned = NULL;
+    for (int depth = 0; frame && depth < PYTHON_FRAMES; depth++) {
+        add_python_frame(lines, frame);
+        frame = PyFrame_GetBack(frame);
+        Py_DecRef(owned);
+        owned = frame;
+    }
+    Py_DecRef(owned);
+    if (collecting)
+        PyGC_Enable();
+}
+
+size_t describe_stack(char *text, size_t size, bool in_signal_handler)
+{
+    struct lines lines = { text, 0, size / 2 };
+    add_machine_frames(&lines, in_signal_handler);
+    lines.size = size;
+    if (!in_signal_handler)
+        add_python_frames(&lines);
+    return lines.length;
+}

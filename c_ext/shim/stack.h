@@ -1,0 +1,13 @@
+/* Where a thread is, for reports that name a file and a line. hca_emu/live/places.py reads it. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Names the file to which each process of a checked run adds what it sees. */
+#define WITNESS_VARIABLE "HCA_EMU_WITNESS"
+
+/*
+ * A line for each frame outside this library that fits, innermost first: `0xOFFSET MODULE` for machine code, and then
+ * `LINE FILE` for Python. Returns their length, which is less than `size`.
+ */
+__attribute__((visibility("hidden"))) size_t describe_stack(char *text, size_t size, bool in_signal_handler);

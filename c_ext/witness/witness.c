@@ -1,0 +1,119 @@
+/*
+ * Preloaded into every process of a checked run. Only a parent learns how a process ended, so each parent passes that
+ * on; and a process that crashes first says where. ptrace would do it too, but shuts out debuggers and LeakSanitizer.
+ *
+ * A note is `KIND PID NUMBER NAME`, any stack, and a zero byte. hca_emu/live/witness.py reads them.
+ */
+#include <dlfcn.h>
+#include <errno.h>
+#include <execinfo.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "../shim/stack.h"
+
+static char path[PATH_MAX];
+static __typeof__(wait4) *next_wait4;
+static __typeof__(waitid) *next_waitid;
+
+static void note(const char *kind, pid_t pid, int number, bool with_stack)
+{
+    int saved_errno = errno, fd = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (fd >= 0) {
+        char text[2048];
+        size_t length = snprintf(text, sizeof text, "%s %d %d %.15s\n", kind, pid, number,
+                                 pid == getpid() ? program_invocation_short_name : "");
+        if (with_stack)
+            length += describe_stack(text + length, sizeof text - length, true);
+        text[length] = '\0';
+        syscall(SYS_write, fd, text, length + 1);
+        close(fd);
+    }
+    errno = saved_errno;
+}
+
+static void on_crash(int number)
+{
+    note("ended", getpid(), -number, true);
+    raise(number);
+}
+
+static void find_next(void)
+{
+    next_wait4 = dlsym(RTLD_NEXT, "wait4");
+    next_waitid = dlsym(RTLD_NEXT, "waitid");
+}
+
+__attribute__((constructor)) static void begin(void)
+{
+    static const int crashes[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT };
+    find_next();
+    snprintf(path, sizeof path, "%s", getenv(WITNESS_VARIABLE) ?: "");
+    backtrace(&(void *){ NULL }, 1); /* its first call loads a library, which a handler must not do */
+
+    struct sigaction ours = { .sa_handler = on_crash, .sa_flags = SA_RESETHAND | SA_ONSTACK }, theirs;
+    for (size_t i = 0; i < sizeof crashes / sizeof *crashes; i++)
+        if (!sigaction(crashes[i], NULL, &theirs) && theirs.sa_handler == SIG_DFL)
+            sigaction(crashes[i], &ours, NULL);
+}
+
+/* system() and pclose() wait where we cannot see it. */
+__attribute__((destructor)) static void end(void)
+{
+    note("ended", getpid(), 0, false);
+}
+
+pid_t wait4(pid_t pid, int *status, int options, struct rusage *usage)
+{
+    int own_status;
+    if (!next_wait4)
+        find_next();
+    status = status ?: &own_status;
+    pid = next_wait4(pid, status, options, usage);
+    if (pid > 0 && (WIFEXITED(*status) || WIFSIGNALED(*status)))
+        note("ended", pid, WIFEXITED(*status) ? WEXITSTATUS(*status) : -WTERMSIG(*status), false);
+    return pid;
+}
+
+pid_t wait3(int *status, int options, struct rusage *usage)
+{
+    return wait4(-1, status, options, usage);
+}
+
+pid_t waitpid(pid_t pid, int *status, int options)
+{
+    return wait4(pid, status, options, NULL);
+}
+
+pid_t wait(int *status)
+{
+    return wait4(-1, status, 0, NULL);
+}
+
+int waitid(idtype_t type, id_t id, siginfo_t *info, int options)
+{
+    if (!next_waitid)
+        find_next();
+    int result = next_waitid(type, id, info, options), code = !result && info && info->si_pid ? info->si_code : 0;
+    if (code == CLD_EXITED || code == CLD_KILLED || code == CLD_DUMPED)
+        note("ended", info->si_pid, code == CLD_EXITED ? info->si_status : -info->si_status, false);
+    return result;
+}
+
+int kill(pid_t pid, int number)
+{
+    if (number == SIGTERM || number == SIGINT || number == SIGHUP)
+        note("dismissed", pid, number, false);
+    return syscall(SYS_kill, pid, number);
+}
+
+int killpg(pid_t group, int number)
+{
+    return group < 0 ? (errno = EINVAL, -1) : kill(-group, number);
+}

@@ -1,0 +1,92 @@
+"""--config FILE.toml: a command's options, kept in a file."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+
+from ..device import read_toml
+
+FORMAT = 1
+_FILES = ("profile", "topology", "host-state")  # in a file, these are relative to it
+_SYNONYMS = {"faults": "fault"}
+
+
+def _long_name(option: click.Parameter) -> str:
+    return max(option.opts, key=len).removeprefix("--")
+
+
+def _options(command: click.Command) -> dict[str, click.Option]:
+    options = (option for option in command.params if isinstance(option, click.Option))
+    return {_long_name(option): option for option in options if option.expose_value and not option.hidden}
+
+
+def _words(option: click.Option, value: Any) -> list[str]:
+    name = f"--{_long_name(option)}"
+    if option.is_flag:
+        return [name] * value
+    return [word for each in (value if option.multiple else [value]) for word in (name, str(each))]
+
+
+def _checked(option: click.Option, value: Any, directory: str) -> Any:
+    if option.multiple and isinstance(value, dict):
+        value = [f"{key}={json.dumps(each) if isinstance(each, bool) else each}" for key, each in value.items()]
+    values = value if option.multiple and isinstance(value, list) else [value]
+    if any(isinstance(each, list | dict) or isinstance(each, bool) != option.is_flag for each in values):
+        kind = "true or false" if option.is_flag else "a list of texts" if option.multiple else "a number or a text"
+        raise click.BadParameter(f"it must be {kind}")
+    for each in values:
+        option.type.convert(str(each), None, None)
+    if _long_name(option) in _FILES and os.path.isfile(beside := os.path.join(directory, str(value))):
+        return beside
+    return values if option.multiple else value
+
+
+def read_config(command: click.Command, path: str) -> Iterator[str]:
+    """The file as the words of a command line."""
+    from ..faults.options import choose
+
+    options = _options(command)
+    names = {name.replace("-", "_"): name for name in options} | _SYNONYMS
+    for key, value in read_toml(path, FORMAT).items():
+        option = options[names[choose(f"read {path}", "option", key, names)]]
+        try:
+            yield from _words(option, _checked(option, value, os.path.dirname(path)))
+        except click.BadParameter as error:
+            raise ValueError(f"{path}: {key} is {value!r}: {error.message}") from None
+
+
+def given_options(context: click.Context, command: click.Command) -> dict[str, Any]:
+    """Those of `command`'s options that the user gave, by their long names."""
+    return {
+        name: context.params[option.name]
+        for name, option in _options(command).items()
+        if option.name and context.get_parameter_source(option.name) is click.core.ParameterSource.COMMANDLINE
+    }
+
+
+def as_words(command: click.Command, options: Mapping[str, Any]) -> list[str]:
+    known = _options(command)
+    return [word for name, value in options.items() for word in _words(known[name], value)]
+
+
+def write_config(path: str, options: Mapping[str, Any], notes: Sequence[str]) -> None:
+    lines = [f"# {line}" for note in notes for line in note.splitlines()] + [f"format = {FORMAT}"]
+    for name, value in options.items():
+        if name in _FILES and os.path.isfile(value):
+            value = os.path.relpath(value, os.path.dirname(path) or os.curdir)
+        layout = 4 if isinstance(value, list | tuple) else None
+        lines.append(f"{name} = {json.dumps(value, indent=layout, ensure_ascii=False)}")
+    with open(path, "w", encoding="utf-8") as file:
+        file.write("\n".join(lines) + "\n")
+
+
+class Configurable(click.Command):
+    """The file's options count as if they were typed first: the command line overrides them, or adds to a list."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        paths = self.make_parser(ctx).parse_args(list(args))[0].get("config")
+        words = [word for path in paths for word in read_config(self, path)] if isinstance(paths, list) else []
+        return super().parse_args(ctx, [*words, *args])

@@ -1,0 +1,67 @@
+"""hca-emu ctl wait"""
+
+from typing import Any
+
+import click
+
+from ..live.client import Client
+
+_timeout = click.option("--timeout", type=click.FloatRange(0, 1e9), default=30, metavar="SECONDS", help="Give up (30).")
+_host = click.option("--host", help="Only on this host.")
+_program = click.option("--program", metavar="NAME", help="Only in processes of this name.")
+_count = click.option("--count", type=click.IntRange(min=1), default=1, metavar="N", help="How many (1).")
+
+
+@click.group()
+def wait() -> None:
+    """Return once something is so. Exits with 1, and says how things stand, if the timeout comes first."""
+
+
+@wait.command()
+@click.argument("port", type=click.IntRange(1, 65535), required=False)
+@click.option("--tcp", is_flag=True, help="A TCP socket, such as a program's side channel.")
+@_host
+@_timeout
+def listener(**arguments: Any) -> None:
+    """An rdma_cm id listens, on PORT or on any."""
+    Client().wait("listener", **arguments)
+
+
+@wait.command()
+@click.argument("state")
+@_count
+@_host
+@_program
+@_timeout
+def qp(**arguments: Any) -> None:
+    """A program's QP is in STATE, such as RTS."""
+    Client().wait("qp", **arguments)
+
+
+@wait.command()
+@click.argument("name", metavar="VERB")
+@_count
+@_host
+@_program
+@_timeout
+def call(**arguments: Any) -> None:
+    """VERB has been called since the run began."""
+    Client().wait("call", **arguments)
+
+
+@wait.command()
+@click.argument("state", default="ACTIVE")
+@_host
+@_timeout
+def port(**arguments: Any) -> None:
+    """Each host's port is in STATE (ACTIVE)."""
+    Client().wait("port", **arguments)
+
+
+@wait.command()
+@click.argument("number", type=int)
+@_count
+@_timeout
+def fault(**arguments: Any) -> None:
+    """The fault that `ctl fault` gave this number has fired."""
+    Client().wait("fault", **arguments)

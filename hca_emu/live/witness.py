@@ -1,0 +1,212 @@
+"""`run --check`: crashes, sanitizer reports, hangs and leaks, in any process of a run."""
+
+import glob
+import json
+import os
+import re
+import signal
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..faults.census import Census
+from ..faults.names import CLOSING_VERBS
+from ..verbs import Call, Context, Resource
+from .command import Command
+from .places import describe, innermost_module, places
+from .session import Kernel, Session
+
+WITNESS_VARIABLE = "HCA_EMU_WITNESS"
+_LIBRARY = "libhca_witness.so"
+_SANITIZERS = ("ASAN", "UBSAN", "TSAN", "MSAN", "LSAN")
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
+_CLOSING = {*CLOSING_VERBS, "close_device", "rdma_destroy_id", "rdma_destroy_event_channel"}
+_RDMA_CM_OBJECTS = {"rdma_create_id": "an rdma_cm id", "rdma_create_event_channel": "an rdma_cm event channel"}
+_KEPT_BY_LIBRDMACM = ("open_device", "alloc_pd")
+_REPORT_LINES = 12
+
+
+class Problem(NamedTuple):
+    kind: str  # crash, sanitizer, hang or leak
+    identity: str  # the same whenever the same mistake shows
+    text: str
+
+
+class _Made(NamedTuple):
+    name: str
+    verb: str
+    stack: str
+
+
+class _Account:
+    """What one process has made and not destroyed."""
+
+    def __init__(self, session: Session, host: str) -> None:
+        self.who = f"{session.name} on {host}"
+        self.held: dict[object, _Made] = {}
+        self.abandoned: list[_Made] = []  # still there when it closed their context
+        self.oldest: object = None
+        self.tidied = False  # it came as far as destroying the first thing that it made
+        self.last_call = "", ""
+
+    def note_end(self, call: Call, stack: str) -> None:
+        if call.name in _CLOSING:
+            self.tidied |= call.target is self.oldest
+            if call.error is None:
+                self._release(call.target)
+        elif call.error is None and (call.name in _RDMA_CM_OBJECTS or isinstance(call.result, Context | Resource)):
+            if call.name in _KEPT_BY_LIBRDMACM and innermost_module(stack).startswith("librdmacm."):
+                return
+            name = _RDMA_CM_OBJECTS.get(call.name, "a context" if call.name == "open_device" else str(call.result))
+            self.held[call.result] = _Made(name, call.name, stack)
+            self.oldest = self.oldest or call.result
+
+    def _release(self, gone: object) -> None:
+        self.held.pop(gone, None)
+        if isinstance(gone, Context):
+            orphans = [made for made in self.held if isinstance(made, Resource) and made.context is gone]
+            self.abandoned += map(self.held.pop, orphans)
+
+
+class _Ending(NamedTuple):
+    code: int  # negative for a signal
+    name: str = ""
+    stack: str = ""
+
+
+class Witness:
+    """With `survey`, a JSON file that says which calls to list, it later writes all that it saw to that file."""
+
+    def __init__(self, kernel: Kernel, directory: str, survey: str | None) -> None:
+        self._kernel, self._survey = kernel, survey
+        self._notes, self._logs = os.path.join(directory, "witness"), os.path.join(directory, "sanitizer")
+        self._accounts: dict[Session, _Account] = {}
+        self._hangs: list[Problem] = []
+        self._refused: dict[object, str] = {}  # the stacks of calls that failed
+        wanted: dict[str, Any] = {"calls": [], "per_site": 1}
+        if survey is not None:
+            with open(survey) as file:
+                wanted = json.load(file)
+        self._census = Census(wanted["calls"], wanted["per_site"], lambda: self._stack)
+        self._stack = ""
+        open(self._notes, "x").close()
+        kernel.fabric.faults.calls.listen(self._see, wanted["calls"])
+
+    def environment(self, plain: Mapping[str, str]) -> dict[str, str]:
+        library = os.path.join(os.path.dirname(plain["LD_PRELOAD"].rpartition(":")[2]), _LIBRARY)
+        logging = {
+            name: ":".join(filter(None, [plain.get(name), f"log_path={self._logs}"]))
+            for name in (f"{sanitizer}_OPTIONS" for sanitizer in _SANITIZERS)
+        }
+        return {**plain, **logging, "LD_PRELOAD": f"{plain['LD_PRELOAD']}:{library}", WITNESS_VARIABLE: self._notes}
+
+    def _see(self, call: Call) -> None:
+        session = self._kernel.asking
+        if session is None or call.process.in_kernel:
+            return
+        if session not in self._accounts:
+            self._accounts[session] = _Account(session, call.process.host.name)
+        account = self._accounts[session]
+        self._stack = stack = session.stack
+        account.last_call = call.name, stack
+        self._census(call)
+
+        def note_end(call: Call) -> None:
+            account.note_end(call, stack)
+            if call.error is not None and self._survey:
+                self._refused[call.error] = stack
+
+        call.on_end.append(note_end)
+
+    def note_hang(self, overdue: str) -> None:
+        stuck = [account for session, account in self._accounts.items() if session in self._kernel.sessions]
+        lines = [f"{one.who} last called {one.last_call[0]} at {describe(one.last_call[1])}" for one in stuck]
+        text = "\n  ".join([overdue, *lines])
+        self._hangs.append(Problem("hang", "\n".join(sorted(lines)), text))
+
+    def conclude(self, command: Command) -> list[str]:
+        """Once every process has ended, a complaint for each problem."""
+        problems = self._problems(command)
+        if self._survey is not None:
+            self._write_survey(self._survey, problems)
+        return [f"{problem.kind}: {problem.text}" for problem in problems]
+
+    def _problems(self, command: Command) -> list[Problem]:
+        endings, dismissed = self._read_notes()
+        for pid, code in command.exit_codes.items():
+            endings[pid] = endings.get(pid, _Ending(code))._replace(code=code)
+        dismissed |= command.dismissed
+        names = {session.pid: account.who for session, account in self._accounts.items()}
+        reports = dict(self._sanitizer_reports(names))
+        crashes = [
+            _crash(names.get(pid) or ending.name or f"process {pid}", ending)
+            for pid, ending in endings.items()
+            if -ending.code in _CRASHES and pid not in reports
+        ]
+        leaks: list[Problem] = []
+        for session, account in self._accounts.items():
+            exited = endings.get(session.pid, _Ending(-1)).code >= 0 and session.pid not in reports and not self._hangs
+            # One that was told to stop may go as it is. If it cleans up, though, it should clean up everything.
+            excused = not account.tidied and any(pid <= 0 or pid == session.pid for pid in dismissed)
+            leaks += _leaks(
+                account.who, [*account.abandoned, *(account.held.values() if exited and not excused else ())]
+            )
+        return [*crashes, *reports.values(), *self._hangs, *leaks]
+
+    def _read_notes(self) -> tuple[dict[int, _Ending], set[int]]:
+        endings: dict[int, _Ending] = {}
+        dismissed = set()
+        with open(self._notes, errors="replace") as notes:
+            for note in notes.read().split("\0")[:-1]:
+                header, _, stack = note.partition("\n")
+                kind, pid, number, name = header.split(" ", 3)
+                if kind == "dismissed":
+                    dismissed.add(int(pid))
+                else:
+                    before = endings.get(int(pid), _Ending(0))
+                    endings[int(pid)] = _Ending(int(number), name or before.name, stack or before.stack)
+        return endings, dismissed
+
+    def _sanitizer_reports(self, names: Mapping[int, str]) -> Iterator[tuple[int, Problem]]:
+        for path in sorted(glob.glob(f"{glob.escape(self._logs)}.*")):
+            pid = int(path.rpartition(".")[2])
+            with open(path, errors="replace") as log:
+                if problem := sanitizer_problem(names.get(pid, f"process {pid}"), log.read()):
+                    yield pid, problem
+
+    def _write_survey(self, path: str, problems: list[Problem]) -> None:
+        faults: list[dict[str, Any]] = [
+            {"text": str(fault), "matched": fault.matched, "fired": fault.fired}
+            | {"stack": self._refused.get(getattr(fault, "refusal", None), "")}
+            for fault in self._kernel.fabric.faults
+        ]
+        census = self._census
+        seen = {"problems": problems, "faults": faults, "points": list(census.points.items()), "total": census.total}
+        with open(path, "w") as file:
+            json.dump(seen, file)
+
+
+def sanitizer_problem(who: str, output: str) -> Problem | None:
+    """None if the output has no report."""
+    start = re.search(r"^.*((ERROR|WARNING): \w+Sanitizer:|:\d+: runtime error:)", output, re.MULTILINE)
+    if start is None:
+        return None
+    lines = [line for line in output[start.start() :].splitlines() if line.strip()]
+    summary = next((line for line in lines if line.startswith("SUMMARY:")), lines[0])
+    shown = dict.fromkeys([*lines[: min(lines.index(summary), _REPORT_LINES)], summary])
+    identity = re.sub(r"0x[0-9a-f]+|==\d+==|pid=\d+|\bT\d+\b", "", "\n".join(shown))
+    return Problem("sanitizer", identity, "\n  ".join([f"{who} reported:", *shown]))
+
+
+def _crash(who: str, ending: _Ending) -> Problem:
+    where = f" at {describe(ending.stack)}" if places(ending.stack) else ""
+    text = f"{who} died of {signal.Signals(-ending.code).name}{where}"
+    return Problem("crash", text, text)
+
+
+def _leaks(who: str, leaked: list[_Made]) -> Iterator[Problem]:
+    counts = Counter((made.verb, made.stack) for made in leaked)
+    for made in {(made.verb, made.stack): made for made in leaked}.values():
+        others = counts[made.verb, made.stack] - 1
+        origin = f"made by {made.verb} at {describe(made.stack)}"
+        yield Problem("leak", origin, f"{who} left {made.name}{f' and {others} more' * bool(others)}, {origin}")
