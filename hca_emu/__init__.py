@@ -47,6 +47,7 @@ from .host import KernelLog, Process
 from .sim import Between, Event, Lock, Queue, Task, Timer
 from .states import StateDiagram, state_diagram
 from .subnet import SubnetManager
+from .trace import Trace
 from .verbs import (
     FMR,
     GRH_SIZE,
@@ -83,12 +84,18 @@ from .verbs import (
 
 if TYPE_CHECKING:
     from .subnet import cm, mad, rdmacm, sa
+    from .trace import events
+    from .trace.jsonl import read_trace
 else:
 
     def __getattr__(name):
-        """The management stack is imported when it is first named."""
+        """The management stack and the trace's events are imported when they are first named."""
         if name in ("cm", "mad", "rdmacm", "sa"):
             return importlib.import_module(f".subnet.{name}", __name__)
+        if name == "events":
+            return importlib.import_module(".trace.events", __name__)
+        if name == "read_trace":
+            return importlib.import_module(".trace.jsonl", __name__).read_trace
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -160,6 +167,7 @@ __all__ = [
     "Task",
     "Timeout",
     "Timer",
+    "Trace",
     "TransitionError",
     "UnsupportedError",
     "WCFlags",
@@ -169,10 +177,12 @@ __all__ = [
     "XRCDomain",
     "XRCReceiveQP",
     "cm",
+    "events",
     "load_profile",
     "mad",
     "profile_names",
     "rdmacm",
+    "read_trace",
     "sa",
     "state_diagram",
     "transition_keywords",

@@ -4,7 +4,7 @@
  * Any answer acknowledges every PSN before its own. That finishes SENDs and WRITEs, but not a READ or an atomic, whose
  * data must come: an answer from beyond one of those shows that the data was lost. Recovery is go-back-N.
  */
-#include "qp.h"
+#include "trace.h"
 
 /* In units of 10 us, by RNR timer code. */
 static const uint32_t rnr_delays[32] = {
@@ -53,7 +53,8 @@ COLD static void fail(const struct end *end, enum hca_wc_status status, struct h
         qp_break(end, &cause, status);
     } else if (state == HCA_QPS_RTS || state == HCA_QPS_SQD) {
         qp_blame(end, &cause, status);
-        atomic_compare_exchange_strong(&end->life->state, &state, HCA_QPS_SQE);
+        if (atomic_compare_exchange_strong(&end->life->state, &state, HCA_QPS_SQE))
+            TRACE(end->actor, qp_state, end, state, HCA_QPS_SQE);
     }
     qp_report_failure(end, HCA_NOTICE_SEND_FAILED, status, send_wqe_at(end, end->life->requester.completed)->wr_id,
                       &cause);
@@ -154,7 +155,7 @@ static void rewind_to_oldest(const struct end *end)
     requester->has_drop = false;
 }
 
-static void retry(const struct end *end)
+static void retry(const struct end *end, enum hca_retry reason)
 {
     struct requester *requester = &end->life->requester;
     const struct hca_qp_attr *attr = &end->life->attr;
@@ -168,13 +169,14 @@ static void retry(const struct end *end)
         qp_migrate(end);
         requester->retries = 0;
     }
+    TRACE(end->actor, retry, end, reason);
     rewind_to_oldest(end);
 }
 
 static void notice_loss(const struct end *end)
 {
     if (!end->life->requester.rewound && is_sending(end))
-        retry(end);
+        retry(end, HCA_RETRY_SEQUENCE);
 }
 
 void completer_check_timers(const struct end *end)
@@ -184,7 +186,7 @@ void completer_check_timers(const struct end *end)
     if (requester->rnr_deadline <= time)
         requester->rnr_deadline = HCA_NEVER;
     if (requester->ack_deadline <= time && is_sending(end))
-        retry(end);
+        retry(end, HCA_RETRY_TIMEOUT);
 }
 
 static void wait_for_receiver(const struct end *end, const struct packet *nak)
@@ -203,6 +205,7 @@ static void wait_for_receiver(const struct end *end, const struct packet *nak)
         }
         requester->retries = 0;
         requester->rnr_deadline = now(end->actor) + rnr_delays[nak->syndrome] * INT64_C(10000);
+        TRACE(end->actor, retry, end, HCA_RETRY_RNR);
     }
     rewind_to_oldest(end);
     if (end->actor->live) {

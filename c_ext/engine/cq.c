@@ -1,5 +1,5 @@
 /* The producing side of a CQ: entries, overrun, and events on its channel. */
-#include "cq.h"
+#include "trace.h"
 
 static_assert(sizeof(struct cqe) == LETTER_BYTES, "a CQE is the body of a letter");
 static_assert(sizeof(struct cqe_details) + HCA_GRH_SIZE + 4096 <= MAX_ATTACHMENT, "a datagram must fit");
@@ -67,6 +67,7 @@ uint32_t hca_cq_pending(struct hca_actor *actor, hca_ref ref)
 void hca_req_notify_cq(struct hca_actor *actor, hca_ref ref, bool solicited_only)
 {
     struct cq *cq = at(actor, ref);
+    TRACE(actor, cq, actor, cq, HCA_RECORD_ARMED, solicited_only);
     if (!cq->attr.channel)
         return;
     cq->notification |= solicited_only ? ARMED_FOR_SOLICITED : ARMED_FOR_ANY;
@@ -95,6 +96,7 @@ bool hca_channel_take(struct hca_actor *actor, hca_ref ref, uint64_t *cookie)
     }
     if (oldest) {
         *cookie = oldest->attr.cookie;
+        TRACE(actor, cq, actor, oldest, HCA_RECORD_NOTIFIED, false);
         if (events_unread(oldest))
             store(&oldest->oldest_event, ++channel->events);
     }
@@ -150,6 +152,7 @@ bool cq_push(struct hca_actor *actor, struct completion *completion)
     mailbox_take_ticket(&cq->mailbox, &completion->draft);
     if (!has_room(actor, cq, &completion->draft))
         return cq->attr.ignore_overrun || overrun(actor, cq);
+    TRACE(actor, queued, actor, completion);
     mailbox_publish(actor, &completion->draft, &completion->cqe);
     if (actor->live && (cq->attr.channel || cq->was_watched))
         fence(); /* Either the owner's poll after arming sees the entry, or we see the CQ armed. */

@@ -46,6 +46,7 @@ struct fabric {
     bool impaired;
     bool rules_cut_runs;
     bool data_calls_watched[HCA_DATA_CALLS];
+    bool is_traced;
     _Atomic hca_ref rules;
     bool is_uneven;     /* links differ in rate or have latencies, so a packet's time depends on its path */
     uint32_t rate_mbps; /* of every link, if not */
@@ -53,6 +54,7 @@ struct fabric {
     int64_t latency_ns;
     struct hca_impairment impairment;
     hca_ref seats;
+    hca_ref trace;
     hca_ref spaces; /* live only */
     _Atomic uint32_t last_seat;
     _Atomic uint64_t epoch;
@@ -131,6 +133,7 @@ struct translation {
 #define TRANSLATIONS 64
 
 struct hca_actor {
+    struct hca_caller caller;
     struct fabric *fabric; /* the start of the arena */
     const struct world *world;
     struct seat *seat;

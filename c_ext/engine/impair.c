@@ -1,5 +1,5 @@
 /* Putting a packet on the wire, where it may be lost, doubled or delayed. */
-#include "qp.h"
+#include "trace.h"
 
 void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment)
 {
@@ -23,8 +23,16 @@ int64_t answer_latency(struct hca_actor *actor, const struct packet *packet)
     return is_answer(packet) ? path_timing(actor, packet->source, packet->av->dlid).latency_ns : 0;
 }
 
+COLD static bool send_traced(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+{
+    struct packet numbered = trace_departure(actor, packet);
+    return rules_apply(actor, &numbered, 0, false, why);
+}
+
 bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
 {
+    if (unlikely(actor->fabric->is_traced))
+        return send_traced(actor, packet, why);
     return unlikely(load(&actor->fabric->rules)) ? rules_apply(actor, packet, 0, false, why)
                                                  : wire_release(actor, packet, why);
 }

@@ -6,6 +6,7 @@
  * count in a request, and 0 in a response.
  */
 #include "management.h"
+#include "trace.h"
 
 #define GSI_QKEY 0x80010000u
 #define ATTRIBUTE_SM_INFO 0x20
@@ -127,6 +128,7 @@ static void consume(struct hca_actor *actor, struct port *entry, struct mad_pack
     struct port *port = end_port(actor, entry);
     struct hca_cause unused;
     if (is_awaited(actor->awaited, port, mad)) {
+        TRACE(actor, arrival, actor, &mad->packet, port_node(actor, entry), mad->packet.dest_qp);
         memcpy(actor->awaited->bytes, mad->bytes, HCA_MAD_BYTES);
         actor->awaited->has_come = true;
         return;
@@ -135,6 +137,7 @@ static void consume(struct hca_actor *actor, struct port *entry, struct mad_pack
         deliver_to_port(actor, port, &mad->packet, &unused);
         return;
     }
+    TRACE(actor, arrival, actor, &mad->packet, port_node(actor, entry), mad->packet.dest_qp);
     uint64_t method = get(mad->bytes, MAD_METHOD);
     struct query query = { .actor = actor,
                            .node = port_node(actor, entry),

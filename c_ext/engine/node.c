@@ -5,6 +5,7 @@
  * change of state is one atomic step.
  */
 #include "management.h"
+#include "trace.h"
 
 #define DEFAULT_PKEY 0xffff
 
@@ -107,6 +108,7 @@ static void raise_port_event(struct hca_actor *actor, const struct port *port, e
 /* For whoever has just moved the port to `state`. */
 void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state)
 {
+    TRACE(actor, port_state, actor, port, state);
     notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_PORT_STATE,
                                               .code = state,
                                               .node = port_node(actor, port)->config.id,

@@ -4,7 +4,7 @@
  * Finishing a CQE finds its request, scatters any message that it carries and frees its receive. Settling finishes CQEs
  * ahead of the poll and keeps the results on a list.
  */
-#include "qp.h"
+#include "trace.h"
 
 #define POISON_WORD 0xdeadbeefu
 
@@ -198,6 +198,7 @@ static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *
             *wc = settled->wc;
             if (settled->serial && settled->is_send)
                 store(&end.life->sends_polled, settled->position + 1);
+            TRACE(actor, polled, actor, cq, wc, settled->is_send);
         }
         drop_settled(actor, cq, &cq->first_settled, 0);
         if (is_taken)
@@ -216,6 +217,7 @@ static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
         return false;
     if (cqe.kind == CQE_SEND)
         store(&end.life->sends_polled, cqe.index + 1);
+    TRACE(actor, polled, actor, cq, wc, cqe.kind == CQE_SEND);
     return true;
 }
 

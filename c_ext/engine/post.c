@@ -1,16 +1,8 @@
 /* Posting work requests: what is refused at once, and how the rest is written to a queue. */
-#include "qp.h"
+#include "trace.h"
 #include <hca/scalar.h>
 
 #define REFUSE(error, code, ...) (*why = CAUSE_AT(end, code, __VA_ARGS__), error)
-
-static uint64_t total_length(const struct hca_sge *sges, uint32_t count)
-{
-    uint64_t length = 0;
-    for (uint32_t i = 0; i < count; i++)
-        length += sges[i].length;
-    return length;
-}
 
 COLD static int refuse_full_send_queue(const struct end *end, uint32_t position, struct hca_cause *why)
 {
@@ -105,6 +97,7 @@ static struct end hold(struct hca_actor *actor, hca_ref ref)
 static void let_go(const struct end *end)
 {
     end->actor->holding = NULL;
+    end->actor->caller.place = 0;
     unlock(&end->qp->lock);
     leave(end->actor);
 }
@@ -134,7 +127,9 @@ int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca_send_wr
     int error = count ? check_send_queue(&end, why) : 0;
     while (!error && written < count && !(error = write_send(&end, requester->posted + written, &wrs[written], why)))
         written++;
-    requester->posted += keep(written, error, posted);
+    uint32_t kept = keep(written, error, posted);
+    requester->posted += kept;
+    TRACE(actor, sends, &end, kept, error, why);
     if (unlikely(error) && is_news(&requester->last_refusal, why))
         qp_report_failure(&end, HCA_NOTICE_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
     requester->probing = actor->live && requester->rnr_deadline != HCA_NEVER;
@@ -189,13 +184,16 @@ int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr
     uint32_t position = life->receives_written, in_use = position - load(&life->receives_polled);
     int error = count ? check_receive_queue(&end, why) : 0;
     uint32_t good = error ? 0 : acceptable(wrs, count, in_use, cap->max_recv_wr, cap->max_recv_sge, &error, why);
-    for (uint32_t i = 0, kept = keep(good, error, posted); i < kept; i++)
+    uint32_t kept = keep(good, error, posted);
+    for (uint32_t i = 0; i < kept; i++)
         write_recv(ring_at(actor, &end.qp->rq, position++), &wrs[i]);
+    TRACE(actor, receives, actor, end.node, HCA_QUEUE_RECEIVE, end.qp->init.number, wrs, kept);
     life->receives_written = position;
     store(&life->receives_posted, position);
     if (unlikely(error)) {
         why->node = end.node->config.id;
         why->qpn = end.qp->init.number;
+        TRACE(actor, refusal, actor, HCA_QUEUE_RECEIVE, why->qpn, error, why);
         if (is_news(&life->requester.last_refusal, why))
             qp_report_failure(&end, HCA_NOTICE_RECV_REFUSED, (uint32_t)error, wrs[good].wr_id, why);
     }
@@ -227,10 +225,13 @@ int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_rec
     int error = 0;
     lock(actor, &srq->lock);
     uint32_t good = acceptable(wrs, count, srq->in_use, srq->attr.max_wr, srq->attr.max_sge, &error, why);
-    for (uint32_t i = 0, kept = keep(good, error, posted); i < kept; i++)
+    uint32_t kept = keep(good, error, posted);
+    TRACE(actor, receives, actor, at(actor, srq->node), HCA_QUEUE_SHARED, srq->attr.number, wrs, kept);
+    for (uint32_t i = 0; i < kept; i++)
         offer(actor, srq, &wrs[i]);
     if (unlikely(error)) {
         why->node = ((struct node *)at(actor, srq->node))->config.id;
+        TRACE(actor, refusal, actor, HCA_QUEUE_SHARED, srq->attr.number, error, why);
         if (srq->attr.space != HCA_DRIVER_SPACE && is_news(&srq->last_refusal, why))
             notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_SRQ_REFUSED,
                                                       .code = (uint32_t)error,
@@ -241,6 +242,7 @@ int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_rec
                                                       .cause = *why });
     }
     unlock(&srq->lock);
+    actor->caller.place = 0;
     return error;
 }
 

@@ -1,5 +1,5 @@
 /* A QP from creation to destruction, and what happens to it as a whole: being served, breaking, migrating. */
-#include "qp.h"
+#include "trace.h"
 
 #define BUSY_QP_DELAY_NS 500000 /* before the driver tries again for a QP whose owner is in it */
 
@@ -169,6 +169,7 @@ bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_
             return false;
         qp_blame(end, cause, status);
     } while (!atomic_compare_exchange_weak(&end->life->state, &state, HCA_QPS_ERR));
+    TRACE(end->actor, qp_state, end, state, HCA_QPS_ERR);
     if (end->actor->holding != end->qp)
         alarm_for_qp(end->actor, end->qp, now(end->actor));
     return true;

@@ -135,6 +135,7 @@ struct responder {
     uint32_t received; /* bytes of this message */
     struct hca_sge target;
     uint32_t next_answer;
+    uint32_t messages; /* executed, for the MSN in captures */
     uint64_t duplicates;
 };
 
@@ -199,6 +200,14 @@ static inline void *ring_at(const struct hca_actor *actor, const struct ring *ri
 static inline struct send_wqe *send_wqe_at(const struct end *end, uint32_t position)
 {
     return ring_at(end->actor, &end->qp->sq, position);
+}
+
+static inline uint64_t total_length(const struct hca_sge *sges, uint32_t count)
+{
+    uint64_t length = 0;
+    for (uint32_t i = 0; i < count; i++)
+        length += sges[i].length;
+    return length;
 }
 
 static inline uint32_t whole_lines(size_t bytes)

@@ -1,5 +1,5 @@
 /* Modifying a QP: judge the whole request, then apply it. */
-#include "qp.h"
+#include "trace.h"
 
 #define REFUSE(error, code, ...) (*why = CAUSE_AT(end, code, __VA_ARGS__), error)
 #define MAX_TIMER_CODE 31
@@ -124,7 +124,10 @@ int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr
         return error;
     if (to == HCA_QPS_RESET) {
         *why = CAUSE_AT(&end, ARENA_FULL);
-        return qp_begin_life(actor, end.qp) ? 0 : ENOMEM;
+        if (!qp_begin_life(actor, end.qp))
+            return ENOMEM;
+        TRACE(actor, qp_state, &end, from, to);
+        return 0;
     }
 
     actor->holding = end.qp;
@@ -137,8 +140,9 @@ int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr
         store(&life->has_error, false);
     if (to == HCA_QPS_ERR)
         qp_break(&end, &CAUSE_AT(&end, MOVED_TO_ERR, from), HCA_WC_SUCCESS);
-    else /* If a sender has just broken the QP, that counts as having come after. */
-        atomic_compare_exchange_strong(&life->state, &from, to);
+    /* If a sender has just broken the QP, that counts as having come after. */
+    else if (atomic_compare_exchange_strong(&life->state, &from, to))
+        TRACE(actor, qp_state, &end, from, to);
     qp_serve(&end);
     actor->holding = NULL;
     return 0;

@@ -139,7 +139,7 @@ static void build(const struct end *end, struct send_wqe *wqe, struct packet *pa
     packet->count = packets_in(bytes, mtu);
     packet->length = is_read || opcode->traits & OP_ATOMIC ? 0 : bytes;
     packet->imm_data = wqe->imm_data;
-    packet->origin = (struct origin){ end->qp->node, end->qp->key, end->life->serial };
+    packet->origin = (struct origin){ end->qp->node, end->qp->key, end->life->serial, 0 };
     packet->why = NULL;
     packet->payload = wqe_buffer(end, wqe);
     packet->payload.offset = offset;
@@ -165,7 +165,8 @@ static void transmit(const struct end *end, struct send_wqe *wqe)
     uint64_t psn = requester->next_psn;
     struct packet packet;
     build(end, wqe, &packet);
-    requester->retransmissions += psn < requester->high_psn && !requester->probing;
+    packet.is_retry = psn < requester->high_psn;
+    requester->retransmissions += packet.is_retry && !requester->probing;
     requester->next_psn += packet.count;
     requester->high_psn = MAX(requester->high_psn, requester->next_psn);
 

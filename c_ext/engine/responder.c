@@ -261,6 +261,7 @@ static enum verdict execute(struct request *request)
         responder->expected_psn = (packet->psn + packet->count) & PSN_MASK;
         responder->received += packet->length;
         responder->in_message = !(packet->traits & PACKET_LAST);
+        responder->messages += !responder->in_message;
         responder->message_kind = packet->kind;
         responder->nak_sent = false;
     }
@@ -368,7 +369,9 @@ static void answer_read(struct request *request)
         answer.count = packets_in(answer.length, mtu);
         answer.payload = remote_buffer(request, &read->remote, HCA_ACCESS_REMOTE_READ);
         answer.payload.offset = offset;
+        answer.traits |= offset ? 0 : PACKET_FIRST;
         offset += answer.length;
+        answer.traits |= offset == read->remote.length ? PACKET_LAST : 0;
         if (!wire_send(request->end->actor, &answer, &request->why))
             return;
     } while (offset < read->remote.length);

@@ -1,5 +1,6 @@
 /* Matching packets against the fault rules, and doing what those say. */
 #include "counters.h"
+#include "trace.h"
 
 #define MAX_PAYLOAD 4096
 
@@ -214,6 +215,8 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
         }
         if (!is_due(actor, rule, packet))
             continue;
+        if (given->action != HCA_ACTION_TRIP)
+            TRACE(actor, fault, actor, packet, given->id);
         struct packet doomed;
         switch ((enum hca_action)given->action) {
         case HCA_ACTION_DROP:

@@ -1,6 +1,7 @@
 /* Carrying a packet: the links and switches on its way, and the checks at the port where it ends. */
 #include "counters.h"
 #include "management.h"
+#include "trace.h"
 #include <endian.h>
 
 struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
@@ -11,6 +12,7 @@ struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
 
 void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause)
 {
+    TRACE(actor, drop, actor, packet, &cause);
     struct qp *qp = origin_qp(actor, &packet->origin);
     if (!qp)
         return;
@@ -104,10 +106,11 @@ bool deliver_to_qp(const struct end *end, struct port *port, const struct packet
         __atomic_fetch_add(&port->info.bad_pkey_count, 1, __ATOMIC_RELAXED);
         return DROP(end->node, number, PKEY_MISMATCH, packet->pkey, port_pkey(actor, port, pkey_index));
     }
+    if (unlikely(packet->slid != attr->av.dlid) && !is_datagram(type))
+        return DROP(end->node, number, WRONG_SLID, packet->slid, attr->av.dlid);
+    TRACE(actor, arrival, actor, packet, end->node, number);
     if (is_datagram(type))
         return datagram_receive(end, port, pkey_index, packet, why);
-    if (unlikely(packet->slid != attr->av.dlid))
-        return DROP(end->node, number, WRONG_SLID, packet->slid, attr->av.dlid);
     if (!is_answer(packet))
         return responder_receive(end, packet, why);
     hand_to_completer(end, packet);

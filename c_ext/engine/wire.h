@@ -29,6 +29,7 @@ struct origin {
     hca_ref node;
     uint32_t qp_key;
     uint32_t serial;
+    uint32_t number; /* of the packet, in the trace */
 };
 
 struct packet {
@@ -36,6 +37,7 @@ struct packet {
     uint8_t traits;
     uint8_t transport; /* the type of the sending QP */
     uint8_t syndrome;  /* RNR_NAK: the timer code; FATAL_NAK: the status that the request ends with */
+    bool is_retry;     /* not on the wire */
     uint16_t slid;
     uint16_t pkey;
     uint16_t mtu;

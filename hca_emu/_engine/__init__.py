@@ -4,9 +4,13 @@ import functools
 import itertools
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ._binding import ffi, lib
+
+if TYPE_CHECKING:
+    from ..trace import Callers
+    from ..trace.recorder import Recorder
 
 __all__ = ["DRIVER_SPACE", "NEVER", "PAGE_SIZE", "Cause", "ClosedError", "Engine", "ffi", "lib"]
 
@@ -42,6 +46,8 @@ class Cause(NamedTuple):
 class Engine:
     """One open arena, with the tables that turn the engine's numbers back into Python objects."""
 
+    callers: "Callers"  # set by the fabric
+
     def __init__(self, actor: Any, *, live: bool) -> None:
         if actor == ffi.NULL:
             raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}")
@@ -55,6 +61,8 @@ class Engine:
         self.rules: list[Any] = []  # the fault behind each rule id
         self.handles = itertools.count(1)
         self.call_hooks: list[Callable[[Any], object]] = []  # each is given every verbs.Call
+        self.has_programs = False  # whose addresses are real, unlike those of the Python API
+        self.recorder: Recorder | None = None  # while the trace is on
         self.locate: Callable[[Any], object] | None = None  # says where a new object is being created
         self.before_allocation: Callable[[str, Any, str, int], None] | None = None  # kind, process, what, amount
         self.may_postpone = False  # while a program's request is being answered and has had no effect yet
@@ -71,6 +79,10 @@ class Engine:
     def actor(self) -> Any:
         """The instance attribute hides this until close(), so no call can reach a freed arena."""
         raise ClosedError("the fabric is closed")
+
+    def require_open(self, what: str) -> None:
+        if self.closed:
+            raise ClosedError(f"cannot {what}: the fabric is closed")
 
     def close(self) -> None:
         if not self.closed:

@@ -5,6 +5,7 @@ import textwrap
 import click
 
 from ..incidents import INCIDENTS, Incident, Outcome
+from .recording import recording, recording_options
 
 
 def _assignments(settings: dict[str, object]) -> str:
@@ -32,17 +33,20 @@ def _report(incident: Incident, outcome: Outcome, fixed: bool) -> None:
 @click.argument("name", required=False, type=click.Choice(list(INCIDENTS)), metavar="[NAME]")
 @click.option("--fixed", is_flag=True, help="Apply the fixes that upstream made.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Turn one of the incident's knobs.")
-def repro(name: str | None, fixed: bool, assignments: tuple[str, ...]) -> None:
+@recording_options
+def repro(name: str | None, fixed: bool, assignments: tuple[str, ...], trace: str | None, pcap: str | None) -> None:
     """Reproduce a reported incident. With no NAME, list them and their knobs."""
     if name is None:
-        if fixed or assignments:
+        if fixed or assignments or trace or pcap:
             raise click.UsageError(f"name an incident: {', '.join(INCIDENTS)}")
         for incident in INCIDENTS.values():
             _describe(incident)
         return
     incident = INCIDENTS[name]
     try:
-        outcome = incident.run(fixed=fixed, **incident.parse(assignments))
+        settings = incident.parse(assignments)
+        with recording(trace, pcap):
+            outcome = incident.run(fixed=fixed, **settings)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--set") from None
     _report(incident, outcome, fixed)

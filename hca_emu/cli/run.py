@@ -8,6 +8,7 @@ from ..device import load_profile, parse_settings
 from ..live.command import exit_like
 from ..live.supervisor import Options, supervise
 from .config import Configurable
+from .recording import recording, recording_options
 
 
 def _failure(text: str) -> str:
@@ -47,6 +48,7 @@ def _failure(text: str) -> str:
 @click.option("--config", multiple=True, expose_value=False, metavar="FILE.toml", help="Read options from a file.")
 @click.option("--survey", hidden=True)
 @click.option("--seed", type=click.IntRange(0, 2**64 - 1), default=0, metavar="N", help="Seed for random choices.")
+@recording_options
 @click.option("-v", "--verbose", is_flag=True, help="Explain each refusal and failure as it happens.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
@@ -65,6 +67,8 @@ def run(
     timeout: float | None,
     survey: str | None,
     seed: int,
+    trace: str | None,
+    pcap: str | None,
     verbose: bool,
     command: tuple[str, ...],
 ) -> None:
@@ -88,4 +92,6 @@ def run(
         timeout=timeout,
         survey=survey,
     )
-    exit_like(supervise(command, options))
+    with recording(trace, pcap, seed=seed, live=True):
+        exit_code = supervise(command, options)
+    exit_like(exit_code)

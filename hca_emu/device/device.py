@@ -151,6 +151,8 @@ class Device(Node):
         return DMAMapping(self, buffer)
 
     def raise_port_event(self, event: EventType, port: Port) -> None:
+        if self.engine.recorder:
+            self.engine.recorder.device_event(self, event, port)
         self.driver.port_event(event, port)
         for context in self.contexts:
             context.queue_event(event, port)
@@ -165,6 +167,8 @@ class Device(Node):
         self.failed = True
         self.log.write(f"{self.name}: {'device removed' if self.removed else 'catastrophic error detected'}")
         cause = Cause(lib.HCA_WHY_DEVICE_FAILED, node=self.id)
+        if self.engine.recorder:
+            self.engine.recorder.device_event(self, EventType.DEVICE_FATAL, self.name)
         for context in self.contexts:
             context.queue_event(EventType.DEVICE_FATAL, self, cause)
         for resource in self.held_objects():

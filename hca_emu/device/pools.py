@@ -74,6 +74,8 @@ class Budget:
             self.holders[process] = held
         else:
             del self.holders[process]
+        if recorder := process.host.fabric.engine.recorder:
+            recorder.pool(process.host, self)
 
 
 class NumberPool(Budget):
@@ -194,12 +196,14 @@ class MulticastGroups(Budget):
         self._set(mgid, [member for member in self._members[mgid] if member is not qp])
 
     def _set(self, mgid: bytes, members: "list[QueuePair]") -> None:
-        if before := self._members.pop(mgid, None):
-            self.credit(before[0].context.process, -1)
+        before = self._members.pop(mgid, None)
         if members:
             self._members[mgid] = members
-            self.credit(members[0].context.process, 1)
         self.used = len(self._members)
+        if before:
+            self.credit(before[0].context.process, -1)
+        if members:
+            self.credit(members[0].context.process, 1)
 
 
 class Pools:

@@ -1,7 +1,7 @@
 """The fabric: hosts, switches and the links between them."""
 
-from .fabric import Fabric
+from .fabric import Fabric, watch_new_fabrics
 from .host import Host
 from .topology import Link, Switch
 
-__all__ = ["Fabric", "Host", "Link", "Switch"]
+__all__ = ["Fabric", "Host", "Link", "Switch", "watch_new_fabrics"]

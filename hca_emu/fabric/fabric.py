@@ -4,7 +4,7 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from .._engine import ClosedError, Engine, ffi, lib
@@ -12,6 +12,7 @@ from ..device import Device, Profile, load_profile
 from ..errors import ExhaustedError, Refusal, check_range
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
+from ..trace import Callers, Trace
 from ..verbs import BaseQP, QPChanges
 from .connect import connect
 from .host import Host, MemorySource, port_table
@@ -25,19 +26,52 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_watchers: list[Callable[["Fabric"], object]] = []
+
+
+@contextlib.contextmanager
+def watch_new_fabrics(watcher: Callable[["Fabric"], object]) -> Iterator[None]:
+    """Be given each fabric that is made inside the block, before anything happens on it."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+def _read_mad(raw: bytes) -> tuple[Any, ...]:
+    from ..subnet.describe import describe_mad
+
+    return describe_mad(raw)
+
 
 class Fabric:
     """Hosts on one switch, in virtual time. Times are in seconds, and the same seed gives the same run.
 
     With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
+    `trace` is True or a file of JSON lines to write, and `pcap` a file to capture packets in.
     """
 
-    def __init__(self, *, seed: int = 0, sm: bool = True, latency: float = 1e-6, live: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        sm: bool = True,
+        latency: float = 1e-6,
+        live: bool = False,
+        trace: bool | str | os.PathLike[str] = False,
+        pcap: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.seed = check_range("make a fabric", "seed", seed, 0, 2**64 - 1)
         if not 0 <= latency <= 1:
             raise ValueError(f"latency must be between 0 and 1 second, not {latency}")
         self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, to_ns(latency))
         self.scheduler = Scheduler(self.engine, Monitor(self), self.seed)
+        self.engine.callers = Callers(self.engine)
+        self.trace = Trace(self.scheduler, _read_mad)
+        self.trace.begin(trace, pcap)
+        for watcher in _watchers:
+            watcher(self)
         self.switch = Switch(self, "switch0")
         self.sm = SubnetManager(self.scheduler, self.switch.ports[0], running=sm)
         self.hosts: dict[str, Host] = {}
@@ -197,7 +231,8 @@ class Fabric:
             return
         self.scheduler.require_main_flow("close")
         try:
-            self.scheduler.close()
+            with contextlib.closing(self.trace):
+                self.scheduler.close()
         finally:
             if "faults" in vars(self):
                 self.faults.freeze()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
-from .._engine import DRIVER_SPACE, ClosedError
+from .._engine import DRIVER_SPACE
 from ..device import Device, DMAMapping, Port
 from ..errors import Refusal
 from ..host import Buffer, KernelLog, Process, parse_memlock
@@ -48,7 +48,7 @@ class Host:
     ) -> None:
         self.fabric = fabric
         self.name = name
-        self.log = KernelLog(fabric.scheduler)
+        self.log = KernelLog(fabric.scheduler, name)
         self.devices: list[Device] = []
         self.process_counts: Counter[str] = Counter()  # by name
         self._pids = itertools.count(1)
@@ -151,11 +151,11 @@ class Host:
         self, name: str, *, pid: int | None = None, space: int = DRIVER_SPACE, in_kernel: bool = False
     ) -> Process:
         """Another owner of contexts. Closing it is that process's death."""
+        self.fabric.engine.has_programs |= space != DRIVER_SPACE
         return Process(self, name, next(self._pids) if pid is None else pid, space, in_kernel)
 
     def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
-        if self.fabric.engine.closed:
-            raise ClosedError("cannot open a device: the fabric is closed")
+        self.fabric.engine.require_open("open a device")
         if process is not None and process.host is not self:
             raise Refusal("open a device", f"{process} runs on {process.host}, not on {self}")
         found, owner = self.find_device(device), process or self.process

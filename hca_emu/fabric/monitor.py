@@ -51,6 +51,8 @@ class Monitor:
                     self._fabric.sm.port_entered_init(port)
         elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:
             self._engine.rules[notice.cookie].take(kind, notice.cookie, notice.object)
+        elif kind == lib.HCA_NOTICE_TRACE:
+            self._fabric.trace.read_soon()
         elif kind == lib.HCA_NOTICE_EVENT:
             self._raise_event(notice)
         else:

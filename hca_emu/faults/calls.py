@@ -61,6 +61,8 @@ class CallFault(Fault):
         ):
             return False
         self._fired += 1
+        if self.plan.engine.recorder and self.on_fire is None:
+            self.plan.engine.recorder.fault(call.process.host, self)
         if self._fired == self._times:
             self.remove()
         if self.on_fire is not None:

@@ -120,4 +120,6 @@ class Mishap(Fault):
         self._happen = happen
 
     def _begin(self) -> None:
+        if self.plan.engine.recorder:
+            self.plan.engine.recorder.fault("", self)
         self._matched = self._fired = self._happen()

@@ -20,13 +20,16 @@ class LogLine(NamedTuple):
 class KernelLog:
     """The latest lines, stamped with the seconds since the host booted. `text in log` searches them."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, host: str) -> None:
+        self._host = host
         self._scheduler = scheduler
         self._boot_ns = scheduler.now_ns
         self._lines: deque[LogLine] = deque(maxlen=_CAPACITY)
 
     def write(self, text: str) -> None:
         self._lines.append(LogLine((self._scheduler.now_ns - self._boot_ns) / 1e9, text))
+        if recorder := self._scheduler.engine.recorder:
+            recorder.log(self._host, text)
 
     def __iter__(self) -> Iterator[LogLine]:
         return iter(self._lines)

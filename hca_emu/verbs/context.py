@@ -142,6 +142,8 @@ class Context:
     def queue_event(self, kind: EventType, element: Port | Device | Resource, cause: Cause = _NO_CAUSE) -> None:
         event = AsyncEvent(self, kind, element, cause)
         self.events.append(event)
+        if self.engine.recorder and isinstance(element, Resource):
+            self.engine.recorder.async_event(self.device, event, cause)
         self._event_arrived.notify_all()
         if cause.code:
             self.device.host.fabric.explain(event.explain)

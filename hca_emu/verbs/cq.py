@@ -248,6 +248,8 @@ class CompletionQueue(Resource):
     def req_notify(self, *, solicited_only: bool = False) -> None:
         """Arm for one event on the channel, at the next completion."""
         self.require_open("arm a CQ")
+        if self.engine.recorder:
+            self.engine.callers.note()
         lib.hca_req_notify_cq(self._actor, self.ref, bool(solicited_only))
 
     def watch(self, callback: Callable[[], object]) -> None:

@@ -56,6 +56,7 @@ class QueuePair(BaseQP):
         self._special = (device.port(request.port_num).number, int(self.type)) if self.type <= QPType.GSI else None
         self._groups: dict[bytes, int] = {}
         self._actor = self.engine.actor
+        self.posts_to_note = self.engine.callers.posts_noted
         with self._begin(what) as lease:
             take_queue_memory(device, lease, "qp", () if self.context.from_boot else rings)
             if device.host.page_allocator is not None:
@@ -140,6 +141,8 @@ class QueuePair(BaseQP):
         else:
             self.post_recvs([RecvWR(into, wr_id)])
             return
+        if self.posts_to_note < 0:
+            self.engine.callers.note()
         try:
             code = _post_recv_one(self._actor, self.ref, wr_id, address, length, lkey)
         except OverflowError as error:
@@ -227,6 +230,9 @@ class QueuePair(BaseQP):
         flags = SIGNALED if signaled else 0
         if solicited or fence:
             flags |= (SOLICITED if solicited else 0) | (FENCE if fence else 0)
+        if self.posts_to_note:
+            self.posts_to_note -= 1
+            self.engine.callers.note()
         try:
             code = _post_send_one(
                 self._actor, self.ref, wr_id, opcode, flags, address, length, lkey, remote_address, rkey, imm

@@ -132,6 +132,7 @@ def _post(
     except OverflowError as error:
         raise out_of_range(what, error) from None
     posted = ffi.new("uint32_t *")
+    engine.callers.note()
     if wrs and (code := post(engine.actor, queue.ref, structs, len(wrs), posted, engine.why)):
         note = f"The first {posted[0]} of the {len(wrs)} requests were posted" if len(wrs) > 1 else ""
         refusal = refusal_from(PostError, engine, what, code, Cause.read(engine.why), note)

@@ -9,6 +9,13 @@
 /* One thread's handle on a fabric. */
 struct hca_actor;
 
+/* An actor begins with this. Whoever calls a data verb may fill it in first, for the trace and for findings. */
+struct hca_caller {
+    uint64_t place;  /* a return address, or HCA_NUMBERED_PLACE and a number of the driver's; 0 if unknown */
+    uint64_t thread; /* tells the tasks that share an actor apart */
+};
+#define HCA_NUMBERED_PLACE 0x4000000000000000
+
 struct hca_wc {
     uint64_t wr_id;
     int64_t timestamp_ns; /* 0 unless the CQ was made with timestamps */

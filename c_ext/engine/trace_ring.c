@@ -1,0 +1,150 @@
+/*
+ * Keeping records until the driver reads them. They are letters in a mailbox, so a dead writer holds up nobody.
+ *
+ * Their number is bounded. The driver makes room for its own records by reading or forgetting old ones. A program waits
+ * for it to do that, but only while it is getting on; otherwise the record is lost, and the reader is told.
+ */
+#include "trace.h"
+
+#define SPILL_RECORDS 1024
+#define BACKLOG_RECORDS 4096
+#define PATIENCE_NS 2000000000
+
+static_assert(sizeof(struct hca_record) + HCA_TRACE_PAYLOAD <= MAX_ATTACHMENT, "a whole packet must fit");
+
+struct trace {
+    struct mailbox records;
+    struct hca_trace_options options;
+    _Atomic uint32_t packets;
+    _Atomic uint64_t lost;
+    _Atomic uint64_t stuck_at; /* one more than `taken` was when a program last gave up waiting */
+    _Atomic bool has_told;
+
+    OWN_LINE _Atomic uint64_t taken;
+    uint64_t forgotten;
+};
+
+static struct trace *trace_of(const struct hca_actor *actor)
+{
+    return at(actor, actor->fabric->trace);
+}
+
+void hca_trace_configure(struct hca_actor *actor, const struct hca_trace_options *options)
+{
+    struct fabric *fabric = actor->fabric;
+    if (!fabric->trace)
+        fabric->trace = arena_alloc(actor, sizeof(struct trace));
+    if (fabric->trace)
+        trace_of(actor)->options = *options;
+    fence();
+    fabric->is_traced = fabric->trace && options->on;
+}
+
+bool trace_captures(const struct hca_actor *actor)
+{
+    return trace_of(actor)->options.captures;
+}
+
+uint32_t trace_number_packet(struct hca_actor *actor)
+{
+    return ++trace_of(actor)->packets;
+}
+
+static uint64_t waiting(struct trace *trace)
+{
+    uint64_t taken = load(&trace->taken);
+    return load(&trace->records.tickets) - taken;
+}
+
+static void pop(struct hca_actor *actor, struct trace *trace, struct lane *lane)
+{
+    lane_pop(actor, lane);
+    store(&trace->taken, load(&trace->taken) + 1);
+}
+
+static void forget_oldest(struct hca_actor *actor, struct trace *trace)
+{
+    for (struct lane *lane; waiting(trace) > trace->options.keep && (lane = mailbox_oldest(actor, &trace->records));) {
+        pop(actor, trace, lane);
+        trace->forgotten++;
+    }
+}
+
+void hca_trace_trim(struct hca_actor *actor)
+{
+    atomic_exchange(&trace_of(actor)->has_told, false);
+    forget_oldest(actor, trace_of(actor));
+}
+
+static bool await_room(struct hca_actor *actor, struct trace *trace)
+{
+    int64_t deadline = HCA_NEVER;
+    for (uint32_t turns = 0; waiting(trace) >= trace->options.keep + (uint64_t)BACKLOG_RECORDS;) {
+        uint64_t progress = load(&trace->taken) + 1;
+        if (load(&trace->stuck_at) == progress)
+            return false;
+        deadline = MIN(deadline, now(actor) + PATIENCE_NS);
+        if (wait_for(actor, DRIVER_SEAT, &turns) || now(actor) > deadline)
+            store(&trace->stuck_at, progress);
+    }
+    return true;
+}
+
+struct hca_record *record_begin(struct hca_actor *actor, struct draft *draft, uint32_t payload_bytes)
+{
+    struct trace *trace = trace_of(actor);
+    if ((is_driver(actor) || await_room(actor, trace)) &&
+        mailbox_begin(actor, &trace->records, (uint32_t)sizeof(struct hca_record) + payload_bytes, draft))
+        return draft->attachment;
+    trace->lost++;
+    return NULL;
+}
+
+void record_end(struct hca_actor *actor, struct draft *draft)
+{
+    struct trace *trace = trace_of(actor);
+    struct hca_record *record = draft->attachment;
+    record->time_ns = now(actor);
+    record->space = actor->space;
+    mailbox_take_ticket(&trace->records, draft);
+    mailbox_publish(actor, draft, (unsigned char[LETTER_BYTES]){ 0 });
+    if (actor->live && !atomic_exchange(&trace->has_told, true))
+        notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_TRACE });
+    if (is_driver(actor) && trace->options.keep)
+        forget_oldest(actor, trace);
+    else if (is_driver(actor) && waiting(trace) >= SPILL_RECORDS)
+        trace->options.spill();
+}
+
+void hca_trace_mark(struct hca_actor *actor, uint64_t number)
+{
+    struct draft draft;
+    struct hca_record *record = record_begin(actor, &draft, 0);
+    if (record) {
+        *record = (struct hca_record){ .kind = HCA_RECORD_DRIVER, .a = number };
+        record_end(actor, &draft);
+    }
+}
+
+bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t *payload)
+{
+    struct trace *trace = trace_of(actor);
+    struct lane *lane = mailbox_oldest(actor, &trace->records);
+    if (!lane) {
+        atomic_exchange(&trace->has_told, false);
+        lane = mailbox_oldest(actor, &trace->records);
+    }
+    const struct hca_record *oldest = lane ? at(actor, lane_head(actor, lane)->attachment) : NULL;
+    /* What was forgotten came before all that is waiting, and what was lost came after it. */
+    uint64_t missing = trace->forgotten ?: oldest ? 0 : atomic_exchange(&trace->lost, 0);
+    if (missing) {
+        *record = (struct hca_record){ .kind = HCA_RECORD_LOST, .a = missing, .b = !!trace->forgotten };
+        record->time_ns = oldest ? oldest->time_ns : now(actor);
+        trace->forgotten = 0;
+    } else if (oldest) {
+        *record = *oldest;
+        memcpy(payload, oldest + 1, MIN(record->payload_bytes, HCA_TRACE_PAYLOAD));
+        pop(actor, trace, lane);
+    }
+    return missing || oldest;
+}

@@ -1,0 +1,371 @@
+"""The events of a trace. Their fields are numbers, text, lists and dicts, so they read back from JSON unchanged."""
+
+import dataclasses
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+E = TypeVar("E", bound=type["Event"])
+
+TYPES: dict[str, type["Event"]] = {}  # by the `type` of a JSON line
+
+
+@dataclasses.dataclass(slots=True)
+class Event:
+    """`time_ns` counts from the fabric's creation. `host` is a host, "host/device" if it has several, or a switch."""
+
+    type: ClassVar[str]
+    time_ns: int
+    host: str
+
+    @property
+    def time(self) -> float:
+        return self.time_ns / 1e9
+
+    @property
+    def summary(self) -> str:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        place = getattr(self, "place", None)
+        return f"{self.time:14.9f} {self.host:<8} {self.summary}" + (f"  [{place}]" if place else "")
+
+
+@dataclass_transform()
+def _event(kind: E) -> E:
+    made: E = dataclasses.dataclass(slots=True)(kind)
+    TYPES[made.type] = made
+    return made
+
+
+def _because(explanation: str | None) -> str:
+    return f": {' '.join(explanation.split())}" if explanation else ""
+
+
+# Calls
+
+
+@_event
+class VerbCall(Event):
+    """Any verb but a post or a poll. One that returns something is recorded when it does, and others as they begin."""
+
+    type = "verb"
+    process: str
+    verb: str
+    target: str
+    arguments: dict[str, Any]
+    result: Any
+    place: str | None
+
+    @property
+    def summary(self) -> str:
+        shown = [self.target, *(f"{name}={value}" for name, value in self.arguments.items())]
+        return f"{self.verb}({', '.join(shown)})" + ("" if self.result is None else f" -> {self.result}")
+
+
+@_event
+class Refused(Event):
+    type = "refused"
+    verb: str
+    errno: str
+    explanation: str
+    place: str | None
+
+    @property
+    def summary(self) -> str:
+        return f"{self.verb} refused{_because(self.explanation)}"
+
+
+@_event
+class Posted(Event):
+    """One work request. `lkey` and `offset` say where its first piece is. For an SRQ, `qp` is the SRQ's number."""
+
+    type = "posted"
+    queue: str  # send, receive or shared
+    qp: int
+    wr_id: int | None
+    opcode: str
+    length: int
+    flags: list[str]
+    lkey: int | None
+    offset: int | None
+    rkey: int | None
+    place: str | None
+
+    @property
+    def summary(self) -> str:
+        queue = f"{'SRQ' if self.queue == 'shared' else 'QP'} {self.qp:#x}"
+        return " ".join([f"{queue} post {self.opcode} wr_id={self.wr_id}, {self.length} bytes", *self.flags])
+
+
+# Completions
+
+
+@dataclasses.dataclass(slots=True)
+class Completion(Event):
+    """`opcode` and `length` are None unless the request succeeded."""
+
+    cq: int
+    qp: int
+    queue: str  # send or receive
+    wr_id: int | None
+    status: str
+    opcode: str | None
+    length: int | None
+    explanation: str | None
+
+    def _outcome(self) -> str:
+        return f"{self.opcode or self.queue} wr_id={self.wr_id} of QP {self.qp:#x}, {self.status}"
+
+
+@_event
+class CompletionQueued(Completion):
+    type = "queued"
+
+    @property
+    def summary(self) -> str:
+        reason = self.explanation and self.explanation.partition("Why: ")[2].partition("\n")[0]
+        return f"CQ {self.cq:#x} gets {self._outcome()}{_because(reason)}"
+
+
+@_event
+class CompletionPolled(Completion):
+    type = "polled"
+
+    @property
+    def summary(self) -> str:
+        return f"CQ {self.cq:#x} polled {self._outcome()}"
+
+
+@_event
+class Armed(Event):
+    type = "armed"
+    cq: int
+    solicited_only: bool
+    place: str | None
+
+    @property
+    def summary(self) -> str:
+        return f"CQ {self.cq:#x} armed" + " for solicited completions" * self.solicited_only
+
+
+@_event
+class Notified(Event):
+    """A program took a completion event from its channel."""
+
+    type = "notified"
+    cq: int
+    place: str | None
+
+    @property
+    def summary(self) -> str:
+        return f"CQ {self.cq:#x} event taken"
+
+
+# Packets
+
+
+@dataclasses.dataclass(slots=True)
+class Packet(Event):
+    """A run of `count` packets from `psn` on. All its events have one `id`, which is 0 if the trace began later."""
+
+    id: int
+    source: str
+    kind: str
+    transport: str
+    slid: int
+    dlid: int
+    src_qp: int
+    dest_qp: int
+    psn: int
+    count: int
+    length: int
+
+    def _label(self) -> str:
+        psns = f"PSN {self.psn}" + (f"+{self.count - 1}" if self.count > 1 else "")
+        return f"#{self.id} {self.transport} {self.kind} {psns}"
+
+
+@_event
+class PacketSent(Packet):
+    type = "sent"
+    first: bool
+    last: bool
+    retry: bool
+
+    @property
+    def summary(self) -> str:
+        way = f"QP {self.src_qp:#x} to LID {self.dlid} QP {self.dest_qp:#x}"
+        return f"{'resent' if self.retry else 'sent'} {self._label()}, {self.length} bytes, {way}"
+
+
+@_event
+class PacketDelivered(Packet):
+    """It passed the port's checks and reached `qp`, which may still drop it."""
+
+    type = "delivered"
+    qp: int
+
+    @property
+    def summary(self) -> str:
+        return f"got {self._label()} on QP {self.qp:#x}"
+
+
+@_event
+class PacketDropped(Packet):
+    type = "dropped"
+    cause: str
+    explanation: str
+
+    @property
+    def summary(self) -> str:
+        return f"dropped {self._label()}{_because(self.explanation)}"
+
+
+@_event
+class Retry(Event):
+    """A requester goes back to `psn`. `explanation` is the loss behind it, if that is known."""
+
+    type = "retry"
+    qp: int
+    psn: int
+    reason: str  # timeout, sequence or rnr
+    attempt: int
+    explanation: str | None
+
+    @property
+    def summary(self) -> str:
+        return f"QP {self.qp:#x} retry {self.attempt} from PSN {self.psn} ({self.reason}){_because(self.explanation)}"
+
+
+@_event
+class MadSent(Event):
+    """What the packet with this `id` carries. `fields` leaves out those that are zero."""
+
+    type = "mad"
+    id: int
+    name: str
+    mgmt_class: int
+    method: int
+    attribute: int
+    modifier: int
+    tid: int
+    status: int
+    fields: dict[str, Any]
+
+    @property
+    def summary(self) -> str:
+        return f"#{self.id} is {self.name}, TID {self.tid:#x}" + (f", status {self.status:#x}" if self.status else "")
+
+
+# State
+
+
+@_event
+class QPStateChange(Event):
+    type = "qp_state"
+    qp: int
+    old: str
+    new: str
+    explanation: str | None
+
+    @property
+    def summary(self) -> str:
+        return f"QP {self.qp:#x} {self.old} -> {self.new}{_because(self.explanation)}"
+
+
+@_event
+class PortStateChange(Event):
+    type = "port_state"
+    port: int
+    state: str
+    lid: int
+
+    @property
+    def summary(self) -> str:
+        return f"port {self.port} is {self.state}" + (f", LID {self.lid}" if self.lid else "")
+
+
+@_event
+class AsyncEventRaised(Event):
+    """A port's or a device's is recorded once, however many contexts get it."""
+
+    type = "async_event"
+    event: str
+    element: str
+    explanation: str | None
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self.explanation.split()) if self.explanation else f"{self.event} on {self.element}"
+
+
+@_event
+class PoolChange(Event):
+    type = "pool"
+    pool: str
+    used: int
+    limit: int
+
+    @property
+    def summary(self) -> str:
+        return f"{self.used} of {self.limit} {self.pool} in use"
+
+
+# The rest
+
+
+@_event
+class KernelLogLine(Event):
+    type = "log"
+    text: str
+
+    @property
+    def summary(self) -> str:
+        return f"kernel: {self.text}"
+
+
+@_event
+class FaultFired(Event):
+    """`id` is the packet that it hit, if any."""
+
+    type = "fault"
+    fault: str
+    id: int | None
+
+    @property
+    def summary(self) -> str:
+        return f"fault `{self.fault}` fired" + (f" on #{self.id}" if self.id else "")
+
+
+@_event
+class FindingReported(Event):
+    type = "finding"
+    name: str
+    explanation: str
+    place: str | None
+
+    @property
+    def summary(self) -> str:
+        return f"finding {self.name}{_because(self.explanation)}"
+
+
+@_event
+class Note(Event):
+    type = "note"
+    text: str
+
+    @property
+    def summary(self) -> str:
+        return self.text
+
+
+@_event
+class Lost(Event):
+    """Stands for events that are missing. `count` is None if nobody knows how many."""
+
+    type = "lost"
+    count: int | None
+    why: str
+
+    @property
+    def summary(self) -> str:
+        return f"{'some' if self.count is None else self.count} events are missing: {self.why}"

@@ -1,0 +1,121 @@
+"""A packet's bytes. The transport's part is the same on any link; a link layer puts its own headers around it."""
+
+import struct
+import zlib
+from typing import Any
+
+from .._engine import lib
+from .._engine.enums import QPType, WCStatus
+
+_BTH = struct.Struct(">BBHII")
+_TWO_WORDS = struct.Struct(">II")
+_RETH = struct.Struct(">QII")
+_ATOMIC_ETH = struct.Struct(">QIQQ")
+_LRH = struct.Struct(">BBHHH")
+_GRH = struct.Struct(">IHBBQQ")
+
+_RC, _UC, _UD, _XRC = 0x00, 0x20, 0x60, 0xA0
+_SERVICES: dict[int, int] = {QPType.RC: _RC, QPType.UC: _UC, QPType.XRC_SEND: _XRC, QPType.XRC_RECV: _XRC}
+# By kind: the opcodes of a middle, first, last and only packet. Immediate data adds 1 to the last two.
+_MESSAGE_OPCODES = {
+    lib.HCA_PACKET_SEND: (0x01, 0x00, 0x02, 0x04),
+    lib.HCA_PACKET_WRITE: (0x07, 0x06, 0x08, 0x0A),
+    lib.HCA_PACKET_READ_RESPONSE: (0x0E, 0x0D, 0x0F, 0x10),
+}
+_INVALIDATING_OPCODES = (0x16, 0x17)  # last, only
+_ACKNOWLEDGE = 0x11
+_OPCODES = {
+    lib.HCA_PACKET_READ: 0x0C,
+    lib.HCA_PACKET_ATOMIC_ACK: 0x12,
+    lib.HCA_PACKET_COMPARE_SWAP: 0x13,
+    lib.HCA_PACKET_FETCH_ADD: 0x14,
+    lib.HCA_PACKET_ATOMIC_WRITE: 0x1D,
+}
+_ACK_WITHOUT_CREDITS, _RNR_NAK, _NAK = 0x1F, 0x20, 0x60
+_NAK_CODES: dict[int, int] = {WCStatus.REM_INV_REQ_ERR: 1, WCStatus.REM_ACCESS_ERR: 2, WCStatus.REM_OP_ERR: 3}
+_SOLICITED, _MIGRATED, _ACK_REQUEST = 0x80, 0x40, 1 << 31
+_MANAGEMENT_VL = 15
+_NEXT_IS_BTH, _NEXT_IS_GRH = 2, 3
+_GRH_VERSION, _GRH_NEXT_HEADER = 6, 0x1B
+_ICRC_BYTES = 4
+
+
+def _opcode(packet: Any) -> int:
+    kind, first = packet.kind, packet.first
+    if kind not in _MESSAGE_OPCODES:
+        return _OPCODES.get(kind, _ACKNOWLEDGE)
+    if not packet.last:
+        return _MESSAGE_OPCODES[kind][bool(first)]
+    if packet.invalidate:
+        return _INVALIDATING_OPCODES[bool(first)]
+    return _MESSAGE_OPCODES[kind][2 + bool(first)] + bool(packet.immediate)
+
+
+def _answer_headers(packet: Any) -> bytes:
+    kind, syndrome = packet.kind, _ACK_WITHOUT_CREDITS
+    if kind == lib.HCA_PACKET_READ_RESPONSE and not (packet.first or packet.last):
+        return b""
+    if kind == lib.HCA_PACKET_RNR_NAK:
+        syndrome = _RNR_NAK | packet.syndrome
+    elif kind > lib.HCA_PACKET_RNR_NAK:
+        syndrome = _NAK | _NAK_CODES.get(packet.syndrome, 0)
+    aeth: bytes = (syndrome << 24 | packet.msn & 0xFFFFFF).to_bytes(4)
+    return aeth + (packet.compare_add.to_bytes(8) if kind == lib.HCA_PACKET_ATOMIC_ACK else b"")
+
+
+def _request_headers(packet: Any, service: int) -> bytes:
+    kind, headers = packet.kind, b""
+    if service == _UD:
+        headers = _TWO_WORDS.pack(packet.qkey, packet.src_qp)
+    elif service == _XRC:
+        headers = packet.qkey.to_bytes(4)
+    if kind == lib.HCA_PACKET_COMPARE_SWAP:
+        headers += _ATOMIC_ETH.pack(packet.remote_addr, packet.rkey, packet.swap, packet.compare_add)
+    elif kind == lib.HCA_PACKET_FETCH_ADD:
+        headers += _ATOMIC_ETH.pack(packet.remote_addr, packet.rkey, packet.compare_add, 0)
+    elif kind != lib.HCA_PACKET_SEND and packet.first:
+        headers += _RETH.pack(packet.remote_addr, packet.rkey, packet.remote_length)
+    if kind == lib.HCA_PACKET_ATOMIC_WRITE:
+        headers += struct.pack("=Q", packet.compare_add)
+    if packet.last and (packet.immediate or packet.invalidate):
+        headers += packet.imm_data.to_bytes(4)
+    return headers
+
+
+def transport_bytes(packet: Any, payload: bytes) -> bytes:
+    """From the BTH to the end of the padded payload."""
+    service, pad = _SERVICES.get(packet.transport, _UD), -len(payload) % 4
+    is_answer = packet.kind >= lib.HCA_PACKET_READ_RESPONSE
+    flags = _SOLICITED * (packet.solicited and packet.last) | _MIGRATED * packet.migrated | pad << 4
+    wants_ack = service in (_RC, _XRC) and packet.last and not is_answer
+    bth = _BTH.pack(
+        service | _opcode(packet), flags, packet.pkey, packet.dest_qp, _ACK_REQUEST * wants_ack | packet.psn
+    )
+    return bth + (_answer_headers(packet) if is_answer else _request_headers(packet, service)) + payload + bytes(pad)
+
+
+def icrc(invariant_headers: bytes, transport: bytes) -> bytes:
+    """`invariant_headers` is what comes before the BTH, with ones in each field that may change on the way."""
+    return zlib.crc32(invariant_headers + transport[:4] + b"\xff" + transport[5:]).to_bytes(_ICRC_BYTES, "little")
+
+
+def _grh(packet: Any, transport_length: int) -> bytes:
+    av = packet.av
+    first_word = _GRH_VERSION << 28 | av.traffic_class << 20 | av.flow_label & 0xFFFFF
+    head = _GRH.pack(first_word, transport_length, _GRH_NEXT_HEADER, av.hop_limit, packet.gid_prefix, packet.guid)
+    return head + bytes(av.dgid)
+
+
+def infiniband_frame(packet: Any, payload: bytes) -> bytes:
+    av, transport = packet.av, transport_bytes(packet, payload)
+    grh = _grh(packet, len(transport) + _ICRC_BYTES) if av.is_global else b""
+    words = (_LRH.size + len(grh) + len(transport) + _ICRC_BYTES) // 4
+    lane = _MANAGEMENT_VL if packet.transport == QPType.SMI else 0
+    level = (av.sl & 0xF) << 4 | (_NEXT_IS_GRH if grh else _NEXT_IS_BTH)
+    # A directed route begins at the permissive LID, whatever the port's own is.
+    slid = av.dlid if av.dlid == lib.HCA_PERMISSIVE_LID else packet.slid
+    lrh = _LRH.pack(lane << 4, level, av.dlid, words, slid)
+    # A switch may change the VL. A router replaces the LRH, and may change the class, flow label and hop limit.
+    invariant = b"\xff" * 8 + b"\x6f\xff\xff\xff" + grh[4:7] + b"\xff" + grh[8:] if grh else b"\xf0" + lrh[1:]
+    frame = lrh + grh + transport + icrc(invariant, transport)
+    return frame + int(lib.hca_vcrc(frame, len(frame))).to_bytes(2, "little")

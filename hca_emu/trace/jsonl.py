@@ -1,0 +1,78 @@
+"""Traces as files: a line of JSON that names the format, a line for each event, and a line that marks the end."""
+
+import io
+import json
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from .events import TYPES, Event, Lost
+from .output import Output
+
+FORMAT = "hca-emu-trace"
+VERSION = 1
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_COLUMNS = {kind: ("type", *kind.__match_args__) for kind in TYPES.values()}
+_GETTERS = {kind: operator.attrgetter(*columns) for kind, columns in _COLUMNS.items()}
+
+
+class TraceWriter(Output):
+    def __init__(self, path: str | os.PathLike[str], *, seed: int, live: bool) -> None:
+        super().__init__(path, "trace")
+        self._line({"format": FORMAT, "version": VERSION, "seed": seed, "clock": "live" if live else "virtual"})
+
+    def _line(self, fields: dict[str, Any]) -> None:
+        self._write(f"{_encode(fields)}\n".encode())
+
+    def add(self, event: Event) -> None:
+        kind = type(event)
+        self._line(dict(zip(_COLUMNS[kind], _GETTERS[kind](event), strict=True)))
+
+    def close(self) -> None:
+        self._line({"type": "end"})
+        super().close()
+
+
+def _object(line: str) -> dict[str, Any] | None:
+    try:
+        parsed = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def _check_header(name: str, header: dict[str, Any] | None) -> None:
+    if not header or header.get("format") != FORMAT or not isinstance(header.get("version"), int):
+        raise ValueError(f'{name} is not a trace: its first line should have "format":"{FORMAT}" and a version')
+    if header["version"] > VERSION:
+        raise ValueError(f"{name} is a trace of version {header['version']}, and this hca-emu reads up to {VERSION}")
+
+
+def _event(place: str, fields: dict[str, Any] | None) -> Event:
+    if fields is None:
+        raise ValueError(f"{place} is not a JSON object")
+    kind = TYPES.get(str(fields.get("type")))
+    if kind is None:
+        raise ValueError(f"{place} has the unknown type {fields.get('type')!r}")
+    if missing := [name for name in kind.__match_args__ if name not in fields]:
+        raise ValueError(f"{place}, a {kind.type} event, lacks {', '.join(missing)}")
+    return kind(*(fields[name] for name in kind.__match_args__))
+
+
+def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
+    """The events of a trace file, one at a time. If the file was cut short, the last is a Lost."""
+    name, time_ns, has_ended = os.fspath(path), 0, False
+    with open(path, "rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "replace") as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        _check_header(name, _object(next(lines, (0, ""))[1]))
+        for number, line in lines:
+            fields = _object(line)
+            has_ended = fields == {"type": "end"}
+            if not has_ended and (fields is not None or line.endswith("\n")):
+                event = _event(f"line {number} of {name}", fields)
+                time_ns = event.time_ns
+                yield event
+    if not has_ended:
+        yield Lost(time_ns, "", None, "the file ends before the trace does")
