@@ -35,6 +35,7 @@ def recording(trace: str | None, pcap: str | None, *, seed: int = 0, live: bool 
             stack.enter_context(watch_new_fabrics(lambda fabric: fabric.trace.capture_with(packets)))
 
         def adopt(fabric: Fabric) -> None:
+            fabric.engine.callers.python_is_users = False
             fabric.trace.start(keep=0)
             stack.callback(fabric.trace.close)
 

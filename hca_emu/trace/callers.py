@@ -21,13 +21,14 @@ class Callers:
         self.request: Site = None  # while a program's request is being answered, where it was made
         self.programs: dict[int, Callable[[int], Site]] = {}  # by space: what a return address stands for
         self.next = ffi.cast("struct hca_caller *", engine.actor)  # of the next data verb that Python calls
+        self.python_is_users = not engine.live  # and not a supervisor's or a command's own
         self.posts_noted = 0  # how many of a new QP's posts tell their line; -1 for all
         self._objects = engine.objects
         self._numbers: dict[Site, int] = {None: 0}
         self._sites: list[Site] = [None]
 
     def here(self) -> Site:
-        return self.request or caller()
+        return self.request or (caller() if self.python_is_users else None)
 
     def number(self, site: Site) -> int:
         """What stands for it in the engine."""
@@ -38,7 +39,7 @@ class Callers:
 
     def note(self) -> None:
         """Tell the engine who makes the next data verb."""
-        self.next.place = self.number(caller())
+        self.next.place = self.number(caller()) if self.python_is_users else 0
 
     def note_every_post(self) -> None:
         self.posts_noted = -1

@@ -1,7 +1,7 @@
 """The events of a trace. Their fields are numbers, text, lists and dicts, so they read back from JSON unchanged."""
 
 import dataclasses
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
 E = TypeVar("E", bound=type["Event"])
 
@@ -31,7 +31,7 @@ class Event:
 
 @dataclass_transform()
 def _event(kind: E) -> E:
-    made: E = dataclasses.dataclass(slots=True)(kind)
+    made = cast(E, dataclasses.dataclass(slots=True)(kind))
     TYPES[made.type] = made
     return made
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._engine import DRIVER_SPACE, Cause, ffi
 from .._engine.enums import MASK_KEYWORDS, MTU, Access, EventType, MigrationState, QPState
+from ..errors import Postponed, Refusal
 from ..errors.causes import name_in
 from ..sim import Scheduler
 from . import events
@@ -39,9 +40,9 @@ def _plain(value: Any) -> Any:
         return value.hex()
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return {name: _plain(field) for name, field in value._asdict().items() if name not in _ADDRESSES}
-    if type(value).__module__.startswith("hca_emu.") and type(value).__str__ is not object.__str__:
-        return str(value)
-    return type(value).__name__
+    kind = type(value)
+    has_name = kind.__module__.startswith("hca_emu.") and any("__str__" in vars(base) for base in kind.__mro__[:-1])
+    return str(value) if has_name else kind.__name__
 
 
 def _modifications(attributes: Any, mask: int) -> dict[str, Any]:
@@ -93,10 +94,9 @@ class Recorder:
 
     def end_call(self, call: "Call") -> None:
         error = call.error
-        if isinstance(error, OSError) and error.errno in errno.errorcode:
-            self._record(
-                events.Refused, self._host(call), call.name, errno.errorcode[error.errno], str(error), self._here()
-            )
+        if isinstance(error, Refusal) and not isinstance(error, Postponed):
+            code = errno.errorcode[error.errno]
+            self._record(events.Refused, self._host(call), call.name, code, str(error), self._here())
         elif error is None and call.name.startswith(_RETURNING):
             self._call(call)
 

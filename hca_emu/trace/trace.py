@@ -176,9 +176,13 @@ class Trace:
     def read_soon(self) -> None:
         """Live: programs have added records."""
         if self._listeners or self._captures or not self._keep:
-            self._scheduler.call_later(0, lambda: self._read(_LIVE_BATCH) or self.read_soon(), background=True)
+            self._scheduler.call_later(0, self._read_batch, background=True)
         else:
             lib.hca_trace_trim(self._engine.actor)
+
+    def _read_batch(self) -> None:
+        if not self._read(_LIVE_BATCH):
+            self.read_soon()
 
     @functools.cached_property
     def _decoder(self) -> "Decoder":
