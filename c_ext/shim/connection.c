@@ -63,7 +63,7 @@ static void watch_forks(void)
     pthread_atfork(lock_connection, unlock_connection, drop_connection_in_child);
 }
 
-static int connect_to_supervisor(void)
+static int dial(int *connected)
 {
     const char *path = getenv("HCA_EMU_SOCKET");
     if (!path)
@@ -74,19 +74,27 @@ static int connect_to_supervisor(void)
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return errno;
-    socklen_t size = sizeof supervisor;
-    if (TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof address)) ||
-        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &supervisor, &size)) {
+    if (TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof address))) {
         int err = errno == EACCES ? EACCES : EIO;
         close(fd);
         return err;
     }
-    socket_fd = fd;
-    socket_inode = inode_of(fd);
+    *connected = fd;
     return 0;
 }
 
-static int send_request(struct message *request)
+static int connect_to_supervisor(void)
+{
+    int err = dial(&socket_fd);
+    if (err)
+        return err;
+    socklen_t size = sizeof supervisor;
+    getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &supervisor, &size);
+    socket_inode = inode_of(socket_fd);
+    return 0;
+}
+
+static int send_request(int fd, struct message *request)
 {
     union fd_space space = { 0 };
     struct iovec text = { request->text, request->length };
@@ -99,17 +107,17 @@ static int send_request(struct message *request)
         *rights = (struct cmsghdr){ .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS };
         memcpy(CMSG_DATA(rights), request->fds, size);
     }
-    if (TEMP_FAILURE_RETRY(sendmsg(socket_fd, &header, MSG_NOSIGNAL)) >= 0)
+    if (TEMP_FAILURE_RETRY(sendmsg(fd, &header, MSG_NOSIGNAL)) >= 0)
         return 0;
     return errno == EBADF ? EBADF : EIO;
 }
 
-static int receive_reply(struct message *reply)
+static int receive_reply(int fd, struct message *reply)
 {
     union fd_space space;
     struct iovec text = { reply->text, sizeof reply->text - 1 };
     struct msghdr header = { .msg_iov = &text, .msg_iovlen = 1, .msg_control = &space, .msg_controllen = sizeof space };
-    ssize_t length = TEMP_FAILURE_RETRY(recvmsg(socket_fd, &header, MSG_CMSG_CLOEXEC));
+    ssize_t length = TEMP_FAILURE_RETRY(recvmsg(fd, &header, MSG_CMSG_CLOEXEC));
     if (length <= 0)
         return EIO;
     reply->length = length;
@@ -136,12 +144,23 @@ int exchange(struct message *message)
     lock_connection();
     int err = still_ours() ? 0 : connect_to_supervisor();
     if (!err)
-        err = send_request(message);
-    if (!err)
-        err = receive_reply(message);
+        err = send_request(socket_fd, message) ?: receive_reply(socket_fd, message);
     unlock_connection();
     pthread_setcancelstate(cancel_state, NULL);
     if (err)
         message->text[0] = '\0';
+    return err;
+}
+
+int exchange_once(struct message *message)
+{
+    int fd = -1, cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    int err = dial(&fd);
+    if (!err) {
+        err = send_request(fd, message) ?: receive_reply(fd, message);
+        close(fd);
+    }
+    pthread_setcancelstate(cancel_state, NULL);
     return err;
 }

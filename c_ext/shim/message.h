@@ -46,4 +46,7 @@ const char *reply_body(const struct message *reply);
 /* Carries a message to the driver and the reply back. Nothing else knows how. Returns 0 or an errno. */
 int exchange(struct message *message);
 
+/* The same over a connection of its own, which takes no lock and leaves no descriptor behind. */
+int exchange_once(struct message *message);
+
 #pragma GCC visibility pop

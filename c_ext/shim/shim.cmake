@@ -5,7 +5,7 @@ if(NOT IBVERBS_INCLUDE_DIR)
   return()
 endif()
 
-file(GLOB shim_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+file(GLOB_RECURSE shim_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
 hca_library(hca_verbs ${shim_sources})
 target_include_directories(hca_verbs SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})
 target_link_libraries(hca_verbs PRIVATE hca_engine ${CMAKE_DL_LIBS})

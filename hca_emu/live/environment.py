@@ -47,9 +47,17 @@ def run_directory() -> Iterator[str]:
         yield path
     finally:
         with contextlib.suppress(FileNotFoundError):
-            for name in os.listdir(path):
-                os.unlink(os.path.join(path, name))
-            os.rmdir(path)
+            remove(path)
+
+
+def remove(path: str) -> None:
+    """A file, a link, or a directory with all that it holds."""
+    try:
+        os.unlink(path)
+    except IsADirectoryError:
+        for name in os.listdir(path):
+            remove(os.path.join(path, name))
+        os.rmdir(path)
 
 
 def program_environment(shim: str, directory: str, socket_path: str) -> dict[str, str]:

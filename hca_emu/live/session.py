@@ -25,6 +25,7 @@ from ..verbs import (
 )
 from .events import EventFile
 from .explanations import Explanations
+from .files import Files
 from .waits import Waits
 from .wire import Reply, parse_request, split_preamble
 
@@ -59,6 +60,8 @@ def handles(function: Handler) -> Handler:
 
 class Kernel:
     """What the sessions of a run share."""
+
+    files: Files  # only under a supervisor
 
     def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
         self.fabric = fabric
@@ -130,6 +133,12 @@ class Session:
         if code != errno.ENODEV:  # which the caller prints for itself
             self.kernel.explanations.add(f"{self}{_place(fields)}: {words}")
         return Reply({"errno": code}, words)
+
+    def process_on(self, host: Host) -> Process:
+        if host not in self.processes:
+            self.processes[host] = host.add_process(self.name, pid=self.pid)
+        self.processes[host].space = self.space  # which it may have got since
+        return self.processes[host]
 
     def _find(self, verb: str, name: str, number: int) -> Context | Resource | None:
         found = self._objects.get(number)

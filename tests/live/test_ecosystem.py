@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 PAIR = (sys.executable, "-S", HERE / "pair.py")
 
 # What the pyverbs suite may skip, because it needs something that the device or the machine does not have.
-OUT_OF_REACH = r"rdmacm|roce|raw_qp|test_flow|rss|tag_matching|dmabuf|huge|import|flush"
+OUT_OF_REACH = r"roce|raw_qp|test_flow|rss|tag_matching|dmabuf|huge|import|flush"
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_the_pyverbs_suite_of_rdma_core(run, tmp_path):
     outcomes = json.loads(run(sys.executable, HERE / "pyverbs_suite.py", tmp_path).stdout.splitlines()[-1])
     assert outcomes["failed"] == {}
     assert {name: why for name, why in outcomes["skipped"].items() if not re.search(OUT_OF_REACH, name)} == {}
-    assert len(outcomes["passed"]) >= 125
+    assert len(outcomes["passed"]) >= 135
 
 
 def public_symbols(library):

@@ -51,10 +51,7 @@ def open_device(session: Session, guid: int) -> Reply:
     device = next((node for node in nodes if node.guid == guid and isinstance(node, Device)), None)
     if device is None or not session.space:
         raise Refusal("open a device", "it is not one of this run's", "list the devices again")
-    host = device.host
-    if host not in session.processes:
-        session.processes[host] = host.add_process(session.name, pid=session.pid, space=session.space)
-    context = host.open(device, process=session.processes[host])
+    context = device.host.open(device, process=session.process_on(device.host))
     try:
         events = session.event_files[context] = EventFile(context)
     except OSError:

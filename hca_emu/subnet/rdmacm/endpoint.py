@@ -148,10 +148,11 @@ class Endpoint:
     # Addresses
 
     def bind(self, address: Where = "0.0.0.0", port: int = 0) -> None:
-        """Port 0 takes a free one. A wildcard or 127.0.0.1 stands for all the host's devices."""
+        """Port 0 takes a free one. A wildcard or 127.0.0.1 stands for all the host's devices, but the latter
+        also gives the id the first of them, as any other address of the host would."""
         self._require("bind", Stage.IDLE)
         local = Address.of(address, port)
-        ib_port = None if local.is_any else self._stack.own_port(local)
+        ib_port = self._stack.own_port(local) if int(local.plain_ip) else None
         self.local, self.stage = self._stack.claim(self._id, local), Stage.BOUND
         if ib_port is not None:
             self._attach(ib_port, local.pkey)

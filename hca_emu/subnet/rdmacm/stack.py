@@ -114,7 +114,7 @@ class RdmaCM:
         )
 
     def own_port(self, address: Address) -> Port:
-        port = self._port_at(address)
+        port = self.route(None, address)[0] if address.is_any else self._port_at(address)
         if port is None or port not in ports_of(self.host):
             fix = f"use {self.host.address} or a wildcard"
             raise Refusal(
@@ -188,11 +188,8 @@ class RdmaCM:
         exchange, message = request.source, request.message
         qp_type = exchange.terms.qp_type if isinstance(exchange, Connection) else QPType.UD
         for listener in self._bound[message.service_id]:
-            if (
-                listener.stage is Stage.LISTEN
-                and listener.port in (None, exchange.port)
-                and self._offer(listener, qp_type, request)
-            ):
+            on_this_port = listener.port is exchange.port or (listener.local and listener.local.is_any)
+            if listener.stage is Stage.LISTEN and on_this_port and self._offer(listener, qp_type, request):
                 return
         if isinstance(exchange, Connection):
             exchange.reject(RejectReason.INVALID_SERVICE_ID)

@@ -1,0 +1,57 @@
+/*
+ * The files in /dev/infiniband. An open one is a socket that holds a byte while the file is readable, so poll, dup,
+ * fork and close need no help. read, write and ioctl are requests that carry the socket, and the supervisor reaches
+ * into the caller's memory, as a driver does.
+ */
+#include "libc.h"
+
+#include <sys/socket.h>
+
+int open_device_file(const struct place *place, int flags)
+{
+    struct message reply;
+    if (ask(&reply, "open_file flags=%d\n%s\n%s", flags, own_host(), shown_path(place->path)))
+        return -1;
+    int fd = reply.fds[0];
+    if (!set_mark(fd, DEVICE, place->rdev)) {
+        close(fd);
+        errno = EMFILE;
+        return -1;
+    }
+    fcntl(fd, F_SETFL, flags & O_NONBLOCK);
+    fcntl(fd, F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
+    return fd;
+}
+
+static int request(struct message *message, int fd, const char *operation, const void *address, size_t size)
+{
+    message_begin(message, "use_file address=%" PRIuPTR " size=%zu\n%s", (uintptr_t)address, size, operation);
+    message_add_fd(message, fd);
+    return call(message);
+}
+
+/* Peeking blocks, restarts, is cancelled and honours O_NONBLOCK just as a wait in a driver does. */
+static bool await_readable(int fd)
+{
+    char token;
+    ssize_t peeked = recv(fd, &token, 1, MSG_PEEK);
+    if (!peeked || (peeked < 0 && errno == ECONNRESET))
+        errno = EIO;
+    return peeked > 0;
+}
+
+long call_device_file(int fd, const char *operation, const void *address, size_t size)
+{
+    struct message message;
+    do {
+        if (join_fabric() || request(&message, fd, operation, address, size))
+            return -1;
+        if (!reply_field(&message, "must_wait")) {
+            long result = reply_field(&message, "result");
+            if (reply_field(&message, "touched_another"))
+                request(&message, reply_field(&message, "other_fd"), "settle", NULL, 0);
+            return result;
+        }
+    } while (await_readable(fd));
+    return -1;
+}

@@ -1,0 +1,141 @@
+/*
+ * The part of libc that has to change for a program to see the run's /sys/class/infiniband* and /dev/infiniband.
+ *
+ * The supervisor resolves each path in that tree, writes what it names into a mirror directory, and says where. So
+ * a program gets real descriptors, and only the calls that take a path need to know. The few descriptors that need more
+ * carry a mark. Any other path costs a string search, and any other descriptor a load.
+ */
+#pragma once
+#undef _FORTIFY_SOURCE /* which would define some of these functions in libc's headers */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "../shim.h"
+
+_Noreturn void __chk_fail(void);
+
+#pragma GCC visibility push(hidden)
+
+_Static_assert(sizeof(long) == 8, "a function and its 64 variant are taken to be the same");
+
+#define ALIAS(name, function) extern __typeof__(name) name __attribute__((alias(#function)))
+
+/* The check of a fortified function. */
+static inline size_t within(size_t size, size_t room)
+{
+    if (size > room)
+        __chk_fail();
+    return size;
+}
+
+/* ---- next.c ---- */
+
+struct next {
+    const char *name;
+    void *_Atomic function;
+};
+
+void *find_next(struct next *next);
+
+/* The definition that ours hides. */
+#define NEXT(name)                                                                                                     \
+    ({                                                                                                                 \
+        static struct next next __attribute__((section("hca_next"), used)) = { #name, NULL };                          \
+        (__typeof__(name) *)(next.function ?: find_next(&next));                                                       \
+    })
+
+/* ---- marks.c ---- */
+
+/* hca_emu/live/files/mirror.py has the same numbers. A PARENT is a real directory with part of the tree below it. */
+enum kind { ELSEWHERE, DIRECTORY, ATTRIBUTE, DEVICE, LINK, PARENT };
+
+struct mark {
+    uint32_t identity; /* of the file, since the number may be closed and reused without our knowing */
+    uint16_t rdev;
+    uint8_t kind;
+    uint8_t listed; /* how many of the tree's entries readdir has added to a PARENT */
+};
+
+#define MARKABLE_FDS (1 << 20)
+extern _Atomic struct mark marks[MARKABLE_FDS];
+
+static inline bool maybe_marked(int fd)
+{
+    return unlikely((unsigned)fd < MARKABLE_FDS && atomic_load_explicit(&marks[fd], memory_order_relaxed).kind);
+}
+
+struct mark checked_mark(int fd);
+
+static inline enum kind kind_of(int fd)
+{
+    return maybe_marked(fd) ? checked_mark(fd).kind : ELSEWHERE;
+}
+
+bool set_mark(int fd, enum kind kind, dev_t rdev);
+
+/* ---- place.c ---- */
+
+#define LONGEST_TREE_PATH 512
+
+enum { FOLLOW = 1, OPENING = 2 };
+
+/* What to give libc in place of a program's path. */
+struct place {
+    int dirfd;
+    const char *path;
+    enum kind kind;
+    dev_t rdev;
+    char text[LONGEST_TREE_PATH];
+};
+
+/* False and errno if the path leads into the tree and names nothing there. */
+bool locate(struct place *place, int dirfd, const char *path, unsigned how);
+
+static inline unsigned following(int at_flags)
+{
+    return at_flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW;
+}
+
+static inline bool in_tree(enum kind kind)
+{
+    return kind != ELSEWHERE && kind != PARENT;
+}
+
+/* The end of `real` that is its path as programs know it. */
+const char *shown_path(const char *real);
+
+/* The shown path of a descriptor, or of AT_FDCWD. `text` has room for LONGEST_TREE_PATH. NULL if there is none. */
+const char *path_of(int fd, char *text);
+
+/* The tree's entries in a PARENT, ending with NULL. NULL if `path` is no PARENT. */
+struct dirent *const *entries_added_to(const char *path);
+
+/* Whether an entry of a PARENT is the tree's to show or hide. */
+bool claimed(const char *name, size_t length);
+
+void note_new_cwd(void);
+
+/* The caller's host, or "" for the first. */
+static inline const char *own_host(void)
+{
+    return getenv("HCA_EMU_HOST") ?: "";
+}
+
+/* ---- status.c ---- */
+
+int real_stat(int dirfd, const char *path, struct stat *status, int flags);
+
+/* ---- device_file.c ---- */
+
+int open_device_file(const struct place *place, int flags);
+
+/* `operation` is a method of the supervisor's DeviceFile. `size` is an ioctl's request. */
+long call_device_file(int fd, const char *operation, const void *address, size_t size);
+
+#pragma GCC visibility pop

@@ -1,0 +1,71 @@
+/* The other two ways in which programs look for devices: netlink, and the machine's addresses. */
+#include "libc.h"
+
+#include <ifaddrs.h>
+#include <linux/netlink.h>
+#include <net/if.h>
+#include <netinet/in.h>
+
+/* Netlink would tell of the real devices. Without it, libraries turn to sysfs. */
+int socket(int domain, int type, int protocol)
+{
+    if (domain == AF_NETLINK && protocol == NETLINK_RDMA && getenv("HCA_EMU_SOCKET")) {
+        errno = EPROTONOSUPPORT;
+        return -1;
+    }
+    return NEXT(socket)(domain, type, protocol);
+}
+
+/* A port's address is an alias of the loopback interface: the kernel answers for that name, and it is not "lo". */
+struct port_address {
+    struct ifaddrs entry;
+    struct sockaddr_in address, netmask;
+    char name[IFNAMSIZ];
+};
+
+static bool is_port_address(const struct ifaddrs *entry)
+{
+    return entry->ifa_name == ((const struct port_address *)entry)->name;
+}
+
+static struct ifaddrs *port_address(unsigned index)
+{
+    struct message message;
+    message_begin(&message, "port_address index=%u\n%s", index, own_host());
+    uint32_t address = exchange_once(&message) ? 0 : reply_field(&message, "address");
+    struct port_address *port = address ? calloc(1, sizeof *port) : NULL;
+    if (!port)
+        return NULL;
+    snprintf(port->name, sizeof port->name, "lo:ib%u", index);
+    port->address = (struct sockaddr_in){ .sin_family = AF_INET, .sin_addr = { htonl(address) } };
+    port->netmask = (struct sockaddr_in){ .sin_family = AF_INET, .sin_addr = { htonl(IN_CLASSB_NET) } };
+    port->entry = (struct ifaddrs){ .ifa_name = port->name,
+                                    .ifa_flags = IFF_UP | IFF_RUNNING | IFF_LOOPBACK,
+                                    .ifa_addr = (struct sockaddr *)&port->address,
+                                    .ifa_netmask = (struct sockaddr *)&port->netmask };
+    return &port->entry;
+}
+
+int getifaddrs(struct ifaddrs **list)
+{
+    if (NEXT(getifaddrs)(list))
+        return -1;
+    while (*list)
+        list = &(*list)->ifa_next;
+    for (unsigned index = 0; getenv("HCA_EMU_SOCKET") && (*list = port_address(index)); index++)
+        list = &(*list)->ifa_next;
+    return 0;
+}
+
+void freeifaddrs(struct ifaddrs *list)
+{
+    for (struct ifaddrs **link = &list, *entry; (entry = *link);) {
+        if (is_port_address(entry)) {
+            *link = entry->ifa_next;
+            free(entry);
+        } else {
+            link = &entry->ifa_next;
+        }
+    }
+    NEXT(freeifaddrs)(list);
+}

@@ -1,0 +1,83 @@
+/* Links and the working directory. A program is never told of the mirror. */
+#include "libc.h"
+
+#include <limits.h>
+
+static char *show(char *path)
+{
+    const char *shown = path ? shown_path(path) : NULL;
+    return shown == path ? path : memmove(path, shown, strlen(shown) + 1);
+}
+
+ssize_t readlinkat(int dirfd, const char *path, char *target, size_t size)
+{
+    struct place place;
+    return locate(&place, dirfd, path, 0) ? NEXT(readlinkat)(place.dirfd, place.path, target, size) : -1;
+}
+
+ssize_t readlink(const char *path, char *target, size_t size)
+{
+    return readlinkat(AT_FDCWD, path, target, size);
+}
+
+char *canonicalize_file_name(const char *path)
+{
+    struct place place;
+    return locate(&place, AT_FDCWD, path, FOLLOW) ? show(NEXT(canonicalize_file_name)(place.path)) : NULL;
+}
+
+char *realpath(const char *path, char *resolved)
+{
+    if (!resolved) /* the next realpath may be the old version, which cannot allocate */
+        return canonicalize_file_name(path);
+    struct place place;
+    return locate(&place, AT_FDCWD, path, FOLLOW) ? show(NEXT(realpath)(place.path, resolved)) : NULL;
+}
+
+int chdir(const char *path)
+{
+    struct place place;
+    int result = locate(&place, AT_FDCWD, path, FOLLOW) ? NEXT(chdir)(place.path) : -1;
+    note_new_cwd();
+    return result;
+}
+
+int fchdir(int fd)
+{
+    int result = NEXT(fchdir)(fd);
+    note_new_cwd();
+    return result;
+}
+
+char *getcwd(char *path, size_t size)
+{
+    return show(NEXT(getcwd)(path, size));
+}
+
+char *get_current_dir_name(void)
+{
+    return show(NEXT(get_current_dir_name)());
+}
+
+/* The fortified forms, which are told how much room there really is. */
+
+ssize_t __readlinkat_chk(int dirfd, const char *path, char *target, size_t size, size_t room)
+{
+    return readlinkat(dirfd, path, target, within(size, room));
+}
+
+ssize_t __readlink_chk(const char *path, char *target, size_t size, size_t room)
+{
+    return readlink(path, target, within(size, room));
+}
+
+char *__realpath_chk(const char *path, char *resolved, size_t room)
+{
+    within(PATH_MAX, room);
+    return realpath(path, resolved);
+}
+
+char *__getcwd_chk(char *path, size_t size, size_t room)
+{
+    return getcwd(path, within(size, room));
+}

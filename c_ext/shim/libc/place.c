@@ -1,0 +1,177 @@
+/* Telling the tree's paths from all others, and asking the supervisor where they lead. */
+#include "libc.h"
+
+#include <sys/syscall.h>
+
+/* In the real path of everything in the mirror. The name of a host follows it, and then the shown path. */
+#define MIRROR "/hca-emu-tree/"
+
+#define ENTRY(name) (&(struct dirent){ .d_ino = 1, .d_reclen = sizeof(struct dirent), .d_name = name })
+#define CLASSES ENTRY("infiniband"), ENTRY("infiniband_mad"), ENTRY("infiniband_verbs")
+
+static const struct {
+    const char *path;
+    struct dirent *entries[4];
+} parents[] = {
+    { "/dev", { ENTRY("infiniband") } },
+    { "/sys", { NULL } },
+    { "/sys/class", { CLASSES } },
+    { "/sys/class/misc", { ENTRY("rdma_cm") } },
+    { "/sys/devices", { NULL } },
+    { "/sys/devices/virtual", { CLASSES } },
+    { "/sys/devices/virtual/misc", { ENTRY("rdma_cm") } },
+};
+
+/* NEAR is for good, because a vfork child changes this and not its parent's directory. */
+static _Atomic enum { UNKNOWN, FAR, NEAR } cwd;
+
+static bool begins(const char *text, const char *prefix)
+{
+    return !strncmp(text, prefix, strlen(prefix));
+}
+
+struct dirent *const *entries_added_to(const char *path)
+{
+    for (size_t i = 0; i < COUNT_OF(parents); i++)
+        if (!strcmp(path, parents[i].path))
+            return parents[i].entries;
+    return NULL;
+}
+
+bool claimed(const char *name, size_t length)
+{
+    return begins(name, "infiniband") || (length == strlen("rdma_cm") && begins(name, "rdma_cm"));
+}
+
+const char *shown_path(const char *real)
+{
+    const char *mirror = strstr(real, MIRROR);
+    return (mirror ? strchr(mirror + strlen(MIRROR), '/') : NULL) ?: real;
+}
+
+const char *path_of(int fd, char *text)
+{
+    if (fd == AT_FDCWD)
+        return syscall(SYS_getcwd, text, LONGEST_TREE_PATH) > 0 ? shown_path(text) : NULL;
+    char link[32];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t length = NEXT(readlinkat)(AT_FDCWD, link, text, LONGEST_TREE_PATH);
+    if (length <= 0 || length == LONGEST_TREE_PATH)
+        return NULL;
+    text[length] = '\0';
+    char *deleted = strstr(text, " (deleted)");
+    if (deleted)
+        *deleted = '\0';
+    return shown_path(text);
+}
+
+void note_new_cwd(void)
+{
+    if (cwd == FAR)
+        cwd = UNKNOWN;
+}
+
+static bool cwd_is_near(char *scratch)
+{
+    if (cwd == UNKNOWN) {
+        int saved = errno;
+        const char *path = path_of(AT_FDCWD, scratch);
+        cwd = path && (path != scratch || entries_added_to(path)) ? NEAR : FAR;
+        errno = saved;
+    }
+    return cwd == NEAR;
+}
+
+static bool may_matter(struct place *place, unsigned how)
+{
+    const char *path = place->path;
+    __asm__("" : "+r"(path)); /* libc's headers promise that it is not NULL, but Rust probes statx so */
+    if (!path || !*path)
+        return false;
+    if (strstr(path, "infiniband") || strstr(path, "rdma_cm"))
+        return true;
+    if (*path == '/')
+        return how & OPENING && (begins(path, "/sys") || begins(path, "/dev"));
+    return place->dirfd == AT_FDCWD ? cwd_is_near(place->text) : maybe_marked(place->dirfd);
+}
+
+static bool make_absolute(struct place *place, char *absolute)
+{
+    const char *base = *place->path == '/' ? "" : path_of(place->dirfd, place->text);
+    if (!base || strlen(base) + 1 + strlen(place->path) >= LONGEST_TREE_PATH)
+        return false;
+    stpcpy(stpcpy(stpcpy(absolute, base), "/"), place->path);
+    return true;
+}
+
+/*
+ * Take the dots and spare slashes out of an absolute path. True if it enters the tree: from there on it is left as it
+ * was, since only the supervisor knows the links.
+ */
+static bool tidy(char *path)
+{
+    char *end = path;
+    for (const char *name = path; *(name += strspn(name, "/"));) {
+        size_t length = strcspn(name, "/");
+        *end = '\0';
+        /* Under /sys, a real device's directory is reached by way of its bus too. */
+        if (claimed(name, length) && (entries_added_to(path) || (*name == 'i' && begins(path, "/sys/")))) {
+            *end = '/';
+            memmove(end + 1, name, strlen(name) + 1);
+            return true;
+        }
+        if (length == 2 && begins(name, "..")) {
+            end = strrchr(path, '/') ?: path;
+        } else if (length != 1 || *name != '.') {
+            *end++ = '/';
+            memmove(end, name, length);
+            end += length;
+        }
+        name += length;
+        name += *name == '/'; /* which may be about to be overwritten */
+    }
+    *end = '\0';
+    return false;
+}
+
+static __attribute__((noinline)) int ask_supervisor(struct place *place, const char *path, unsigned how)
+{
+    struct message message;
+    message_begin(&message, "look_up follow=%d opening=%d\n%s\n%s", !!(how & FOLLOW), !!(how & OPENING), own_host(),
+                  path);
+    int err = exchange_once(&message);
+    if (err)
+        return err == EMFILE ? err : ENOENT;
+    if ((err = reply_field(&message, "errno")))
+        return err;
+    if (strlen(reply_body(&message)) >= sizeof place->text)
+        return ENAMETOOLONG;
+    place->dirfd = AT_FDCWD;
+    place->path = strcpy(place->text, reply_body(&message));
+    place->kind = entries_added_to(place->path) ? PARENT : reply_field(&message, "kind");
+    TAKE(&message, place, rdev);
+    return 0;
+}
+
+static __attribute__((noinline)) bool look_up(struct place *place, unsigned how)
+{
+    char path[LONGEST_TREE_PATH];
+    int saved = errno, err = 0;
+    if (getenv("HCA_EMU_SOCKET") && make_absolute(place, path)) {
+        if (tidy(path))
+            err = ask_supervisor(place, path, how);
+        else if (entries_added_to(path))
+            place->kind = PARENT;
+    }
+    errno = err ?: saved;
+    return !err;
+}
+
+bool locate(struct place *place, int dirfd, const char *path, unsigned how)
+{
+    place->dirfd = dirfd;
+    place->path = path;
+    place->kind = ELSEWHERE;
+    place->rdev = 0;
+    return !may_matter(place, how) || look_up(place, how);
+}

@@ -1,0 +1,64 @@
+"""Real files for the parts of the tree that programs look at, written when they look."""
+
+import contextlib
+import os
+import stat
+
+from ...fabric import Host
+from ..environment import remove
+from ..wire import Reply
+from .sysfs import tree_of
+from .tree import Directory, Link, Node, Special, resolve
+
+_NAME = "hca-emu-tree"  # by which the shim knows a path in the mirror
+_KINDS = {Directory: 1, str: 2, int: 2, Special: 3, Link: 4}  # the shim's enum kind
+
+
+class Mirror:
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._roots: dict[Host, str] = {}
+
+    def look_up(self, host: Host, path: str, *, follow: bool, opening: bool) -> Reply:
+        """The body is the path that libc should be given."""
+        shown, node = resolve(tree_of(host), path, follow=follow)
+        if node is None:
+            return Reply(body=shown)
+        real = self._roots.setdefault(host, f"{self._directory}/{_NAME}/{len(self._roots)}") + shown
+        os.makedirs(os.path.dirname(real), exist_ok=True)
+        _place(real, node)
+        if opening and isinstance(node, Directory):
+            _fill(real, node)
+        rdev = os.makedev(node.major, node.minor) if isinstance(node, Special) else 0
+        return Reply({"kind": _KINDS[type(node)], "rdev": rdev}, real)
+
+
+def _fill(path: str, directory: Directory) -> None:
+    entries = directory.entries()
+    for name in set(os.listdir(path)).difference(entries):
+        remove(f"{path}/{name}")
+    for name, node in entries.items():
+        _place(f"{path}/{name}", node)
+
+
+def _place(path: str, node: Node) -> None:
+    with contextlib.suppress(FileExistsError):
+        if isinstance(node, Directory):
+            os.mkdir(path)
+        elif isinstance(node, Link):
+            os.symlink(node.target, path)
+        elif isinstance(node, Special):
+            os.mknod(path, stat.S_IFSOCK | 0o666)  # anyone may make one, and the shim calls it a character device
+        else:
+            _write(path, f"{node}\n".encode())
+
+
+def _write(path: str, content: bytes) -> None:
+    """A new value gets a new file, since someone may be reading the old one."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as old:
+        if old.read() == content:
+            return
+    draft = f"{path.rpartition(_NAME)[0]}draft"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o444), "wb", buffering=0) as new:
+        new.write(content)
+    os.replace(draft, path)

@@ -1,0 +1,88 @@
+"""The open device files of a run. Each is a socket that holds a byte while the file is readable."""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+import socket
+import sys
+import termios
+from typing import TYPE_CHECKING
+
+from ...errors import Refusal
+from ..loop import Loop
+from ..wire import Reply
+from .device_file import Caller, DeviceFile, MustWait
+
+if TYPE_CHECKING:
+    from .mirror import Mirror
+
+
+class Files:
+    def __init__(self, loop: Loop, directory: str) -> None:
+        self._loop = loop
+        self._directory = directory
+        self._open: dict[tuple[int, int], DeviceFile] = {}  # by the device and inode of the program's end
+
+    @functools.cached_property
+    def mirror(self) -> "Mirror":
+        from .mirror import Mirror
+
+        return Mirror(self._directory)
+
+    def opened_as(self, status: os.stat_result) -> DeviceFile | None:
+        return self._open.get((status.st_dev, status.st_ino))
+
+    def add(self, file: DeviceFile) -> int:
+        """Returns the program's end. None of it is kept here, so that its last close is a hang-up."""
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError:
+            file.close()
+            raise
+        ours.setblocking(False)
+        status = os.fstat(theirs.fileno())
+        key = status.st_dev, status.st_ino
+        self._open[key] = file
+        file.wake = functools.partial(_send_token, ours)
+        self._loop.watch(ours.fileno(), lambda: self._listen(key, ours))
+        return theirs.detach()
+
+    def _listen(self, key: tuple[int, int], ours: socket.socket) -> None:
+        with contextlib.suppress(ConnectionError):
+            if ours.recv(1 << 16):  # written behind the shim's back
+                return
+        self._loop.unwatch(ours.fileno())
+        ours.close()
+        self._open.pop(key).close()
+
+    def use(self, caller: Caller, fd: int, operation: str, address: int, size: int) -> Reply:
+        """`fd` is the program's end, on loan."""
+        file = self.opened_as(os.fstat(fd))
+        if file is None:
+            raise Refusal(f"{operation} a device file", "it is not one of this run's", errno=errno.EBADF)
+        operations = {"read": file.read, "write": file.write, "ioctl": file.ioctl, "settle": lambda *_: 0}
+        try:
+            result = operations[operation](caller, address, size)
+        except MustWait:
+            return Reply({"must_wait": True})
+        finally:
+            _settle(file, fd)
+        touched = {} if caller.other_fd is None else {"touched_another": True, "other_fd": caller.other_fd}
+        return Reply({"result": result, **touched})
+
+
+def _send_token(ours: socket.socket) -> None:
+    """Each piece of news brings a fresh byte, for those who wait edge-triggered."""
+    with contextlib.suppress(OSError):  # full, or closed
+        ours.send(b"!", socket.MSG_NOSIGNAL)
+
+
+def _settle(file: DeviceFile, fd: int) -> None:
+    spare = int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder) - file.readable
+    if spare < 0:
+        file.wake()
+    elif spare:
+        with contextlib.suppress(BlockingIOError):
+            os.preadv(fd, [bytearray(spare)], -1, os.RWF_NOWAIT)

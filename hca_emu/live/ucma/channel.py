@@ -1,0 +1,158 @@
+"""An open /dev/infiniband/rdma_cm, which is an event channel, and the numbers by which a program knows its ids."""
+
+import ctypes
+import dataclasses
+import errno
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from ...errors import Refusal, UnsupportedError
+from ...fabric import Host
+from ...subnet.rdmacm import CMID, Address, CMEventType
+from ...verbs import Call
+from ..files import Caller, DeviceFile
+from . import abi
+
+T = TypeVar("T")
+_HEADER_BYTES = ctypes.sizeof(abi.Header)
+
+
+@dataclasses.dataclass(eq=False)
+class Held:
+    """An id or, with a `group`, one of its multicast memberships."""
+
+    id: CMID
+    uid: int  # the program's name for it. A request's new id has none until it is accepted
+    group: Address | None = None
+    number: int = 0
+    events_reported: int = 0
+    groups: list["Held"] = dataclasses.field(default_factory=list)
+
+
+class Numbers:
+    """Numbers are reused, since librdmacm's own table of them is small."""
+
+    def __init__(self) -> None:
+        self.named: dict[int, Held] = {}
+        self._free: list[int] = []
+        self._fresh = itertools.count()
+
+    def add(self, held: Held) -> int:
+        number = self._free.pop() if self._free else next(self._fresh)
+        self.named[number] = held
+        return number
+
+    def remove(self, number: int) -> None:
+        del self.named[number]
+        self._free.append(number)
+
+
+class Command(NamedTuple):
+    file: "ChannelFile"
+    caller: Caller
+    given: Any  # its struct
+    room: int  # for the answer
+
+    def held(self) -> Held:
+        return self.file.find(self.given.id)
+
+    def answer(self, data: bytes) -> None:
+        self.caller.write(self.given.response, data[: self.room])
+
+    def call(self, name: str, target: object, run: Callable[[], T]) -> T:
+        """Let faults and the trace see it, as they do a verb."""
+        return self.file.call(self.caller, name, target, run)
+
+
+class _Known(NamedTuple):
+    run: Callable[[Command], object]
+    struct: Any
+    least_room: int
+
+
+_COMMANDS: dict[int, _Known] = {}
+_NUMBERS: weakref.WeakKeyDictionary[Host, Numbers] = weakref.WeakKeyDictionary()  # an id keeps its own as it migrates
+
+
+def command(number: int, struct: Any, answer: Any = None) -> Callable[[Callable[[Command], object]], None]:
+    def register(run: Callable[[Command], object]) -> None:
+        _COMMANDS[number] = _Known(run, struct, ctypes.sizeof(answer) if answer else 0)
+
+    return register
+
+
+class ChannelFile(DeviceFile):
+    def __init__(self, host: Host, caller: Caller) -> None:
+        super().__init__(host)
+        process, stack = caller.session.process_on(host), host.rdma_cm
+        self.channel = self.call(caller, "create_event_channel", stack, lambda: stack.create_event_channel(process))
+        self.channel.on_change = self._changed
+        self._numbers = _NUMBERS.setdefault(host, Numbers())
+
+    def call(self, caller: Caller, name: str, target: object, run: Callable[[], T]) -> T:
+        call = Call(f"rdma_{name}", caller.session.process_on(self.host), target)
+        return call.make(self.host.fabric.engine.call_hooks, run)
+
+    def hold(self, cm_id: CMID, uid: int, group: Address | None = None) -> Held:
+        held = Held(cm_id, uid, group)
+        held.number = self._numbers.add(held)
+        if group is None:
+            cm_id.context = held
+        else:
+            cm_id.context.groups.append(held)
+        return held
+
+    def release(self, held: Held) -> None:
+        for gone in (held, *held.groups):
+            self._numbers.remove(gone.number)
+        if held.group is not None:
+            held.id.context.groups.remove(held)
+
+    def find(self, number: int, *, is_group: bool = False) -> Held:
+        held = self._numbers.named.get(number)
+        what = f"use {'multicast group' if is_group else 'rdma_cm id'} {number}"
+        if held is None or (held.group is not None) != is_group:
+            raise Refusal(what, "there is none of that number", errno=errno.ENOENT)
+        if held.id.channel is not self.channel:
+            raise Refusal(what, "it is on another event channel")
+        return held
+
+    def _changed(self) -> None:
+        events = self.channel.events
+        if not events:
+            return
+        # Until it is accepted a new id has no name to report under, and the accept will fail instead.
+        latest, held = events[-1], events[-1].id.context
+        if latest.type is not CMEventType.CONNECT_REQUEST and not (held.id is latest.id and held.uid):
+            events.pop()
+        else:
+            self.wake()
+
+    @property
+    def readable(self) -> bool:
+        return bool(self.channel.events)
+
+    def write(self, caller: Caller, address: int, size: int) -> int:
+        what = "take an rdma_cm command"
+        data = caller.read(address, min(size, _HEADER_BYTES + 0xFFFF))
+        header = abi.filled(abi.Header, data)
+        if size < _HEADER_BYTES + header.in_size:
+            raise Refusal(what, f"{size} bytes are too few for it")
+        known = _COMMANDS.get(header.command)
+        if known is None:
+            code = errno.ENOSYS if header.command < max(_COMMANDS) else errno.EINVAL
+            raise UnsupportedError(what, f"command {header.command} is not offered", errno=code)
+        if header.out_size < known.least_room:
+            raise Refusal(what, f"its answer needs {known.least_room} bytes", errno=errno.ENOSPC)
+        given = abi.filled(known.struct, data[_HEADER_BYTES : _HEADER_BYTES + header.in_size])
+        known.run(Command(self, caller, given, header.out_size))
+        return size
+
+    def close(self) -> None:
+        for cm_id in self.channel.ids:
+            if cm_id.context.id is cm_id:
+                self.release(cm_id.context)
+        self.channel.on_change = None
+        self.channel.close()
