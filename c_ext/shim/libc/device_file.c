@@ -1,11 +1,13 @@
 /*
- * The files in /dev/infiniband. An open one is a socket that holds a byte while the file is readable, so poll, dup,
- * fork and close need no help. read, write and ioctl are requests that carry the socket, and the supervisor reaches
- * into the caller's memory, as a driver does.
+ * The files in /dev/infiniband. An open one is a socket that holds a byte while the file is readable, so poll, dup
+ * and fork need no help, and its last close is a hang-up. read, write and ioctl are requests that carry the socket, and
+ * the supervisor reaches into the caller's memory, as a driver does.
  */
 #include "libc.h"
 
 #include <sys/socket.h>
+
+static _Atomic pid_t opener; /* not a child, which may share our memory and close all that it inherited */
 
 int open_device_file(const struct place *place, int flags)
 {
@@ -13,6 +15,7 @@ int open_device_file(const struct place *place, int flags)
     if (ask(&reply, "open_file flags=%d\n%s\n%s", flags, own_host(), shown_path(place->path)))
         return -1;
     int fd = reply.fds[0];
+    opener = getpid();
     if (!set_mark(fd, DEVICE, place->rdev)) {
         close(fd);
         errno = EMFILE;
@@ -54,4 +57,20 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
         }
     } while (await_readable(fd));
     return -1;
+}
+
+static __attribute__((noinline)) void flush(int fd)
+{
+    struct message message;
+    int saved = errno;
+    request(&message, fd, "flush", NULL, 0);
+    errno = saved;
+}
+
+/* A hang-up does not tell a program that tidied up from one that just ended. */
+int close(int fd)
+{
+    if (kind_of(fd) == DEVICE && opener == getpid())
+        flush(fd);
+    return NEXT(close)(fd);
 }

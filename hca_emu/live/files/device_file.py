@@ -79,5 +79,8 @@ class DeviceFile:
     def ioctl(self, caller: Caller, address: int, request: int) -> int:
         raise Refusal(f"answer ioctl {request:#x}", "this device file does not know it", errno=errno.ENOTTY)
 
+    def flush(self, caller: Caller) -> None:
+        """A process that opens device files is about to close a descriptor of this one. There may be others."""
+
     def close(self) -> None:
         """Its last descriptor has been closed."""

@@ -62,9 +62,12 @@ class Files:
         file = self.opened_as(os.fstat(fd))
         if file is None:
             raise Refusal(f"{operation} a device file", "it is not one of this run's", errno=errno.EBADF)
-        operations = {"read": file.read, "write": file.write, "ioctl": file.ioctl, "settle": lambda *_: 0}
+        result = 0
         try:
-            result = operations[operation](caller, address, size)
+            if operation == "flush":
+                file.flush(caller)
+            elif operation != "settle":
+                result = {"read": file.read, "write": file.write, "ioctl": file.ioctl}[operation](caller, address, size)
         except MustWait:
             return Reply({"must_wait": True})
         finally:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...errors import Refusal, UnsupportedError
 from ...fabric import Host
-from ...subnet.rdmacm import CMID, Address, CMEventType
+from ...host import Process
+from ...subnet.rdmacm import CMID, Address, CMEvent, CMEventType, EventChannel
 from ...verbs import Call
 from ..files import Caller, DeviceFile
 from . import abi
@@ -83,12 +84,24 @@ def command(number: int, struct: Any, answer: Any = None) -> Callable[[Callable[
     return register
 
 
+class _Channel(EventChannel):
+    def __init__(self, process: Process, file: DeviceFile) -> None:
+        super().__init__(process)
+        self._file = file
+
+    def put(self, event: CMEvent) -> None:
+        """Until it is accepted a new id has no name to report under, and the accept will fail instead."""
+        held: Held = event.id.context  # a new id has its listener's at first
+        if event.type is CMEventType.CONNECT_REQUEST or (held.id is event.id and held.uid):
+            super().put(event)
+            self._file.wake()
+
+
 class ChannelFile(DeviceFile):
     def __init__(self, host: Host, caller: Caller) -> None:
         super().__init__(host)
-        process, stack = caller.session.process_on(host), host.rdma_cm
-        self.channel = self.call(caller, "create_event_channel", stack, lambda: stack.create_event_channel(process))
-        self.channel.on_change = self._changed
+        process = caller.session.process_on(host)
+        self.channel = self.call(caller, "create_event_channel", host.rdma_cm, lambda: _Channel(process, self))
         self._numbers = _NUMBERS.setdefault(host, Numbers())
 
     def call(self, caller: Caller, name: str, target: object, run: Callable[[], T]) -> T:
@@ -119,17 +132,6 @@ class ChannelFile(DeviceFile):
             raise Refusal(what, "it is on another event channel")
         return held
 
-    def _changed(self) -> None:
-        events = self.channel.events
-        if not events:
-            return
-        # Until it is accepted a new id has no name to report under, and the accept will fail instead.
-        latest, held = events[-1], events[-1].id.context
-        if latest.type is not CMEventType.CONNECT_REQUEST and not (held.id is latest.id and held.uid):
-            events.pop()
-        else:
-            self.wake()
-
     @property
     def readable(self) -> bool:
         return bool(self.channel.events)
@@ -150,9 +152,11 @@ class ChannelFile(DeviceFile):
         known.run(Command(self, caller, given, header.out_size))
         return size
 
+    def flush(self, caller: Caller) -> None:
+        self.call(caller, "destroy_event_channel", self.channel, lambda: None)
+
     def close(self) -> None:
         for cm_id in self.channel.ids:
             if cm_id.context.id is cm_id:
                 self.release(cm_id.context)
-        self.channel.on_change = None
         self.channel.close()

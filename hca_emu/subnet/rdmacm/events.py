@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import errno
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from ..._engine import ClosedError
@@ -95,14 +94,13 @@ class CMError(Refusal):
 
 
 class EventChannel:
-    """Closing it closes its ids. `on_change` is called whenever events have been queued or taken away."""
+    """Closing it closes its ids."""
 
     def __init__(self, process: Process) -> None:
         self.process = process
         self.closed = False
         self.ids: dict[CMID, OrderedDict[CMEvent, None]] = {}  # each with the unread events that name it
         self.events: OrderedDict[CMEvent, None] = OrderedDict()
-        self.on_change: Callable[[], object] | None = None
         self._changed = Condition(process.host.fabric.scheduler)
         process.files[self] = None
 
@@ -126,8 +124,6 @@ class EventChannel:
 
     def changed(self) -> None:
         self._changed.notify_all()
-        if self.on_change is not None:
-            self.on_change()
 
     def take(self, owner: "CMID | None" = None) -> CMEvent | None:
         """The oldest event, or the oldest of one id. Never blocks."""
