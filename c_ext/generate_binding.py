@@ -8,6 +8,7 @@ import cffi
 
 # Each may use the ones before it.
 HEADERS = ["verbs.h", "cause.h", "data.h", "driver.h", "faults.h", "firmware.h", "live.h", "scalar.h", "trace.h"]
+HEADERS += ["embed.h"]
 
 include_dir, output = sys.argv[1:]
 ffi = cffi.FFI()

@@ -35,6 +35,7 @@ from .errors import (
     Deadlock,
     DeviceError,
     ExhaustedError,
+    NeedsLiveFabric,
     PostError,
     Refusal,
     Timeout,
@@ -138,6 +139,7 @@ __all__ = [
     "MemoryRegion",
     "MemoryWindow",
     "MigrationState",
+    "NeedsLiveFabric",
     "Opcode",
     "PhysState",
     "PoolUse",
@@ -179,6 +181,7 @@ __all__ = [
     "cm",
     "events",
     "load_profile",
+    "load_shim",
     "mad",
     "profile_names",
     "rdmacm",
@@ -187,3 +190,10 @@ __all__ = [
     "state_diagram",
     "transition_keywords",
 ]
+
+
+def load_shim() -> None:
+    """Let pyverbs and C libraries run on simulated fabrics, through Host.spawn. Call it before they are loaded."""
+    from . import inprocess
+
+    inprocess.load_shim()

@@ -217,7 +217,7 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
 }
 
 /* memmove, because a QP may send a buffer onto itself. */
-static void copy_directly(const struct spans *to, const struct spans *from)
+void copy_directly(const struct spans *to, const struct spans *from)
 {
     const struct iovec *source = from->pieces;
     size_t taken = 0;

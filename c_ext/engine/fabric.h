@@ -106,7 +106,7 @@ struct spans {
 
 enum copy_result { COPIED, COPY_SOURCE_FAULT, COPY_TARGET_FAULT, COPY_ABANDONED };
 
-/* The engine's seams. A simulation has one actor and one space, and needs only ring_channel and close. */
+/* The engine's seams. A simulation has one actor, and needs only copy, ring_channel and close. */
 struct world {
     int64_t (*now)(void);
     /* Copy a leading part of to->bytes, which is empty if the copy was revoked. */
@@ -169,6 +169,12 @@ static inline bool is_driver(const struct hca_actor *actor)
     return actor->number == DRIVER_SEAT;
 }
 
+/* Whether another process has the space. In a simulation there is no other. */
+static inline bool is_foreign(const struct hca_actor *actor, uint32_t space)
+{
+    return space != actor->space && actor->live;
+}
+
 static inline bool is_direct(const struct hca_actor *actor, const struct spans *spans)
 {
     return !spans->space || (spans->space == actor->space && !spans->may_fault && !spans->by_call);
@@ -215,6 +221,9 @@ static inline void unlock(_Atomic uint32_t *lock)
 
 /* One turn of waiting for the actor in seat `number`. True if it cannot be expected to move. */
 bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *turns);
+
+/* Copy to->bytes between spans of the actor's own process. */
+void copy_directly(const struct spans *to, const struct spans *from);
 
 /* Make `actor` the driver of a new fabric in a zeroed arena. */
 void fabric_format(struct hca_actor *actor, void *arena, const struct world *world, uint32_t seats, uint64_t seed);

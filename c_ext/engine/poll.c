@@ -94,7 +94,7 @@ static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *
                             struct hca_wc *wc)
 {
     struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
-    if (!srq || srq->attr.space != end->actor->space || cqe->index >= srq->slots_touched)
+    if (!srq || is_foreign(end->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
         return false;
     struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, cqe->index);
     if (load(&wqe->claim) != cqe->serial)

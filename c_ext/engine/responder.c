@@ -145,8 +145,8 @@ static enum verdict execute_send(struct request *request)
         return RECEIVE_UNUSABLE;
 
     bool is_last = packet->traits & PACKET_LAST;
-    bool is_foreign = (request->srq ? request->srq->attr.space : end->qp->init.space) != end->actor->space;
-    bool is_staged = is_foreign && is_last && !received && packet->length <= MAX_STAGED_BYTES &&
+    uint32_t space = request->srq ? request->srq->attr.space : end->qp->init.space;
+    bool is_staged = is_foreign(end->actor, space) && is_last && !received && packet->length <= MAX_STAGED_BYTES &&
                      !(packet->traits & PACKET_INVALIDATE);
     struct completion completion;
     if (is_last && !begin_completion(request, HCA_OP_RECV, is_staged ? CQE_STAGED : 0, &completion))

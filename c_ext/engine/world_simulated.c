@@ -2,6 +2,28 @@
 #include "fabric.h"
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
+
+/* A guest may have unmapped what it registered, which must not crash the interpreter. */
+static enum copy_result copy_for_guest(struct hca_actor *actor, const struct spans *to, const struct spans *from,
+                                       uint64_t *copied)
+{
+    (void)actor;
+    pid_t self = getpid();
+    ssize_t moved = process_vm_readv(self, to->pieces, to->count, from->pieces, from->count, 0);
+    if (moved > 0) {
+        *copied = (uint64_t)moved;
+        return COPIED;
+    }
+    if (errno == EFAULT) {
+        char first;
+        bool is_readable = process_vm_readv(self, &(struct iovec){ &first, 1 }, 1, from->pieces, 1, 0) > 0;
+        return is_readable ? COPY_TARGET_FAULT : COPY_SOURCE_FAULT;
+    }
+    copy_directly(to, from); /* a sandbox forbids the call */
+    *copied = to->bytes;
+    return COPIED;
+}
 
 static void ring_channel(struct hca_actor *actor, uint32_t id)
 {
@@ -14,7 +36,7 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct world simulated = { .ring_channel = ring_channel, .close = close_fabric };
+static const struct world simulated = { .copy = copy_for_guest, .ring_channel = ring_channel, .close = close_fabric };
 
 struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns)
 {

@@ -44,13 +44,24 @@ static int report_loss(struct context *context, struct ibv_async_event *event)
     return 0;
 }
 
+/* As recv: 1 when there may be an event, 0 once there can be no more, or -1 and errno. */
+static ssize_t peek(struct ibv_context *context, object_id id)
+{
+    char token;
+    struct message reply;
+    if (!embedder)
+        return recv(context->async_fd, &token, 1, MSG_PEEK);
+    if (await_event(&reply, "await_async_event context", id, context->async_fd))
+        return -1;
+    return reply_field(&reply, "queued");
+}
+
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
     object_id id = context_id(context);
     struct message reply;
     do {
-        char token;
-        ssize_t peeked = recv(context->async_fd, &token, 1, MSG_PEEK);
+        ssize_t peeked = peek(context, id);
         if (peeked < 0 && errno != ECONNRESET)
             return -1;
         if (peeked <= 0 || ask(&reply, "get_async_event context=" ID, id))
@@ -99,6 +110,11 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *co
 {
     if (!reported)
         return;
+    if (embedder) {
+        while ((int32_t)(reported - *completed) > 0 && !give_way("the events of what it destroys to be acknowledged"))
+            ;
+        return;
+    }
     pthread_mutex_lock(mutex);
     while ((int32_t)(reported - *completed) > 0)
         pthread_cond_wait(cond, mutex);

@@ -180,7 +180,7 @@ static void wr_set_inline_data(struct ibv_qp_ex *qp, void *addr, size_t length)
 
 static void wr_start(struct ibv_qp_ex *qp)
 {
-    pthread_mutex_lock(&builder_of(qp)->lock);
+    lock_across_verbs(&builder_of(qp)->lock);
     builder_of(qp)->count = 0;
 }
 
@@ -195,13 +195,16 @@ static int wr_complete(struct ibv_qp_ex *extended)
     struct builder *builder = qp->builder;
     struct hca_actor *actor = actor_for(qp->id);
     struct hca_cause why;
-    int err = begin_call(actor, HCA_CALL_POST_SEND, qp->id);
+    object_id id = qp->id;
+    int err = begin_call(actor, HCA_CALL_POST_SEND, id);
+    if (unlikely(err) && actor && inherited(id)) /* another task has destroyed it */
+        return err;
     if (!err && builder->count && (err = hca_post_send(actor, qp->ref, builder->wrs, builder->count, NULL, &why)))
         err = why.code == HCA_WHY_POST_IN_STATE ? EINVAL : err; /* even where ibv_post_send says ENOMEM */
     if (!err)
         end_call(actor, HCA_CALL_POST_SEND);
     pthread_mutex_unlock(&builder->lock);
-    return err;
+    return after_post(err);
 }
 
 static void install_builders(struct ibv_qp_ex *qp)

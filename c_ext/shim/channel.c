@@ -37,7 +37,12 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
     TAKE(&message, channel, ref);
     channel->verbs = (struct ibv_comp_channel){ .context = context, .fd = fd };
     pthread_mutex_init(&channel->lock, NULL);
-    watch_fd(&channel->watched, fd);
+    if (embedder) {
+        close(fd);
+        TAKE(&message, &channel->verbs, fd);
+    } else {
+        watch_fd(&channel->watched, fd);
+    }
     return &channel->verbs;
 }
 
@@ -50,9 +55,11 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *verbs)
     if (err && (err != EIO || verbs->refcnt))
         return fail(verbs->refcnt ? EBUSY : err);
 
-    if (!inherited(channel->id))
-        unwatch_fd(&channel->watched);
-    close(verbs->fd);
+    if (!embedder) {
+        if (!inherited(channel->id))
+            unwatch_fd(&channel->watched);
+        close(verbs->fd);
+    }
     free(channel);
     return 0;
 }
@@ -87,17 +94,42 @@ void channel_remove_cq(struct cq *cq, uint32_t unread_events)
         ;
 }
 
-static struct cq *take_event(struct hca_actor *actor, struct channel *channel)
+/* Under the channel's lock. */
+static struct cq *count_event(struct channel *channel, object_id cq_id)
 {
-    struct cq *cq = NULL;
-    uint64_t cookie, **found;
-    pthread_mutex_lock(&channel->lock);
-    if (hca_channel_take(actor, channel->ref, &cookie) && (found = tfind(&cookie, &channel->cqs, compare_ids))) {
-        cq = CONTAINER_OF(*found, struct cq, id);
-        cq->events_reported++;
-    }
-    pthread_mutex_unlock(&channel->lock);
+    uint64_t **found = tfind(&cq_id, &channel->cqs, compare_ids);
+    if (!found)
+        return NULL;
+    struct cq *cq = CONTAINER_OF(*found, struct cq, id);
+    cq->events_reported++;
     return cq;
+}
+
+static struct cq *read_event(struct hca_actor *actor, struct channel *channel)
+{
+    depend_on_watcher();
+    eventfd_t wake_up;
+    while (read(channel->verbs.fd, &wake_up, sizeof wake_up) > 0) {
+        uint64_t cookie;
+        pthread_mutex_lock(&channel->lock);
+        struct cq *woken = hca_channel_take(actor, channel->ref, &cookie) ? count_event(channel, cookie) : NULL;
+        pthread_mutex_unlock(&channel->lock);
+        if (woken)
+            return woken;
+        /* A wake-up with no event may mean that the device is gone, or the supervisor. */
+        struct message reply;
+        if (ask(&reply, "check_device context=" ID, context_id(channel->verbs.context)))
+            break;
+    }
+    return NULL;
+}
+
+static struct cq *await_cq_event(struct channel *channel)
+{
+    struct message reply;
+    if (await_event(&reply, "await_cq_event channel", channel->id, channel->verbs.fd))
+        return NULL;
+    return count_event(channel, reply_field(&reply, "id"));
 }
 
 int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **cq_context)
@@ -107,20 +139,10 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
     if (begin_call(actor, HCA_CALL_GET_CQ_EVENT, channel->id))
         return -1;
     end_call(actor, HCA_CALL_GET_CQ_EVENT); /* whoever waits for this call wants to know that the program sleeps */
-    depend_on_watcher();
-
-    eventfd_t wake_up;
-    while (read(verbs->fd, &wake_up, sizeof wake_up) > 0) {
-        struct cq *woken = take_event(actor, channel);
-        if (woken) {
-            *cq = &woken->verbs;
-            *cq_context = woken->verbs.cq_context;
-            return 0;
-        }
-        /* A wake-up with no event may mean that the device is gone, or the supervisor. */
-        struct message reply;
-        if (ask(&reply, "check_device context=" ID, context_id(verbs->context)))
-            break;
-    }
-    return -1;
+    struct cq *woken = embedder ? await_cq_event(channel) : read_event(actor, channel);
+    if (!woken)
+        return -1;
+    *cq = &woken->verbs;
+    *cq_context = woken->verbs.cq_context;
+    return 0;
 }

@@ -137,6 +137,8 @@ static int receive_reply(int fd, struct message *reply)
 int exchange(struct message *message)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (embedder)
+        return exchange_in_process(message);
     pthread_once(&once, watch_forks);
 
     int cancel_state;

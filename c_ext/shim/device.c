@@ -33,7 +33,7 @@ static struct device *new_device(uint64_t guid, const char *name, int index)
 static struct device *find_device(uint64_t guid, const char *name, int index)
 {
     for (struct device *device = known_devices; device; device = device->next)
-        if (device->guid == guid)
+        if (device->guid == guid && !strcmp(device->verbs.name, name))
             return device;
     return new_device(guid, name, index);
 }
@@ -44,6 +44,8 @@ struct ibv_device **ibv_get_device_list(int *num_devices)
     struct ibv_device **list = NULL;
     if (num_devices)
         *num_devices = 0;
+    if (embedder && refuse_rdma_cm(__builtin_return_address(0)))
+        return NULL;
 
     for (int index = 0;; index++) {
         struct message reply;
@@ -122,7 +124,7 @@ object_id context_id(struct ibv_context *verbs)
 {
     static pthread_mutex_t adoption = PTHREAD_MUTEX_INITIALIZER;
     struct context *context = to_context(verbs);
-    if (inherited(context->id)) {
+    if (!embedder && inherited(context->id)) {
         pthread_mutex_lock(&adoption);
         if (inherited(context->id))
             attach(context); /* if this fails, the driver refuses the parent's id */
@@ -147,6 +149,10 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
         goto free_context;
     if (attach(context))
         goto close_cmd_fd;
+    if (embedder) {
+        close(ops->context.cmd_fd);
+        ops->context.cmd_fd = ops->context.async_fd;
+    }
 
     install_query_ops(ops);
     install_domain_ops(ops);
@@ -180,8 +186,10 @@ int ibv_close_device(struct ibv_context *verbs)
         ask(&reply, "close_device context=" ID, context->id);
         hca_quiesce(actor);
     }
-    close(verbs->async_fd);
-    close(verbs->cmd_fd);
+    if (!embedder) {
+        close(verbs->async_fd);
+        close(verbs->cmd_fd);
+    }
     free(context);
     return 0;
 }
@@ -209,8 +217,10 @@ void reclaim_memory(struct ibv_context *verbs)
 
 int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id)
 {
+    if (inherited(id)) /* its context may have been freed */
+        return destroy_object(reply, id);
     /* Without an actor this thread could not wait for copies in flight. */
-    if (!inherited(id) && !actor_for(id))
+    if (!actor_for(id))
         return errno;
     settle_cqs(context);
     int err = destroy_object(reply, id);

@@ -70,7 +70,7 @@ static int poll_cq(struct ibv_cq *verbs, int wanted, struct ibv_wc *out)
             break;
     }
     end_poll_call(actor, cq, total);
-    return total;
+    return unlikely(embedder) ? -embedder->polled(cq->id, total) ?: total : total;
 }
 
 static int req_notify_cq(struct ibv_cq *verbs, int solicited_only)
@@ -121,11 +121,12 @@ static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
     if (unlikely((attr && attr->comp_mask) || inherited(cq->id)))
         return EINVAL;
     if (!cq->single_threaded)
-        pthread_mutex_lock(&cq->polling);
+        lock_across_verbs(&cq->polling);
+    object_id id = cq->id;
     int err = next_poll(extended);
-    if (err)
+    if (err && !inherited(id)) /* another task may have destroyed it */
         end_poll(extended);
-    return err;
+    return unlikely(embedder) && (!err || err == ENOENT) ? embedder->polled(id, !err) ?: err : err;
 }
 
 #define READER(name, type, member)                                                                                     \
@@ -154,7 +155,8 @@ static uint64_t read_completion_wallclock_ns(struct ibv_cq_ex *cq)
 {
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    uint64_t age_ns = hca_now(thread_actor) - read_completion_ts(cq);
+    struct hca_actor *actor = actor_for(ID_OF(cq, cq));
+    uint64_t age_ns = actor ? hca_now(actor) - read_completion_ts(cq) : 0;
     return wall.tv_sec * UINT64_C(1000000000) + wall.tv_nsec - age_ns;
 }
 

@@ -92,7 +92,7 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_se
         end_call(actor, HCA_CALL_POST_SEND);
     else if (bad_wr)
         *bad_wr = wr;
-    return err;
+    return after_post(err);
 }
 
 static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
@@ -130,7 +130,7 @@ static inline int post_receives(engine_post *post, enum hca_data_call call, obje
         end_call(actor, call);
     else if (bad_wr)
         *bad_wr = wr;
-    return err;
+    return after_post(err);
 }
 
 static int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)

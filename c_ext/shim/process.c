@@ -81,6 +81,8 @@ static int join(void)
 int join_fabric(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (embedder)
+        return 0;
     pthread_once(&once, set_up_once);
 
     pthread_mutex_lock(&join_lock);

@@ -6,6 +6,7 @@
  * Whatever is neither static nor declared in this directory's headers is exported.
  */
 #pragma once
+#include <hca/embed.h>
 #include <hca/faults.h>
 #include <hca/live.h>
 #include <infiniband/verbs.h>
@@ -148,6 +149,41 @@ static inline void *fail_null(int err)
 int connection_fd(void);
 pid_t supervisor_pid(void);
 
+/* ---- embed.c ---- */
+
+/* NULL in a live run. With one, the driver owns every descriptor, so that they all go when its fabric does. */
+extern const struct hca_embedder *_Atomic embedder;
+
+int exchange_in_process(struct message *message);
+
+/* Let other tasks run, and virtual time pass, before another try. `awaited` completes "waits for". */
+int give_way(const char *awaited);
+
+/* In place of reading `fd`. `request` ends with the name of the field for `id`. */
+int await_event(struct message *reply, const char *request, object_id id, int fd);
+
+/* True, with errno, if the caller is librdmacm, which needs the kernel's descriptors. */
+bool refuse_rdma_cm(const void *caller);
+
+void lock_in_turn(pthread_mutex_t *mutex);
+
+/* For a lock that a program holds between verbs. Its holder may be a task that is not running. */
+static inline void lock_across_verbs(pthread_mutex_t *mutex)
+{
+    if (unlikely(embedder))
+        lock_in_turn(mutex);
+    else
+        pthread_mutex_lock(mutex);
+}
+
+/* The program may try a refused post again at once. Returns `err`. */
+static inline int after_post(int err)
+{
+    if (unlikely(err) && embedder)
+        give_way("a queue to take its request");
+    return err;
+}
+
 /* ---- process.c ---- */
 
 extern _Thread_local struct hca_actor *thread_actor;
@@ -156,17 +192,17 @@ extern object_id first_own_id;
 int join_fabric(void);
 struct hca_actor *create_thread_actor(void);
 
-/* An object that came through a fork stays the parent's. */
+/* An object that came through a fork stays the parent's. One that outlived its simulated fabric is treated alike. */
 static inline bool inherited(object_id id)
 {
-    return id < first_own_id;
+    return id < first_own_id && !(embedder && embedder->holds(id));
 }
 
 /* The actor through which this thread uses an object. NULL and errno if it cannot. */
 static inline struct hca_actor *actor_for(object_id id)
 {
-    if (unlikely(inherited(id)))
-        return fail_null(EINVAL);
+    if (unlikely(id < first_own_id)) /* always, with an embedder: such a process never joins */
+        return (embedder ? embedder->actor_for(id) : NULL) ?: fail_null(EINVAL);
     return unlikely(!thread_actor) ? create_thread_actor() : thread_actor;
 }
 
@@ -182,6 +218,7 @@ int destroy_and_free(void *object, object_id id);
 extern const bool *_Atomic observed_calls[HCA_DATA_CALLS];
 
 void observe_from_start(void);
+void observe_in_process(void);
 int announce_call(struct hca_actor *actor, enum hca_data_call call, object_id target);
 void count_call(struct hca_actor *actor, enum hca_data_call call);
 

@@ -8,6 +8,7 @@ from .refusals import (
     Deadlock,
     DeviceError,
     ExhaustedError,
+    NeedsLiveFabric,
     PostError,
     Postponed,
     Refusal,
@@ -24,6 +25,7 @@ __all__ = [
     "Deadlock",
     "DeviceError",
     "ExhaustedError",
+    "NeedsLiveFabric",
     "PostError",
     "Postponed",
     "Refusal",
@@ -38,5 +40,5 @@ __all__ = [
 ]
 
 # Tracebacks name exceptions as users import them.
-for _kind in (Refusal, *Refusal.__subclasses__(), Cancelled, ClosedError, Deadlock, Timeout):
+for _kind in (Refusal, *Refusal.__subclasses__(), Cancelled, ClosedError, Deadlock, NeedsLiveFabric, Timeout):
     _kind.__module__ = "hca_emu"

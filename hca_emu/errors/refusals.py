@@ -75,6 +75,18 @@ class Deadlock(RuntimeError):
     """Every task waits for something that can no longer happen."""
 
 
+class NeedsLiveFabric(RuntimeError):
+    """Code that runs in virtual time did something that only real time can hold."""
+
+    def __init__(self, what: str, why: str, fix: str = "", note: str = "") -> None:
+        super().__init__(what, why, fix, note)
+
+    def __str__(self) -> str:
+        what, why, fix, note = self.args
+        fixes = filter(None, ["test this code with the live_fabric fixture, which runs it in real time", fix])
+        return f"cannot {what}.\n  Why: {why}.\n  Fix: {'; or '.join(fixes)}." + (f"\n  {note}" if note else "")
+
+
 class Cancelled(BaseException):
     """Raised inside a task that was cancelled, so that it unwinds."""
 

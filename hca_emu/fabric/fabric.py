@@ -77,6 +77,8 @@ class Fabric:
         self.hosts: dict[str, Host] = {}
         # Called with the words for each error event and, live, each failed or refused request.
         self.on_explanation: Callable[[str], object] | None = None
+        self.closers: list[Callable[[], object]] = []  # called at close(), once the tasks have ended
+        self.patience = 10.0  # real seconds for which a task from Host.spawn may keep the others waiting
 
     def __repr__(self) -> str:
         return f"<Fabric of {len(self.hosts)} hosts at {self.now:.9g} s{', closed' * self.engine.closed}>"
@@ -230,16 +232,19 @@ class Fabric:
         if self.engine.closed:
             return
         self.scheduler.require_main_flow("close")
-        try:
-            with contextlib.closing(self.trace):
-                self.scheduler.close()
-        finally:
-            if "faults" in vars(self):
-                self.faults.freeze()
-            self.engine.close()
-            for device in self.engine.nodes.values():
-                if isinstance(device, Device):
-                    device.abandon()
+        with contextlib.ExitStack() as then:
+            then.callback(self._release)
+            for closer in (*self.closers, self.trace.close):
+                then.callback(closer)
+            self.scheduler.close()
+
+    def _release(self) -> None:
+        if "faults" in vars(self):
+            self.faults.freeze()
+        self.engine.close()
+        for device in self.engine.nodes.values():
+            if isinstance(device, Device):
+                device.abandon()
 
     def __enter__(self) -> Self:
         if self.engine.closed:

@@ -5,13 +5,14 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from .._engine import DRIVER_SPACE
 from ..device import Device, DMAMapping, Port
 from ..errors import Refusal
 from ..host import Buffer, KernelLog, Process, parse_memlock
+from ..sim import Task
 from ..verbs import Call, Context
 from .topology import Link
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ..subnet.sa import SAClient
     from .fabric import Fabric
 
+T = TypeVar("T")
 MemorySource: TypeAlias = "MemoryState | int | str | os.PathLike[str]"
 _PLENTY = 1 << 44
 
@@ -160,6 +162,19 @@ class Host:
             raise Refusal("open a device", f"{process} runs on {process.host}, not on {self}")
         found, owner = self.find_device(device), process or self.process
         return Call("open_device", owner, found).make(self.fabric.engine.call_hooks, lambda: Context(found, owner))
+
+    def spawn(
+        self, function: Callable[..., T], *args: object, name: str | None = None, daemon: bool = False
+    ) -> Task[T]:
+        """Like Fabric.spawn, for code on pyverbs or libibverbs: it finds this host's devices, and only those."""
+        from ..inprocess import spawn
+
+        name = name or getattr(function, "__name__", None) or "task"
+        return spawn(self, functools.partial(function, *args), name, daemon)
+
+    def run(self, function: Callable[..., T], *args: object) -> T:
+        """spawn, and wait for the result. Other tasks run meanwhile."""
+        return self.spawn(function, *args).join()
 
     def dma_map(self, buffer: Buffer, device: str | Device | None = None) -> DMAMapping:
         """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs."""

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from .._engine import lib
 from ..errors import Postponed, Refusal
@@ -92,6 +92,9 @@ class Kernel:
 
 
 class Session:
+    passed_on: tuple[type[Exception], ...] = ()  # raised from answer(); other errors become errnos
+    first_id = 0
+
     def __init__(self, kernel: Kernel, pid: int) -> None:
         self.kernel = kernel
         self.pid = pid
@@ -100,7 +103,7 @@ class Session:
         self.space = 0  # until it joins the fabric
         self.processes: dict[Host, Process] = {}  # one program may open devices of several hosts
         self.event_files: dict[Context, EventFile] = {}
-        self._objects: dict[int, Context | Resource] = {}
+        self.objects: dict[int, Context | Resource] = {}
 
     def __str__(self) -> str:
         return f"{self.name}[{self.pid}]"
@@ -126,6 +129,8 @@ class Session:
             )
         except Postponed as postponed:
             return Reply({"pause_ns": max(round(postponed.seconds * 1e9), 1)})
+        except self.passed_on:
+            raise
         except OSError as error:
             code, words = error.errno or errno.EIO, str(error)
         except Exception as error:  # one program's nonsense must not end the run
@@ -141,19 +146,25 @@ class Session:
         return self.processes[host]
 
     def _find(self, verb: str, name: str, number: int) -> Context | Resource | None:
-        found = self._objects.get(number)
+        found = self.objects.get(number)
         if number and not isinstance(found, _OBJECT_FIELDS[name]):
-            why = f"its {name} was destroyed, or belongs to the process that this one was forked from"
-            raise Refusal(f"answer {verb}", why, "create objects in the process that uses them")
+            self.refuse_unknown(verb, name)
         return found
+
+    def refuse_unknown(self, verb: str, name: str) -> NoReturn:
+        why = f"its {name} was destroyed, or belongs to the process that this one was forked from"
+        raise Refusal(f"answer {verb}", why, "create objects in the process that uses them")
+
+    def id_of(self, held: Context | Resource) -> int:
+        return self.first_id + held.handle
 
     def adopt(self, made: Context | Resource, **fields: int) -> dict[str, int]:
         """Enter an object in the process's table. Returns `fields` with the names that the shim knows it by."""
-        self._objects[made.handle] = made
-        return {"id": made.handle, "ref": getattr(made, "ref", 0), **fields}
+        self.objects[self.id_of(made)] = made
+        return {"id": self.id_of(made), "ref": getattr(made, "ref", 0), **fields}
 
     def forget(self, gone: Context | Resource) -> None:
-        del self._objects[gone.handle]
+        del self.objects[self.id_of(gone)]
         if isinstance(gone, CompletionChannel):
             self.kernel.withdraw_fd(lib.HCA_FD_CHANNEL, gone.id)
 

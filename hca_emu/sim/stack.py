@@ -1,6 +1,7 @@
 """The seam between the scheduler and whatever keeps a parked task's stack."""
 
 from collections.abc import Callable
+from typing import Any
 
 import greenlet
 
@@ -9,13 +10,19 @@ class Stack:
     """A greenlet. With no body it stands for the main flow, to which a body that returns hands control."""
 
     def __init__(self, body: Callable[[], None] | None = None) -> None:
-        self._body = body
-        self._greenlet: greenlet.greenlet | None = None
+        self.body = body
+        self._greenlet: Any = None
 
     def switch_to(self, other: "Stack", main: "Stack") -> None:
         """Suspend the caller, which runs on this stack, and resume or start `other`."""
         if self is main:
             self._greenlet = greenlet.getcurrent()
         if other._greenlet is None:
-            other._greenlet = greenlet.greenlet(other._body, main._greenlet)
+            other = other.enter(main)
         other._greenlet.switch()
+
+    def enter(self, main: "Stack") -> "Stack":
+        """The greenlet to switch to, so that this stack runs. A thread's runs first, and says whose turn is next."""
+        if self._greenlet is None:
+            self._greenlet = greenlet.greenlet(self.body, main._greenlet)
+        return self

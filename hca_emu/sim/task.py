@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+_POLL_COST_NS = 50
+
 
 class Task(Generic[T_co]):
     """Made by Fabric.spawn. A daemon task is a service: nothing waits for it to end."""
@@ -46,15 +48,30 @@ class Task(Generic[T_co]):
         if not self.done:
             self._scheduler.interrupt(self, Cancelled(f"task {self.name} was cancelled"))
 
+    def back_off(self) -> int:
+        """Count a poll that found nothing, and return when the next may be.
+
+        After n polls n^3/3 ns have passed: a thousand take a third of a second, and 5,000 reach 45 s.
+        """
+        self.empty_polls += 1
+        return self._scheduler.now_ns + _POLL_COST_NS + self.empty_polls**2
+
     def _run(self, function: Callable[[], T_co]) -> None:
-        scheduler = self._scheduler
         try:
             if self.interrupts:
                 raise self.interrupts.pop(0)
             self._result = function()
-        except Cancelled:
-            pass
         except BaseException as error:
+            self.end(error)
+        else:
+            self.end(None)
+
+    def end(self, error: BaseException | None) -> None:
+        """Its function has returned or raised, or is stuck where it never will."""
+        scheduler = self._scheduler
+        if self.done:
+            return
+        if error is not None and not isinstance(error, Cancelled):
             error.add_note(f"Raised in task {self.name} at {scheduler.now_ns / 1e9:.9g} s.")
             self._error = error
             if not any(joiner.parked for joiner in self._ended.waiters):

@@ -123,14 +123,18 @@ class Context:
     @verb()
     def get_async_event(self, timeout: float | None = None) -> AsyncEvent:
         """Block until there is an event."""
+        self.await_event(timeout)
+        event = self.events.popleft()
+        event.await_ack()
+        return event
+
+    def await_event(self, timeout: float | None = None) -> None:
+        """Block until there is an event, and leave it unread."""
         self.scheduler.take_notices()
         what = f"an async event on {self.device}"
         self._event_arrived.wait_for(lambda: self.events or self.closed, what, timeout)
         if self.closed:
             self.require_open("get an async event")
-        event = self.events.popleft()
-        event.await_ack()
-        return event
 
     def take_async_events(self) -> list[AsyncEvent]:
         """All the unread events, already acknowledged. Never blocks."""

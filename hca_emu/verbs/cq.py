@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _BATCH = 16
 _CHANNEL_SLOTS = 1 << 16
-_POLL_COST_NS = 50
 # How far a wait advances the engine by itself before it hands over to the scheduler, which can tell a deadlock.
 _DIRECT_WAIT_NS = 100_000
 _new_tuple = tuple.__new__
@@ -166,10 +165,12 @@ class CompletionQueue(Resource):
         if found:
             task.empty_polls = 0
         elif not scheduler.in_callback and not self._live:
-            # After n polls n^3/3 ns have passed: a thousand take a third of a second, and 5,000 reach 45 s.
-            task.empty_polls += 1
-            self._park(scheduler.now_ns + _POLL_COST_NS + task.empty_polls**2, spinning=True)
+            self.idle(self._waiting_for)
         return found
+
+    def idle(self, what: object) -> None:
+        """Let others run after an empty poll, until there is a completion or it is time for the next."""
+        self._park(what, self._scheduler.current.back_off(), spinning=True)
 
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
         """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
@@ -216,13 +217,13 @@ class CompletionQueue(Resource):
                 return self._failed(fields, 0) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)
             if deadline_ns is not None and scheduler.now_ns >= deadline_ns:
                 return None
-            self._park(deadline_ns)
+            self._park(self._waiting_for, deadline_ns)
 
-    def _park(self, deadline_ns: int | None, spinning: bool = False) -> None:
+    def _park(self, what: object, deadline_ns: int | None, spinning: bool = False) -> None:
         _watch(self._actor, self.ref, True)
         if self._live and self.pending:  # another process got in before the watch
             return
-        self.arrived.wait(self._waiting_for, deadline_ns, spinning)
+        self.arrived.wait(what, deadline_ns, spinning)
         if self.closed:
             raise self.closed_error("wait")
 

@@ -66,7 +66,7 @@ def create_comp_channel(session: Session, context: Context, fd: int) -> Reply:
         os.close(kept)
         raise
     session.kernel.lend_fd(lib.HCA_FD_CHANNEL, channel.id, kept)
-    return Reply(session.adopt(channel))
+    return Reply(session.adopt(channel, fd=kept))
 
 
 @handles

@@ -1,0 +1,25 @@
+/* The shim inside the driver's own process, on simulated fabrics. The engine is not involved beyond the space. */
+#pragma once
+#include "driver.h"
+#include <stddef.h>
+
+/* Memory that such code registers. It can be unmapped at any time, so copies go through the kernel. */
+#define HCA_GUEST_SPACE 2
+
+/* What the driver gives to the shim's hca_shim_embed. Each function that returns an int returns 0 or an errno. */
+struct hca_embedder {
+    /* Overwrite a request and its descriptors with the reply. Other tasks may run meanwhile. */
+    int (*answer)(char *text, size_t *length, int *fds, unsigned *fd_count);
+
+    /* False once the object has gone with its context or its fabric. */
+    bool (*holds)(uint64_t id);
+
+    /* NULL if the object has gone, or if it is not this thread's turn. */
+    struct hca_actor *(*actor_for)(uint64_t id);
+
+    /* After a poll that found nothing, other tasks run, and one of them may destroy the CQ. */
+    int (*polled)(uint64_t cq, bool found);
+
+    /* Whether data verbs are to be announced. actor_for sets it. */
+    bool hooked;
+};

@@ -1,0 +1,64 @@
+/* In the driver's own process a request is a call, and whatever would block lets the other tasks run instead. */
+#include <dlfcn.h>
+#include <fcntl.h>
+
+#include "shim.h"
+
+const struct hca_embedder *_Atomic embedder;
+
+static int answer_nothing(char *text, size_t *length, int *fds, unsigned *fd_count)
+{
+    (void)text, (void)length, (void)fds, (void)fd_count;
+    return EIO;
+}
+
+static bool hold_nothing(object_id id)
+{
+    (void)id;
+    return false;
+}
+
+static struct hca_actor *no_actor(object_id id)
+{
+    (void)id;
+    return NULL;
+}
+
+/* NULL says that the interpreter is ending. Objects may still be destroyed after that. */
+void hca_shim_embed(const struct hca_embedder *driver)
+{
+    static const struct hca_embedder departed = { answer_nothing, hold_nothing, no_actor, NULL, false };
+    embedder = driver ?: &departed;
+    observe_in_process();
+}
+
+int exchange_in_process(struct message *message)
+{
+    int err = embedder->answer(message->text, &message->length, message->fds, &message->fd_count);
+    message->text[err ? 0 : message->length] = '\0';
+    return err;
+}
+
+int give_way(const char *awaited)
+{
+    struct message reply;
+    return ask(&reply, "give_way\n%s", awaited);
+}
+
+int await_event(struct message *reply, const char *request, object_id id, int fd)
+{
+    return ask(reply, "%s=" ID " blocking=%d", request, id, !(fcntl(fd, F_GETFL) & O_NONBLOCK));
+}
+
+void lock_in_turn(pthread_mutex_t *mutex)
+{
+    while (pthread_mutex_trylock(mutex) && !give_way("another task to finish with a queue that they share"))
+        ;
+}
+
+bool refuse_rdma_cm(const void *caller)
+{
+    Dl_info library;
+    struct message reply;
+    return dladdr(caller, &library) && strstr(library.dli_fname, "librdmacm") && ask(&reply, "use_rdma_cm");
+}

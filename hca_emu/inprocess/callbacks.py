@@ -1,0 +1,210 @@
+"""What the shim calls, on whichever thread calls it. No exception may leave from here."""
+
+import errno
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+from .._engine import ClosedError, ffi
+from ..errors import NeedsLiveFabric
+from ..live.wire import Reply, parse_request
+from ..verbs import CompletionQueue
+from .guest import Guest
+from .program import Program, block_for_good, this_thread
+from .waits import let_others_run, poll_in_vain
+
+T = TypeVar("T")
+
+# pyverbs destroys objects whenever Python frees them, so these never let another task run, and never fail for long.
+_DESTRUCTIONS = (b"destroy ", b"close_device ")
+# A loop of these may be waiting for the answer to change.
+_QUESTIONS = (b"query_", b"describe_device ", b"open_device ", b"close_device ")
+_FREE_QUESTIONS = 64
+_WAITS = (b"give_way", b"await_", b"observe")
+_TOLERATED_ERRORS = 1000
+_FAILED = Reply({"errno": errno.EIO})
+_NO_HOST = Reply(
+    {"errno": errno.ENODEV},
+    "only code that runs on a host has devices: call it through host.spawn() or host.run(). "
+    "Threads that it starts itself have none, and need the live_fabric fixture.",
+)
+
+_collecting = False
+
+
+def _note_collection(phase: str, info: object) -> None:
+    global _collecting
+    _collecting = phase == "start"
+
+
+gc.callbacks.append(_note_collection)
+
+
+def _fail(guest: Guest, error: BaseException) -> None:
+    """Tell the task that is running, or else the main flow."""
+    (guest.programs.get(guest.scheduler.current) or guest).fail(error)
+
+
+def _count_ignored_error() -> None:
+    """A thread that goes on calling after it was told to stop is stopped."""
+    this_thread.ignored_errors += 1
+    if this_thread.ignored_errors > _TOLERATED_ERRORS and not _collecting:
+        if this_thread.program is not None:
+            this_thread.program.park_for_good()
+        if threading.current_thread() is not threading.main_thread():
+            block_for_good()
+
+
+def _admit(guest: Guest) -> bool:
+    if guest.baton.is_held_here():
+        return True
+    program = this_thread.program
+    if not _collecting and (program is None or not program.lost):
+        why = "it is not the task whose turn it is, and the operating system decides when it runs"
+        _fail(guest, NeedsLiveFabric(f"take a verb from thread {threading.current_thread().name}", why))
+    _count_ignored_error()
+    return False
+
+
+def _own_turn(guest: Guest) -> Program | None:
+    """The caller's program, if other tasks may run before the call returns."""
+    program = this_thread.program
+    if program is None or program.guest is not guest or not program.in_own_code:
+        return None
+    return None if _collecting or program.task.parked or guest.scheduler.in_callback else program
+
+
+def _in_turn(program: Program, work: Callable[..., T], *args: Any) -> T | None:
+    """None if the program has been told to stop."""
+    program.in_own_code = False
+    try:
+        if program.error is None:
+            if "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop():
+                raise NeedsLiveFabric("use verbs under asyncio", "its loop waits for real descriptors, in real time")
+            program.guest.collect_if_due()
+            return work(*args)
+        _count_ignored_error()
+    except BaseException as error:
+        program.fail(error)
+    finally:
+        program.in_own_code = True
+    return None
+
+
+def _at_once(guest: Guest, request: bytes, fds: list[int]) -> Reply:
+    scheduler = guest.scheduler
+    was_in_callback, scheduler.in_callback = scheduler.in_callback, True
+    try:
+        if request.startswith(b"await_") and request.endswith(b"blocking=1"):
+            raise RuntimeError("only code that runs on a host can wait for an event: use host.spawn() or host.run()")
+        return guest.answer(request, fds)
+    except BaseException as error:
+        _fail(guest, error)
+        return _FAILED
+    finally:
+        scheduler.in_callback = was_in_callback
+
+
+def _serve(program: Program, request: bytes, fds: list[int]) -> Reply:
+    if request.startswith(_WAITS):
+        return program.guest.answer(request, fds)
+    if program.fruitless_requests > _FREE_QUESTIONS:
+        let_others_run(program.guest.scheduler, f"another answer to {request.split()[0].decode()}")
+    reply = program.guest.answer(request, fds)
+    if request.startswith(_QUESTIONS) or "errno" in reply.fields:
+        program.fruitless_requests += 1
+    else:
+        program.note_progress()
+    return reply
+
+
+def _addressee(request: bytes) -> Guest | None:
+    program = this_thread.program
+    if program is not None and not request.startswith(_DESTRUCTIONS):
+        return program.guest
+    numbers = (value for value in parse_request(request).fields.values() if isinstance(value, int))
+    return next(filter(None, map(Guest.holding, numbers)), None)
+
+
+def _reply_to(request: bytes, fds: list[int]) -> Reply:
+    guest = _addressee(request)
+    if guest is None:
+        for other in list(Guest.open.values()):
+            _admit(other)
+        return _NO_HOST if request.startswith((b"describe_device ", b"use_rdma_cm")) else _FAILED
+    if not _admit(guest):
+        return _FAILED
+    guest.calls += 1
+    program = _own_turn(guest)
+    if program is None or request.startswith(_DESTRUCTIONS):
+        return _at_once(guest, request, fds)
+    return _in_turn(program, _serve, program, request, fds) or _FAILED
+
+
+def _answer(text: Any, length: Any, fds: Any, fd_count: Any) -> int:
+    reply = _reply_to(ffi.unpack(text, length[0]), ffi.unpack(fds, fd_count[0]))
+    data = reply.encode()
+    ffi.memmove(text, data, len(data))
+    length[0], fd_count[0] = len(data), len(reply.fds)
+    fds[0 : len(reply.fds)] = reply.fds
+    return 0
+
+
+def _holds(number: int) -> bool:
+    return Guest.holding(number) is not None
+
+
+def _actor_for(number: int) -> Any:
+    guest = Guest.holding(number)
+    if guest is None or not _admit(guest):
+        return ffi.NULL
+    engine = guest.fabric.engine
+    guest.watch_data_calls(bool(engine.call_hooks))
+    return engine.actor
+
+
+def _polled(number: int, found: bool) -> int:
+    guest = Guest.holding(number)
+    if guest is None:
+        return errno.EINVAL
+    guest.calls += 1
+    program = _own_turn(guest)
+    if program is None:
+        return 0 if found else guest.poll_without_waiting()
+    if found and program.error is None:
+        program.note_progress()
+        return 0
+    code = _in_turn(program, _idle, guest.objects[number])
+    return errno.EIO if code is None else code
+
+
+def _idle(cq: CompletionQueue) -> int:
+    try:
+        poll_in_vain(cq)
+    except ClosedError:
+        return errno.EINVAL
+    return 0
+
+
+def _keep(kind: type[BaseException], error: BaseException, traceback: TracebackType) -> None:
+    """For what arrives between two lines, as Ctrl-C does."""
+    if this_thread.program is not None:
+        this_thread.program.fail(error)
+    elif guests := list(Guest.open.values()):
+        guests[-1].fail(error)
+
+
+_FIELDS = dict(ffi.typeof("struct hca_embedder").fields)
+_CALLBACKS = {
+    name: ffi.callback(_FIELDS[name].type, function, error=failure, onerror=_keep)
+    for name, function, failure in (
+        ("answer", _answer, errno.EIO),
+        ("holds", _holds, True),
+        ("actor_for", _actor_for, ffi.NULL),
+        ("polled", _polled, errno.EIO),
+    )
+}
+EMBEDDER = ffi.new("struct hca_embedder *", _CALLBACKS)

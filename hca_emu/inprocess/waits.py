@@ -1,0 +1,71 @@
+"""The requests that take the place of blocking, and what an empty poll does."""
+
+import errno
+
+from ..errors import NeedsLiveFabric, Timeout
+from ..live.session import Session, handles
+from ..live.wire import Reply
+from ..sim import Scheduler
+from ..verbs import CompletionChannel, CompletionQueue, Context
+
+_ADVICE = " (if it counts on something outside virtual time, use the live_fabric fixture)"
+
+
+def let_others_run(scheduler: Scheduler, awaited: str) -> None:
+    """As after an empty poll."""
+    if not scheduler.in_callback:
+        scheduler.park(f"{awaited}, trying again and again{_ADVICE}", scheduler.current.back_off(), spinning=True)
+
+
+def poll_in_vain(cq: CompletionQueue) -> None:
+    cq.idle(_PollWait(cq))
+
+
+class _PollWait:
+    def __init__(self, cq: CompletionQueue) -> None:
+        self._cq = cq
+
+    def __str__(self) -> str:
+        return f"a completion on {self._cq} at {self._cq.device}, which it polls{_ADVICE}"
+
+
+def _nothing_yet(scheduler: Scheduler, awaited: str) -> Reply:
+    let_others_run(scheduler, awaited)
+    return Reply({"errno": errno.EAGAIN})
+
+
+@handles
+def give_way(session: Session, body: str) -> Reply:
+    scheduler = session.kernel.fabric.scheduler
+    if scheduler.in_callback:
+        return Reply({"errno": errno.EDEADLK})
+    let_others_run(scheduler, body)
+    return Reply()
+
+
+@handles
+def await_cq_event(session: Session, channel: CompletionChannel, blocking: int) -> Reply:
+    scheduler = channel.context.scheduler
+    try:
+        cq = channel.get_event(timeout=None if blocking else 0)
+    except Timeout:
+        if blocking:
+            raise
+        return _nothing_yet(scheduler, f"an event on {channel} at {channel.device}")
+    cq.ack_events()  # the shim keeps its own count
+    return Reply({"id": session.id_of(cq)})
+
+
+@handles
+def await_async_event(session: Session, context: Context, blocking: int) -> Reply:
+    context.scheduler.take_notices()
+    if not context.events and not context.device.removed:
+        if not blocking:
+            return _nothing_yet(context.scheduler, f"an async event on {context.device}")
+        context.await_event()
+    return Reply({"queued": bool(context.events)})
+
+
+@handles
+def use_rdma_cm(session: Session) -> Reply:
+    raise NeedsLiveFabric("use rdma_cm in virtual time", "librdmacm talks to the kernel through libc")
