@@ -16,6 +16,20 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("hca_check_leaks", "fail tests that leave objects open or tasks running", type="bool", default=True)
 
+    parser.addini("hca_shim", "run pyverbs and libibverbs code on the tests' fabrics", type="bool", default=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may import the code under test."""
+    if early_config.getini("hca_shim"):
+        from hca_emu import load_shim
+
+        try:
+            load_shim()
+        except (OSError, RuntimeError) as error:
+            raise pytest.UsageError(f"hca_shim: {error}") from None
+
 
 @pytest.fixture
 def fabric(request: pytest.FixtureRequest) -> Iterator["Fabric"]:

@@ -42,6 +42,8 @@ class Program:
         self.ending = threading.Lock()  # held to end the task from outside
         self.progress = 0  # calls that got somewhere
         self.fruitless_requests = 0  # in a row
+        self.stall: tuple[object, int] = None, 0  # what the watchdog last found, and how often in a row
+        self.looks_since_stop: int | None = None
 
     def start(self, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
         self.stack = ThreadStack(self.guest.baton, name)

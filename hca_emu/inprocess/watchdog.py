@@ -25,8 +25,6 @@ class Watchdog:
 
     def __init__(self, guest: "Guest") -> None:
         self._guest = guest
-        self._stalls: dict[Program, tuple[object, int]] = {}  # each one's progress, and the looks that have found it so
-        self._stopping: dict[Program, int] = {}  # looks since it was told to
         self._hurried = False
 
     def interrupted(self, error: BaseException) -> None:
@@ -43,9 +41,9 @@ class Watchdog:
         with program.ending:
             if not program.in_own_code or program.task.parked or guest.baton.holder is not program.stack:
                 return
-            if program in self._stopping:
-                self._stopping[program] += 1
-                if self._stopping[program] > _GRACE_LOOKS:
+            if program.looks_since_stop is not None:
+                program.looks_since_stop += 1
+                if program.looks_since_stop > _GRACE_LOOKS:
                     _leave_behind(program)
             elif self._hurried and guest.scheduler.main.interrupts:
                 self._stop(program, Cancelled())
@@ -54,10 +52,10 @@ class Watchdog:
 
     def _stalled_seconds(self, program: Program) -> float:
         waits = None if program.task.empty_polls else (self._guest.scheduler.now_ns, program.stack.turns)
-        before, looks = self._stalls.get(program, (None, 0))
+        before, looks = program.stall
         progress = program.progress, waits
         looks = looks + 1 if progress == before and not _is_being_debugged(program) else 0
-        self._stalls[program] = progress, looks
+        program.stall = progress, looks
         return looks * LOOK_SECONDS
 
     def _stall(self, program: Program) -> NeedsLiveFabric:
@@ -74,7 +72,7 @@ class Watchdog:
     def _stop(self, program: Program, error: BaseException) -> None:
         """This reaches Python code only."""
         program.fail(error)
-        self._stopping[program] = 0
+        program.looks_since_stop = 0
         ident = ctypes.c_ulong(program.stack.thread.ident or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Cancelled))
 

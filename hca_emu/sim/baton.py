@@ -76,6 +76,7 @@ class ThreadStack(Stack):
         self.bell.get()
         if self.body is not None:
             self.body()
+            self.body = None  # what it holds is freed in turn, too
         if self._baton.holder is self:  # unless it was given up for lost
             self._baton.give_up(self)
 

@@ -1,11 +1,13 @@
 """What is still open on a fabric, and where it was created."""
 
+import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
+from .._engine import lib
 from ..device import Device
 from ..errors.causes import counted
 from ..errors.places import caller, is_users
@@ -58,8 +60,16 @@ def _contexts(fabric: Fabric) -> Iterator[Context]:
             yield from (context for context in node.contexts if context.origin or not context.process.in_kernel)
 
 
+def _collect_guests(fabric: Fabric) -> None:
+    """pyverbs closes an object when it is freed, so garbage is no leak. The youngest generation is quick to search."""
+    for generation in (0, 2):
+        if any(context.process.space == lib.HCA_GUEST_SPACE for context in _contexts(fabric)) and not fabric.engine.live:
+            gc.collect(generation)
+
+
 def leaks(fabric: Fabric, *, process: Process | None = None) -> list[Leak]:
     """Open contexts, each followed by its objects, oldest first. The kernel's own do not count."""
+    _collect_guests(fabric)
     contexts = _contexts(fabric) if process is None else process.contexts
     things: list[Context | Resource] = []
     for context in contexts:
