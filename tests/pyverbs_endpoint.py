@@ -51,7 +51,7 @@ class Endpoint:
         self.qp.post_recv(RecvWR(offset, 1, [sge]))
 
     def post(self, length, opcode=enums.IBV_WR_SEND, offset=0):
-        wr = SendWR(0, opcode, 1, [SGE(self.mr.buf + offset, length, self.mr.lkey)])
+        wr = SendWR(opcode=opcode, num_sge=1, sg=[SGE(self.mr.buf + offset, length, self.mr.lkey)])
         wr.set_wr_rdma(self.peer.rkey, self.peer.buffer)
         self.qp.post_send(wr)
 

@@ -5,7 +5,6 @@ keep theirs in place. They still take turns: only the one that holds the baton r
 the main flow and the greenlets, which keeps watch while it waits.
 """
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -58,9 +57,10 @@ class Baton:
             self._ended.thread.join()  # its thread-local data may hold verbs objects
             self._ended = None
             return
-        with contextlib.suppress(queue.Empty):
-            return self._bell.get(timeout=LOOK_SECONDS)
-        self._look()
+        try:
+            self._bell.get(timeout=LOOK_SECONDS)
+        except queue.Empty:
+            self._look()
 
 
 class ThreadStack(Stack):

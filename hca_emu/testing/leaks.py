@@ -63,7 +63,10 @@ def _contexts(fabric: Fabric) -> Iterator[Context]:
 def _collect_guests(fabric: Fabric) -> None:
     """pyverbs closes an object when it is freed, so garbage is no leak. The youngest generation is quick to search."""
     for generation in (0, 2):
-        if any(context.process.space == lib.HCA_GUEST_SPACE for context in _contexts(fabric)) and not fabric.engine.live:
+        if (
+            any(context.process.space == lib.HCA_GUEST_SPACE for context in _contexts(fabric))
+            and not fabric.engine.live
+        ):
             gc.collect(generation)
 
 

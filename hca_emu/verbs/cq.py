@@ -55,13 +55,19 @@ class CompletionChannel(Resource):
         def taken() -> bool:
             if self.closed:
                 raise self.closed_error("get a completion event")
-            return bool(lib.hca_channel_take(self.engine.actor, self.ref, cookie))
+            found: bool = lib.hca_channel_take(self.engine.actor, self.ref, cookie)
+            if not found and self.device.removed:
+                raise self.device.failure("get a completion event")
+            return found
 
         self.arrived.wait_for(taken, _EventWait(self), timeout)
         cq: CompletionQueue = self.engine.objects[cookie[0]]
         cq.unacknowledged += 1
         cq.events_to_ack += 1
         return cq
+
+    def device_failed(self, cause: Cause) -> None:
+        self.arrived.notify_all()
 
     def _destroy(self) -> None:
         lib.hca_channel_destroy(self.engine.actor, self.ref)

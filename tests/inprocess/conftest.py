@@ -1,8 +1,8 @@
 from pathlib import Path
 
+import c_library
 import pytest
 
-import c_library
 import hca_emu as hca
 
 

@@ -1,9 +1,9 @@
 import errno
 
+import c_library
 import cffi
 import pytest
 
-import c_library
 import hca_emu as hca
 
 

@@ -12,9 +12,9 @@ import time
 import pytest
 from pyverbs.cmid import CMEventChannel
 from pyverbs.pyverbs_error import PyverbsRDMAError
+from pyverbs_endpoint import Endpoint, connected_pair
 
 import hca_emu as hca
-from pyverbs_endpoint import Endpoint, connected_pair
 
 
 def needs_live_fabric(why):
