@@ -18,7 +18,8 @@ void observe_from_start(void)
 void observe_in_process(void)
 {
     for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
-        observed_calls[call] = call == HCA_CALL_GET_CQ_EVENT || call == HCA_CALL_COMPLETION ? &never : &embedder->hooked;
+        observed_calls[call] =
+            call == HCA_CALL_GET_CQ_EVENT || call == HCA_CALL_COMPLETION ? &never : &embedder->hooked;
 }
 
 int announce_call(struct hca_actor *actor, enum hca_data_call call, object_id target)

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from .._engine import ClosedError, ffi
 from ..errors import NeedsLiveFabric
-from ..live.wire import Reply, parse_request
+from ..live.wire import Reply
 from ..verbs import CompletionQueue
-from .guest import Guest
+from .guest import Guest, named_ids
 from .program import Program, block_for_good, this_thread
 from .waits import let_others_run, poll_in_vain
 
@@ -23,7 +23,7 @@ _DESTRUCTIONS = (b"destroy ", b"close_device ")
 # A loop of these may be waiting for the answer to change.
 _QUESTIONS = (b"query_", b"describe_device ", b"open_device ", b"close_device ")
 _FREE_QUESTIONS = 64
-_WAITS = (b"give_way", b"await_", b"observe")
+_WAITS = (b"give_way", b"await_", b"data_call ")
 _TOLERATED_ERRORS = 1000
 _FAILED = Reply({"errno": errno.EIO})
 _NO_HOST = Reply(
@@ -110,10 +110,10 @@ def _at_once(guest: Guest, request: bytes, fds: list[int]) -> Reply:
 
 def _serve(program: Program, request: bytes, fds: list[int]) -> Reply:
     if request.startswith(_WAITS):
-        return program.guest.answer(request, fds)
+        return program.guest.answer_in_turn(request, fds)
     if program.fruitless_requests > _FREE_QUESTIONS:
         let_others_run(program.guest.scheduler, f"another answer to {request.split()[0].decode()}")
-    reply = program.guest.answer(request, fds)
+    reply = program.guest.answer_in_turn(request, fds)
     if request.startswith(_QUESTIONS) or "errno" in reply.fields:
         program.fruitless_requests += 1
     else:
@@ -125,8 +125,7 @@ def _addressee(request: bytes) -> Guest | None:
     program = this_thread.program
     if program is not None and not request.startswith(_DESTRUCTIONS):
         return program.guest
-    numbers = (value for value in parse_request(request).fields.values() if isinstance(value, int))
-    return next(filter(None, map(Guest.holding, numbers)), None)
+    return next(filter(None, map(Guest.holding, named_ids(request))), None)
 
 
 def _reply_to(request: bytes, fds: list[int]) -> Reply:
@@ -162,7 +161,7 @@ def _actor_for(number: int) -> Any:
     if guest is None or not _admit(guest):
         return ffi.NULL
     engine = guest.fabric.engine
-    guest.watch_data_calls(bool(engine.call_hooks))
+    EMBEDDER.hooked = bool(engine.call_hooks)
     return engine.actor
 
 

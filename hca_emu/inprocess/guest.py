@@ -5,7 +5,7 @@ import gc
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NoReturn, TypeVar
 
 from .._engine import lib
@@ -13,9 +13,11 @@ from ..errors import Refusal, Timeout
 from ..fabric import Fabric, Host
 from ..live import handlers  # noqa: F401  (importing them registers them)
 from ..live.explanations import Explanations
-from ..live.session import Kernel, Session
+from ..live.session import OBJECT_FIELDS, Kernel, Session
+from ..live.wire import Reply, parse_request
 from ..sim import Task
 from ..sim.baton import Baton
+from ..verbs import Context, Resource
 from .program import Program, running_program
 from .watchdog import Watchdog
 
@@ -25,6 +27,10 @@ _HANDLE_BITS = 40  # an id is a handle, under a number that no other fabric of t
 _IDLE_POLLS = 100_000
 _CALLS_PER_COLLECTION = 100_000
 _CALLS_PER_OBJECT = 20  # more, since a collection costs more with every object
+
+
+def named_ids(request: bytes) -> list[int]:
+    return [number for name, number in parse_request(request).fields.items() if number and name in OBJECT_FIELDS]
 
 
 class _Explanations(Explanations):
@@ -72,7 +78,7 @@ class Guest(Session):
         self.programs: dict[Task[object], Program] = {}  # those that have not ended
         watchdog = Watchdog(self)
         self.baton = Baton(watchdog.look, watchdog.interrupted)
-        self.calls = 0
+        self.calls = self._destroyed = 0
         self._idle_polls = 0, 0  # when, and how many
         self._failures: list[BaseException] = []
         fabric.on_explanation = fabric.on_explanation or self.explanations.add
@@ -110,9 +116,21 @@ class Guest(Session):
             self._failures = [error]
             self.scheduler.interrupt(self.scheduler.main, error)
 
-    def watch_data_calls(self, watched: bool) -> None:
-        if watched:
-            lib.hca_watch_data_calls(self.fabric.engine.actor, True)
+    def answer(self, data: bytes, fds: Sequence[int]) -> Reply:
+        """Nothing is postponed here: a task can wait where it is."""
+        return self._answer(data, fds)
+
+    def answer_in_turn(self, request: bytes, fds: Sequence[int]) -> Reply:
+        """The shim must not go on with an object that another task destroyed meanwhile."""
+        destroyed = self._destroyed
+        reply = self._answer(request, fds)
+        if destroyed != self._destroyed and any(number not in self.objects for number in named_ids(request)):
+            return Reply({"errno": errno.EINVAL})
+        return reply
+
+    def forget(self, gone: Context | Resource) -> None:
+        super().forget(gone)
+        self._destroyed += 1
 
     def poll_without_waiting(self) -> int:
         """An empty poll outside a host's task. Nothing can happen between two of them."""

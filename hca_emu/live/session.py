@@ -34,7 +34,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Reply])
 _HANDLERS: dict[str, Callable[..., Reply]] = {}
 
 # Fields of these names hold ids, and reach a handler as the process's objects. An id of 0 is None.
-_OBJECT_FIELDS: dict[str, type[Context] | type[Resource]] = {
+OBJECT_FIELDS: dict[str, type[Context] | type[Resource]] = {
     "context": Context,
     "target": Resource,
     "pd": ProtectionDomain,
@@ -122,7 +122,7 @@ class Session:
         fields: dict[str, Any] = {}
         try:
             verb, fields, body = parse_request(data)
-            for name in fields.keys() & _OBJECT_FIELDS.keys():
+            for name in fields.keys() & OBJECT_FIELDS.keys():
                 fields[name] = self._find(verb, name, fields[name])
             return _HANDLERS[verb](
                 self, **fields, **({"body": body} if body else {}), **({"fd": fds[0]} if fds else {})
@@ -147,7 +147,7 @@ class Session:
 
     def _find(self, verb: str, name: str, number: int) -> Context | Resource | None:
         found = self.objects.get(number)
-        if number and not isinstance(found, _OBJECT_FIELDS[name]):
+        if number and not isinstance(found, OBJECT_FIELDS[name]):
             self.refuse_unknown(verb, name)
         return found
 

@@ -145,7 +145,7 @@ def test_a_failed_completion_is_explained(fabric):
         a.host.run(a.wait)
 
 
-@pytest.mark.parametrize("verb", ["create_qp"])
+@pytest.mark.parametrize("verb", ["create_qp", "post_recv"])
 def test_faults_fail_its_calls(fabric, verb):
     fabric.faults.fail(verb, errno.ENOMEM)
     with pytest.raises(PyverbsRDMAError) as raised:
