@@ -8,6 +8,8 @@ ROOT = Path(__file__).parent.parent
 EXPECTED = {
     "hello.py": r"^hello$",
     "late_sm.py": r"INIT, LID 0.*45\.0 s: PORT_ACTIVE.*ACTIVE, LID 1",
+    "mad_agent.py": r"Temperature\(sensor=2, celsius=43\) at 1\.0 s.*UNSUPPORTED_ATTRIBUTE",
+    "cm_client_server.py": r"nothing listens.*asks for b'motd'.*read b'hello from the server'.*client has gone",
     "qp_states.py": r"needs rq_psn and dest_qp_num.*RETRY_EXC_ERR.*has no QP 0x999.*0\.54 s the QP is in ERR",
     "shared_counter.py": r"counter = 300 after [1-9]\d* retransmissions",
 }
@@ -19,7 +21,9 @@ def test_an_example_prints_what_it_promises(name, capsys):
     assert re.search(EXPECTED[name], capsys.readouterr().out, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["host-memory.md", "../README.md", "verbs.md", "simulation.md", "profiles.md"])
+@pytest.mark.parametrize(
+    "page", ["host-memory.md", "../README.md", "verbs.md", "subnet.md", "simulation.md", "profiles.md"]
+)
 def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):
     text = (ROOT / "docs" / page).read_text()
     program, output = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", text, re.DOTALL).groups()

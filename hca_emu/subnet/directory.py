@@ -1,13 +1,11 @@
 """Who has which LID, GID and IP address."""
 
-import contextlib
 import ipaddress
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from .._engine.enums import QPType
 from ..device import Device, Port
-from ..errors import Refusal
 
 if TYPE_CHECKING:
     from ..fabric import Fabric, Host
@@ -56,8 +54,7 @@ class Directory:
         if port is None or not isinstance(device := port.node, Device):
             return
         if (port.number, QPType.GSI) not in device.special_qps:
-            with contextlib.suppress(Refusal):
-                device.host.mad.port(port).queues.open([QPType.GSI])
+            device.host.mad.prepare(port)
 
     def _catch_up(self) -> None:
         if len(self._hosts) != len(self._fabric.hosts):

@@ -192,3 +192,14 @@ def test_the_same_code_connects_on_the_real_clock():
             fabric.scheduler.run_due()
             select.select([], [], [], 0.001)
         assert [end.qp.state for end in task.join()] == [hca.QPState.RTS] * 2
+
+
+def test_a_server_that_has_used_up_its_device_still_hears_and_rejects(fabric, a):
+    b = fabric.add_host(max_cq=8)
+    listening, ctx = listener(b), b.open()
+    with pytest.raises(hca.ExhaustedError):
+        [ctx.create_cq(1) for _ in range(9)]
+    client = routed(a, b)
+    client.connect()
+    assert refusal(listening.get_request).errno == errno.ENOMEM
+    assert client.expect(Event.REJECTED).status == 28

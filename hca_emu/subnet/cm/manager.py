@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from ..._engine.enums import MTU, QPType
 from ...device import Port
 from ...errors import Refusal, check_range
+from ..directory import ports_of
 from ..mad import Mad, MadAddress, Method, Record
 from ..sa.records import PathRecord, find_pkey
 from .connection import Connection
@@ -71,6 +72,8 @@ class ConnectionManager:
         key = check_range(what, "service_id", service_id, 0, 2**64 - 1), port and self.host.mad.choose(port)
         if key in self.listeners:
             raise Refusal(what, f"{self.host} already serves {service_id:#018x}", errno=errno.EADDRINUSE)
+        for served in [port] if port else ports_of(self.host):
+            self.host.mad.prepare(served)  # before the server can use up the device
         self.listeners[key] = Listener(self, key, handler)
         return self.listeners[key]
 

@@ -1,5 +1,6 @@
 """A host's ib_mad. It takes a port's QP0 or QP1 only when something first needs that QP."""
 
+import contextlib
 import errno
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -64,6 +65,11 @@ class MadLayer:
                 raise Refusal(f"use {port}", self._closed[device], "call host.mad.open()", errno=errno.ENODEV)
             self.ports[port] = MadPort(self, device, port, from_boot=True)
         return self.ports[port]
+
+    def prepare(self, port: Port) -> None:
+        """Have QP1 ready to receive, unless the port is closed or a user has made its QP1."""
+        with contextlib.suppress(Refusal):
+            self.port(port).queues.open([QPType.GSI])
 
     def open(self, device: Device | str | None = None) -> None:
         """Open QP0 and QP1 of each port, as loading ib_mad does. A failure closes them all, and is raised."""

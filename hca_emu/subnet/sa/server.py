@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._engine import ffi, lib
 from ...device import Port
-from ...sim import to_ns
+from ...sim import Delay, check_delay, to_ns
 from ..mad import Mad, Method, MgmtClass, NodeDescription, NodeInfo, PortInfo, Record, Status
 from ..mad.datagram import SAHeader
 from .groups import GroupTable
@@ -51,7 +51,8 @@ class SubnetAdministrator:
         self.queries: Counter[str] = Counter()  # those that have arrived, by name
         self.groups = GroupTable(fabric.sm)
         self._sm, self._scheduler = fabric.sm, fabric.scheduler
-        self._delay_ns = self._service_ns = self._free_ns = self._waiting = self._starts = 0
+        self._delay: Delay = 0
+        self._service_ns = self._free_ns = self._waiting = self._starts = 0
         self._sources: dict[type[Record], Callable[[Any], Iterator[Record]]] = {
             SAClassPortInfo: self._class_port_info,
             NodeRecord: self._nodes,
@@ -61,9 +62,9 @@ class SubnetAdministrator:
         }
         fabric.sm.on_stop.append(self._lose_queue)
 
-    def slow(self, delay: float = 0, *, each: float = 0) -> None:
+    def slow(self, delay: Delay = 0, *, each: float = 0) -> None:
         """Answer `delay` seconds late. With `each`, work that long on one query at a time, so that a crowd queues."""
-        self._delay_ns, self._service_ns = to_ns(delay), to_ns(each)
+        self._delay, self._service_ns = check_delay(delay), to_ns(each)
 
     def trouble(self) -> str:
         """Why a query may have gone unanswered."""
@@ -97,7 +98,8 @@ class SubnetAdministrator:
 
         self._waiting += 1
         self._free_ns = max(self._free_ns, self._scheduler.now_ns) + self._service_ns
-        self._scheduler.call_at(self._free_ns + self._delay_ns, answer)
+        delay = self._scheduler.pick(self._delay, "the SA's answer")
+        self._scheduler.call_at(self._free_ns + to_ns(delay), answer)
 
     def _response(self, request: Mad) -> Mad:
         try:
