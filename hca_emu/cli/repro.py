@@ -15,16 +15,26 @@ def _assignments(settings: dict[str, object]) -> str:
 def _describe(incident: Incident) -> None:
     click.echo(f"{incident.name}\n  {incident.summary}.")
     for name, knob in incident.knobs.items():
-        click.echo(f"    --set {_assignments({name: knob.default}):<18} {knob.help}")
-    click.echo(f"    {'--fixed':<24} upstream's fixes: {_assignments(dict(incident.fixes))}")
+        click.echo(f"    --set {_assignments({name: knob.default}):<24} {knob.help}")
+    click.echo(f"    {'--fixed':<30} upstream's fixes: {_assignments(dict(incident.fixes))}")
+
+
+def _item(marker: str, text: str) -> None:
+    click.echo(textwrap.fill(text, 100, initial_indent=marker, subsequent_indent=" " * len(marker)))
 
 
 def _report(incident: Incident, outcome: Outcome, fixed: bool) -> None:
-    click.secho("Kernel log, in virtual time", bold=True)
-    click.echo(f"{outcome.log}\n")
+    for title, text in outcome.logs.items():
+        click.secho(title, bold=True)
+        click.echo(f"{text}\n")
     click.secho("Cause" if outcome.failed else "No failure", bold=True)
     for number, step in enumerate(outcome.story, 1):
-        click.echo(textwrap.fill(step, 100, initial_indent=f"{number}. ", subsequent_indent="   "))
+        _item(f"{number}. ", step)
+    if outcome.failed:
+        for title, points in (("Established by the report", incident.established), ("Inferred", incident.inferred)):
+            click.secho(f"\n{title}", bold=True)
+            for point in points:
+                _item("- ", point)
     if outcome.failed and not fixed:
         click.echo(f"\nTry `hca-emu repro {incident.name} --fixed`, or --set one of: {', '.join(incident.knobs)}.")
 

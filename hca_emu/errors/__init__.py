@@ -9,6 +9,7 @@ from .refusals import (
     DeviceError,
     ExhaustedError,
     NeedsLiveFabric,
+    Oops,
     PostError,
     Postponed,
     Refusal,
@@ -26,6 +27,7 @@ __all__ = [
     "DeviceError",
     "ExhaustedError",
     "NeedsLiveFabric",
+    "Oops",
     "PostError",
     "Postponed",
     "Refusal",
@@ -40,5 +42,5 @@ __all__ = [
 ]
 
 # Tracebacks name exceptions as users import them.
-for _kind in (Refusal, *Refusal.__subclasses__(), Cancelled, ClosedError, Deadlock, NeedsLiveFabric, Timeout):
+for _kind in (Refusal, *Refusal.__subclasses__(), Cancelled, ClosedError, Deadlock, NeedsLiveFabric, Oops, Timeout):
     _kind.__module__ = "hca_emu"

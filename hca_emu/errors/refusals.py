@@ -87,6 +87,17 @@ class NeedsLiveFabric(RuntimeError):
         return f"cannot {what}.\n  Why: {why}.\n  Fix: {'; or '.join(fixes)}." + (f"\n  {note}" if note else "")
 
 
+class Oops(Exception):
+    """Kernel code followed a bad pointer in `function`, and the host has crashed."""
+
+    def __init__(self, function: str, pointer: str) -> None:
+        super().__init__(function, pointer)
+        self.function, self.pointer = function, pointer
+
+    def __str__(self) -> str:
+        return f"{self.function} followed {self.pointer}"
+
+
 class Cancelled(BaseException):
     """Raised inside a task that was cancelled, so that it unwinds."""
 

@@ -2,13 +2,11 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from .. import Host, QueuePair, Refusal
+from .. import Host, Oops, QueuePair
 
-
-class Oops(Exception):
-    """Kernel code followed a NULL pointer."""
+T = TypeVar("T")
 
 
 def ib_modify_qp(qp: QueuePair | None, **changes: Any) -> None:
@@ -16,22 +14,42 @@ def ib_modify_qp(qp: QueuePair | None, **changes: Any) -> None:
     qp.modify(**changes)  # type: ignore[union-attr]
 
 
-def return_code(refusal: Refusal) -> int:
-    return -refusal.errno
+def return_code(error: OSError) -> int:
+    return -(error.errno or 0)
 
 
-def system_call(host: Host, command: str, handler: Callable[[], None]) -> None:
-    """Run kernel code for a command. Using None as an object is a NULL dereference: log it, and raise Oops."""
+def checksum(data: bytes) -> int:
+    """The Internet checksum. Over data that includes a correct one, it is 0."""
+    number = int.from_bytes(data) << 8 * (len(data) % 2)
+    return -number % 0xFFFF if number else 0xFFFF
+
+
+def system_call(host: Host, command: str, handler: Callable[[], T]) -> T:
+    """Run kernel code for a command. Using None as an object is a NULL dereference. Any Oops is logged and raised."""
     try:
-        handler()
+        return handler()
+    except Oops as oops:
+        _log_oops(host, command, [oops.function, *_kernel_frames(oops)])
+        raise
     except AttributeError as error:
         if error.name is None or error.obj is not None:
             raise
-        innermost, *callers = (frame.name for frame in reversed(traceback.extract_tb(error.__traceback__)[1:]))
-        for line in ("Oops: Kernel access of bad area, sig: 11 [#1]", f"DAR: {0:016x}", f"TASK: '{command}'"):
-            host.log.write(line)
-        host.log.write(f"NIP .{innermost}")
-        host.log.write("Call Trace:")
-        for caller in callers:
-            host.log.write(f" .{caller}")
-        raise Oops(f"{command} followed a NULL pointer in {innermost}") from error
+        frames = _kernel_frames(error)
+        _log_oops(host, command, frames)
+        raise Oops(frames[0], "a NULL pointer") from error
+
+
+def _kernel_frames(error: Exception) -> list[str]:
+    """Innermost first. Functions that stand for the kernel's have its names, each with a subsystem's prefix."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [name for name in names if "_" in name[1:] and name[0] != "_"][:0:-1]
+
+
+def _log_oops(host: Host, command: str, frames: list[str]) -> None:
+    if host.device.profile.driver == "ehca":  # only POWER machines have one
+        frames = [f".{name}" for name in frames]
+        head = ["Oops: Kernel access of bad area, sig: 11 [#1]", f"DAR: {0:016x}", f"TASK: '{command}'", "NIP"]
+    else:
+        head = ["Unable to handle kernel paging request", "Oops: 0002 [1] SMP", f"comm: {command}", "RIP:"]
+    for line in (*head[:-1], f"{head[-1]} {frames[0]}", "Call Trace:", *(f" {name}" for name in frames[1:])):
+        host.log.write(line)

@@ -31,6 +31,8 @@ def test_the_log_has_the_reports_lines_in_the_reports_order():
         ".ipoib_ib_dev_open",
         ".ipoib_open",
         "Cause",
+        "Established by the report",
+        "Inferred",
     ]
     assert re.search(".*".join(map(re.escape, lines)), run("ehca-port-race").output, re.DOTALL)
 
@@ -61,12 +63,13 @@ def test_the_failed_open_leaks_nothing_and_opening_again_mends_the_port():
             device.host.mad.open()
         assert (device.contexts, device.mappings) == ([], {})
         fabric.run()
-        interface = ipoib.Interface(device)
+        interface = ipoib.Interface(device.host)
         with pytest.raises(hca.TransitionError, match="has no QP1"):
-            interface.ipoib_open()
+            interface.up()
         device.host.mad.open()
-        interface.ipoib_open()
-        assert interface.qp_state is hca.QPState.RTS
+        interface.up()
+        interface.wait_carrier()
+        assert interface.qp.state is hca.QPState.RTS
 
 
 def test_other_cards_have_no_such_race():

@@ -1,0 +1,136 @@
+"""What programs use: UDP sockets and ping."""
+
+import errno
+import itertools
+from collections import deque
+from ipaddress import IPv4Address
+from typing import TYPE_CHECKING, Self
+
+from ... import ClosedError, ExhaustedError, Refusal, Timeout
+from ...errors import check_range
+from .inet import check_size, ip_address
+from .packets import ECHO_REQUEST, UDP, Echo, Protocol
+
+if TYPE_CHECKING:
+    from .interface import Interface
+
+_EPHEMERAL_PORTS = range(32768, 61000)
+_RECEIVE_BUFFER = 16 << 20
+
+
+def ping(interface: "Interface", address: IPv4Address | str, size: int, timeout: float) -> float:
+    ip, inet, fabric = ip_address("ping", address), interface.inet, interface.fabric
+    what = f"ping {ip}"
+    check_size(what, check_range(what, "size", size, 0, 1 << 62), Echo.size)
+    if not 0 < timeout <= 1e9:
+        raise ValueError(f"timeout must be above 0 and at most 1e9 seconds, not {timeout}")
+    data, identifier, deadline = (bytes(range(256)) * (size // 256 + 1))[:size], inet.next_number(), fabric.now + timeout
+    for attempt in itertools.count(1):
+        echo, sent_ns = Echo(type=ECHO_REQUEST, identifier=identifier, sequence=attempt & 0xFFFF), fabric.now_ns
+        inet.echoes[identifier, echo.sequence, data] = answered = fabric.event(f"a reply from {ip}")
+        try:
+            with interface.entered(what):
+                inet.require_route(what, ip)
+                inet.send(ip, Protocol.ICMP, echo.seal(data))
+            answered.wait(max(min(1, deadline - fabric.now), 0))
+        except Timeout:
+            if fabric.now_ns - sent_ns < 1e9 and deadline - fabric.now > 1e-8:  # the caller's own deadline
+                raise
+        finally:
+            del inet.echoes[identifier, echo.sequence, data]
+        if answered.is_set():
+            return (fabric.now_ns - sent_ns) / 1e9
+        if deadline - fabric.now <= 1e-8:
+            break
+    raise Timeout(f"{interface} had no reply from {ip} in {timeout:g} s: {interface.trouble(ip)}.")
+
+
+class UDPSocket:
+    """Made by Interface.udp. `dropped` counts what arrived while 16 MiB were unread."""
+
+    def __init__(self, interface: "Interface", port: int) -> None:
+        what, taken = "open a UDP socket", interface.inet.sockets
+        if check_range(what, "port", port, 0, 0xFFFF) in taken:
+            raise Refusal(what, f"port {port} of {interface} is in use", "use another", errno=errno.EADDRINUSE)
+        self.port = port or next((number for number in _EPHEMERAL_PORTS if number not in taken), 0)
+        if not self.port:
+            raise ExhaustedError(what, f"{interface} has no free port", "close some", errno=errno.EADDRNOTAVAIL)
+        self.groups: set[IPv4Address] = set()
+        self.closed = False
+        self.dropped = self._unread_bytes = 0
+        self._interface = interface
+        self._unread: deque[tuple[bytes, tuple[str, int]]] = deque()
+        self._readable = interface.fabric.event(f"a datagram's arrival at {self}")
+        taken[self.port] = self
+
+    def __repr__(self) -> str:
+        return f"UDP port {self.port} on {self._interface}"
+
+    def _require_open(self, what: str) -> None:
+        if self.closed:
+            raise ClosedError(f"cannot {what}: the socket is closed")
+
+    def sendto(self, data: bytes | bytearray | memoryview, address: tuple[IPv4Address | str, int]) -> None:
+        """Blocks only while the send queue is full. As ever with UDP, the datagram may be lost."""
+        what, interface = "send a datagram", self._interface
+        if not isinstance(address, tuple) or len(address) != 2:
+            raise TypeError(f"cannot {what}: the address must be a pair of an IP address and a port, not {address!r}")
+        ip, payload = ip_address(what, address[0]), bytes(memoryview(data))
+        header = UDP(source_port=self.port, destination_port=check_range(what, "port", address[1], 1, 0xFFFF))
+        check_size(what, len(payload), UDP.size)
+        with interface.entered(what):
+            self._require_open(what)
+            interface.inet.require_route(what, ip)
+            interface.inet.send(ip, Protocol.UDP, header.seal(interface.ip, ip, payload))
+        interface.wait_for_room()
+
+    def recvfrom(self, timeout: float | None = None) -> tuple[bytes, tuple[str, int]]:
+        """Block until there is a datagram. Returns it with its sender's address and port."""
+        while not self._unread:
+            self._require_open("receive a datagram")
+            self._readable.clear()
+            self._readable.wait(timeout)
+        self._unread_bytes -= len(self._unread[0][0])
+        return self._unread.popleft()
+
+    @property
+    def pending(self) -> int:
+        return len(self._unread)
+
+    def deliver(self, data: bytes, sender: tuple[str, int]) -> None:
+        if self._unread_bytes + len(data) > _RECEIVE_BUFFER:
+            self.dropped += 1
+            return
+        self._unread_bytes += len(data)
+        self._unread.append((data, sender))
+        self._readable.set()
+
+    def join(self, group: IPv4Address | str) -> None:
+        """Receive an IP multicast group. The interface joins it in the background, and keeps trying."""
+        what = "join a multicast group"
+        if not (ip := ip_address(what, group)).is_multicast:
+            raise Refusal(what, f"{ip} is not a multicast address", "use one from 224.0.0.0 to 239.255.255.255")
+        with self._interface.entered(what):
+            self._require_open(what)
+            if ip not in self.groups:
+                self.groups.add(ip)
+                self._interface.listen_to(ip, +1)
+
+    def shut(self) -> None:
+        if not self.closed:
+            self.closed = True
+            del self._interface.inet.sockets[self.port]
+            for ip in sorted(self.groups):
+                self._interface.listen_to(ip, -1)
+            self._unread.clear()
+            self._readable.set()
+
+    def close(self) -> None:
+        with self._interface.work.lock:
+            self.shut()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

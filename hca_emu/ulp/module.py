@@ -1,0 +1,141 @@
+"""What every driver here starts from: a PD on one device, and a work queue that runs its handlers one at a time."""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from .. import AsyncEvent, ClosedError, Device, Fabric, Host, Port, Process, rdmacm
+
+
+class WorkQueue:
+    """Callbacks must not block and may come in the middle of a verb, so they only queue work.
+
+    Each item runs under `lock`, in a task that lasts as long as there is work.
+    """
+
+    def __init__(self, fabric: Fabric, name: str) -> None:
+        self.lock = fabric.lock(name)
+        self.closed = False
+        self._fabric, self._name = fabric, name
+        self._items: deque[Callable[[], object]] = deque()
+        self._running = False
+
+    def queue(self, work: Callable[..., object], *args: object) -> None:
+        self._items.append(functools.partial(work, *args))
+        if not self._running:
+            self._running = True
+            with contextlib.suppress(ClosedError):
+                self._fabric.spawn(self._drain, name=self._name)
+
+    def deferred(self, work: Callable[..., object]) -> Callable[..., None]:
+        """A callback that queues `work` with its arguments."""
+        return functools.partial(self.queue, work)
+
+    def later(self, seconds: float, work: Callable[[], object], *, background: bool = False) -> "DelayedWork":
+        """Nothing waits for `background` work, so it may repeat for ever."""
+        return DelayedWork(self, seconds, work, background)
+
+    def _drain(self) -> None:
+        try:
+            while self._items:
+                with self.lock:
+                    work = self._items.popleft()
+                    if not self.closed:
+                        work()
+        finally:
+            self._running = False
+
+
+class DelayedWork:
+    """It can be cancelled even after its time has come, up to the moment that it runs."""
+
+    def __init__(self, queue: WorkQueue, seconds: float, work: Callable[[], object], background: bool) -> None:
+        self._work: Callable[[], object] | None = work
+        self._timer = queue._fabric.scheduler.call_later(seconds, queue.deferred(self._run), background=background)
+
+    def _run(self) -> None:
+        if self._work is not None:
+            self._work()
+
+    def cancel(self) -> None:
+        self._work = None
+        self._timer.cancel()
+
+
+class Module:
+    """A driver loaded on one port. `held` has all that it must give back when it is closed."""
+
+    def __init__(self, host: Host, name: str, port: Port | None = None, process: Process | None = None) -> None:
+        if not isinstance(host, Host):
+            raise TypeError(f"cannot load {name}: expected a Host, not {type(host).__name__}")
+        self.host, self.name, self.fabric = host, name, host.fabric
+        self.port = host.mad.choose(port)
+        assert isinstance(self.port.node, Device)
+        self.device = self.port.node
+        self.work = WorkQueue(self.fabric, str(self))
+        self.held = contextlib.ExitStack()
+        with self.loading():
+            self.context = self.held.enter_context(host.open(self.device, process=process or host.kernel))
+            self.context.on_event = lambda _: self.work.queue(self._take_events)
+            self.pd = self.context.alloc_pd()
+            self.lkey = self.pd.get_dma_mr().lkey
+
+    def __str__(self) -> str:
+        return f"{self.name} of {self.host}"
+
+    @property
+    def closed(self) -> bool:
+        return self.work.closed or self.context.closed
+
+    def log(self, text: str) -> None:
+        self.host.log.write(f"{self.name}: {text}")
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """A failure in the block unloads the driver."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            with self.work.lock:
+                yield
+            undo.pop_all()
+
+    @contextlib.contextmanager
+    def entered(self, what: str) -> Iterator[None]:
+        """For a call from outside, which takes turns with the handlers."""
+        with self.work.lock:
+            self.require_open(what)
+            yield
+
+    def require_open(self, what: str) -> None:
+        if self.closed:
+            raise ClosedError(f"cannot {what}: {self} is closed")
+
+    def _take_events(self) -> None:
+        self.handle_events(self.context.take_async_events())
+
+    def handle_events(self, events: list[AsyncEvent]) -> None:
+        pass
+
+    def open_cm_channel(self, handler: Callable[[rdmacm.CMEvent], object]) -> rdmacm.EventChannel:
+        """An rdma_cm channel whose events go to `handler`."""
+
+        def dispatch() -> None:
+            while event := channel.take():
+                handler(event)
+
+        channel = self.held.enter_context(self.host.rdma_cm.create_event_channel(self.context.process))
+        channel.on_change = self.work.deferred(dispatch)
+        return channel
+
+    def close(self) -> None:
+        with self.work.lock:
+            self.work.closed = True
+            self.held.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
