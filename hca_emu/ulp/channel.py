@@ -81,7 +81,9 @@ class Channel:
         qp.send_cq.watch(self._wake)
         self.replenish()
 
-    def send(self, data: bytes, to: Destination | None = None, rdma: Sequence[SendWR] = (), fence: bool = False) -> None:
+    def send(
+        self, data: bytes, to: Destination | None = None, rdma: Sequence[SendWR] = (), fence: bool = False
+    ) -> None:
         """Never blocks: while the send queue is full, messages wait in `backlog`. `rdma` is posted just ahead."""
         self.backlog.append((data, to, rdma, fence))
         self._pump()
@@ -107,13 +109,17 @@ class Channel:
             return
         cq.watch(self._wake)
         try:
-            for wc in cq.poll() if cq.pending else ():
-                self._complete(wc)
+            self.poll()
             if not (self.broken or self.closed):
                 self.replenish()
         except Refusal as refusal:
             self._break(refusal)
         self._pump()
+
+    def poll(self) -> None:
+        cq = self.qp.send_cq
+        for wc in cq.poll() if cq.pending else ():
+            self._complete(wc)
 
     def _complete(self, wc: WorkCompletion) -> None:
         slot, direction = divmod(wc.wr_id, 2)
@@ -163,4 +169,10 @@ def describe(cause: WorkCompletion | Exception) -> str:
 
 def queue_sizes(sends: int, receives: int, send_sge: int = 1) -> dict[str, Any]:
     """Keywords of create_qp. Kernel code asks for no more than it uses, since the driver allocates all of it."""
-    return {"max_send_wr": sends, "max_recv_wr": receives, "max_send_sge": send_sge, "max_recv_sge": 1, "max_inline_data": 0}
+    return {
+        "max_send_wr": sends,
+        "max_recv_wr": receives,
+        "max_send_sge": send_sge,
+        "max_recv_sge": 1,
+        "max_inline_data": 0,
+    }

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Self
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Self
 
-from .. import AsyncEvent, ClosedError, Device, Fabric, Host, Port, Process, rdmacm
+from .. import AsyncEvent, ClosedError, Device, Fabric, Host, Port, Process
+
+if TYPE_CHECKING:
+    from .channel import Channel
 
 
 class WorkQueue:
@@ -118,16 +121,14 @@ class Module:
     def handle_events(self, events: list[AsyncEvent]) -> None:
         pass
 
-    def open_cm_channel(self, handler: Callable[[rdmacm.CMEvent], object]) -> rdmacm.EventChannel:
-        """An rdma_cm channel whose events go to `handler`."""
+    def close_with_module(self, channels: Collection["Channel"]) -> None:
+        """Whichever of them are there at that time."""
 
-        def dispatch() -> None:
-            while event := channel.take():
-                handler(event)
+        def close_all() -> None:
+            for channel in list(channels):
+                channel.close()
 
-        channel = self.held.enter_context(self.host.rdma_cm.create_event_channel(self.context.process))
-        channel.on_change = self.work.deferred(dispatch)
-        return channel
+        self.held.callback(close_all)
 
     def close(self) -> None:
         with self.work.lock:

@@ -75,7 +75,9 @@ class Outbound(_End):
         try:
             self._create_qp(interface.behaviour.send_slots, 1)
             service, handler = SERVICE_BASE | self._peer.qp_num, interface.work.deferred(self._hear)
-            self.connection = self.held.enter_context(interface.host.cm.connect(record, service, self._offer(), handler))
+            self.connection = self.held.enter_context(
+                interface.host.cm.connect(record, service, self._offer(), handler)
+            )
         except Refusal as refusal:
             interface.log(f"failed to create tx qp: {return_code(refusal)}")
             self._give_up(refusal)

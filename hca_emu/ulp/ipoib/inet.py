@@ -2,10 +2,11 @@
 
 import errno
 import itertools
+from collections.abc import Callable
 from ipaddress import IPv4Address
 from typing import TYPE_CHECKING
 
-from ... import Event, Refusal
+from ... import Refusal
 from . import packets
 from .packets import ECHO_REPLY, ECHO_REQUEST, MAX_PACKET, Datagram, Echo, IPv4, Protocol
 
@@ -50,7 +51,7 @@ class _Pieces:
 class IPLayer:
     def __init__(self, interface: "Interface") -> None:
         self.sockets: dict[int, UDPSocket] = {}  # by port
-        self.echoes: dict[tuple[int, int, bytes], Event] = {}  # awaited replies, by identifier, sequence and data
+        self.pings: dict[int, Callable[[int, bytes], None]] = {}  # by identifier; each takes a sequence and data
         self._interface = interface
         self._numbers = itertools.count(1)
         self._unfinished: dict[tuple[int, ...], _Pieces] = {}  # the oldest first
@@ -117,5 +118,5 @@ class IPLayer:
     def _take_echo(self, source: IPv4Address, echo: Echo, data: bytes) -> None:
         if echo.type == ECHO_REQUEST:
             self.send(source, Protocol.ICMP, echo.replace(type=ECHO_REPLY).seal(data))
-        elif echo.type == ECHO_REPLY and (answered := self.echoes.get((echo.identifier, echo.sequence, data))):
-            answered.set()
+        elif echo.type == ECHO_REPLY and echo.identifier in self.pings:
+            self.pings[echo.identifier](echo.sequence, data)

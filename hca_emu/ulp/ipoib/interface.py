@@ -163,13 +163,8 @@ class Interface(Module):
 
     def wait_carrier(self, timeout: float = 120) -> None:
         self.require_open("wait for the carrier")
-        deadline = self.fabric.now + timeout
-        try:
-            self._carrier.wait(timeout)
-        except Timeout:
-            if deadline - self.fabric.now > 1e-8:  # the caller's own deadline
-                raise
-            raise Timeout(f"{self} had no carrier in {timeout:g} s: {self.trouble()}.") from None
+        if not self.wait(self._carrier, timeout):
+            raise Timeout(f"{self} had no carrier in {timeout:g} s: {self.trouble()}.")
 
     def ping(self, address: IPv4Address | str, *, size: int = 56, timeout: float = 10) -> float:
         """Send an echo request each second until one is answered, and return that one's round trip in seconds."""
@@ -238,7 +233,9 @@ class Interface(Module):
         self._datagrams = channel = _Datagrams(self)
         try:
             size, slots = GRH_SIZE + self.device.profile.max_mtu, self.behaviour
-            channel.start(self.qp, channel.add_ring(slots.send_slots, size), channel.add_ring(slots.receive_slots, size))
+            channel.start(
+                self.qp, channel.add_ring(slots.send_slots, size), channel.add_ring(slots.receive_slots, size)
+            )
             if self.mode == "connected":
                 on_request = self.work.deferred(self._take_request)
                 channel.held.enter_context(self.host.cm.listen(SERVICE_BASE | self._qp_num, on_request, port=self.port))
@@ -273,7 +270,9 @@ class Interface(Module):
 
     def _await_pkey(self) -> None:
         found = find_pkey(self.port, self.pkey) is not None
-        self._reopening = self.work.later(0 if found else 1, self._reopen if found else self._await_pkey, background=True)
+        self._reopening = self.work.later(
+            0 if found else 1, self._reopen if found else self._await_pkey, background=True
+        )
 
     def _reopen(self) -> None:
         self._stop()
@@ -380,7 +379,9 @@ class Interface(Module):
         return peer.connected and self.mode == "connected"
 
     def send_ip(self, datagram: Datagram, to: LinkAddress) -> None:
-        for packet in datagram.fragments(CONNECTED_MTU if self.connects_to(to) else self._group_mtu - Encapsulation.size):
+        for packet in datagram.fragments(
+            CONNECTED_MTU if self.connects_to(to) else self._group_mtu - Encapsulation.size
+        ):
             self.transmit(EtherType.IPV4, packet, to)
 
     def transmit(self, ether_type: EtherType, packet: bytes, to: LinkAddress) -> None:

@@ -43,7 +43,9 @@ class Group(Route):
                 inherited = {name: getattr(broadcast.record, name) for name in _INHERITED}
                 asked = asked.replace(mtu_selector=sa.Selector.EXACTLY, rate_selector=sa.Selector.EXACTLY, **inherited)
         try:
-            self._membership = interface.host.sa.join(asked, interface.work.deferred(self._changed), port=interface.port)
+            self._membership = interface.host.sa.join(
+                asked, interface.work.deferred(self._changed), port=interface.port
+            )
         except Refusal as refusal:
             self._fail(refusal)
 

@@ -1,7 +1,7 @@
 """What programs use: UDP sockets and ping."""
 
 import errno
-import itertools
+import math
 from collections import deque
 from ipaddress import IPv4Address
 from typing import TYPE_CHECKING, Self
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .interface import Interface
 
 _EPHEMERAL_PORTS = range(32768, 61000)
+_LONGEST_PING = 0xFFFF  # a sequence number for each second
 _RECEIVE_BUFFER = 16 << 20
 
 
@@ -22,26 +23,31 @@ def ping(interface: "Interface", address: IPv4Address | str, size: int, timeout:
     ip, inet, fabric = ip_address("ping", address), interface.inet, interface.fabric
     what = f"ping {ip}"
     check_size(what, check_range(what, "size", size, 0, 1 << 62), Echo.size)
-    if not 0 < timeout <= 1e9:
-        raise ValueError(f"timeout must be above 0 and at most 1e9 seconds, not {timeout}")
-    data, identifier, deadline = (bytes(range(256)) * (size // 256 + 1))[:size], inet.next_number(), fabric.now + timeout
-    for attempt in itertools.count(1):
-        echo, sent_ns = Echo(type=ECHO_REQUEST, identifier=identifier, sequence=attempt & 0xFFFF), fabric.now_ns
-        inet.echoes[identifier, echo.sequence, data] = answered = fabric.event(f"a reply from {ip}")
-        try:
+    if not 0 < timeout <= _LONGEST_PING:
+        raise ValueError(f"timeout must be above 0 and at most {_LONGEST_PING} seconds, not {timeout}")
+    data, identifier = (bytes(range(256)) * (size // 256 + 1))[:size], inet.next_number()
+    sent_ns: dict[int, int] = {}
+    round_trips: list[float] = []
+    answered = fabric.event(f"a reply from {ip}")
+
+    def take_reply(sequence: int, echoed: bytes) -> None:
+        if sequence in sent_ns and echoed == data:
+            round_trips.append((fabric.now_ns - sent_ns[sequence]) / 1e9)
+            answered.set()
+
+    inet.pings[identifier] = take_reply
+    try:
+        for second in range(math.ceil(timeout)):
             with interface.entered(what):
                 inet.require_route(what, ip)
-                inet.send(ip, Protocol.ICMP, echo.seal(data))
-            answered.wait(max(min(1, deadline - fabric.now), 0))
-        except Timeout:
-            if fabric.now_ns - sent_ns < 1e9 and deadline - fabric.now > 1e-8:  # the caller's own deadline
-                raise
-        finally:
-            del inet.echoes[identifier, echo.sequence, data]
-        if answered.is_set():
-            return (fabric.now_ns - sent_ns) / 1e9
-        if deadline - fabric.now <= 1e-8:
-            break
+                sent_ns[second + 1] = fabric.now_ns
+                inet.send(
+                    ip, Protocol.ICMP, Echo(type=ECHO_REQUEST, identifier=identifier, sequence=second + 1).seal(data)
+                )
+            if interface.wait(answered, min(1, timeout - second)):
+                return round_trips[0]
+    finally:
+        del inet.pings[identifier]
     raise Timeout(f"{interface} had no reply from {ip} in {timeout:g} s: {interface.trouble(ip)}.")
 
 
