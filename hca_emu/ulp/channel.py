@@ -135,7 +135,7 @@ class Channel:
     def _break(self, cause: WorkCompletion | Exception) -> None:
         if not self.broken:
             self.broken = True
-            self.module.work.queue(lambda: self.closed or self.failed(cause))
+            self.module.work.queue(lambda: None if self.closed else self.failed(cause))
 
     def move_qp(self, connection: cm.Connection) -> None:
         """Take the QP to RTS on the terms that the CM has agreed."""

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Self
 
-from .. import AsyncEvent, ClosedError, Device, Fabric, Host, Port, Process
+from .. import AsyncEvent, ClosedError, Device, Event, Fabric, Host, Port, Process, Timeout
 
 if TYPE_CHECKING:
     from .channel import Channel
@@ -114,6 +114,16 @@ class Module:
     def require_open(self, what: str) -> None:
         if self.closed:
             raise ClosedError(f"cannot {what}: {self} is closed")
+
+    def wait(self, event: Event, seconds: float) -> bool:
+        """Whether the event is set within that time. The Timeout of a `with fabric.timeout` passes through."""
+        started_ns = self.fabric.now_ns
+        try:
+            event.wait(seconds)
+        except Timeout:
+            if self.fabric.now_ns - started_ns < round(seconds * 1e9):
+                raise
+        return event.is_set()
 
     def _take_events(self) -> None:
         self.handle_events(self.context.take_async_events())
