@@ -56,7 +56,7 @@ def test_node_and_port_records_say_what_the_firmware_says(fabric, a):
     port = a.sa.get(sa.PortInfoRecord(end_port_lid=hosts[5].port.lid))
     assert bytes(port)[4:68] == bytes(a.mad.get(mad.PortInfo, hosts[5].port.lid))
     assert a.sa.table(sa.NodeRecord(lid=999)) == []
-    assert status_of(lambda: a.sa.get(sa.NodeRecord())) == Status.TOO_MANY_RECORDS
+    assert status_of(lambda: a.sa.get(sa.NodeRecord)) == Status.TOO_MANY_RECORDS
 
 
 def test_a_long_table_arrives_whole_over_a_lossy_fabric(fabric, a):

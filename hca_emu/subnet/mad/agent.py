@@ -191,6 +191,8 @@ class Agent:
 
     def _check(self, what: str, mad: Mad, to: MadAddress, timeout: float | None, retries: int) -> None:
         """Refuse now what would otherwise fail in a timer."""
+        if not isinstance(mad.data, bytes | bytearray):
+            raise TypeError(f"cannot {what}: data must be bytes, not {type(mad.data).__name__}; Mad.of takes a record")
         if len(mad.data) > mad.capacity and not (self.rmpp and mad.mgmt_class in RMPP_CLASSES):
             why = f"it has {len(mad.data)} bytes of data, and one datagram of its class holds {mad.capacity}"
             raise Refusal(what, why, "use a class that has RMPP, such as the vendor classes 0x30 to 0x4f")

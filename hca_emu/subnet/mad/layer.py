@@ -59,7 +59,7 @@ class MadLayer:
 
     def port(self, port: Port | None = None) -> MadPort:
         port = self.choose(port)
-        if port not in self.ports:
+        if port not in self.ports or port.node.engine.closed:
             device = self.watch(port)
             if device in self._closed:
                 raise Refusal(f"use {port}", self._closed[device], "call host.mad.open()", errno=errno.ENODEV)

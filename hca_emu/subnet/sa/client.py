@@ -108,7 +108,7 @@ class SAClient:
     def query(
         self,
         method: int,
-        record: R,
+        record: R | type[R],
         *,
         port: Port | None = None,
         timeout: float = 3,
@@ -122,6 +122,7 @@ class SAClient:
         """
         mad_port = self.host.mad.port(port)
         port = mad_port.port
+        record = record() if isinstance(record, type) else record
         if record.mgmt_class != MgmtClass.SA:
             raise Refusal("query the SA", f"{type(record).__name__} is not one of its records")
         if port in self._lost_sm and not patient:
@@ -137,11 +138,11 @@ class SAClient:
         )
         return query
 
-    def get(self, record: R, *, port: Port | None = None, timeout: float = 3) -> R:
+    def get(self, record: R | type[R], *, port: Port | None = None, timeout: float = 3) -> R:
         """Block until the one matching record comes."""
         return self.query(Method.GET, record, port=port, timeout=timeout, patient=True).wait()[0]
 
-    def table(self, record: R, *, port: Port | None = None, timeout: float = 3) -> list[R]:
+    def table(self, record: R | type[R], *, port: Port | None = None, timeout: float = 3) -> list[R]:
         """Block until all the matching records come."""
         return self.query(Method.GET_TABLE, record, port=port, timeout=timeout, patient=True).wait()
 
@@ -161,6 +162,8 @@ class SAClient:
 
         A port event ends the membership with ENETRESET or, with `rejoin`, has it joined again.
         """
+        if not isinstance(record, MCMemberRecord):
+            raise TypeError(f"cannot join a multicast group: expected an MCMemberRecord, not {type(record).__name__}")
         port = self.host.mad.port(port).port
         if port not in self.groups:
             self.groups[port] = Groups(self, port)
