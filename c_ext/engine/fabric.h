@@ -45,6 +45,7 @@ struct mailbox {
 struct fabric {
     bool impaired;
     bool rules_cut_runs;
+    bool sends_singly;
     bool data_calls_watched[HCA_DATA_CALLS];
     bool is_traced;
     _Atomic hca_ref rules;

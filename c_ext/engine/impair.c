@@ -1,6 +1,11 @@
 /* Putting a packet on the wire, where it may be lost, doubled or delayed. */
 #include "trace.h"
 
+void hca_send_singly(struct hca_actor *actor, bool singly)
+{
+    actor->fabric->sends_singly = singly;
+}
+
 void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment)
 {
     actor->fabric->impairment = *impairment;

@@ -80,7 +80,8 @@ static inline uint32_t packets_in(uint64_t bytes, uint32_t mtu)
 
 static inline uint32_t run_limit(const struct hca_actor *actor, uint32_t mtu)
 {
-    return actor->fabric->impaired || actor->fabric->rules_cut_runs ? mtu : MAX_RUN_BYTES;
+    return actor->fabric->impaired || actor->fabric->rules_cut_runs || actor->fabric->sends_singly ? mtu
+                                                                                                   : MAX_RUN_BYTES;
 }
 
 /* The run without its first `count` packets, which must not be all of them. */

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-_COMMANDS = ("ctl", "diagnose", "profile", "repro", "run", "states")
+_COMMANDS = ("ctl", "diagnose", "learn", "profile", "repro", "run", "states")
 
 
 class _LazyGroup(click.Group):

@@ -164,6 +164,10 @@ class Fabric:
         impairment = ffi.new("struct hca_impairment *", (loss, duplication, delay, to_ns(max_delay)))
         lib.hca_impair(self.engine.actor, impairment)
 
+    def send_packets_singly(self, singly: bool = True) -> None:
+        """Make each step carry one packet, where it would carry a message's packets together."""
+        lib.hca_send_singly(self.engine.actor, bool(singly))
+
     def explain(self, words: Callable[[], str]) -> None:
         if self.on_explanation is not None:
             self.on_explanation(words())

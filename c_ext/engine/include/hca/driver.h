@@ -51,6 +51,9 @@ struct hca_impairment {
 };
 void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment);
 
+/* Cut every run into single packets, for someone who is stepping through them. */
+void hca_send_singly(struct hca_actor *actor, bool singly);
+
 /* ---- Notices: what the engine tells the driver ---- */
 
 enum hca_notice_kind {

@@ -1,0 +1,1 @@
+"""The lessons that ship. Each is written as a teacher would write one."""

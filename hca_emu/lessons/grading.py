@@ -1,0 +1,75 @@
+"""Grading a file of answers, by doing what it says and looking at the fabric."""
+
+import ast
+import contextlib
+import inspect
+import io
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple, NoReturn
+
+from .lesson import Lesson
+from .sitting import Sitting
+
+FORMAT_VERSION = 1
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that an answer's own handlers let it pass."""
+
+
+class Grade(NamedTuple):
+    """Mistakes are the lines that were refused or raised. They do not count against a step that was done."""
+
+    lesson: Lesson
+    steps_done: int
+    mistakes: list[tuple[int, str]]
+
+    @property
+    def passed(self) -> bool:
+        return self.steps_done == len(self.lesson.steps)
+
+    def to_json(self) -> dict[str, object]:
+        steps = [
+            {"task": " ".join(inspect.cleandoc(step.task).split()), "done": number < self.steps_done}
+            for number, step in enumerate(self.lesson.steps)
+        ]
+        mistakes = [{"line": line, "message": message} for line, message in self.mistakes]
+        verdict = {"version": FORMAT_VERSION, "lesson": self.lesson.title, "passed": self.passed}
+        return verdict | {"steps": steps, "mistakes": mistakes}
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def expire(*signal_and_frame: object) -> NoReturn:
+        raise _OutOfTime
+
+    handler, timer = signal.signal(signal.SIGALRM, expire), signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+
+
+def grade(lesson: Lesson, answers: str | bytes, timeout: float = 30) -> Grade:
+    """The answers are Python, and run with the caller's rights. Call it from the main thread."""
+    try:
+        statements = ast.parse(answers).body
+    except (SyntaxError, ValueError) as error:
+        message = f"nothing was run, since the file is not Python in UTF-8: {getattr(error, 'msg', error)}"
+        return Grade(lesson, 0, [(getattr(error, "lineno", None) or 1, message)])
+    mistakes = []
+    with Sitting(lesson, hints=False) as sitting, contextlib.redirect_stdout(io.StringIO()):
+        line = 0
+        try:
+            with _time_limit(timeout):
+                for statement in statements:
+                    line = statement.lineno
+                    if mistake := sitting.perform(statement):
+                        mistakes.append((line, mistake))
+                    if sitting.has_quit:
+                        break
+        except _OutOfTime:
+            mistakes.append((line, f"still running after {timeout:g} s"))
+    return Grade(lesson, sitting.steps_done, mistakes)
