@@ -23,6 +23,7 @@ from .device import (
     PoolUse,
     Port,
     PortAttributes,
+    PortCounters,
     Profile,
     ProfileError,
     load_profile,
@@ -45,6 +46,7 @@ from .errors import (
 )
 from .fabric import Fabric, Host, Link, Switch
 from .fabric.connect import DEFAULT_QKEY
+from .fabric.topology import Topology, TopologyError
 from .host import KernelLog, Process
 from .sim import Between, Event, Lock, Queue, Task, Timer
 from .states import StateDiagram, state_diagram
@@ -147,6 +149,7 @@ __all__ = [
     "PoolUse",
     "Port",
     "PortAttributes",
+    "PortCounters",
     "PortState",
     "PostError",
     "Process",
@@ -171,6 +174,8 @@ __all__ = [
     "Task",
     "Timeout",
     "Timer",
+    "Topology",
+    "TopologyError",
     "Trace",
     "TransitionError",
     "UnsupportedError",

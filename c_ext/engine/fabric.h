@@ -21,7 +21,7 @@
 #define MAX_SPANS HCA_MAX_SGE
 #define MAX_QPS (1u << 21)
 #define MAX_FLIGHTS (1u << 21)
-#define TRAFFIC_BLOCKS 128
+#define TRAFFIC_BLOCKS (HCA_MAX_PORTS / PORTS_PER_TRAFFIC_BLOCK)
 #define PORTS_PER_TRAFFIC_BLOCK 4096
 #define DRIVER_SEAT 1
 
@@ -145,7 +145,6 @@ struct hca_actor {
     bool live;
     struct qp *holding;            /* the QP whose requester it is running */
     _Atomic uint32_t *atomic_turn; /* the device's atomics lock, while it believes that it has it */
-    struct awaited_mad *awaited;   /* during hca_mad_send */
     struct hca_cause last_refusal;
     struct translation translations[TRANSLATIONS];
 };

@@ -12,12 +12,6 @@
 #define ATTRIBUTE_SM_INFO 0x20
 #define NO_QP UINT32_MAX
 
-struct awaited_mad {
-    struct port *port;
-    uint8_t *bytes;
-    bool has_come;
-};
-
 static bool is_smp(const uint8_t *bytes)
 {
     return get(bytes, MAD_CLASS) == CLASS_SUBNET || get(bytes, MAD_CLASS) == CLASS_DIRECTED;
@@ -89,7 +83,7 @@ static void respond(struct hca_actor *actor, struct port *port, struct mad_packe
     mad_address(actor, mad, port, &back);
     mad->packet.dest_qp = request.src_qp;
     mad->packet.pkey = request.pkey | 0x8000;
-    if (actor->live || actor->awaited)
+    if (actor->live)
         firmware_transmit(actor, &mad->packet);
     else
         firmware_send_later(actor, &mad->packet, path_timing(actor, port, back.dlid).latency_ns + 2 * directed_ns);
@@ -117,22 +111,10 @@ static bool is_for_firmware(const struct hca_actor *actor, const struct port *po
            is_in_partition(actor, port, packet->pkey);
 }
 
-static bool is_awaited(const struct awaited_mad *awaited, const struct port *port, const struct mad_packet *mad)
-{
-    return awaited && awaited->port == port && get(mad->bytes, MAD_METHOD) == METHOD_GET_RESPONSE &&
-           get(mad->bytes, MAD_TID) == get(awaited->bytes, MAD_TID);
-}
-
 static void consume(struct hca_actor *actor, struct port *entry, struct mad_packet *mad, int64_t directed_ns)
 {
     struct port *port = end_port(actor, entry);
     struct hca_cause unused;
-    if (is_awaited(actor->awaited, port, mad)) {
-        TRACE(actor, arrival, actor, &mad->packet, port_node(actor, entry), mad->packet.dest_qp);
-        memcpy(actor->awaited->bytes, mad->bytes, HCA_MAD_BYTES);
-        actor->awaited->has_come = true;
-        return;
-    }
     if (!is_for_firmware(actor, port, mad)) {
         deliver_to_port(actor, port, &mad->packet, &unused);
         return;
@@ -222,26 +204,4 @@ bool management_receive(struct hca_actor *actor, struct port *entry, const struc
     else
         consume(actor, entry, &mad, 0);
     return true;
-}
-
-bool hca_mad_send(struct hca_actor *actor, hca_ref node, const struct hca_av *av, uint16_t pkey_index, uint8_t *bytes)
-{
-    const struct hca_node_config *config = &((struct node *)at(actor, node))->config;
-    if (!av->port_num || av->port_num > config->num_ports || pkey_index >= config->pkey_table_size)
-        return false;
-    struct port *port = port_at(actor, node, av->port_num);
-    struct awaited_mad awaited = { outer_port(actor, port), bytes, false };
-    struct mad_packet mad;
-    struct hca_cause unused;
-    memcpy(mad.bytes, bytes, HCA_MAD_BYTES);
-    mad_address(actor, &mad, port, av);
-    mad.packet.pkey = port_pkey(actor, port, pkey_index);
-
-    enter(actor);
-    fence();
-    actor->awaited = get(bytes, MAD_METHOD) & 0x80 ? NULL : &awaited;
-    wire_send(actor, &mad.packet, &unused);
-    actor->awaited = NULL;
-    leave(actor);
-    return awaited.has_come;
 }

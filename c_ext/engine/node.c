@@ -41,6 +41,11 @@ static void port_init(struct hca_actor *actor, struct node *node, uint8_t number
         *(uint16_t *)at(actor, pkeys) = DEFAULT_PKEY;
 }
 
+uint32_t hca_ports_left(struct hca_actor *actor)
+{
+    return HCA_MAX_PORTS - actor->fabric->ports;
+}
+
 /* A failure leaves its blocks behind, since nodes are never freed and the arena is full anyway. */
 hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *config)
 {
@@ -48,7 +53,7 @@ hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *c
     size_t ports = config->num_ports + 1u;
     size_t pkeys_offset = sizeof(struct node) + ports * sizeof(struct port);
     size_t pkey_lines = (config->pkey_table_size * sizeof(uint16_t) + LINE - 1) / LINE;
-    if (actor->fabric->ports + ports > TRAFFIC_BLOCKS * PORTS_PER_TRAFFIC_BLOCK)
+    if (ports > hca_ports_left(actor))
         return 0;
     hca_ref ref = arena_alloc(actor, pkeys_offset + ports * pkey_lines * LINE);
     if (!ref)

@@ -19,18 +19,23 @@ def ctl() -> None:
 
 
 @ctl.command()
-@click.argument("host")
+@click.argument("name")
 @click.argument("state", type=click.Choice(["down", "up"], case_sensitive=False))
-def link(host: str, state: str) -> None:
-    """Unplug HOST's cables, or plug them in again."""
-    Client().change("link", host=host, up=state == "up")
+@click.option("--to", metavar="NAME", help="Only the cables that lead there.")
+def link(name: str, state: str, to: str | None) -> None:
+    """Unplug NAME's cables, or plug them in again. NAME is HOST, HOST/DEVICE or SWITCH, with :PORT for one port."""
+    Client().change("link", name=name, up=state == "up", to=to)
 
 
 @ctl.command()
-@click.argument("action", type=click.Choice(["start", "stop"], case_sensitive=False))
-def sm(action: str) -> None:
-    """Start or stop the built-in subnet manager."""
-    Client().change("sm", running=action == "start")
+@click.argument("action", type=click.Choice(["start", "stop", "restart", "reregister"], case_sensitive=False))
+@click.option("--on", metavar="NAME", help="Run it on this host, port or switch.")
+@click.option("--reassign-lids", is_flag=True, help="Give every port another LID.")
+def sm(action: str, on: str | None, reassign_lids: bool) -> None:
+    """Start, stop or restart the built-in subnet manager, or have it ask clients to re-register."""
+    if (on is not None or reassign_lids) and action not in ("start", "restart"):
+        raise click.UsageError("--on and --reassign-lids go with start or restart")
+    Client().change("sm", action=action, on=on, reassign_lids=reassign_lids)
 
 
 @ctl.command()

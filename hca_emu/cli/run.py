@@ -5,10 +5,21 @@ import re
 import click
 
 from ..device import load_profile, parse_settings
+from ..fabric.topology import Topology
 from ..live.command import exit_like
 from ..live.supervisor import Options, supervise
 from .config import Configurable
 from .recording import recording, recording_options
+
+MAX_HOSTS = 48_000  # With their switches, they take nearly all of a subnet's LIDs.
+
+
+def _topology(name: str, hosts: int | None) -> Topology:
+    if shape := {"star": Topology.star, "fat-tree": Topology.fat_tree}.get(name):
+        return shape(hosts or 2)
+    if hosts is not None:
+        raise click.UsageError(f"--topology {name} says what the hosts are, so leave out --hosts")
+    return Topology.back_to_back() if name == "back-to-back" else Topology.read(name)
 
 
 def _failure(text: str) -> str:
@@ -23,7 +34,12 @@ def _failure(text: str) -> str:
 
 
 @click.command(cls=Configurable, context_settings={"allow_interspersed_args": False})
-@click.option("--hosts", type=click.IntRange(min=1), default=2, metavar="N", help="Hosts on the switch (2).")
+@click.option("--hosts", type=click.IntRange(1, MAX_HOSTS), metavar="N", help="How many hosts there are (2).")
+@click.option(
+    "--topology",
+    metavar="FILE|SHAPE",
+    help="A file from ibnetdiscover or for ibsim; or back-to-back, star or fat-tree, of --hosts hosts.",
+)
 @click.option("--profile", default="generic", metavar="NAME|FILE", help="The device to emulate (generic).")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting of the profile.")
 @click.option("--device-name", default="hca0", metavar="NAME", help="What each host's device is called (hca0).")
@@ -52,7 +68,8 @@ def _failure(text: str) -> str:
 @click.option("-v", "--verbose", is_flag=True, help="Explain each refusal and failure as it happens.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    hosts: int,
+    hosts: int | None,
+    topology: str | None,
     profile: str,
     settings: tuple[str, ...],
     device_name: str,
@@ -74,12 +91,14 @@ def run(
 ) -> None:
     """Run COMMAND on an emulated InfiniBand fabric, and exit with its status.
 
-    The hosts are node0, node1 and so on. A process is on node0 unless HCA_EMU_HOST names another.
+    The hosts are node0, node1 and so on, or those of a topology file. A process is on the first
+    unless HCA_EMU_HOST names another.
     """
     if sm == "none" and sm_delay is not None:
         raise click.UsageError("--sm-delay delays the built-in subnet manager, which --sm none leaves out")
     options = Options(
-        hosts=hosts,
+        hosts=hosts or 2,
+        topology=None if topology is None else _topology(topology, hosts),
         profile=load_profile(profile, **parse_settings(settings)),
         device_name=device_name,
         sm_delay=None if sm == "none" else sm_delay or 0,

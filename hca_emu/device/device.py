@@ -12,7 +12,7 @@ from ..host import AddressSpace, Buffer, KernelLog, Pin
 from ..sim import Scheduler
 from .driver import DRIVERS
 from .keys import KeyFormat
-from .node import Node, Port, require_room
+from .node import Identity, Node, Port, require_room
 from .pools import Pools
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES, Profile
 from .sizing import power_of_two
@@ -50,7 +50,7 @@ def _node_config(profile: Profile) -> dict[str, Any]:
     errnos = ("early_send_errno", "early_recv_errno", "oversize_errno")
     return {
         "num_ports": profile.phys_port_cnt,
-        "vendor_id": profile.vendor_id,
+        "vendor_id": profile.vendor_id & 0xFFFFFF,
         "device_id": profile.vendor_part_id & 0xFFFF,
         "revision": profile.hw_ver,
         "width": LINK_WIDTH_CODES[profile.link_width],
@@ -76,9 +76,11 @@ def _node_config(profile: Profile) -> dict[str, Any]:
 
 
 class Device(Node):
-    def __init__(self, scheduler: Scheduler, host: "Host", name: str, profile: Profile) -> None:
+    def __init__(
+        self, scheduler: Scheduler, host: "Host", name: str, profile: Profile, identity: Identity | None = None
+    ) -> None:
         config = _node_config(profile)
-        super().__init__(scheduler, config)
+        super().__init__(scheduler, config, f"{host.name} {name}", identity)
         self.host = host
         self.name = name
         self.profile = profile
@@ -111,15 +113,6 @@ class Device(Node):
             for name, use in self.pools.use().items()
         )
         return table(self, rows, ("pool", "used", "limit", "held by"))
-
-    @property
-    def rate_mbps(self) -> int:
-        return LANE_SPEEDS[self.profile.lane_speed][0] * self.profile.link_width
-
-    @property
-    def width_and_speed_codes(self) -> tuple[int, int]:
-        """As ibv_query_port reports them."""
-        return LINK_WIDTH_CODES[self.profile.link_width], LANE_SPEEDS[self.profile.lane_speed][1]
 
     def port(self, number: int = 1) -> Port:
         return self.ports[check_range(f"use a port of {self}", "port_num", number, 1, len(self.ports), "port count")]

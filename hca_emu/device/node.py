@@ -1,6 +1,6 @@
 """What HCAs and switches share: a node in the engine, and its ports."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._engine import ffi, lib
@@ -34,25 +34,60 @@ class PortAttributes(NamedTuple):
     qkey_violation_count: int
 
 
+class PortCounters(NamedTuple):
+    """As perfquery shows them. Data is in four-byte words, headers included."""
+
+    xmit_data: int
+    rcv_data: int
+    xmit_packets: int
+    rcv_packets: int
+    unicast_xmit_packets: int
+    unicast_rcv_packets: int
+    multicast_xmit_packets: int
+    multicast_rcv_packets: int
+    link_downed: int
+    rcv_errors: int
+    rcv_switch_relay_errors: int
+    xmit_discards: int
+
+
+class Identity(NamedTuple):
+    """Who a node was in the cluster that it is copied from. What is zero or empty is made up."""
+
+    guid: int = 0
+    system_guid: int = 0
+    vendor_id: int = 0
+    device_id: int = 0
+    description: str = ""
+    is_router: bool = False
+    port_guids: Mapping[int, int] = {}
+
+
 class Node:
     is_switch = False
 
-    def __init__(self, scheduler: Scheduler, config: dict[str, Any]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, config: dict[str, Any], description: str, identity: Identity | None = None
+    ) -> None:
         self.scheduler = scheduler
         self.engine = engine = scheduler.engine
         self.id = len(engine.nodes) + 1
-        self.guid = 0x02E3_CA00_0000_0000 | self.id << 8
+        config = config | {"id": self.id, "guid": 0x02E3_CA00_0000_0000 | self.id << 8, "description": description}
+        if identity is not None:
+            config |= {name: value for name, value in identity._asdict().items() if value and name != "port_guids"}
+        self.guid: int = config["guid"]
+        self.system_guid: int = config.get("system_guid", self.guid)
+        self.description: str = config["description"]
         self.pkey_table_size: int = config["pkey_table_size"]
-        struct = ffi.new("struct hca_node_config *", config | {"id": self.id, "guid": self.guid})
+        config["description"] = self.description.encode(errors="replace")[: lib.HCA_DESCRIPTION_BYTES]
+        struct = ffi.new("struct hca_node_config *", config)
         self.ref = require_room(lib.hca_node_create(engine.actor, struct), "add a node")
+        for number, guid in identity.port_guids.items() if identity else ():
+            lib.hca_port_set_guid(engine.actor, self.ref, number, guid)
         self.ports: dict[int, Port] = {}
         # Lets a subnet manager that nobody has mentioned bring the ports up before anyone looks.
         self.before_use: Callable[[], None] = lambda: None
         engine.nodes[self.id] = self
-
-    @property
-    def description(self) -> str:
-        return str(self)
 
     def management_port(self) -> "Port":
         """Where software that runs on this node reaches the fabric."""
@@ -64,6 +99,7 @@ class Port:
         self.node = node
         self.number = number
         self.link: Link | None = None
+        self.peer: Port | None = None  # at the other end of the link
         self.changed = Condition(node.scheduler)
 
     def __str__(self) -> str:
@@ -109,8 +145,13 @@ class Port:
 
     @property
     def pkeys(self) -> list[int]:
+        self.node.before_use()
+        return self.raw_pkeys
+
+    @property
+    def raw_pkeys(self) -> list[int]:
         table = lib.hca_port_pkeys(self.node.engine.actor, self.node.ref, self.number)
-        return list(table[0 : self.node.pkey_table_size])
+        return list(ffi.unpack(table, self.node.pkey_table_size))
 
     def query(self) -> PortAttributes:
         info = self._info()
@@ -129,6 +170,14 @@ class Port:
             info.qkey_violation_count,
         )
 
+    def counters(self) -> PortCounters:
+        values = ffi.new("uint64_t[]", lib.HCA_COUNTERS)
+        lib.hca_port_counters(self.node.engine.actor, self.node.ref, self.number, values)
+        return PortCounters._make(values)
+
+    def clear_counters(self) -> None:
+        lib.hca_port_clear_counters(self.node.engine.actor, self.node.ref, self.number, (1 << lib.HCA_COUNTERS) - 1)
+
     def set_pkeys(self, pkeys: Sequence[int]) -> None:
         """Replace the P_Key table, as a subnet manager would. The remaining slots are emptied."""
         what, size = f"set the P_Keys of {self}", self.node.pkey_table_size
@@ -136,11 +185,14 @@ class Port:
             raise Refusal(
                 what, f"{len(pkeys)} were given, and the table holds {size}", "raise max_pkeys in the profile"
             )
-        table = ffi.new("uint16_t[]", size)
-        table[0 : len(pkeys)] = [check_range(what, "a P_Key", pkey, 0, 0xFFFF) for pkey in pkeys]
+        table = [check_range(what, "a P_Key", pkey, 0, 0xFFFF) for pkey in pkeys]
         self.node.before_use()
-        lib.hca_port_set_pkeys(self.node.engine.actor, self.node.ref, self.number, 0, table, size)
+        self.write_pkeys(table + [0] * (size - len(table)))
         self.node.scheduler.take_notices()
+
+    def write_pkeys(self, table: list[int]) -> None:
+        """The event waits for the next take_notices()."""
+        lib.hca_port_set_pkeys(self.node.engine.actor, self.node.ref, self.number, 0, table, len(table))
 
     def wait_active(self, timeout: float | None = None) -> None:
         self.changed.wait_for(lambda: self.state is PortState.ACTIVE, f"{self} to become ACTIVE", timeout)

@@ -2,6 +2,6 @@
 
 from .fabric import Fabric, watch_new_fabrics
 from .host import Host
-from .topology import Link, Switch
+from .switch import Link, Switch
 
 __all__ = ["Fabric", "Host", "Link", "Switch", "watch_new_fabrics"]

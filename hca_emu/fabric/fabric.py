@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from .._engine import ClosedError, Engine, ffi, lib
 from ..device import Device, Profile, load_profile
-from ..errors import ExhaustedError, Refusal, check_range
+from ..errors import Refusal, check_range
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
 from ..trace import Callers, Trace
@@ -17,12 +17,15 @@ from ..verbs import BaseQP, QPChanges
 from .connect import connect
 from .host import Host, MemorySource, port_table
 from .monitor import Monitor
-from .topology import Link, Switch
+from .switch import Link, Switch
+from .topology import Topology
+from .wiring import Wiring, latency_ns
 
 if TYPE_CHECKING:
     from ..faults import Faults
     from ..subnet.directory import Directory
     from ..subnet.sa import SubnetAdministrator
+    from ..subnet.sm import Place
 
 T = TypeVar("T")
 
@@ -46,7 +49,7 @@ def _read_mad(raw: bytes) -> tuple[Any, ...]:
 
 
 class Fabric:
-    """Hosts on one switch, in virtual time. Times are in seconds, and the same seed gives the same run.
+    """Hosts, switches and links, in virtual time. Times are in seconds, and the same seed gives the same run.
 
     With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
     `trace` is True or a file of JSON lines to write, and `pcap` a file to capture packets in.
@@ -63,18 +66,18 @@ class Fabric:
         pcap: str | os.PathLike[str] | None = None,
     ) -> None:
         self.seed = check_range("make a fabric", "seed", seed, 0, 2**64 - 1)
-        if not 0 <= latency <= 1:
-            raise ValueError(f"latency must be between 0 and 1 second, not {latency}")
-        self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, to_ns(latency))
+        self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, latency_ns(latency))
         self.scheduler = Scheduler(self.engine, Monitor(self), self.seed)
         self.engine.callers = Callers(self.engine)
         self.trace = Trace(self.scheduler, _read_mad)
         self.trace.begin(trace, pcap)
         for watcher in _watchers:
             watcher(self)
-        self.switch = Switch(self, "switch0")
-        self.sm = SubnetManager(self.scheduler, self.switch.ports[0], running=sm)
+        self.sm = SubnetManager(self.scheduler, running=sm)
         self.hosts: dict[str, Host] = {}
+        self.wiring = Wiring(self)
+        self.switches = self.wiring.switches
+        self.links = self.wiring.links
         # Called with the words for each error event and, live, each failed or refused request.
         self.on_explanation: Callable[[str], object] | None = None
         self.closers: list[Callable[[], object]] = []  # called at close(), once the tasks have ended
@@ -96,41 +99,76 @@ class Fabric:
         device_name: str = "hca0",
         memory: "MemorySource | None" = None,
         memlock: int | str | None = None,
+        cabled: bool = True,
         **settings: object,
     ) -> Host:
         """A host with one device. `profile` is a built-in name or a TOML file, and keywords change its settings.
 
         `memory` is a MemoryState, a size in bytes or a kernel log's path; `memlock` is each process's RLIMIT_MEMLOCK.
+        Its ports are cabled to the default switch, unless cabled=False leaves that to add_link.
         """
         name = f"node{len(self.hosts)}" if name is None else name
-        if not isinstance(name, str):
-            raise TypeError(f"a host's name must be a str, not {type(name).__name__}")
-        if name in self.hosts:
-            raise Refusal(f"add host {name!r}", "there is one of that name", "choose another", errno=errno.EEXIST)
+        self.wiring.require_name("add a host", name)
         host = Host(self, name, memory, memlock)
-        self.add_device(host, device_name, profile=profile, **settings)
+        self.add_device(host, device_name, profile=profile, cabled=cabled, **settings)
         self.hosts[name] = host
         return host
 
     def add_device(
-        self, host: Host, name: str, *, profile: str | os.PathLike[str] | Profile = "generic", **settings: object
+        self,
+        host: Host,
+        name: str,
+        *,
+        profile: str | os.PathLike[str] | Profile = "generic",
+        cabled: bool = True,
+        **settings: object,
     ) -> Device:
-        """Give a host another device, with each port cabled to the switch."""
+        """Give a host another device. The keywords are those of add_host."""
         what, profile = f"add {name} to {host}", load_profile(profile, **settings)
         if host.fabric is not self:
             raise Refusal(what, "the host belongs to another fabric")
         if any(device.name == name for device in host.devices):
             raise Refusal(what, "it has a device of that name", "choose another", errno=errno.EEXIST)
-        if self.switch.free_ports < profile.phys_port_cnt:
-            raise ExhaustedError(what, f"the switch's {Switch.MAX_PORTS} ports are taken", errno=errno.ENOSPC)
-        device = Device(self.scheduler, host, name, profile)
-        device.before_use = self.sm.catch_up
-        host.devices.append(device)
-        for port in device.ports.values():
-            link = Link(port, self.switch.take_port(), device.width_and_speed_codes)
-            self.sm.adopt(port)
-            link.up()
+        if cabled:
+            self.wiring.make_default_room(what, profile.phys_port_cnt)
+        device = host.install(name, profile)
+        for port in device.ports.values() if cabled else ():
+            self.wiring.plug_in(port, profile)
         return device
+
+    def add_switch(self, name: str | None = None, *, ports: int = 36) -> Switch:
+        return self.wiring.add_switch(name, ports)
+
+    def add_link(
+        self, one: "Place", other: "Place", *, width: int | None = None, speed: str | None = None, latency: float = 0
+    ) -> Link:
+        """Cable two ports. A host, device or switch stands for its first free one.
+
+        `width` in lanes and `speed` default to the best that the HCAs' profiles allow, or else to 4 and "EDR".
+        """
+        return self.wiring.add_link(one, other, width, speed, latency)
+
+    def add_topology(
+        self,
+        topology: Topology | str | os.PathLike[str],
+        *,
+        profile: str | os.PathLike[str] | Profile = "generic",
+        device_name: str = "hca0",
+        memory: "MemorySource | None" = None,
+        memlock: int | str | None = None,
+        latency: float = 0,
+        **settings: object,
+    ) -> list[Host]:
+        """Build a Topology, or what a file describes. `latency` is each link's, and the rest is as for add_host."""
+        from .building import build
+
+        plan = topology if isinstance(topology, Topology) else Topology.read(topology)
+        new_host = functools.partial(Host, self, memory=memory, memlock=memlock)
+        return build(self, plan, new_host, load_profile(profile, **settings), device_name, latency_ns(latency))
+
+    def find_links(self, name: str, *, to: str | None = None) -> list[Link]:
+        """The links of "HOST", "HOST/DEVICE" or "SWITCH", or with ":PORT" of one port. `to` names their other end."""
+        return self.wiring.find_links(name, to)
 
     def connect(self, qp: BaseQP, peer: BaseQP, **overrides: Unpack[QPChanges]) -> None:
         """Bring two QPs from RESET or INIT to RTS, waiting for their ports. Keywords are modify's, for both ends."""

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from .._engine import DRIVER_SPACE
-from ..device import Device, DMAMapping, Port
+from ..device import Device, DMAMapping, Identity, Port, Profile
 from ..errors import Refusal
 from ..host import Buffer, KernelLog, Process, parse_memlock
 from ..sim import Task
 from ..verbs import Call, Context
-from .topology import Link
+from .switch import Link
 
 if TYPE_CHECKING:
     from ..host.pages import MemoryState, PageAllocator
@@ -43,7 +43,7 @@ def port_table(subject: object, hosts: "Iterable[Host]") -> str:
 
 
 class Host:
-    """Made by Fabric.add_host. `device`, `port` and `link` are the first of each."""
+    """Made by Fabric.add_host. `device`, `port` and `link` are the first of each, and a cabled port comes first."""
 
     def __init__(
         self, fabric: "Fabric", name: str, memory: "MemorySource | None" = None, memlock: int | str | None = None
@@ -73,12 +73,13 @@ class Host:
 
     @property
     def port(self) -> Port:
-        return self.device.ports[1]
+        ports = self.device.ports
+        return ports[1] if ports[1].link else next((port for port in ports.values() if port.link), ports[1])
 
     @property
     def link(self) -> Link:
-        link = self.port.link
-        assert link is not None
+        if (link := self.port.link) is None:
+            raise Refusal("find a link", f"{self.port} has no cable", "call fabric.add_link", errno=errno.ENOLINK)
         return link
 
     @property
@@ -141,6 +142,13 @@ class Host:
     def address(self) -> str:
         """Its IP address, for rdma_cm."""
         return str(self.fabric.directory.address(self))
+
+    def install(self, name: str, profile: Profile, identity: Identity | None = None) -> Device:
+        """For the fabric: put in a device, with no cables."""
+        device = Device(self.fabric.scheduler, self, name, profile, identity)
+        device.before_use = self.fabric.sm.catch_up
+        self.devices.append(device)
+        return device
 
     def find_device(self, name: str | Device | None) -> Device:
         for device in self.devices:

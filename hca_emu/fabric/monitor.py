@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _CQ_READY: int = lib.HCA_NOTICE_CQ_READY
 _FAILURES = {lib.HCA_NOTICE_SEND_FAILED: "send", lib.HCA_NOTICE_RECV_FAILED: "receive"}
+_INIT = PortState.INIT
 _MAX_HINTS = 8
 _PORT_EVENTS = frozenset(
     {
@@ -47,8 +48,8 @@ class Monitor:
         elif kind == lib.HCA_NOTICE_PORT_STATE:
             if port := self._engine.nodes[notice.node].ports.get(notice.object):
                 port.changed.notify_all()
-                if notice.code == PortState.INIT:
-                    self._fabric.sm.port_entered_init(port)
+                if notice.code <= _INIT:
+                    self._fabric.sm.link_changed(port)
         elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:
             self._engine.rules[notice.cookie].take(kind, notice.cookie, notice.object)
         elif kind == lib.HCA_NOTICE_TRACE:
@@ -97,7 +98,7 @@ class Monitor:
             for host in fabric.hosts.values()
             for device in host.devices
             for port in device.ports.values()
-            if port.state is not PortState.ACTIVE
+            if port.link is not None and port.state is not PortState.ACTIVE
         )
         troubles = filter(None, (qp.trouble() for qp in self._qps()))
         return list(itertools.islice(itertools.chain(troubles, ports), _MAX_HINTS))

@@ -1,85 +1,128 @@
-"""Switches and cables."""
+"""Plans of whole fabrics, for Fabric.add_topology."""
 
-from typing import TYPE_CHECKING
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from .._engine import ffi, lib
-from .._engine.enums import MTU, PortState
-from ..device import Device, Node, Port, load_profile
-
-if TYPE_CHECKING:
-    from .fabric import Fabric
-
-
-class Switch(Node):
-    MAX_PORTS = 254
-    is_switch = True
-
-    def __init__(self, fabric: "Fabric", name: str) -> None:
-        config = {"is_switch": True, "num_ports": self.MAX_PORTS, "max_mtu": MTU.MTU_4096}
-        super().__init__(
-            fabric.scheduler, config | {"pkey_table_size": 1, "gid_table_size": 1, "width": 2, "speed": 32}
-        )
-        self.name = name
-        self.ports[0] = Port(self, 0)
-        self._fabric = fabric
-        self._processor: Device | None = None
-
-    def management_port(self) -> Port:
-        from .host import Host
-
-        if self._processor is None:
-            host = Host(self._fabric, self.name)
-            self._processor = Device(self.scheduler, host, "hca0", load_profile("generic"))
-            host.devices.append(self._processor)
-            lib.hca_switch_embed(self.engine.actor, self.ref, self._processor.ref)
-        return self._processor.ports[1]
-
-    def __str__(self) -> str:
-        return self.name
-
-    @property
-    def free_ports(self) -> int:
-        return self.MAX_PORTS + 1 - len(self.ports)
-
-    def take_port(self) -> Port:
-        port = Port(self, len(self.ports))
-        self.ports[port.number] = port
-        return port
+from ..device import Identity
+from ..errors import check_range
+from ..subnet.lids import UNICAST_LIDS
+from .switch import Switch
+from .wiring import MAX_SWITCHES
 
 
-class Link:
-    """A cable. It is down until up()."""
+class TopologyError(ValueError):
+    """A topology cannot be used."""
 
-    def __init__(self, one: Port, other: Port, codes: tuple[int, int]) -> None:
-        self.ends = (one, other)
-        cable = ffi.new("struct hca_cable *", codes)
-        lib.hca_link_create(one.node.engine.actor, one.node.ref, one.number, other.node.ref, other.number, cable)
-        one.link = other.link = self
+
+class NodePlan(NamedTuple):
+    """A switch, or one device of the host `name`. What is None is left to the profile or the caller."""
+
+    name: str
+    is_switch: bool
+    ports: int | None = None
+    device_name: str | None = None
+    identity: Identity | None = None
+    lids: Mapping[int, tuple[int, int]] = {}  # the LID and LMC that each port had
+
+
+class CablePlan(NamedTuple):
+    node: int  # an index into the nodes
+    port: int
+    peer: int
+    peer_port: int
+    width: int | None = None
+    speed: str | None = None
+    is_up: bool = True
+
+
+class Topology:
+    """Made by read(), back_to_back(), star() or fat_tree(). The last three cable port 1 of node0, node1 and so on."""
+
+    def __init__(self, nodes: Sequence[NodePlan], cables: Sequence[CablePlan]) -> None:
+        self.nodes = nodes
+        self.cables = cables
 
     def __repr__(self) -> str:
-        return f"<Link from {self.ends[0]} to {self.ends[1]}>"
+        switches = sum(node.is_switch for node in self.nodes)
+        return f"<Topology of {len(self.nodes) - switches} HCAs, {switches} switches and {len(self.cables)} links>"
 
-    @property
-    def is_up(self) -> bool:
-        return bool(self.ends[0].raw_info.state != PortState.DOWN)
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> "Topology":
+        """From the output of ibnetdiscover, or from a file for ibsim."""
+        from .topology_file import read_topology
 
-    def far_end(self, port: Port) -> Port:
-        return self.ends[port is self.ends[0]]
+        return read_topology(os.fspath(path))
 
-    def up(self) -> None:
-        """Both ends go to INIT, and from there to ACTIVE if an SM is running."""
-        for end in self.ends:
-            if isinstance(end.node, Device):
-                end.node.require_working(f"bring up {end}")
-        self._set(True)
+    @staticmethod
+    def back_to_back() -> "Topology":
+        """Two hosts and one cable."""
+        return Topology(_hosts(2), [CablePlan(0, 1, 1, 1)])
 
-    def down(self) -> None:
-        """Both ends go DOWN. QPs keep their states, and fail only if their retries run out."""
-        self.ends[0].node.before_use()
-        self._set(False)
+    @staticmethod
+    def star(hosts: int) -> "Topology":
+        """Hosts on one switch."""
+        hosts = check_range("plan a star", "hosts", hosts, 1, Switch.MAX_PORTS)
+        cables = [CablePlan(host, 1, hosts, host + 1) for host in range(hosts)]
+        return Topology([*_hosts(hosts), NodePlan("switch0", True, max(hosts, 36))], cables)
 
-    def _set(self, up: bool) -> None:
-        port = self.ends[0]
-        if up != self.is_up:
-            lib.hca_link_set(port.node.engine.actor, port.node.ref, port.number, up)
-            port.node.scheduler.take_notices()
+    @staticmethod
+    def fat_tree(hosts: int, radix: int = 36) -> "Topology":
+        """A tree with as much bandwidth above each switch as below, and as few levels as `radix` ports allow."""
+        what = "plan a fat tree"
+        hosts = check_range(what, "hosts", hosts, 1, UNICAST_LIDS)
+        if check_range(what, "radix", radix, 4, Switch.MAX_PORTS) % 2:
+            raise TopologyError(f"half of a switch's ports lead up a fat tree, so radix cannot be {radix}")
+        return _FatTree(hosts, radix).topology
+
+
+def _hosts(count: int) -> list[NodePlan]:
+    return [NodePlan(f"node{number}", False) for number in range(count)]
+
+
+class _FatTree:
+    def __init__(self, hosts: int, radix: int) -> None:
+        self._radix, self._half = radix, radix // 2
+        self._nodes = _hosts(hosts)
+        self._cables: list[CablePlan] = []
+        self._used = [0] * hosts  # ports of each node
+        self._counts: dict[str, int] = {}
+        leaves = self._add_switches("leaf", -(-hosts // self._half))
+        for host in range(hosts):
+            self._join(host, leaves[host // self._half])
+        for leaf in leaves:
+            self._used[leaf] = self._half  # so that uplinks have the same numbers on a leaf that is not full
+        self._cover(leaves, "spine")
+        self.topology = Topology(self._nodes, self._cables)
+
+    def _add_switches(self, stem: str, count: int) -> list[int]:
+        first, index = self._counts.get(stem, 0), len(self._nodes)
+        self._counts[stem] = first + count
+        if sum(self._counts.values()) > MAX_SWITCHES:
+            raise TopologyError(f"that fat tree needs more than the {MAX_SWITCHES} switches of a fabric: raise radix")
+        self._nodes += [NodePlan(f"{stem}{first + number}", True, self._radix) for number in range(count)]
+        self._used += [0] * count
+        return list(range(index, index + count))
+
+    def _join(self, lower: int, upper: int) -> None:
+        self._used[lower] += 1
+        self._used[upper] += 1
+        self._cables.append(CablePlan(lower, self._used[lower], upper, self._used[upper]))
+
+    def _fan_out(self, lowers: list[int], uppers: list[int]) -> list[int]:
+        for lower in lowers:
+            for uplink in range(self._half):
+                self._join(lower, uppers[uplink % len(uppers)])
+        return uppers
+
+    def _cover(self, switches: list[int], stem: str) -> None:
+        """Join these by a level above them, or if they are too many, by pods that are then covered in turn."""
+        half = self._half
+        if len(switches) <= self._radix:
+            cables_each = self._radix // len(switches)
+            self._fan_out(switches, self._add_switches(stem, -(-half // cables_each)))
+            return
+        starts = range(0, len(switches), half)
+        pods = [self._fan_out(switches[start : start + half], self._add_switches(stem, half)) for start in starts]
+        for plane in zip(*pods, strict=True):
+            self._cover(list(plane), "core")

@@ -136,7 +136,7 @@ class Faults:
 
         def restore() -> None:
             for link in links:
-                if not any(isinstance(end.node, Device) and end.node.failed for end in link.ends):
+                if not link.is_dead:
                     link.up()
 
         def cut() -> int:

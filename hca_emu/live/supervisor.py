@@ -6,10 +6,11 @@ import re
 import resource
 import signal
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..device import Profile
 from ..fabric import Fabric
+from ..fabric.topology import Topology
 from . import HOST_VARIABLE, handlers  # noqa: F401  (importing them registers them)
 from .command import Command, send_signal
 from .environment import find_shim, program_environment, run_directory
@@ -28,6 +29,7 @@ _NOT_FOUND, _NOT_EXECUTABLE, _TIMED_OUT = 127, 126, 124
 
 class Options(NamedTuple):
     hosts: int
+    topology: Topology | None  # in place of `hosts`
     profile: Profile
     device_name: str
     sm_delay: float | None  # None for no subnet manager
@@ -50,10 +52,17 @@ def _build_fabric(options: Options) -> Fabric:
 
         memory = MemoryState.from_log(options.host_state)
     fabric = Fabric(seed=options.seed, sm=options.sm_delay == 0, live=True)
-    for _ in range(options.hosts):
-        fabric.add_host(
-            profile=options.profile, device_name=options.device_name, memory=memory, memlock=options.memlock
-        )
+    each: dict[str, Any] = {
+        "profile": options.profile,
+        "device_name": options.device_name,
+        "memory": memory,
+        "memlock": options.memlock,
+    }
+    if options.topology is None:
+        for _ in range(options.hosts):
+            fabric.add_host(**each)
+    elif not fabric.add_topology(options.topology, **each):
+        raise ValueError("the topology has only switches, and so no host to run on")
     if options.sm_delay:
         fabric.sm.start(after=options.sm_delay)
     return fabric

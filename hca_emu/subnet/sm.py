@@ -1,236 +1,324 @@
-"""The built-in subnet manager.
+"""The built-in subnet manager: when it runs, what an operator can tell it, and what it knows.
 
 Until it is started or stopped by hand, it counts as having always run: a new port is ACTIVE by the time anyone looks.
-Otherwise a port that enters INIT is configured, armed and activated in three timed steps.
 """
 
 import errno
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from .._engine import ffi, lib
+from .._engine import lib
 from .._engine.enums import MTU, PortState
 from ..device import Node, Port
-from ..errors import ExhaustedError, Refusal
+from ..errors import ExhaustedError, Refusal, check_range
 from ..sim import Delay, Scheduler, Timer, to_ns
 from ..verbs.address import check_gid
+from .lids import MAX_LMC, UNICAST_LIDS
+from .partitions import DEFAULT_PARTITION, FULL_MEMBER, pkey_table, usable_pkeys
+from .sweeper import Sweeper
+
+if TYPE_CHECKING:
+    from ..fabric import Host
+
+Place: TypeAlias = "Port | Node | Host"
 
 _STEP_NS = 100_000
-_GID_PREFIX = 0xFE80 << 48
-_SUBNET_TIMEOUT = 18
 
 
 class Path(NamedTuple):
     mtu: MTU
     rate_mbps: int
-    pkeys: tuple[int, ...]
-    hops: int
+    pkeys: tuple[int, ...]  # those of the source's that the destination lets in
+    hops: int  # links
+    latency: float  # of the links
 
 
-@dataclass
-class Group:
-    mlid: int
-    members: list[Port] = field(default_factory=list)
-    is_kept: bool = False
+def ports_at(place: Place) -> list[Port]:
+    if isinstance(place, Port):
+        return [place]
+    if not isinstance(place, Node) and not hasattr(place, "devices"):
+        raise TypeError(f"expected a port, a device, a host or a switch, not {type(place).__name__}")
+    return [port for node in ([place] if isinstance(place, Node) else place.devices) for port in node.ports.values()]
 
 
-def _far_end(port: Port) -> Port:
-    return port if port.link is None else port.link.far_end(port)
+def _outer(port: Port) -> Port:
+    """A switch's processor acts on the fabric as that switch's port 0."""
+    return port.peer if port.peer is not None and not port.peer.number else port
 
 
 class SubnetManager:
-    def __init__(self, scheduler: Scheduler, home: Port, *, running: bool) -> None:
+    """`fabric.sm`. A running SM applies a change before the call returns. A stopped one applies it when it starts."""
+
+    def __init__(self, scheduler: Scheduler, *, running: bool) -> None:
         self.running = running
-        self._scheduler = scheduler
-        self._engine = scheduler.engine
-        self._unmentioned = running
-        self._has_acted = False
-        self._lids: dict[Port, int] = {}
-        self._unseen: list[Port] = []
-        self._timers: dict[Port | None, Timer] = {}  # a port's next step, or the SM's own start
-        self._home = home
-        self.groups: dict[bytes, Group] = {}
         self.multicast_lids = 1024
         self.on_start: list[Callable[[], object]] = []
         self.on_stop: list[Callable[[], object]] = []
+        self._scheduler = scheduler
+        self._sweeper = Sweeper(scheduler.engine)
+        self._multicast = self._sweeper.multicast
+        self.groups = self._multicast.groups
+        self._by_guid: dict[int, Port] = {}
+        self._unmentioned = running
+        self._is_behind = False  # on cables that were laid while it was unmentioned
+        self._timer: Timer | None = None  # its next step, or its start
 
     def __repr__(self) -> str:
         return f"<SubnetManager: {'running' if self.running else 'starting' if self.on_its_way else 'stopped'}>"
 
     @property
     def on_its_way(self) -> bool:
-        """Whether a port in INIT will become ACTIVE if left alone."""
-        return self.running or None in self._timers
+        """Whether it is running, or will start if left alone."""
+        return self.running or self._timer is not None
 
-    def start(self, after: Delay = 0) -> None:
-        """Start in `after` seconds. Until then, ports that no SM has configured stay in INIT with LID 0."""
-        delay_ns = to_ns(self._scheduler.pick(after, "the SM's start"))
-        if self.running and self._has_acted:
-            if not delay_ns:
-                return
-            fix = "call start(after=...) before opening a device, or make the fabric with sm=False"
+    @property
+    def busy(self) -> bool:
+        """Whether it is running, and has yet to finish with a change."""
+        return self.running and self._timer is not None
+
+    # Starting and stopping
+
+    def start(self, after: Delay = 0, *, port: "Place | None" = None) -> None:
+        """Start in `after` seconds, on `port` or where it last ran. Until then, new ports stay in INIT with LID 0."""
+        delay_ns = self._delay_ns(after)
+        if delay_ns and self.running and self._sweeper.known:
+            fix = (
+                "call restart(after=...), or start(after=...) before opening a device, or make the fabric with sm=False"
+            )
             raise Refusal("start the SM later", "it has already brought ports up", fix, errno=errno.EALREADY)
-        self.stop()
-        self._schedule(None, delay_ns, self._sweep)
+        if not self.running or delay_ns or port is not None:
+            self._start(delay_ns, port)
 
     def stop(self) -> None:
-        """Ports that are ACTIVE stay so. Others stay as they are."""
+        """Ports, routes and multicast forwarding stay as they are."""
         for hook in self.on_stop if self.running else ():
             hook()
-        self.running = self._unmentioned = False
-        self._unseen.clear()
-        for timer in self._timers.values():
-            timer.cancel()
-        self._timers.clear()
+        self._sweeper.forget()
+        self.running = self._unmentioned = self._is_behind = False
+        self._cancel()
+
+    def restart(self, after: Delay = 0, *, port: "Place | None" = None, reassign_lids: bool = False) -> None:
+        """Stop now and start again. The new SM knows no multicast groups, and asks every client to re-register."""
+        self.catch_up()
+        self._start(self._delay_ns(after), port)
+        if reassign_lids:
+            self.reassign_lids()
+
+    def _delay_ns(self, after: Delay) -> int:
+        return to_ns(self._scheduler.pick(after, "the SM's start"))
+
+    def _start(self, delay_ns: int, port: "Place | None") -> None:
+        home = self._sweeper.home if port is None else self._ends("start the SM", [port])[0]
+        self.stop()
+        self._sweeper.home = home
+        self._timer = self._scheduler.call_at(self._scheduler.now_ns + delay_ns, self._begin)
+
+    def _begin(self) -> None:
+        self.running, self._timer = True, None
+        for mgid in list(self.groups):
+            self.delete_group(mgid)
+        self._apply(())
+        for hook in self.on_start:
+            hook()
+
+    # Changes
+
+    def set_lid(self, port: Place, lid: int, lmc: int = 0) -> None:
+        """Give a port, or the first of a host or device, 2**lmc LIDs from `lid` on."""
+        what, lids = "set a LID", self._sweeper.lids
+        end = self._ends(what, [port])[0]
+        lid, lmc = check_range(what, "lid", lid, 1, UNICAST_LIDS), check_range(what, "lmc", lmc, 0, MAX_LMC)
+        self.catch_up()
+        if why := lids.obstacle(end, lid, lmc):
+            raise Refusal(f"give LID {lid} to {end}", why)
+        self.require_lids(what, (1 << lmc) - (1 << lids.of.get(end, (0, 0))[1]))
+        lids.give(end, lid, lmc)
+        self._apply(self._sweeper.ends if end is self._sweeper.home else [end])
+
+    def reassign_lids(self) -> None:
+        """Give every port another LID than it has."""
+        self.catch_up()
+        for port in list(self._sweeper.lids.of):
+            self._sweeper.lids.renew(port)
+        self._apply(self._sweeper.ends)
+
+    def set_prefix(self, prefix: int) -> None:
+        """Change the subnet prefix, which is the upper half of every GID."""
+        self.catch_up()
+        self._sweeper.prefix = check_range("set the subnet prefix", "prefix", prefix, 0, 2**64 - 1)
+        self._apply(self._sweeper.ends)
+
+    def set_partition(self, pkey: int, *, full: Iterable[Place] = (), limited: Iterable[Place] = ()) -> None:
+        """Say who is in a partition from now on. Those left out of the default one, 0x7fff, are limited members."""
+        what, sweeper = "set a partition", self._sweeper
+        number = check_range(what, "pkey", pkey, 1, 0xFFFF) & ~FULL_MEMBER
+        if not number:
+            raise Refusal(what, "0x8000 is not a valid P_Key", "use one between 1 and 0x7fff")
+        members = dict.fromkeys(self._ends(what, limited), False) | dict.fromkeys(self._ends(what, full), True)
+        self.catch_up()
+        partitions = sweeper.partitions | {number: members}
+        for port in members:
+            if len(pkey_table(port, partitions, is_sm=False)) > (size := port.node.pkey_table_size):
+                why = f"the {size} slots in the P_Key table of {port} are taken"
+                raise ExhaustedError(what, why, "remove a partition, or raise max_pkeys", errno=errno.ENOSPC)
+        concerned = sweeper.ends if number not in sweeper.partitions else [*sweeper.partitions[number], *members]
+        sweeper.partitions = partitions
+        self._apply(concerned)
+
+    def remove_partition(self, pkey: int) -> None:
+        """Its slot in each P_Key table is emptied, and the other keys keep their indexes."""
+        if pkey in (DEFAULT_PARTITION, DEFAULT_PARTITION | FULL_MEMBER):
+            raise Refusal("remove a partition", "every port needs the default one to reach the SA")
+        self.set_partition(pkey)
+
+    def reregister(self, *ports: Place) -> None:
+        """Raise CLIENT_REREGISTER on these ports, or on all. The SA keeps what it has."""
+        what, known = "ask clients to re-register", self._sweeper.known
+        ends = self._ends(what, ports)
+        self._require_running(what)
+        for port in ends or known:
+            if port in known:
+                self._sweeper.reregister(port)
+        self._scheduler.take_notices()
+
+    # What it knows
 
     @property
     def port(self) -> Port:
+        """Where it runs, and the SA with it. On a switch, that is a port of the switch's own processor."""
         self.catch_up()
-        return self._home.node.management_port()
+        if (home := self._sweeper.find_home()) is None:
+            raise Refusal("find the SM's port", "the fabric has no link yet", "add a host", errno=errno.ENODEV)
+        return home.node.management_port() if home.node.is_switch else home
 
     def ports(self) -> list[Port]:
+        """The HCA ports that it can reach, and port 0 of each such switch."""
         self.catch_up()
-        return [port for port in self._lids if port.raw_info.state != PortState.DOWN]
-
-    def nodes(self) -> list[Node]:
-        return list(dict.fromkeys(port.node for port in self.ports()))
+        return list(self._sweeper.known)
 
     def port_by_lid(self, lid: int) -> Port | None:
-        return next((port for port in self.ports() if port.lid == lid), None)
+        self.catch_up()
+        return self._if_known(self._sweeper.lids.owners.get(lid))
 
     def port_by_guid(self, guid: int) -> Port | None:
-        return next((port for port in self.ports() if port.guid == guid), None)
+        self.catch_up()
+        if len(self._by_guid) != len(self._sweeper.ends):
+            self._by_guid = {port.guid: port for port in self._sweeper.ends}
+        return self._if_known(self._by_guid.get(guid))
+
+    def _if_known(self, port: Port | None) -> Port | None:
+        return port if port in self._sweeper.known else None
 
     def path(self, source: Port, destination: Port) -> Path | None:
-        ends = source.raw_info, destination.raw_info
-        if any(end.state != PortState.ACTIVE for end in ends):
+        """The way that the forwarding tables lead, or None if there is none."""
+        if source.state is not PortState.ACTIVE or destination.state is not PortState.ACTIVE:
             return None
-        theirs = [key for key in destination.pkeys if key & 0x7FFF]
-        shared = tuple(a for a in source.pkeys if any(not (a ^ b) & 0x7FFF and (a | b) & 0x8000 for b in theirs))
-        return Path(MTU(min(end.active_mtu for end in ends)), min(end.rate_mbps or 8000 for end in ends), shared, 2)
+        way = lib.hca_path(self._scheduler.engine.actor, source.node.ref, source.number, destination.lid)
+        if not way.arrives:
+            return None
+        pkeys = usable_pkeys(source.pkeys, destination.pkeys)
+        return Path(MTU(way.mtu), way.rate_mbps, pkeys, way.hops, way.latency_ns / 1e9)
+
+    # Multicast
 
     def create_group(self, mgid: bytes) -> int:
-        group = self._group(mgid)
+        """Make a group that lasts without members. Returns its MLID."""
+        group = self._multicast.find_or_create(mgid, self.multicast_lids)
         group.is_kept = True
         return group.mlid
 
     def delete_group(self, mgid: bytes) -> None:
-        group = self.groups.pop(mgid)
-        for port in group.members:
-            self._forward(group.mlid, port, False)
-
-    def _group(self, mgid: bytes) -> Group:
-        if mgid not in self.groups:
-            taken = {group.mlid for group in self.groups.values()}
-            if len(taken) >= self.multicast_lids:
-                why = f"all {len(taken)} multicast LIDs are in use"
-                raise ExhaustedError("join a multicast group", why, "leave some groups")
-            self.groups[mgid] = Group(next(m for m in range(lib.HCA_FIRST_MULTICAST_LID, 0xFFFF) if m not in taken))
-        return self.groups[mgid]
+        self._multicast.delete(mgid)
 
     def join(self, port: Port, mgid: bytes) -> int:
-        """Have the switch forward a multicast group to the port. Returns the group's MLID."""
+        """Have the switches forward a multicast group to the port, until it goes down. Returns the group's MLID."""
         what = "join a multicast group"
-        if port not in self._lids:
-            raise Refusal(what, f"{port} is not an HCA port of this fabric")
+        port = self._ends(what, [port])[0]
         if check_gid(what, "mgid", mgid)[0] != 0xFF:
             raise Refusal(what, f"the GID {mgid.hex()} is not a multicast GID", "use one that begins with 0xff")
-        if port.state is not PortState.ACTIVE or not self.running:
-            why = f"{port} is {port.state}" if self.running else "no SM is running"
-            raise Refusal(what, why, "start the SM, and wait for PORT_ACTIVE", errno=errno.ENETDOWN)
-        group = self._group(mgid)
-        self._forward(group.mlid, port, True)
-        group.members.append(port)
+        self._require_running(what)
+        if port.state is not PortState.ACTIVE:
+            raise Refusal(what, f"{port} is {port.state}", "wait for PORT_ACTIVE", errno=errno.ENETDOWN)
+        if port not in self._sweeper.known:
+            raise Refusal(what, f"the SM cannot reach {port}", errno=errno.ENETUNREACH)
+        group = self._multicast.find_or_create(mgid, self.multicast_lids)
+        self._multicast.join(group, port)
         return group.mlid
 
     def leave(self, port: Port, mgid: bytes) -> None:
         """Undo one join."""
-        group = self.groups.get(mgid)
-        if group is None or port not in group.members:
-            raise Refusal("leave a multicast group", f"{port} has not joined it")
-        group.members.remove(port)
-        self._forward(group.mlid, port, port in group.members)
-        if not group.members and not group.is_kept:
-            del self.groups[mgid]
-
-    def _forward(self, mlid: int, port: Port, member: bool) -> None:
-        switch_port = _far_end(port)
-        lib.hca_switch_set_multicast(self._engine.actor, switch_port.node.ref, mlid, switch_port.number, member)
+        if mgid not in self.groups or _outer(port) not in self.groups[mgid].members:
+            raise Refusal("leave a multicast group", f"{port} has not joined it, or has been down since")
+        self._multicast.leave(mgid, _outer(port))
 
     # What the fabric tells it
 
-    def adopt(self, port: Port) -> None:
-        """Manage an HCA port that was just cabled."""
-        self._lids[port] = len(self._lids) + 1
-        if self._unmentioned:
-            if not self._unseen:
-                self._schedule(None, 0, self.catch_up)
-            self._unseen.append(port)
+    def require_lids(self, what: str, count: int) -> None:
+        free = UNICAST_LIDS - len(self._sweeper.ends) - self._sweeper.lids.extra
+        if count > free:
+            why = f"that takes {count} of a subnet's {UNICAST_LIDS} LIDs, and {free} are left"
+            raise ExhaustedError(what, why, errno=errno.ENOSPC)
+
+    def adopt(self, one: Port, other: Port) -> None:
+        """Manage the ends of a new cable."""
+        self._sweeper.adopt(one, other)
+        self._sweeper.adopt(other, one)
+        if self._unmentioned and not self._is_behind:
+            self._cancel()
+            self._is_behind = True
+            self._timer = self._scheduler.call_at(self._scheduler.now_ns, self.catch_up)
+
+    def suggest_lid(self, port: Port, lid: int, lmc: int) -> None:
+        """The port had these LIDs in the cluster that it was copied from."""
+        if port in self._sweeper.ends:
+            self._sweeper.lids.offer(port, lid, lmc)
 
     def catch_up(self) -> None:
         """Bring new ports up at once, if nobody has mentioned the SM."""
-        if not self._unseen:
-            return
-        ports, self._unseen = self._unseen, []
-        self._cancel(None)
-        for port in ports:
-            if port.raw_info.state == PortState.INIT:
-                self._configure(port)
-                self._set_state(port, PortState.ARMED)
-                self._set_state(port, PortState.ACTIVE)
-        self._scheduler.take_notices()
+        if self._is_behind:
+            self._is_behind = False
+            self._cancel()
+            while self._sweeper.has_work:
+                self._sweeper.step()
+            self._scheduler.take_notices()
 
-    def port_entered_init(self, port: Port) -> None:
-        if self.running and port in self._lids and port.raw_info.state == PortState.INIT and port not in self._unseen:
-            self._schedule(port, _STEP_NS, lambda: self._step(port, PortState.INIT))
+    def link_changed(self, port: Port) -> None:
+        """The port went to DOWN or INIT, though it may have moved on since."""
+        if self.running and port.raw_info.state <= PortState.INIT:
+            self._sweeper.note_change(port)
+            self._plan_step()
 
-    # Its work
+    # Its own workings
 
-    def _cancel(self, key: Port | None) -> None:
-        if key in self._timers:
-            self._timers.pop(key).cancel()
+    def _ends(self, what: str, places: Iterable[Place]) -> list[Port]:
+        ends = []
+        for place in places:
+            if not (found := [port for port in map(_outer, ports_at(place)) if port in self._sweeper.ends]):
+                raise Refusal(what, f"{place} has no cable in this fabric, or is a switch's port other than 0")
+            ends += found
+        return ends
 
-    def _schedule(self, key: Port | None, delay_ns: int, work: Callable[[], None]) -> None:
-        def fire() -> None:
-            del self._timers[key]
-            work()
+    def _require_running(self, what: str) -> None:
+        self.catch_up()
+        if not self.running:
+            raise Refusal(what, "no SM is running", "start the SM, and wait for PORT_ACTIVE", errno=errno.ENETDOWN)
 
-        self._cancel(key)
-        self._timers[key] = self._scheduler.call_at(self._scheduler.now_ns + delay_ns, fire)
+    def _apply(self, ports: Iterable[Port]) -> None:
+        if self.running:
+            self._sweeper.sweep(ports)
+            self._plan_step()
+            self._scheduler.take_notices()
 
-    def _sweep(self) -> None:
-        self.running = True
-        for mgid in list(self.groups):
-            self.delete_group(mgid)
-        for port in list(self._lids):
-            self._step(port, PortState.INIT)
-        for hook in self.on_start:
-            hook()
+    def _plan_step(self) -> None:
+        if self._timer is None and self._sweeper.has_work:
+            self._timer = self._scheduler.call_at(self._scheduler.now_ns + _STEP_NS, self._step)
 
-    def _step(self, port: Port, stage: PortState) -> None:
-        state = port.raw_info.state
-        if state == PortState.DOWN:
-            return
-        if stage is PortState.INIT:
-            self._configure(port)
-        else:
-            self._set_state(port, stage)
-        if stage is not PortState.ACTIVE and state != PortState.ACTIVE:
-            self._schedule(port, _STEP_NS, lambda: self._step(port, PortState(stage + 1)))
+    def _step(self) -> None:
+        self._timer = None
+        self._sweeper.step()
+        self._plan_step()
 
-    def _configure(self, port: Port) -> None:
-        actor, lid, switch_port = self._engine.actor, self._lids[port], _far_end(port)
-        self._has_acted = True
-        if self._home not in self._lids:
-            self._lids[self._home] = len(self._lids) + 1
-            self._configure(self._home)
-        sm_lid = self._lids[self._home]
-        fields = {"gid_prefix": _GID_PREFIX, "lid": lid, "sm_lid": sm_lid, "subnet_timeout": _SUBNET_TIMEOUT}
-        lib.hca_port_configure(actor, port.node.ref, port.number, ffi.new("struct hca_port_settings *", fields), True)
-        lib.hca_switch_set_routes(actor, switch_port.node.ref, lid, [switch_port.number], 1)
-        lib.hca_switch_set_top_lid(actor, switch_port.node.ref, len(self._lids))
-
-    def _set_state(self, port: Port, state: PortState) -> None:
-        for end in (_far_end(port), port):
-            lib.hca_port_set_state(self._engine.actor, end.node.ref, end.number, state)
+    def _cancel(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

@@ -74,7 +74,7 @@ class QueuePair(BaseQP):
             fix = "use RC, UC, UD, XRC_SEND, SMI or GSI; an XRC_RECV QP comes from its XRC domain"
             raise UnsupportedError(what, f"a PD cannot make a QP of type {request.type}", fix)
         self.type = _TYPES[request.type]
-        self.send_cq = self.sibling(what, "send_cq", request.send_cq, CompletionQueue)
+        self.send_cq: CompletionQueue = self.sibling(what, "send_cq", request.send_cq, CompletionQueue)
         self.recv_cq: CompletionQueue | None = None
         self.srq: SharedReceiveQueue | None = None
         if self.type is QPType.XRC_SEND:

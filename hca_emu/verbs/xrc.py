@@ -64,7 +64,7 @@ class XRCDomain(Resource):
             raise Refusal(what, f"one is already open for {key!r}", "do not ask for it exclusively")
         self.shared: _Domain = domains[self._key]
         self.shared.openers += 1
-        self.number = self.shared.number
+        self.number: int = self.shared.number
         self._publish()
 
     def __str__(self) -> str:

@@ -67,11 +67,3 @@ def test_two_limited_members_cannot_talk(fabric):
     a.qp.post_send(b"x")
     assert "0x7fff (limited member)" in a.cq.wait()[0].explain()
     assert b.ctx.query_port().bad_pkey_count
-
-
-def test_a_full_switch_refuses_the_next_host_whole(fabric):
-    for _ in range(253):
-        fabric.add_host()
-    with pytest.raises(hca.ExhaustedError, match="254 ports"):
-        fabric.add_host("two ports", profile="mlx4")
-    assert fabric.add_host("two ports").port.lid == 254

@@ -144,7 +144,7 @@ def test_hca_emu_host_picks_the_host(run):
 def test_an_unknown_host_is_named_with_the_known_ones(run, monkeypatch):
     message = r"no host 'node7'.*node0 and node1"
     assert re.search(message, run("sh", "-c", "! HCA_EMU_HOST=node7 ibv_devices").stderr)
-    assert re.search(message, run("hca-emu", "ctl", "link", "node7", "down", status=1).stderr)
+    assert re.search(message, run("hca-emu", "ctl", "device", "node7", "fail", status=1).stderr)
     monkeypatch.setenv("HCA_EMU_HOST", "node7")
     assert re.search(message, run("true", status=1).stderr)
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine.enums import PortState
 from ...device import Device
 from ...errors import Refusal
 from ...host import Process
@@ -16,14 +15,24 @@ from ..wire import Reply
 _STATUS_FORMAT = 1
 
 
-def _link(kernel: Kernel, host: str, up: bool) -> None:
-    for port in kernel.host(host).device.ports.values():
-        if port.link is not None:
-            (port.link.up if up else port.link.down)()
+def _link(kernel: Kernel, name: str, up: bool, to: str | None = None) -> None:
+    links = kernel.fabric.find_links(name, to=to)
+    # A switch may have a dead HCA among its neighbours, and that link is no reason to leave the rest down.
+    for link in [link for link in links if not link.is_dead] or links:
+        (link.up if up else link.down)()
 
 
-def _sm(kernel: Kernel, running: bool) -> None:
-    (kernel.fabric.sm.start if running else kernel.fabric.sm.stop)()
+def _sm(kernel: Kernel, action: str, on: str | None = None, reassign_lids: bool = False) -> None:
+    sm = kernel.fabric.sm
+    port = None if on is None else kernel.fabric.wiring.find_place(on)
+    if action == "stop":
+        sm.stop()
+    elif action == "reregister":
+        sm.reregister()
+    elif action == "restart" or reassign_lids:
+        sm.restart(port=port, reassign_lids=reassign_lids)
+    else:
+        sm.start(port=port)
 
 
 def _device(kernel: Kernel, host: str, remove: bool) -> None:
@@ -33,9 +42,7 @@ def _device(kernel: Kernel, host: str, remove: bool) -> None:
 
 def _settling(kernel: Kernel) -> bool:
     """Whether the SM is still bringing a port up."""
-    hosts = kernel.fabric.hosts.values()
-    states = {port.state for host in hosts for device in host.devices for port in device.ports.values()}
-    return kernel.fabric.sm.running and not states <= {PortState.DOWN, PortState.ACTIVE}
+    return kernel.fabric.sm.busy
 
 
 def _describe_device(device: Device) -> dict[str, Any]:

@@ -26,8 +26,6 @@ _ODP_SEND, _ODP_RECV, _ODP_WRITE, _ODP_READ, _ODP_ATOMIC, _ODP_SRQ_RECV = (1 << 
 _ODP_WITH_IMPLICIT = 0b11
 _ATOMIC_HCA = 1
 _CLOCK_KHZ = 1_000_000  # timestamps are in nanoseconds
-_PORT_SYS_IMAGE_GUID_SUP = 1 << 11
-_PORT_CLIENT_REG_SUP = 1 << 25
 _ONE_DATA_VL = 1
 _LINK_LAYER_INFINIBAND = 1
 
@@ -67,7 +65,7 @@ def query_device(session: Session, context: Context) -> Reply:
     profile = context.query_device()
     fields = {name: getattr(profile, name) for name in _AS_IN_THE_PROFILE} | {
         "node_guid": context.device.guid,
-        "sys_image_guid": context.device.guid,
+        "sys_image_guid": context.device.system_guid,
         "device_cap_flags": _device_flags(profile),
         "max_sge_rd": profile.max_sge,
         "max_res_rd_atom": min(profile.max_qp * profile.max_qp_rd_atom, _INT_MAX),
@@ -84,7 +82,7 @@ def query_device(session: Session, context: Context) -> Reply:
 @handles
 def query_port(session: Session, context: Context, port_num: int) -> Reply:
     port, device = context.query_port(port_num), context.device
-    width, speed = device.width_and_speed_codes
+    info = device.ports[port_num].raw_info
     same = ("state", "phys_state", "active_mtu", "lid", "lmc", "sm_lid", "sm_sl", "subnet_timeout")
     return Reply(
         {name: getattr(port, name) for name in same}
@@ -95,12 +93,12 @@ def query_port(session: Session, context: Context, port_num: int) -> Reply:
             "max_msg_sz": device.profile.max_msg_sz,
             "gid_tbl_len": device.profile.gid_tbl_len,
             "pkey_tbl_len": device.profile.max_pkeys,
-            "port_cap_flags": _PORT_SYS_IMAGE_GUID_SUP | _PORT_CLIENT_REG_SUP,
+            "port_cap_flags": info.capabilities,
             "max_vl_num": _ONE_DATA_VL,
-            "active_width": width,
-            "active_speed": speed,
+            "active_width": info.width,
+            "active_speed": info.speed,
             "link_layer": _LINK_LAYER_INFINIBAND,
-            "rate_mbps": device.rate_mbps,
+            "rate_mbps": info.rate_mbps,
         }
     )
 

@@ -133,6 +133,9 @@ struct hca_node_config {
 };
 hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *config);
 
+#define HCA_MAX_PORTS 524288
+uint32_t hca_ports_left(struct hca_actor *actor);
+
 enum hca_port_state { HCA_PORT_DOWN = 1, HCA_PORT_INIT, HCA_PORT_ARMED, HCA_PORT_ACTIVE };
 enum hca_phys_state { HCA_PHYS_SLEEP = 1, HCA_PHYS_POLLING, HCA_PHYS_DISABLED, HCA_PHYS_TRAINING, HCA_PHYS_LINK_UP };
 
@@ -198,9 +201,9 @@ void hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t ml
 /* The LIDs of one end port, and the switch port that leads to it. With port 255 they are routed nowhere. */
 struct hca_destination {
     uint32_t switch_index;
+    uint8_t port;
     uint16_t lid;
     uint8_t lmc;
-    uint8_t port;
 };
 
 /* Route these along shortest paths, over the links that are up between these switches. False if memory ran out. */

@@ -36,10 +36,3 @@ void hca_port_set_capabilities(struct hca_actor *actor, hca_ref node, uint8_t po
 /* What a SubnGet that came in by this port would be told, with no packet sent. Returns the MAD status. */
 uint16_t hca_sma_get(struct hca_actor *actor, hca_ref node, uint8_t port, uint16_t attribute, uint32_t modifier,
                      uint8_t *data);
-
-/*
- * Send a MAD from the port av->port_num without a QP: an SMP to QP0, and any other class to QP1. True if firmware
- * answered it and the answer came back, which is then in `mad`. Otherwise it was lost, or it went up to the QP at its
- * destination, and an answer will come to this port's QP in the usual way.
- */
-bool hca_mad_send(struct hca_actor *actor, hca_ref node, const struct hca_av *av, uint16_t pkey_index, uint8_t *mad);

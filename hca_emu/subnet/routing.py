@@ -1,0 +1,74 @@
+"""How far the SM can see, and the switches' unicast tables."""
+
+from collections.abc import Iterable
+
+from .._engine import Engine, lib
+from .._engine.enums import PortState
+from ..device import Node, Port
+from .lids import LidTable, lid_block
+
+_NOWHERE = (0, 255)
+_DOWN = PortState.DOWN
+
+
+def _switch_port_of(end: Port) -> Port | None:
+    """The port by which a switch hands over the packets for an end port."""
+    if end.node.is_switch:
+        return end
+    return end.peer if end.peer is not None and end.peer.node.is_switch else None
+
+
+class Routing:
+    def __init__(self, engine: Engine) -> None:
+        self.trunks: dict[Node, list[Port]] = {}  # each switch's ports that lead to other switches
+        self.uplinks: dict[Node, Port | None] = {}  # a spanning tree of the switches in sight
+        self._engine = engine
+        self._home: Port | None = None
+        self._indexes: dict[Node, int] = {}
+        self._refs: list[int] = []
+
+    def explore(self, home: Port) -> None:
+        first = _switch_port_of(home)
+        found = [first.node] if first is not None and home.raw_info.state != _DOWN else []
+        uplinks: dict[Node, Port | None] = dict.fromkeys(found)
+        for switch in found:
+            for port in self.trunks[switch]:
+                far = port.peer
+                if far is not None and far.node not in uplinks and port.raw_info.state != _DOWN:
+                    uplinks[far.node] = far
+                    found.append(far.node)
+        self._home, self.uplinks = home, uplinks
+        self._indexes = {switch: index for index, switch in enumerate(found)}
+        self._refs = [switch.ref for switch in found]
+
+    def sees(self, port: Port) -> bool:
+        """Whether the port is up, and an SMP from the SM could get to it."""
+        peer, home = port.peer, self._home
+        is_near = port.node in self.uplinks or port is home or (peer and (peer is home or peer.node in self.uplinks))
+        return bool(is_near and port.raw_info.state != _DOWN)
+
+    def route(self, lids: LidTable, ends: Iterable[Port]) -> None:
+        """Tell every switch in sight the way to these ports, and have it forget the LIDs that were released."""
+        gone = [(*_NOWHERE, *block) for block in lids.released]
+        heirs = [lids.owners[lid] for block in lids.released for lid in lid_block(*block) if lid in lids.owners]
+        destinations = gone + sorted({self._exit(end) + lids.of[end] for end in (*ends, *heirs)})
+        lids.released.clear()
+        refs = self._refs
+        if (
+            refs
+            and destinations
+            and not lib.hca_route(self._engine.actor, refs, len(refs), destinations, len(destinations))
+        ):
+            raise MemoryError(f"no memory to route {len(refs)} switches")
+
+    def _exit(self, end: Port) -> tuple[int, int]:
+        port = _switch_port_of(end)
+        return (self._indexes[port.node], port.number) if port and port.node in self._indexes else _NOWHERE
+
+    def branch(self, end: Port) -> list[Port]:
+        """The switch ports, in both directions, that join an end port in sight to the root of the tree."""
+        port = _switch_port_of(end)
+        ports = [port] if port else []
+        while port and (uplink := self.uplinks[port.node]) and (port := uplink.peer):
+            ports += [uplink, port]
+        return ports

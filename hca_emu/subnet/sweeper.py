@@ -1,0 +1,153 @@
+"""The SM's work on the fabric: looking at what has changed, and bringing it into line.
+
+An *end port* has addresses: it is an HCA's, or a switch's port 0. A port that enters INIT is configured at one step,
+armed at the next and activated at the third.
+"""
+
+from collections.abc import Collection, Iterable
+
+from .._engine import Engine, lib
+from .._engine.enums import PortState
+from ..device import Port
+from .lids import LidTable
+from .multicast import Multicast
+from .partitions import pkey_table
+from .routing import Routing
+
+_SUBNET_TIMEOUT = 18
+_ARMED, _ACTIVE = PortState.ARMED, PortState.ACTIVE
+
+
+class Sweeper:
+    def __init__(self, engine: Engine) -> None:
+        self.home: Port | None = None
+        self.prefix = 0xFE80 << 48
+        self.partitions: dict[int, dict[Port, bool]] = {}
+        self.lids = LidTable()
+        self.routing = Routing(engine)
+        self.multicast = Multicast(engine, self.routing)
+        self.ends: dict[Port, None] = {}  # every end port that has a cable
+        self.known: dict[Port, tuple[int, ...]] = {}  # the end ports in sight, with the settings that they were given
+        self._engine = engine
+        self._cabled: list[Port] = []
+        self._changed: dict[Port, None] = {}
+        self._must_explore = True
+        self._configured: list[Port] = []
+        self._armed: list[Port] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._changed or self._configured or self._armed)
+
+    def adopt(self, port: Port, peer: Port) -> None:
+        """One end of a new cable."""
+        node, trunks = port.node, self.routing.trunks
+        if not node.is_switch:
+            self.ends[port] = None
+        elif node not in trunks:
+            self.ends[node.ports[0]] = None
+            trunks[node] = []
+        if node.is_switch and peer.node.is_switch:
+            trunks[node].append(port)
+        self._cabled.append(port)
+        self._changed[port] = None
+
+    def note_change(self, port: Port) -> None:
+        """Its link has gone down or come up."""
+        self._changed[port] = None
+
+    def find_home(self) -> Port | None:
+        """Unless it was told otherwise, the SM runs on the first switch, or else on the first port."""
+        if self.home is None:
+            switch = next(iter(self.routing.trunks), None)
+            self.home = switch.ports[0] if switch else next(iter(self.ends), None)
+        return self.home
+
+    def forget(self) -> None:
+        """The SM has stopped. The fabric keeps what it was told."""
+        if self.home is not None:
+            self._mark_home(self.home, is_sm=False)
+        self.known.clear()
+        self._changed.clear()
+        self._configured, self._armed = [], []
+        self._must_explore = True
+
+    def step(self) -> None:
+        configured, armed = self._configured, self._armed
+        self._configured, self._armed = [], [port for port in configured if port not in self._changed]
+        self._set_states(armed, _ACTIVE)
+        self._set_states(self._armed, _ARMED)
+        if self._changed:
+            self.sweep()
+
+    def sweep(self, also: Iterable[Port] = ()) -> None:
+        """Look at the ports that have changed, and at those in `also`. A change of the fabric's shape means all."""
+        if (home := self.find_home()) is None:
+            return
+        changed, self._changed = self._changed, {}
+        reshaped = self._must_explore or home in changed or any(map(_is_trunk, changed))
+        if reshaped:
+            self._must_explore = False
+            self._mark_home(home, is_sm=True)
+            self.routing.explore(home)
+        ends = self.ends if reshaped else dict.fromkeys(port for port in (*changed, *also) if port in self.ends)
+        seen = self._take_stock(ends, changed)
+        self._assign_lids(seen)
+        moved = [port for port in seen if self._configure(port, home)]
+        self.routing.route(self.lids, self.lids.of if reshaped else moved)
+        if reshaped:
+            self.multicast.follow_tree()
+        ports = self._cabled if reshaped else changed
+        self._configured += [port for port in ports if port.raw_info.state != _ACTIVE and self.routing.sees(port)]
+
+    def reregister(self, port: Port) -> None:
+        self._apply(port, self.known[port], reregister=True)
+
+    def _take_stock(self, ends: Iterable[Port], changed: Collection[Port]) -> list[Port]:
+        """Returns those in sight. One that has been down or out of sight loses its groups, and counts as new."""
+        seen = []
+        for port in ends:
+            is_seen = self.routing.sees(port)
+            if is_seen:
+                seen.append(port)
+            if (port in changed or not is_seen) and port in self.known:
+                del self.known[port]
+                self.multicast.drop_port(port)
+        return seen
+
+    def _assign_lids(self, ports: list[Port]) -> None:
+        """A port keeps the LID that another SM gave it. Of the rest, hosts get the low ones."""
+        lids = self.lids
+        new = sorted((port for port in ports if port not in lids.of), key=lambda port: port.node.is_switch)
+        for port in new:
+            settings = port.raw_info.settings
+            lids.offer(port, settings.lid, settings.lmc)
+        for port in new:
+            if port not in lids.of:
+                lids.renew(port)
+
+    def _configure(self, port: Port, home: Port) -> bool:
+        """True if its addresses were set."""
+        if self.partitions:
+            port.write_pkeys(pkey_table(port, self.partitions, is_sm=port is home)[: port.node.pkey_table_size])
+        (lid, lmc), before = self.lids.of[port], self.known.get(port)
+        self.known[port] = settings = (self.prefix, lid, self.lids.of[home][0], lmc, 0, _SUBNET_TIMEOUT)
+        if settings != before:
+            self._apply(port, settings, reregister=before is None)
+        return settings != before
+
+    def _apply(self, port: Port, settings: tuple[int, ...], *, reregister: bool) -> None:
+        lib.hca_port_configure(self._engine.actor, port.node.ref, port.number, [settings], reregister)
+
+    def _set_states(self, ports: list[Port], state: PortState) -> None:
+        actor = self._engine.actor
+        for port in ports:
+            lib.hca_port_set_state(actor, port.node.ref, port.number, state)
+
+    def _mark_home(self, home: Port, *, is_sm: bool) -> None:
+        bits = (lib.HCA_PORT_CAP_IS_SM, 0) if is_sm else (0, lib.HCA_PORT_CAP_IS_SM)
+        lib.hca_port_set_capabilities(self._engine.actor, home.node.ref, home.number, *bits)
+
+
+def _is_trunk(port: Port) -> bool:
+    return port.node.is_switch and port.peer is not None and port.peer.node.is_switch
