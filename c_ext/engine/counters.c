@@ -49,10 +49,10 @@ struct traffic traffic_of(const struct packet *packet)
 }
 
 /* The block stays with the seat, and the next actor there counts on. */
-COLD hca_ref traffic_block_create(struct hca_actor *actor, const struct port *port)
+COLD hca_ref traffic_block_create(struct hca_actor *actor, uint32_t port_index)
 {
     hca_ref block = arena_alloc(actor, PORTS_PER_TRAFFIC_BLOCK * sizeof(struct traffic));
-    store(&actor->seat->traffic[port->index / PORTS_PER_TRAFFIC_BLOCK], block);
+    store(&actor->seat->traffic[port_index / PORTS_PER_TRAFFIC_BLOCK], block);
     return block;
 }
 

@@ -20,19 +20,19 @@ static inline uint32_t packets_on_wire(const struct packet *packet)
 }
 
 struct traffic traffic_of(const struct packet *packet);
-hca_ref traffic_block_create(struct hca_actor *actor, const struct port *port);
+hca_ref traffic_block_create(struct hca_actor *actor, uint32_t port_index);
 
 static inline void tally(uint64_t *total, uint64_t amount)
 {
     __atomic_store_n(total, *total + amount, __ATOMIC_RELAXED);
 }
 
-static inline void count_traffic(struct hca_actor *actor, const struct port *exit, const struct traffic *run)
+static inline void count_traffic(struct hca_actor *actor, uint32_t exit, const struct traffic *run)
 {
-    hca_ref block = load(&actor->seat->traffic[exit->index / PORTS_PER_TRAFFIC_BLOCK]);
+    hca_ref block = load(&actor->seat->traffic[exit / PORTS_PER_TRAFFIC_BLOCK]);
     if (unlikely(!block) && !(block = traffic_block_create(actor, exit)))
         return;
-    struct traffic *total = (struct traffic *)at(actor, block) + exit->index % PORTS_PER_TRAFFIC_BLOCK;
+    struct traffic *total = (struct traffic *)at(actor, block) + exit % PORTS_PER_TRAFFIC_BLOCK;
     tally(&total->words, run->words);
     tally(&total->packets, run->packets);
     tally(&total->multicasts, run->multicasts);

@@ -30,6 +30,7 @@
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)
 #define NOINLINE __attribute__((noinline))
+#define FLATTEN __attribute__((flatten))
 #define COLD __attribute__((cold, noinline))
 
 #define load(p) atomic_load_explicit(p, memory_order_acquire)
@@ -59,6 +60,7 @@ struct fabric {
     hca_ref spaces; /* live only */
     _Atomic uint32_t last_seat;
     _Atomic uint64_t epoch;
+    _Atomic uint64_t wiring; /* see rewire() */
 
     OWN_LINE _Atomic uint64_t random;
     _Atomic uint32_t serials;
@@ -145,6 +147,8 @@ struct hca_actor {
     bool live;
     struct qp *holding;            /* the QP whose requester it is running */
     _Atomic uint32_t *atomic_turn; /* the device's atomics lock, while it believes that it has it */
+    struct awaited_mad *awaited;   /* during hca_mad_send */
+    struct circuit *survey;        /* takes note of the way that a packet and its answer go */
     struct hca_cause last_refusal;
     struct translation translations[TRANSLATIONS];
 };
@@ -196,6 +200,12 @@ static inline void leave(struct hca_actor *actor)
 {
     if (!--actor->depth)
         store(&actor->seat->entered, 0);
+}
+
+/* Call this after changing anything that decides where a packet goes or who takes it. It ends every circuit. */
+static inline void rewire(struct hca_actor *actor)
+{
+    actor->fabric->wiring++;
 }
 
 /* A lock holds its holder's seat number. */

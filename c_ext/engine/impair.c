@@ -34,7 +34,7 @@ COLD static bool send_traced(struct hca_actor *actor, const struct packet *packe
     return rules_apply(actor, &numbered, 0, false, why);
 }
 
-bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+NOINLINE bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
 {
     if (unlikely(actor->fabric->is_traced))
         return send_traced(actor, packet, why);

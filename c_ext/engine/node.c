@@ -113,6 +113,7 @@ static void raise_port_event(struct hca_actor *actor, const struct port *port, e
 /* For whoever has just moved the port to `state`. */
 void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state)
 {
+    rewire(actor);
     TRACE(actor, port_state, actor, port, state);
     notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_PORT_STATE,
                                               .code = state,
@@ -148,6 +149,7 @@ void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t number, c
     struct port *port = port_at(actor, node, number);
     struct hca_port_settings old = port->info.settings;
     port->info.settings = *settings;
+    rewire(actor);
     if (processor_of(actor, port))
         hca_port_configure(actor, processor_of(actor, port), 1, settings, reregister);
     if (reregister)
@@ -184,6 +186,7 @@ void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t number, u
     uint16_t *entries = (uint16_t *)at(actor, port->pkeys) + first;
     bool differs = memcmp(entries, pkeys, count * sizeof(*pkeys));
     memcpy(entries, pkeys, count * sizeof(*pkeys));
+    rewire(actor);
     if (processor_of(actor, port))
         hca_port_set_pkeys(actor, processor_of(actor, port), 1, first, pkeys, count);
     if (differs || quirks_of(actor, port)->reports_same_pkeys)
@@ -197,12 +200,14 @@ void hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first
     uint8_t *routes = at(actor, ((struct node *)at(actor, node))->routes);
     for (uint32_t i = 0; i < count; i++)
         routes[first_lid + i] = (uint8_t)~ports[i];
+    rewire(actor);
 }
 
 void hca_switch_set_top_lid(struct hca_actor *actor, hca_ref node, uint16_t lid)
 {
     assert(lid < HCA_FIRST_MULTICAST_LID);
     ((struct node *)at(actor, node))->top_lid = lid;
+    rewire(actor);
 }
 
 void hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t mlid, uint8_t port, bool member)

@@ -25,6 +25,7 @@ static size_t life_bytes(const struct node *node)
 static void end_life(const struct end *end)
 {
     store(&end->life->state, HCA_QPS_RESET);
+    rewire(end->actor);
     fence();
     receive_return_claim(end);
     hca_ref cqs[] = { end->qp->init.send_cq, end->qp->init.recv_cq };
@@ -214,6 +215,7 @@ void qp_migrate(const struct end *end)
     attr->timeout = attr->alt_timeout;
     attr->path_mig_state = HCA_MIG_MIGRATED;
     end->life->has_migrated = true;
+    rewire(end->actor);
     qp_raise(end, HCA_EVENT_PATH_MIG, NULL);
 }
 

@@ -78,6 +78,18 @@ struct srq {
     uint16_t last_refusal;
 };
 
+#define CIRCUIT_HOPS 12 /* across a three-level fat tree and back */
+
+/* See circuit.c. */
+struct circuit {
+    uint64_t wiring; /* it holds while the fabric's is the same. A modify rewires, so that is never 0 */
+    hca_ref peer;
+    hca_ref peer_life;
+    uint32_t hops_out;
+    uint32_t hops;
+    uint32_t exits[CIRCUIT_HOPS]; /* the indices of ports */
+};
+
 /* Positions in the send queue: completed <= sending <= started <= posted. PSNs: acked <= next_psn <= high_psn. */
 struct requester {
     uint32_t posted;
@@ -102,6 +114,7 @@ struct requester {
     int64_t send_deadline;
     int64_t wire_free_ns;
     int64_t alarm_ns; /* when the driver is known to be coming */
+    struct circuit circuit;
     struct hca_cause local_error;
     struct hca_cause last_drop;
     uint64_t retransmissions;
@@ -314,10 +327,16 @@ void completer_flush(const struct end *end);
 
 /* wire.c, responder.c and datagram.c: these return as wire_send does. */
 bool deliver_to_qp(const struct end *end, struct port *port, const struct packet *packet, struct hca_cause *why);
-bool responder_receive(const struct end *end, const struct packet *packet, struct hca_cause *why);
 bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_index, const struct packet *packet,
                       struct hca_cause *why);
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
+
+/* `circuit` is the sender, if the packet came by its circuit, or else NULL. */
+bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit, struct hca_cause *why);
+
+/* circuit.c: wire_send for a requester, and the ACK of what came that way. */
+bool circuit_send(const struct end *end, const struct packet *packet, struct hca_cause *why);
+void circuit_acknowledge(const struct end *end, const struct end *peer, uint32_t psn);
 
 /* atomic.c */
 enum copy_result atomic_execute(const struct end *end, const struct packet *packet, const struct buffer *target,

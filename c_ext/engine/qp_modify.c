@@ -132,6 +132,7 @@ int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr
 
     actor->holding = end.qp;
     apply(&end, attr, mask);
+    rewire(actor);
     if (from == HCA_QPS_RTS && to == HCA_QPS_SQD) {
         life->requester.draining = true;
         life->attr.en_sqd_async_notify = mask & HCA_QP_EN_SQD_ASYNC_NOTIFY && attr->en_sqd_async_notify;

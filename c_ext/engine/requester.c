@@ -171,7 +171,7 @@ static void transmit(const struct end *end, struct send_wqe *wqe)
     requester->high_psn = MAX(requester->high_psn, requester->next_psn);
 
     struct hca_cause why;
-    if (unlikely(!wire_send(end->actor, &packet, &why))) {
+    if (unlikely(!circuit_send(end, &packet, &why))) {
         wqe->status = why.status ?: HCA_WC_LOC_PROT_ERR;
         requester->local_error = why;
         requester->next_psn = psn;

@@ -202,7 +202,7 @@ static enum verdict check_depth(struct request *request)
 }
 
 /* The data is read as the answer goes out. */
-static enum verdict check_read(struct request *request)
+static NOINLINE enum verdict check_read(struct request *request)
 {
     struct buffer source = remote_buffer(request, &request->packet->remote, HCA_ACCESS_REMOTE_READ);
     return check_remote_access(request, &source);
@@ -213,7 +213,7 @@ static uint32_t answers_kept(const struct end *end)
     return MAX(end->node->config.max_qp_rd_atom, 1);
 }
 
-static enum verdict execute_atomic(struct request *request)
+static NOINLINE enum verdict execute_atomic(struct request *request)
 {
     const struct end *end = request->end;
     const struct packet *packet = request->packet;
@@ -269,7 +269,7 @@ static enum verdict execute(struct request *request)
 }
 
 /* A duplicate READ is read again. A duplicate atomic gets the answer that it got before. */
-static enum verdict repeat(struct request *request)
+static NOINLINE enum verdict repeat(struct request *request)
 {
     const struct packet *packet = request->packet;
     const struct end *end = request->end;
@@ -328,7 +328,7 @@ static enum verdict take_reliably(struct request *request, struct packet *rest)
 }
 
 /* After a gap or a refusal, UC gives up the message and waits for one to begin. */
-static enum verdict take_unreliably(struct request *request)
+static NOINLINE enum verdict take_unreliably(struct request *request)
 {
     const struct packet *packet = request->packet;
     struct responder *responder = request->responder;
@@ -389,7 +389,7 @@ static void answer(struct request *request, enum hca_packet_kind kind, uint32_t 
 }
 
 /* The part of a verdict that changes the responder, and so needs its lock. */
-static void record(struct request *request, enum verdict verdict)
+static NOINLINE void record(struct request *request, enum verdict verdict)
 {
     const struct end *end = request->end;
     struct responder *responder = request->responder;
@@ -410,7 +410,7 @@ static void record(struct request *request, enum verdict verdict)
     }
 }
 
-static void conclude(struct request *request, enum verdict verdict, uint32_t expected_psn)
+static NOINLINE void conclude(struct request *request, enum verdict verdict, uint32_t expected_psn)
 {
     static const uint8_t statuses[] = { [INVALID_REQUEST] = HCA_WC_REM_INV_REQ_ERR,
                                         [ACCESS_DENIED] = HCA_WC_REM_ACCESS_ERR,
@@ -459,7 +459,7 @@ COLD static bool still_deserves_answer(const struct request *request, enum verdi
     return !request->srq && (int32_t)(receive - (uint32_t)(first_flushed - 1)) < 0;
 }
 
-bool responder_receive(const struct end *end, const struct packet *packet, struct hca_cause *why)
+bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit, struct hca_cause *why)
 {
     struct responder *responder = &end->life->responder;
     struct seat *seat = end->actor->seat;
@@ -492,7 +492,10 @@ bool responder_receive(const struct end *end, const struct packet *packet, struc
         request.why = CAUSE_AT(end, QP_NOT_READY, state);
         verdict = IGNORED;
     }
-    conclude(&request, verdict, expected_psn);
+    if (likely(circuit && verdict == EXECUTED))
+        circuit_acknowledge(circuit, end, expected_psn - 1);
+    else
+        conclude(&request, verdict, expected_psn);
     if (unlikely(verdict == UNREADABLE))
         *why = request.why;
     return verdict != UNREADABLE;

@@ -111,10 +111,16 @@ bool deliver_to_qp(const struct end *end, struct port *port, const struct packet
     TRACE(actor, arrival, actor, packet, end->node, number);
     if (is_datagram(type))
         return datagram_receive(end, port, pkey_index, packet, why);
-    if (!is_answer(packet))
-        return responder_receive(end, packet, why);
-    hand_to_completer(end, packet);
-    return true;
+    if (is_answer(packet)) {
+        hand_to_completer(end, packet);
+        return true;
+    }
+    if (actor->survey) {
+        actor->survey->peer = ref_of(actor, end->qp);
+        actor->survey->peer_life = ref_of(actor, end->life);
+        actor->survey->hops_out = actor->survey->hops;
+    }
+    return responder_receive(end, packet, NULL, why);
 }
 
 static uint64_t gid_half(const uint8_t *gid, int half)
@@ -182,7 +188,9 @@ static inline struct port *cross(struct hca_actor *actor, struct port *exit, con
 {
     if (is_blocked(actor, exit, packet, true))
         return NULL;
-    count_traffic(actor, exit, run);
+    count_traffic(actor, exit->index, run);
+    if (actor->survey)
+        actor->survey->exits[actor->survey->hops++ % CIRCUIT_HOPS] = exit->index;
     struct port *entry = at(actor, exit->peer);
     return is_blocked(actor, entry, packet, false) ? NULL : entry;
 }
