@@ -118,8 +118,8 @@ static uint32_t keep(uint32_t written, int error, uint32_t *posted)
     return error && !posted ? 0 : written;
 }
 
-FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca_send_wr *wrs, uint32_t count, uint32_t *posted,
-                  struct hca_cause *why)
+FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca_send_wr *wrs, uint32_t count,
+                          uint32_t *posted, struct hca_cause *why)
 {
     struct end end = hold(actor, ref);
     struct requester *requester = &end.life->requester;

@@ -332,7 +332,8 @@ bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_in
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
 
 /* `circuit` is the sender, if the packet came by its circuit, or else NULL. */
-bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit, struct hca_cause *why);
+bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit,
+                       struct hca_cause *why);
 
 /* circuit.c: wire_send for a requester, and the ACK of what came that way. */
 bool circuit_send(const struct end *end, const struct packet *packet, struct hca_cause *why);

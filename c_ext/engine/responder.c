@@ -459,7 +459,8 @@ COLD static bool still_deserves_answer(const struct request *request, enum verdi
     return !request->srq && (int32_t)(receive - (uint32_t)(first_flushed - 1)) < 0;
 }
 
-bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit, struct hca_cause *why)
+bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit,
+                       struct hca_cause *why)
 {
     struct responder *responder = &end->life->responder;
     struct seat *seat = end->actor->seat;
