@@ -203,3 +203,13 @@ def test_a_server_that_has_used_up_its_device_still_hears_and_rejects(fabric, a)
     client.connect()
     assert refusal(listening.get_request).errno == errno.ENOMEM
     assert client.expect(Event.REJECTED).status == 28
+
+
+@pytest.mark.parametrize("where", ["a", "b"])
+def test_connections_are_made_after_the_sm_moves_and_renumbers(fabric, a, b, where):
+    old_lid = a.sa.path(b.port.gid).dlid
+    fabric.sm.restart(port=fabric.hosts[where], reassign_lids=True)
+    fabric.run()
+    client, _ = established(a, b)
+    assert old_lid != client.path.dlid == b.port.lid
+    assert a.port.query().sm_lid == fabric.hosts[where].port.lid
