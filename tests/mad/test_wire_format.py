@@ -2,9 +2,10 @@
 
 import subprocess
 
+from management import PORT, established
+
 import hca_emu as hca
 from hca_emu import sa
-from management import PORT, established
 
 
 def test_tshark_reads_a_connection_and_a_join(tmp_path):
