@@ -19,10 +19,15 @@ class Stack:
             self._greenlet = greenlet.getcurrent()
         if other._greenlet is None:
             other = other.enter(main)
-        other._greenlet.switch()
+        # A greenlet inherits the recursion depth of the one that starts it, so only the main flow starts any.
+        if other._greenlet is None and self is not main:
+            main._greenlet.switch(other)
+            return
+        while other:
+            if other._greenlet is None:
+                other._greenlet = greenlet.greenlet(other.body, main._greenlet)
+            other = other._greenlet.switch()
 
     def enter(self, main: "Stack") -> "Stack":
         """The greenlet to switch to, so that this stack runs. A thread's runs first, and says whose turn is next."""
-        if self._greenlet is None:
-            self._greenlet = greenlet.greenlet(self.body, main._greenlet)
         return self

@@ -226,3 +226,10 @@ def test_a_live_fabric_runs_its_sm_and_tasks_from_a_select_loop():
             select.select([], [], [], max(fabric.scheduler.next_deadline() - fabric.now_ns, 0) / 1e9)
             fabric.scheduler.run_due()
         assert end.events()[-1] == (hca.EventType.PORT_ACTIVE, end.host.port)
+
+
+def test_thousands_of_tasks_that_start_one_after_another_do_not_deepen_the_stack(fabric):
+    tasks = [fabric.spawn(fabric.sleep, 1) for _ in range(3000)]
+    fabric.run()
+    assert all(task.done for task in tasks)
+    assert fabric.now == 1
