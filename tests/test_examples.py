@@ -6,6 +6,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 EXPECTED = {
+    "ipoib_race.py": r"2 dropped.*received \[\].*packets go to LID \d.*answered at 3\d s",
     "hello.py": r"^hello$",
     "late_sm.py": r"INIT, LID 0.*45\.0 s: PORT_ACTIVE.*ACTIVE, LID 1",
     "mad_agent.py": r"Temperature\(sensor=2, celsius=43\) at 1\.0 s.*UNSUPPORTED_ATTRIBUTE",
@@ -22,7 +23,7 @@ def test_an_example_prints_what_it_promises(name, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["host-memory.md", "../README.md", "verbs.md", "subnet.md", "simulation.md", "profiles.md"]
+    "page", ["host-memory.md", "ipoib.md", "incidents.md", "../README.md", "verbs.md", "subnet.md", "simulation.md", "profiles.md"]
 )
 def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):
     text = (ROOT / "docs" / page).read_text()

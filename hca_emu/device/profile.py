@@ -72,6 +72,8 @@ class Profile(NamedTuple):
     kernel_queues: str
     wrid_vmalloc: str
     dma_noretry: str
+    mem_free: bool
+    fmr_alloc_loses_errors: bool
     queue_rounding: str
     cq_rounding: str
     early_send_errno: str

@@ -94,6 +94,10 @@ class Host:
         """None while there is plenty and no fault watches allocations."""
         return self._page_allocator if self.fabric.engine.before_allocation is None else self.memory
 
+    def set_memory(self, memory: MemorySource) -> None:
+        """Put the host in another state, as long uptime does. What was taken before stays on the old account."""
+        self._page_allocator = self._allocator(memory)
+
     def _allocator(self, memory: MemorySource) -> "PageAllocator":
         from ..host.pages import MemoryState, PageAllocator
 

@@ -23,7 +23,7 @@ from .module import Module
 
 # A request's id is its slot, doubled, plus its direction.
 _RECEIVE, _SEND = 0, 1
-RDMA_ID = 2**64 - 1  # for the unsignalled requests that go ahead of a message
+RDMA_ID = 0xFFFF  # for the unsignalled requests that go ahead of a message
 
 
 class Ring:

@@ -9,7 +9,7 @@ from .._engine import PAGE_SIZE, Cause, ffi, lib
 from .._engine.enums import Access
 from ..device import Lease
 from ..device.node import require_room
-from ..errors import BusyError, Refusal, check_range, refusal_from
+from ..errors import BusyError, ExhaustedError, Oops, Refusal, check_range, refusal_from
 from .address import SGE, RemoteAddress
 from .resource import Resource
 
@@ -151,9 +151,11 @@ class _PageListRegion(Keyed):
             self.max_pages = check_range(what, "max_pages", max_pages, 1, getattr(device.profile, limit), limit)
             self.page_size = 1 << check_range(what, "page_shift", page_shift, 12, 31)
             self._take_keys(lease)
-            segment = lease.take(device.pools.mtt, self.max_pages)
-            self._create(what, mtt_segment=segment, page_shift=page_shift, **fields)
+            self._take_entries(lease, page_shift=page_shift, **fields)
         self._publish(self.pd)
+
+    def _take_entries(self, lease: Lease, **fields: int) -> None:
+        self._create(lease.what, mtt_segment=lease.take(self.device.pools.mtt, self.max_pages), **fields)
 
     def _set_pages(self, what: str, pages: Sequence[int]) -> None:
         self.require_open(what)
@@ -194,8 +196,19 @@ class FMR(_PageListRegion):
         self.maps = 0
         self._allocate(what, "max_fmr_pages", max_pages, page_shift, kind=lib.HCA_MR_FMR, access=self.access)
 
+    def _take_entries(self, lease: Lease, **fields: int) -> None:
+        try:
+            super()._take_entries(lease, **fields)
+        except ExhaustedError:
+            profile = self.device.profile
+            if not (profile.fmr_alloc_loses_errors and profile.mem_free):
+                raise
+            lease.release()
+
     def map(self, pages: Sequence[int], iova: int) -> None:
         what = f"map {self}"
+        if not (self.ref or self.closed):
+            raise Oops("mthca_arbel_map_phys_fmr", "a pointer to MTT entries that was never set")
         iova = check_range(what, "iova", iova, 0, U64_MAX - len(pages) * self.page_size)
         if iova % self.page_size:
             raise Refusal(what, f"iova {iova:#x} is not a multiple of the page size, {self.page_size}", "align it")
@@ -210,7 +223,8 @@ class FMR(_PageListRegion):
     def unmap(self) -> None:
         if self.closed:
             raise self.closed_error("unmap an FMR")
-        lib.hca_mr_unmap(self.engine.actor, self.ref)
+        if self.ref:
+            lib.hca_mr_unmap(self.engine.actor, self.ref)
         self.maps = 0
 
     def _require_unused(self, what: str) -> None:

@@ -10,11 +10,11 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory_states import FRAGMENTED, HOVERING
 
 from hca_emu.cli import main
 from hca_emu.host.dumps import MAX_LOG_BYTES, LogError, diagnose, memory_state, read_log
 from hca_emu.host.pages import GFP, Caller, Kernel, MemoryState, OOMTask, PageAllocationError, PageAllocator
+from hca_emu.incidents.memory_states import FRAGMENTED, HOVERING
 
 LOGS = Path(__file__).parent / "logs"
 NUMA = (LOGS / "numa-6.1.txt").read_text()

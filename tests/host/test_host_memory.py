@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from memory_states import FRAGMENTED, HOVERING
 
 import hca_emu as hca
 from hca_emu.host.dumps import LogError, diagnose
 from hca_emu.host.pages import Kernel, MemoryState, PageAllocationError, Reclaim
+from hca_emu.incidents.memory_states import FRAGMENTED, HOVERING
 
 MIB = 1 << 20
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory_states import FRAGMENTED, HOVERING
 
 from hca_emu.host.pages import (
     GFP,
@@ -17,6 +16,7 @@ from hca_emu.host.pages import (
     Reclaim,
     Zone,
 )
+from hca_emu.incidents.memory_states import FRAGMENTED, HOVERING
 
 NO_RECLAIM = Reclaim(pages=0, blocks=0)
 ONCE = GFP.KERNEL | GFP.NORETRY

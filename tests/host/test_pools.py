@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory_states import HOVERING
 
 import hca_emu as hca
 from hca_emu.host.pages import Reclaim
+from hca_emu.incidents.memory_states import HOVERING
 from hca_emu.ulp.fmr_pool import FMRPool
 
 KIB = 1024

@@ -1,0 +1,120 @@
+"""The module, and its sockets."""
+
+import errno
+from collections import deque
+from collections.abc import Sequence
+from ipaddress import IPv4Address
+from typing import Self
+
+from ... import ClosedError, Host, Refusal, WorkCompletion, rdmacm
+from ...errors import check_range
+from ..connection import Service
+from ..kernel import system_call
+from .memory import Fragments, Regions
+from .peer import FRAGMENT_SIZE, RDMA, Peer
+
+SERVICE_PORT = 18634
+SocketAddress = tuple[IPv4Address, int]
+
+
+class Transport(Service):
+    """`resets` has the cause of each lost connection, and `discarded` counts the RDMA messages that were not resent."""
+
+    def __init__(self, host: Host, *, fmr_pool_size: int = 32768, refills_in_worker: bool = True) -> None:
+        check_range("load RDS", "fmr_pool_size", fmr_pool_size, 1, 1 << 31)
+        super().__init__(host, "RDS/IB", SERVICE_PORT)
+        self.refills_in_worker = refills_in_worker
+        self.fragments, self.regions = Fragments(host), Regions(self.pd, fmr_pool_size)
+        self.resets: list[WorkCompletion | Exception] = []
+        self.discarded = 0
+        self.sockets: dict[int, Socket] = {}
+        self._peers: dict[IPv4Address, Peer] = {}
+        self.held.callback(self._unload)
+
+    def _unload(self) -> None:
+        for socket in list(self.sockets.values()):
+            socket.close()
+        for peer in self._peers.values():
+            peer.close()
+        self.fragments.close()
+
+    def bind(self, port: int, command: str = "python") -> "Socket":
+        """`command` is the program's name, for the kernel log."""
+        what = "bind an RDS socket"
+        self.require_open(what)
+        if check_range(what, "port", port, 1, 0xFFFF) in self.sockets:
+            raise Refusal(what, f"port {port} of {self.host} is in use", "use another", errno=errno.EADDRINUSE)
+        self.sockets[port] = Socket(self, port, command)
+        return self.sockets[port]
+
+    def peer(self, address: IPv4Address) -> Peer:
+        return self._peers.get(address) or self._peers.setdefault(address, Peer(self, address))
+
+    def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, greeting: bytes) -> None:
+        self.peer(peer).take_request(cm_id, greeting)
+
+    def deliver(self, payload: bytes, sender: SocketAddress, port: int) -> bool:
+        if socket := self.sockets.get(port):
+            socket.unread.append((payload, sender))
+            socket.readable.set()
+        return socket is not None
+
+
+class Socket:
+    """Messages from one socket to another arrive once and in order, unless they carry an RDMA over a reconnect."""
+
+    def __init__(self, transport: Transport, port: int, command: str) -> None:
+        self.transport, self.port = transport, port
+        self.closed = False
+        self.unread: deque[tuple[bytes, SocketAddress]] = deque()
+        self.readable = transport.fabric.event(f"a message's arrival at RDS port {port} of {transport.host}")
+        self._command = command
+
+    def _require_open(self, what: str) -> None:
+        if self.closed:
+            raise ClosedError(f"cannot {what}: the socket is closed")
+
+    def sendmsg(self, payload: bytes, address: tuple[IPv4Address | str, int], rdma: RDMA | None = None) -> None:
+        """Never blocks. The connection is made, and made again, in the background."""
+        what, transport = "send an RDS message", self.transport
+        self._require_open(what)
+        peer, port = transport.peer_address(what, address[0]), check_range(what, "port", address[1], 1, 0xFFFF)
+        if len(payload) > FRAGMENT_SIZE:
+            raise Refusal(
+                what, f"it has {len(payload)} bytes, and there is room for {FRAGMENT_SIZE}", errno=errno.EMSGSIZE
+            )
+        with transport.entered(what):
+            transport.peer(peer).submit(self.port, port, bytes(payload), rdma)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until there is something to read."""
+        while not self.unread:
+            self._require_open("receive an RDS message")
+            self.readable.clear()
+            self.readable.wait(timeout)
+
+    def recvmsg(self, timeout: float | None = None) -> tuple[bytes, SocketAddress]:
+        self.wait(timeout)
+        self.transport.fragments.give_back(1)
+        return self.unread.popleft()
+
+    def get_mr(self, pages: Sequence[int]) -> int:
+        """Lend these bus pages for one RDMA, and return its key. The message that follows the RDMA ends the loan."""
+        transport = self.transport
+        self._require_open("lend a buffer")
+        with transport.entered("lend a buffer"):
+            return system_call(transport.host, self._command, lambda: transport.regions.rds_ib_get_mr(pages))
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            del self.transport.sockets[self.port]
+            self.transport.fragments.give_back(len(self.unread))
+            self.unread.clear()
+            self.readable.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
