@@ -23,7 +23,17 @@ def test_an_example_prints_what_it_promises(name, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["host-memory.md", "ipoib.md", "incidents.md", "../README.md", "verbs.md", "subnet.md", "simulation.md", "profiles.md"]
+    "page",
+    [
+        "host-memory.md",
+        "ipoib.md",
+        "incidents.md",
+        "../README.md",
+        "verbs.md",
+        "subnet.md",
+        "simulation.md",
+        "profiles.md",
+    ],
 )
 def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):
     text = (ROOT / "docs" / page).read_text()

@@ -78,7 +78,9 @@ def test_upstreams_fixes_leave_no_symptom(name):
     assert not re.search("allocation failure|Oops|oom-killer|bogus|Inferred", printed(name, "--fixed"))
 
 
-@pytest.mark.parametrize(("name", "verdict"), [(SRP, "refused"), (LUSTRE, "refused"), (RDS, "refused"), (XEN, "unexplained")])
+@pytest.mark.parametrize(
+    ("name", "verdict"), [(SRP, "refused"), (LUSTRE, "refused"), (RDS, "refused"), (XEN, "unexplained")]
+)
 def test_diagnose_reads_what_an_incident_logs(name, verdict, tmp_path):
     (tmp_path / "log").write_text(printed(name))
     output = CliRunner().invoke(main, ["diagnose", str(tmp_path / "log"), "--json"]).output
