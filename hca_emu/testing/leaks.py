@@ -57,7 +57,8 @@ def excuse(*things: Context | Resource) -> None:
 def _contexts(fabric: Fabric) -> Iterator[Context]:
     for node in fabric.engine.nodes.values():
         if isinstance(node, Device):
-            yield from (context for context in node.contexts if context.origin or not context.process.in_kernel)
+            opened = (context for context in node.contexts if not context.from_boot)
+            yield from (context for context in opened if context.origin or not context.process.in_kernel)
 
 
 def _collect_guests(fabric: Fabric) -> None:
