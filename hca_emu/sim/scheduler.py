@@ -80,6 +80,7 @@ class Scheduler:
         self._progressed = True  # since the loop last looked
         self._progress_ns = self._steps = self._next_look = 0
         self._retrying = False
+        self._in_aftermath = False  # whatever timers there are, a background timer has led to them
 
     @functools.cached_property
     def random(self) -> "random.Random":
@@ -127,14 +128,16 @@ class Scheduler:
 
     # Tasks
 
-    def spawn(self, function: Callable[[], T], name: str, *, daemon: bool = False) -> Task[T]:
+    def spawn(self, function: Callable[[], T], name: str, *, daemon: bool = False, incidental: bool = False) -> Task[T]:
+        """An `incidental` task does a callback's work: it is waited for, but is no sign of progress."""
         if self._closing:
             raise ClosedError("the fabric is closed")
         task = Task(self, function, name, daemon)
+        task.shows_progress = not (daemon or incidental)
         self._tasks[task] = None
         self._essential_tasks += not daemon
         self.ready.append(task)
-        self._progressed = True
+        self._progressed |= not incidental
         return task
 
     @property
@@ -145,7 +148,7 @@ class Scheduler:
     def retire(self, task: Task[object]) -> None:
         del self._tasks[task]
         self._essential_tasks -= not task.daemon
-        self._progressed |= not task.daemon
+        self._progressed |= task.shows_progress
         if self._main_awaits_tasks and not self._essential_tasks:
             self.wake(self.main)
 
@@ -172,7 +175,7 @@ class Scheduler:
             raise self._cannot_block(what)
         if not spinning:
             task.empty_polls = 0
-        if not task.daemon and task.empty_polls <= 1:
+        if task.shows_progress and task.empty_polls <= 1:
             self._progressed = True
         if task.interrupts:
             raise task.interrupts.pop(0)
@@ -251,7 +254,8 @@ class Scheduler:
         callback = timer.callback
         assert callback is not None
         timer.cancel()
-        self._progressed |= not timer.background
+        self._in_aftermath |= timer.background and not self._foreground_timers
+        self._progressed |= not (timer.background or self._in_aftermath)
         self.in_callback = True
         try:
             callback()
@@ -281,7 +285,7 @@ class Scheduler:
     def _hopeless(self, steps: int, next_timer_ns: int, engine_has_more: bool) -> bool:
         """With no foreground timer left: is all that remains endless retries and background timers?"""
         if self._progressed:
-            self._progressed = self._retrying = False
+            self._progressed = self._retrying = self._in_aftermath = False
             self._progress_ns, self._steps, self._next_look = self.clock[0], 0, _BATCH
         if engine_has_more or lib.hca_next_deadline(self.engine.actor) != NEVER:
             self._steps += steps if engine_has_more else 1

@@ -21,6 +21,7 @@ class Task(Generic[T_co]):
     def __init__(self, scheduler: "Scheduler", function: Callable[[], T_co] | None, name: str, daemon: bool) -> None:
         self.name = name
         self.daemon = daemon
+        self.shows_progress = not daemon
         self.done = False
         self.parked = False
         self.waiting_for: object = None  # its str() completes "waits for ..."

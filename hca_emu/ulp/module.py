@@ -30,7 +30,7 @@ class WorkQueue:
         if not self._running:
             self._running = True
             with contextlib.suppress(ClosedError):
-                self._fabric.spawn(self._drain, name=self._name)
+                self._fabric.scheduler.spawn(self._drain, self._name, incidental=True)
 
     def deferred(self, work: Callable[..., object]) -> Callable[..., None]:
         """A callback that queues `work` with its arguments."""

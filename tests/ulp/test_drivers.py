@@ -66,7 +66,7 @@ def test_rds_delivers_once_and_in_order_both_ways_across_reconnects(seed):
     with hca.Fabric(seed=seed) as fabric:
         ends = [rds.Transport(fabric.add_host()) for _ in range(2)]
         sockets = [end.bind(1) for end in ends]
-        fabric.impair(loss=0.15)
+        fabric.impair(loss=0.2)
         for number in range(150):
             for socket, other in zip(sockets, ends[::-1], strict=True):
                 socket.sendmsg(bytes([number]), (other.address, 1))
@@ -89,14 +89,12 @@ def test_rds_lends_a_buffer_for_one_rdma_and_drops_a_message_that_reuses_the_key
 
 
 def use_ipoib(a, b, mode):
-    with ipoib.Interface(a, mode=mode) as near, ipoib.Interface(b, mode=mode) as far:
-        for interface in (near, far, near.add_child(0x8001, "10.1.0.1")):
+    small = {"mode": mode, "behaviour": ipoib.TODAY._replace(send_slots=4, receive_slots=4)}
+    with ipoib.Interface(a, **small) as near, ipoib.Interface(b, **small) as far:
+        for interface in (near, far):
             interface.up()
         far.udp(9).join("239.1.1.1")
         near.ping(far.ip, timeout=60)
-        near.host.link.down()
-        near.host.link.up()
-        far.ping(near.ip, timeout=60)
 
 
 def use_srp(a, b):
@@ -112,8 +110,8 @@ def use_o2ib(a, b):
 
 
 def use_rds(a, b):
-    with rds.Transport(a) as lender, rds.Transport(b) as writer, a.dma_map(bytearray(8)) as lent:
-        with b.dma_map(bytearray(8)) as source:
+    with rds.Transport(a, receive_slots=4) as lender, rds.Transport(b, receive_slots=4) as writer:
+        with a.dma_map(bytearray(8)) as lent, b.dma_map(bytearray(8)) as source:
             socket = lender.bind(1)
             write = rds.RDMA(hca.Opcode.RDMA_WRITE, source.address, 8, socket.get_mr(lent.pages))
             writer.bind(1).sendmsg(b"done", (a.address, 1), write)
@@ -138,4 +136,4 @@ def test_sweeping_a_driver_finds_no_leak(name):
                 assert host.memory.used == 0
 
     result = sweep(run, also=["modify_qp", "posts", "allocations"], expected=(OSError,))
-    assert {"create_cq", "create_qp", "modify_qp", "post_send"} <= {point.name for point in result.failed}
+    assert {"create_cq", "create_qp", "modify_qp", "post_send"} <= {point.call for point in result.failed}

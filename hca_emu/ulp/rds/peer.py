@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .transport import Transport
 
 FRAGMENT_SIZE = 4096
-_SEND_SLOTS, _RECEIVE_SLOTS = 256, 1024
+_SEND_SLOTS = 256
 _ACK_REQUIRED, _RETRANSMITTED = 0x02, 0x04
 _ACK_INTERVAL = 16
 _RDMA_EXTENSION = 2
@@ -180,10 +180,11 @@ class Link(Connection):
 
     def build(self) -> None:
         self.cm_id.set_option(min_rnr_timer=_RNR_TIMER)
-        cq, size = self.add_cq(_SEND_SLOTS + _RECEIVE_SLOTS + 1), Header.size + FRAGMENT_SIZE
-        qp = self.cm_id.create_qp(self._transport.pd, send_cq=cq, **queue_sizes(_SEND_SLOTS, _RECEIVE_SLOTS))
+        receives = self._transport.receive_slots
+        cq, size = self.add_cq(_SEND_SLOTS + receives + 1), Header.size + FRAGMENT_SIZE
+        qp = self.cm_id.create_qp(self._transport.pd, send_cq=cq, **queue_sizes(_SEND_SLOTS, receives))
         # A message may take two send slots, with its RDMA.
-        self.start(qp, self.add_ring(_SEND_SLOTS // 2, size), self.add_ring(_RECEIVE_SLOTS, size))
+        self.start(qp, self.add_ring(_SEND_SLOTS // 2, size), self.add_ring(receives, size))
 
     def greeting(self) -> bytes:
         ends = {"source": int(self._transport.address), "destination": int(self.peer)}

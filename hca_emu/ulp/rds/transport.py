@@ -20,8 +20,11 @@ SocketAddress = tuple[IPv4Address, int]
 class Transport(Service):
     """`resets` has the cause of each lost connection, and `discarded` counts the RDMA messages that were not resent."""
 
-    def __init__(self, host: Host, *, fmr_pool_size: int = 32768, refills_in_worker: bool = True) -> None:
+    def __init__(
+        self, host: Host, *, fmr_pool_size: int = 32768, receive_slots: int = 1024, refills_in_worker: bool = True
+    ) -> None:
         check_range("load RDS", "fmr_pool_size", fmr_pool_size, 1, 1 << 31)
+        self.receive_slots = check_range("load RDS", "receive_slots", receive_slots, 1, 1 << 16)
         super().__init__(host, "RDS/IB", SERVICE_PORT)
         self.refills_in_worker = refills_in_worker
         self.fragments, self.regions = Fragments(host), Regions(self.pd, fmr_pool_size)
