@@ -111,8 +111,8 @@ def use_o2ib(a, b):
 
 def use_rds(a, b):
     with rds.Transport(a, receive_slots=4) as lender, rds.Transport(b, receive_slots=4) as writer:
+        socket = lender.bind(1)
         with a.dma_map(bytearray(8)) as lent, b.dma_map(bytearray(8)) as source:
-            socket = lender.bind(1)
             write = rds.RDMA(hca.Opcode.RDMA_WRITE, source.address, 8, socket.get_mr(lent.pages))
             writer.bind(1).sendmsg(b"done", (a.address, 1), write)
             socket.recvmsg(60)

@@ -3,7 +3,7 @@
 import errno
 import itertools
 from collections.abc import Callable
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Interface
 from typing import TYPE_CHECKING
 
 from ... import Refusal
@@ -27,6 +27,20 @@ def ip_address(what: str, address: IPv4Address | str) -> IPv4Address:
         return IPv4Address(address.strip())
     except ValueError:
         raise Refusal(what, f"{address!r} is not an IPv4 address", "write it as in 10.0.0.2") from None
+
+
+def interface_address(address: IPv4Interface | str) -> IPv4Interface:
+    what = "give an interface its address"
+    if not isinstance(address, IPv4Interface | IPv4Address | str):
+        raise TypeError(f"cannot {what}: expected text such as '10.0.0.1/24', not {type(address).__name__}")
+    text = str(address).strip()
+    try:
+        parsed = IPv4Interface(text if "/" in text else f"{text}/24")
+    except ValueError:
+        raise Refusal(what, f"{address!r} is not an IPv4 address", "write it as in 10.0.0.1/24") from None
+    if parsed.ip.is_multicast or parsed.ip.is_unspecified:
+        raise Refusal(what, f"{parsed.ip} is not a host's address", "write it as in 10.0.0.1/24")
+    return parsed
 
 
 def check_size(what: str, size: int, header: int) -> None:

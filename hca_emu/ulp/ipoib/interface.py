@@ -37,7 +37,7 @@ from . import sockets
 from .arp import Neighbours
 from .behaviour import TODAY, Behaviour, Flush
 from .connected import CONNECTED_MTU, SERVICE_BASE, Inbound
-from .inet import IPLayer
+from .inet import IPLayer, interface_address
 from .multicast import Group
 from .packets import Datagram, Encapsulation, EtherType, LinkAddress, parse_arp
 from .paths import Path
@@ -68,20 +68,6 @@ class _Datagrams(Channel):
         self.module.recover(describe(cause))
 
 
-def _parse_address(address: IPv4Interface | str) -> IPv4Interface:
-    what = "give an interface its address"
-    if not isinstance(address, IPv4Interface | IPv4Address | str):
-        raise TypeError(f"cannot {what}: expected text such as '10.0.0.1/24', not {type(address).__name__}")
-    text = str(address).strip()
-    try:
-        parsed = IPv4Interface(text if "/" in text else f"{text}/24")
-    except ValueError:
-        raise Refusal(what, f"{address!r} is not an IPv4 address", "write it as in 10.0.0.1/24") from None
-    if parsed.ip.is_multicast or parsed.ip.is_unspecified:
-        raise Refusal(what, f"{parsed.ip} is not a host's address", "write it as in 10.0.0.1/24")
-    return parsed
-
-
 class Interface(Module):
     """An IPoIB interface on one port and P_Key. It starts down. By default it has the port's rdma_cm address."""
 
@@ -103,7 +89,7 @@ class Interface(Module):
             raise UnsupportedError(what, "that driver has no connected mode", "use datagram mode, or today's behaviour")
         if pkey is not None and not check_range(what, "pkey", pkey, 0, 0xFFFF) & ~FULL_MEMBER:
             raise Refusal(what, f"{pkey:#06x} is the empty P_Key", "use a partition's, such as 0x8001")
-        parsed = None if address is None else _parse_address(address)
+        parsed = None if address is None else interface_address(address)
         super().__init__(host, name, port)
         self.mode, self.behaviour = mode, behaviour
         self.address = parsed or IPv4Interface((int(self.fabric.directory.address(host, self.port)), 16))
