@@ -114,11 +114,12 @@ class Send:
     def cancel(self) -> None:
         """End it with ECANCELED, without calling back. A response that still comes is late."""
         self._on_done = None
-        self.finish(error=Refusal(f"finish {self}", "it was cancelled", errno=errno.ECANCELED))
+        if not self.done:
+            self.finish(error=Refusal(f"finish {self}", "it was cancelled", errno=errno.ECANCELED))
 
     def wait(self) -> Mad | None:
         """Block until it ends. Returns the response, or raises the error."""
-        self._ended.wait_for(lambda: self.done, f"the end of {self}")
+        self._ended.wait_for(lambda: self.done, self)
         if self.error is not None:
             raise self.error
         return self.response
