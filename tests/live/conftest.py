@@ -54,7 +54,8 @@ def build(tmp_path_factory):
     def build(name, *flags):
         program = tmp_path_factory.mktemp(name) / name
         sources = [PROGRAMS / f"{name}.c", PROGRAMS / "rig.c"]
-        subprocess.run(["cc", "-D_GNU_SOURCE", "-pthread", *flags, "-o", program, *sources, "-libverbs"], check=True)
+        libraries = ["-Wl,--as-needed", "-lrdmacm", "-libverbs"]
+        subprocess.run(["cc", "-D_GNU_SOURCE", "-pthread", *flags, "-o", program, *sources, *libraries], check=True)
         return program
 
     return build

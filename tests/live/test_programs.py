@@ -17,6 +17,17 @@ def test_descriptors(run, build, case):
     assert run(build("descriptors"), case).stderr == ""
 
 
+@cases_of("files")
+@pytest.mark.parametrize("flags", ["", "-O2 -D_FORTIFY_SOURCE=2 -D_FILE_OFFSET_BITS=64"], ids=["plain", "fortified"])
+def test_files(run, build, case, flags):
+    assert run(build("files", *flags.split()), case).stderr == ""
+
+
+@cases_of("rdma_cm")
+def test_rdma_cm(run, build, case):
+    assert run(build("rdma_cm"), case).stderr == ""
+
+
 @cases_of("peers")
 def test_peers(run, build, case):
     assert run(build("peers"), case).stderr == ""

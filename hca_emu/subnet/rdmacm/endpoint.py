@@ -148,11 +148,13 @@ class Endpoint:
     # Addresses
 
     def bind(self, address: Where = "0.0.0.0", port: int = 0) -> None:
-        """Port 0 takes a free one. A wildcard or 127.0.0.1 stands for all the host's devices, but the latter
-        also gives the id the first of them, as any other address of the host would."""
+        """Port 0 takes a free one. A wildcard or 127.0.0.1 stands for all the host's devices."""
         self._require("bind", Stage.IDLE)
         local = Address.of(address, port)
-        ib_port = self._stack.own_port(local) if int(local.plain_ip) else None
+        # 127.0.0.1 is the host's own address, and so brings a device. A connection with no port number, though, is how
+        # libraries say that they have not chosen one.
+        undecided = local.is_any and (not int(local.plain_ip) or not (local.port or self.qp_type is QPType.UD))
+        ib_port = None if undecided else self._stack.own_port(local)
         self.local, self.stage = self._stack.claim(self._id, local), Stage.BOUND
         if ib_port is not None:
             self._attach(ib_port, local.pkey)

@@ -210,10 +210,10 @@ class CMID(Endpoint):
 
     def disconnect(self) -> None:
         """Flush the QP, and send the DREQ or the DREP. Never blocks. DISCONNECTED comes once both have called."""
-        connection = self._connection("disconnect")
+        exchange = self._exchange_in("disconnect")
         self._fail_qp()
-        if connection.state in (State.ESTABLISHED, State.DREQ_RECEIVED):
-            connection.disconnect()
+        if isinstance(exchange, Connection) and exchange.state in (State.ESTABLISHED, State.DREQ_RECEIVED):
+            exchange.disconnect()
 
     def _hear(self, news: Notification) -> None:
         kind, message = news.type, news.message
