@@ -58,9 +58,9 @@ static void take_parents(struct ibv_qp *qp, const struct ibv_qp_init_attr_ex *at
 {
     qp->qp_type = attr->qp_type;
     qp->qp_context = attr->qp_context;
+    qp->pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL; /* librdmacm reads it back, for XRC too */
     if (attr->qp_type == IBV_QPT_XRC_RECV)
         return;
-    qp->pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL;
     qp->send_cq = attr->send_cq;
     if (attr->qp_type == IBV_QPT_XRC_SEND)
         return;

@@ -7,9 +7,13 @@ from .._engine import ffi, lib
 from .._engine.enums import MTU, PhysState, PortState
 from ..errors import ExhaustedError, Refusal, check_range
 from ..sim import Condition, Scheduler
+from .profile import LANE_SPEEDS, LINK_WIDTH_CODES
 
 if TYPE_CHECKING:
     from ..fabric import Link
+
+_WIDTHS = {code: lanes for lanes, code in LINK_WIDTH_CODES.items()}
+_SPEEDS = {code: name for name, (_, code) in LANE_SPEEDS.items()}
 
 
 def require_room(made: int, what: str) -> int:
@@ -169,6 +173,15 @@ class Port:
             info.bad_pkey_count,
             info.qkey_violation_count,
         )
+
+    @property
+    def width(self) -> int:
+        """The lanes that it last trained to."""
+        return _WIDTHS[self.raw_info.width]
+
+    @property
+    def speed(self) -> str:
+        return _SPEEDS[self.raw_info.speed]
 
     def counters(self) -> PortCounters:
         values = ffi.new("uint64_t[]", lib.HCA_COUNTERS)

@@ -11,8 +11,6 @@ from ..errors import check_range
 if TYPE_CHECKING:
     from .fabric import Fabric
 
-_WIDTHS = {code: lanes for lanes, code in LINK_WIDTH_CODES.items()}
-_SPEEDS = {code: name for name, (_, code) in LANE_SPEEDS.items()}
 _CONFIG = {
     "is_switch": True,
     "max_mtu": MTU.MTU_4096,
@@ -99,11 +97,11 @@ class Link:
     @property
     def width(self) -> int:
         """The lanes that it last trained to."""
-        return _WIDTHS[self.ends[0].raw_info.width]
+        return self.ends[0].width
 
     @property
     def speed(self) -> str:
-        return _SPEEDS[self.ends[0].raw_info.speed]
+        return self.ends[0].speed
 
     def up(self) -> None:
         """Both ends go to INIT, and from there to ACTIVE if an SM is running and can reach them."""

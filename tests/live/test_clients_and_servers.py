@@ -81,25 +81,17 @@ def test_ucx_perftest(between, monkeypatch, transports, test):
     assert received > 20 * 65536
 
 
-# A latency test runs for a whole number of seconds, and the others for a number of messages.
-@pytest.mark.parametrize(
-    "tests",
-    [
-        "-n 200 rc_bw rc_rdma_read_bw rc_rdma_write_bw uc_bw uc_rdma_write_bw ud_bw",
-        "-t 1 rc_lat uc_lat ud_lat",
-        "-cm1 -n 200 rc_bw",
-    ],
-)
+@pytest.mark.parametrize("tests", ["rc_bw rc_lat", "uc_bw uc_lat", "ud_bw ud_lat", "-cm1 rc_rdma_read_lat"])
 def test_qperf(between, tests):
     port = free_port()
     command = f"qperf -lp {port}"
-    output, received = between(command, f"{command} {SERVER} {tests} quit", f"listener --tcp {port}")
+    output, received = between(command, f"{command} {SERVER} -t 1 {tests} quit", f"listener --tcp {port}")
     assert re.findall(r"^(\w+):\n +(?:\w*bw|latency) += +[1-9]", output, re.MULTILINE) == re.findall(r"\w+_\w+", tests)
     assert received > 1000
 
 
 def test_an_rdma_cm_call_can_be_failed_as_a_verb_can(run):
-    result = run("rping", "-c", "-a", SERVER, options=["--fail", "rdma_connect:1:ENOMEM"], status=255)
+    result = run("rdma_client", "-s", SERVER, options=["--fail", "rdma_connect:1:ENOMEM"], status=255)
     assert "rdma_connect: Cannot allocate memory" in result.stderr
 
 

@@ -121,6 +121,12 @@ bool claimed(const char *name, size_t length);
 
 void note_new_cwd(void);
 
+/* A simulation in this process has no tree. */
+static inline bool under_supervisor(void)
+{
+    return !embedder && getenv("HCA_EMU_SOCKET");
+}
+
 /* The caller's host, or "" for the first. */
 static inline const char *own_host(void)
 {

@@ -9,14 +9,14 @@
 /* Netlink would tell of the real devices. Without it, libraries turn to sysfs. */
 int socket(int domain, int type, int protocol)
 {
-    if (domain == AF_NETLINK && protocol == NETLINK_RDMA && getenv("HCA_EMU_SOCKET")) {
+    if (domain == AF_NETLINK && protocol == NETLINK_RDMA && under_supervisor()) {
         errno = EPROTONOSUPPORT;
         return -1;
     }
     return NEXT(socket)(domain, type, protocol);
 }
 
-/* A port's address is an alias of the loopback interface: the kernel answers for that name, and it is not "lo". */
+/* A port's address is an alias of lo, so that the kernel answers for its name. Libraries skip IFF_LOOPBACK. */
 struct port_address {
     struct ifaddrs entry;
     struct sockaddr_in address, netmask;
@@ -40,7 +40,7 @@ static struct ifaddrs *port_address(unsigned index)
     port->address = (struct sockaddr_in){ .sin_family = AF_INET, .sin_addr = { htonl(address) } };
     port->netmask = (struct sockaddr_in){ .sin_family = AF_INET, .sin_addr = { htonl(IN_CLASSB_NET) } };
     port->entry = (struct ifaddrs){ .ifa_name = port->name,
-                                    .ifa_flags = IFF_UP | IFF_RUNNING | IFF_LOOPBACK,
+                                    .ifa_flags = IFF_UP | IFF_RUNNING,
                                     .ifa_addr = (struct sockaddr *)&port->address,
                                     .ifa_netmask = (struct sockaddr *)&port->netmask };
     return &port->entry;
@@ -52,7 +52,7 @@ int getifaddrs(struct ifaddrs **list)
         return -1;
     while (*list)
         list = &(*list)->ifa_next;
-    for (unsigned index = 0; getenv("HCA_EMU_SOCKET") && (*list = port_address(index)); index++)
+    for (unsigned index = 0; under_supervisor() && (*list = port_address(index)); index++)
         list = &(*list)->ifa_next;
     return 0;
 }

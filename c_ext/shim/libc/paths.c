@@ -51,7 +51,13 @@ int fchdir(int fd)
 
 char *getcwd(char *path, size_t size)
 {
-    return show(NEXT(getcwd)(path, size));
+    char *real = NEXT(getcwd)(path, size), text[LONGEST_TREE_PATH];
+    if (real || errno != ERANGE)
+        return show(real);
+    const char *shown = path_of(AT_FDCWD, text); /* which may fit where the mirror's does not */
+    if (!shown || strlen(shown) >= size)
+        return fail_null(ERANGE);
+    return path || (path = malloc(size)) ? strcpy(path, shown) : NULL;
 }
 
 char *get_current_dir_name(void)

@@ -157,7 +157,7 @@ static __attribute__((noinline)) bool look_up(struct place *place, unsigned how)
 {
     char path[LONGEST_TREE_PATH];
     int saved = errno, err = 0;
-    if (getenv("HCA_EMU_SOCKET") && make_absolute(place, path)) {
+    if (under_supervisor() && make_absolute(place, path)) {
         if (tidy(path))
             err = ask_supervisor(place, path, how);
         else if (entries_added_to(path))

@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ..._engine import ffi, lib
 from ...device import Device, Port
-from ...device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
+from ...device.profile import LANE_SPEEDS
 from ...fabric import Host
 from .device_file import Caller, DeviceFile
 from .tree import Directory, Link, Node, Special, directory
@@ -16,21 +15,7 @@ _MISC_MAJOR, _RDMA_CM_MINOR = 10, 121
 _MAD_ABI, _VERBS_ABI, _CM_ABI = 5, 6, 4
 
 _PHYS_STATES = ("", "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp", "LinkErrorRecovery")
-_NOMINAL_GBPS = {"SDR": 2.5, "DDR": 5, "QDR": 10, "FDR": 14}  # of a lane. From EDR on it is the payload's rate
-_COUNTERS = {
-    "port_xmit_data": lib.HCA_COUNTER_XMIT_DATA,
-    "port_rcv_data": lib.HCA_COUNTER_RCV_DATA,
-    "port_xmit_packets": lib.HCA_COUNTER_XMIT_PACKETS,
-    "port_rcv_packets": lib.HCA_COUNTER_RCV_PACKETS,
-    "unicast_xmit_packets": lib.HCA_COUNTER_UNICAST_XMIT_PACKETS,
-    "unicast_rcv_packets": lib.HCA_COUNTER_UNICAST_RCV_PACKETS,
-    "multicast_xmit_packets": lib.HCA_COUNTER_MULTICAST_XMIT_PACKETS,
-    "multicast_rcv_packets": lib.HCA_COUNTER_MULTICAST_RCV_PACKETS,
-    "link_downed": lib.HCA_COUNTER_LINK_DOWNED,
-    "port_rcv_errors": lib.HCA_COUNTER_RCV_ERRORS,
-    "port_rcv_switch_relay_errors": lib.HCA_COUNTER_RCV_SWITCH_RELAY_ERRORS,
-    "port_xmit_discards": lib.HCA_COUNTER_XMIT_DISCARDS,
-}
+_NOMINAL_GBPS = {"SDR": 2.5, "DDR": 5, "QDR": 10, "FDR": 14}  # of a lane. The others go by their payload's rate
 _NEVER_COUNTED = (
     *("symbol_error", "link_error_recovery", "local_link_integrity_errors", "excessive_buffer_overrun_errors"),
     *("port_rcv_remote_physical_errors", "port_rcv_constraint_errors", "port_xmit_constraint_errors"),
@@ -117,7 +102,7 @@ def _mad_class(host: Host, specials: Mapping[str, Special]) -> Entries:
 
 
 def _device(device: Device) -> Entries:
-    profile, guid = device.profile, device.guid.to_bytes(8).hex(":", 2)
+    profile = device.profile
     ports = {str(number): Directory(partial(_port, device, port)) for number, port in device.ports.items()}
     return {
         "board_id": f"hca-emu-{profile.name}",
@@ -126,11 +111,11 @@ def _device(device: Device) -> Entries:
         "hca_type": profile.name,
         "hw_rev": f"{profile.hw_ver:#x}",
         "node_desc": device.description,
-        "node_guid": guid,
+        "node_guid": device.guid.to_bytes(8).hex(":", 2),
         "node_type": "1: CA",
         "ports": directory(ports),
         "subsystem": Link("../../../../class/infiniband"),
-        "sys_image_guid": guid,
+        "sys_image_guid": device.system_guid.to_bytes(8).hex(":", 2),
         "uevent": f"NAME={device.name}",
     }
 
@@ -174,13 +159,11 @@ def _port(device: Device, port: Port) -> Entries:
 
 
 def _rate(port: Port) -> str:
-    info = port.raw_info
-    lanes = next(lanes for lanes, code in LINK_WIDTH_CODES.items() if code == info.width)
-    speed, mbps = next((name, mbps) for name, (mbps, code) in LANE_SPEEDS.items() if code == info.speed)
-    return f"{lanes * _NOMINAL_GBPS.get(speed, mbps / 1000):g} Gb/sec ({lanes}X {speed})"
+    lanes, speed = port.width, port.speed
+    return f"{lanes * _NOMINAL_GBPS.get(speed, LANE_SPEEDS[speed][0] / 1000):g} Gb/sec ({lanes}X {speed})"
 
 
 def _counters(port: Port) -> Entries:
-    values = ffi.new("uint64_t[]", lib.HCA_COUNTERS)
-    lib.hca_port_counters(port.node.engine.actor, port.node.ref, port.number, values)
-    return {**dict.fromkeys(_NEVER_COUNTED, 0), **{name: values[index] for name, index in _COUNTERS.items()}}
+    counted = port.counters()._asdict()
+    named = {"port_" * name.startswith(("xmit", "rcv")) + name: value for name, value in counted.items()}
+    return {**dict.fromkeys(_NEVER_COUNTED, 0), **named}

@@ -27,7 +27,7 @@ static struct rdma_cm_id *id_on(const char *host, enum rdma_port_space space)
     struct rdma_cm_id *id;
     setenv("HCA_EMU_HOST", host, true);
     struct rdma_event_channel *channel = rdma_create_event_channel();
-    CHECK(channel && !rdma_create_id(channel, &id, NULL, space));
+    CHECK(channel && !rdma_create_id(channel, &id, (void *)host, space));
     return id;
 }
 
@@ -36,13 +36,15 @@ static struct rdma_cm_event expect(struct rdma_cm_id *id, enum rdma_cm_event_typ
 {
     static char private_data[256];
     struct rdma_cm_event *event;
+    setenv("HCA_EMU_HOST", id->context, true); /* for librdmacm to find a new id's device */
     CHECK(!rdma_get_cm_event(id->channel, &event));
     if (event->event != type || event->status != status)
         fprintf(stderr, "%s came, with status %d\n", rdma_event_str(event->event), event->status);
     CHECK(event->event == type && event->status == status && (event->id == id || event->listen_id == id));
     struct rdma_cm_event copy = *event;
     if (event->param.conn.private_data_len)
-        copy.param.conn.private_data = memcpy(private_data, copy.param.conn.private_data, copy.param.conn.private_data_len);
+        copy.param.conn.private_data =
+            memcpy(private_data, copy.param.conn.private_data, copy.param.conn.private_data_len);
     CHECK(!rdma_ack_cm_event(event));
     return copy;
 }
