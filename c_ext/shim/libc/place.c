@@ -43,10 +43,16 @@ bool claimed(const char *name, size_t length)
     return begins(name, "infiniband") || (length == strlen("rdma_cm") && begins(name, "rdma_cm"));
 }
 
+static bool may_be_claimed(const char *path)
+{
+    return strstr(path, "infiniband") || strstr(path, "rdma_cm");
+}
+
+/* The mirror's copies of the parents are ordinary directories, to whoever walks the temporary directory. */
 const char *shown_path(const char *real)
 {
-    const char *mirror = strstr(real, MIRROR);
-    return (mirror ? strchr(mirror + strlen(MIRROR), '/') : NULL) ?: real;
+    const char *mirror = strstr(real, MIRROR), *shown = mirror ? strchr(mirror + strlen(MIRROR), '/') : NULL;
+    return shown && may_be_claimed(shown) ? shown : real;
 }
 
 const char *path_of(int fd, char *text)
@@ -88,7 +94,7 @@ static bool may_matter(struct place *place, unsigned how)
     __asm__("" : "+r"(path)); /* libc's headers promise that it is not NULL, but Rust probes statx so */
     if (!path || !*path)
         return false;
-    if (strstr(path, "infiniband") || strstr(path, "rdma_cm"))
+    if (may_be_claimed(path))
         return true;
     if (*path == '/')
         return how & OPENING && (begins(path, "/sys") || begins(path, "/dev"));
