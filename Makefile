@@ -12,7 +12,7 @@ TEST_PACKAGES := $(BUILD_PACKAGES) ibverbs-utils perftest python3-pyverbs iprout
 	libfabric-bin ucx-utils graphviz tshark ibsim-utils
 BENCH_PACKAGES := $(TEST_PACKAGES)
 
-.PHONY: demo test bench lint format build cross images clean
+.PHONY: demo test corpus bench lint format build cross images clean
 
 demo: build
 	$(BIN)/hca-emu repro ehca-port-race
@@ -20,6 +20,10 @@ demo: build
 test: build $(VENV)/.test
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+corpus: build $(VENV)/.test
+	@scripts/need-packages $(TEST_PACKAGES)
+	cd tests && ../$(BIN)/python -m corpus $(ARGS)
 
 bench: build $(VENV)/.bench
 	@scripts/need-packages $(BENCH_PACKAGES)

@@ -7,7 +7,18 @@ from pathlib import Path
 import cffi
 
 # Each may use the ones before it.
-HEADERS = ["verbs.h", "cause.h", "data.h", "driver.h", "faults.h", "firmware.h", "live.h", "scalar.h", "trace.h"]
+HEADERS = [
+    "verbs.h",
+    "cause.h",
+    "data.h",
+    "driver.h",
+    "faults.h",
+    "explore.h",
+    "firmware.h",
+    "live.h",
+    "scalar.h",
+    "trace.h",
+]
 HEADERS += ["embed.h"]
 
 include_dir, output = sys.argv[1:]

@@ -3,6 +3,7 @@
 pytest imports this in every session, so it lies outside hca_emu and imports that only for tests that use a fabric.
 """
 
+import argparse
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,17 @@ if TYPE_CHECKING:
     from hca_emu.testing import Pair
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) >> 62:
+        raise argparse.ArgumentTypeError(f"expected a whole number such as 1000, not {text!r}")
+    return int(text)
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("hca-emu").addoption
+    add("--hca-explore", type=_count, metavar="N", help="run each test that uses a fabric under up to N schedules")
+    add("--hca-seed", type=_count, metavar="N", help="explore other schedules than those of seed 0")
+    add("--hca-replay", metavar="TOKEN", help="run only the test that failed with this token, under its schedule")
     parser.addini("hca_check_leaks", "fail tests that leave objects open or tasks running", type="bool", default=True)
 
     parser.addini("hca_shim", "run pyverbs and libibverbs code on the tests' fabrics", type="bool", default=False)
@@ -31,17 +42,66 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
             raise pytest.UsageError(f"hca_shim: {error}") from None
 
 
-@pytest.fixture
-def fabric(request: pytest.FixtureRequest) -> Iterator["Fabric"]:
-    """A fresh fabric in virtual time. Leaks, faults that never fired and failed tasks fail the test."""
-    from hca_emu import Fabric
-    from hca_emu.testing import check_leaks, note_origins
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in (
+        "hca_explore(schedules=1000, seed=0, max_delay=0.01, max_steps=None): run the test under many schedules",
+        "hca_fabric(check_leaks=True, **keywords): make the fabric fixture as Fabric(**keywords)",
+    ):
+        config.addinivalue_line("markers", marker)
 
-    with Fabric() as made:
-        note_origins(made)
-        yield made
-        if request.config.getini("hca_check_leaks"):
-            check_leaks(made)
+
+def _activate(config: pytest.Config) -> None:
+    from hca_emu.testing import plugin
+
+    if not config.pluginmanager.is_registered(plugin):
+        config.pluginmanager.register(plugin)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "hca_shard" in metafunc.fixturenames:
+        from hca_emu.testing import plugin
+
+        plugin.shard(metafunc)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.option.hca_replay is not None:
+        from hca_emu.testing import plugin
+
+        plugin.select_for_replay(config, items)
+    if any("hca_shard" in getattr(item, "fixturenames", ()) or "hca_explore" in item.keywords for item in items):
+        _activate(config)
+
+
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
+    reports = [
+        report
+        for group in terminalreporter.stats.values()
+        for report in group
+        if hasattr(report, "hca_coverage") or hasattr(report, "hca_summary")
+    ]
+    if reports or config.option.hca_explore:
+        from hca_emu.testing import plugin
+
+        terminalreporter.section("hca-emu")
+        for line in list(plugin.summarize(reports)) or ["No test that uses the fabric fixture was explored."]:
+            terminalreporter.line(line)
+
+
+@pytest.fixture
+def hca_shard() -> None:
+    """For hca-emu's own use: xdist's workers get a part of a long search each through it."""
+
+
+@pytest.fixture
+def fabric(request: pytest.FixtureRequest, hca_shard: None) -> Iterator["Fabric"]:
+    """A fresh fabric in virtual time. Leaks, faults that never fired and failed tasks fail the test."""
+    from hca_emu.testing import plugin
+
+    __tracebackhide__ = True
+    _activate(request.config)
+    yield from plugin.provide_fabric(request)
 
 
 @pytest.fixture

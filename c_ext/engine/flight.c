@@ -89,6 +89,11 @@ static struct packet *unpack(struct hca_actor *actor, struct flight *flight)
     return packet;
 }
 
+const struct packet *flight_packet(struct hca_actor *actor, struct timer *timer)
+{
+    return unpack(actor, (struct flight *)timer);
+}
+
 void flight_land(struct hca_actor *actor, struct timer *timer)
 {
     struct hca_cause unreadable;

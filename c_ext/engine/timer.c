@@ -115,6 +115,15 @@ int64_t hca_next_deadline(struct hca_actor *actor)
     return actor->fabric->timer_count ? heap_of(actor)[1].time_ns : HCA_NEVER;
 }
 
+struct timer *timer_first(struct hca_actor *actor, int64_t *following_ns)
+{
+    const struct deadline *heap = heap_of(actor);
+    *following_ns = HCA_NEVER;
+    for (uint32_t child = 2; child <= MIN(3, actor->fabric->timer_count); child++)
+        *following_ns = MIN(*following_ns, heap[child].time_ns);
+    return at(actor, heap[1].timer);
+}
+
 enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_steps)
 {
     for (;; max_steps--) {

@@ -10,6 +10,9 @@ struct timer {
 
 void timers_init(struct hca_actor *actor);
 
+/* The next to fire, and the deadline of the one after it. */
+struct timer *timer_first(struct hca_actor *actor, int64_t *following_ns);
+
 /* Driver only. HCA_NEVER cancels. */
 void timer_set(struct hca_actor *actor, struct timer *timer, int64_t deadline_ns);
 

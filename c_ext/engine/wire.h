@@ -137,4 +137,5 @@ static inline struct hca_path path_timing(const struct hca_actor *actor, struct 
 bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
                    struct hca_cause *why);
 bool flight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why);
+const struct packet *flight_packet(struct hca_actor *actor, struct timer *timer);
 void flight_land(struct hca_actor *actor, struct timer *timer);

@@ -23,6 +23,7 @@ from .wiring import Wiring, latency_ns
 
 if TYPE_CHECKING:
     from ..faults import Faults
+    from ..sim.explored import Chooser
     from ..subnet.directory import Directory
     from ..subnet.sa import SubnetAdministrator
     from ..subnet.sm import Place
@@ -53,6 +54,7 @@ class Fabric:
 
     With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
     `trace` is True or a file of JSON lines to write, and `pcap` a file to capture packets in.
+    `chooser` is for the explorer.
     """
 
     def __init__(
@@ -64,10 +66,12 @@ class Fabric:
         live: bool = False,
         trace: bool | str | os.PathLike[str] = False,
         pcap: str | os.PathLike[str] | None = None,
+        chooser: "Chooser | None" = None,
     ) -> None:
         self.seed = check_range("make a fabric", "seed", seed, 0, 2**64 - 1)
         self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, latency_ns(latency))
-        self.scheduler = Scheduler(self.engine, Monitor(self), self.seed)
+        make_scheduler = Scheduler if chooser is None else chooser.scheduler
+        self.scheduler = make_scheduler(self.engine, Monitor(self), self.seed)
         self.engine.callers = Callers(self.engine)
         self.trace = Trace(self.scheduler, _read_mad)
         self.trace.begin(trace, pcap)
@@ -233,7 +237,9 @@ class Fabric:
 
     def call_later(self, seconds: Delay, function: Callable[..., object], *args: object) -> Timer:
         """Call function(*args) after a delay. It must not block."""
-        return self.scheduler.call_later(self.pick(seconds, "a timer"), functools.partial(function, *args))
+        if isinstance(seconds, Between):
+            seconds = self.pick(seconds, f"the wait for {getattr(function, '__name__', 'a timer')}")
+        return self.scheduler.call_later(seconds, functools.partial(function, *args))
 
     def sleep(self, seconds: Delay) -> None:
         self.scheduler.sleep(self.pick(seconds, "a sleep") if isinstance(seconds, Between) else seconds)

@@ -7,6 +7,7 @@ from .._engine.enums import MTU, PortState
 from ..device import Device, Identity, Node, Port, load_profile
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
 from ..errors import check_range
+from ..sim import Delay, Timer, check_delay
 
 if TYPE_CHECKING:
     from .fabric import Fabric
@@ -72,11 +73,12 @@ class Switch(Node):
 class Link:
     """A cable. Made by Fabric.add_link, or with the host that it serves."""
 
-    __slots__ = ("ends", "latency")
+    __slots__ = ("_training", "ends", "latency")
 
     def __init__(self, one: Port, other: Port, width: int, speed: str, latency_ns: int) -> None:
         self.ends = (one, other)
         self.latency = latency_ns / 1e9
+        self._training: Timer | None = None
         cable = [(LINK_WIDTH_CODES[width], LANE_SPEEDS[speed][1], latency_ns)]
         lib.hca_link_create(one.node.engine.actor, one.node.ref, one.number, other.node.ref, other.number, cable)
         one.link = other.link = self
@@ -103,12 +105,17 @@ class Link:
     def speed(self) -> str:
         return self.ends[0].speed
 
-    def up(self) -> None:
-        """Both ends go to INIT, and from there to ACTIVE if an SM is running and can reach them."""
+    def up(self, training: Delay = 0) -> None:
+        """After `training` seconds both ends go to INIT, and from there to ACTIVE if an SM can reach them."""
         for end in self.ends:
             if isinstance(end.node, Device) and end.node.failed:
                 raise end.node.failure(f"bring up {end}")
-        self._plug(True)
+        scheduler = self.ends[0].node.scheduler
+        seconds = scheduler.pick(check_delay(training), f"the training of the link at {self.ends[0]}")
+        if not seconds:
+            self._plug(True)
+        elif self._training is None:
+            self._training = scheduler.call_later(seconds, lambda: self._plug(not self.is_dead))
 
     def down(self) -> None:
         """Both ends go DOWN. QPs keep their states, and fail only if their retries run out."""
@@ -116,6 +123,8 @@ class Link:
         self._plug(False)
 
     def _plug(self, plugged: bool) -> None:
-        port = self.ends[0]
+        if self._training is not None:
+            self._training.cancel()
+        port, self._training = self.ends[0], None
         lib.hca_link_set(port.node.engine.actor, port.node.ref, port.number, plugged)
         port.node.scheduler.take_notices()

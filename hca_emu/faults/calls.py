@@ -60,6 +60,8 @@ class CallFault(Fault):
             "chance" in options and self.plan.scheduler.random.random() >= options["chance"]
         ):
             return False
+        if not self.is_chosen(f"{call.name} on {call.process.host}"):
+            return False
         self._fired += 1
         if self.plan.engine.recorder and self.on_fire is None:
             self.plan.engine.recorder.fault(call.process.host, self)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from ..sim import Timer, to_ns
+from .options import STARTS
 
 if TYPE_CHECKING:
     from .plan import Faults
@@ -53,11 +54,19 @@ class Fault:
         """How many calls or packets it could have hit."""
         return self._matched
 
+    @property
+    def label(self) -> str:
+        """Its name in the explorer's stories."""
+        return f"fault {self.id} ({self.text})"
+
+    def is_chosen(self, occasion: str) -> bool:
+        return not self.options.get("maybe") or self.plan.scheduler.allows(self.label, occasion)
+
     def schedule(self) -> None:
         if "until" in self.options:
             self._call_at(self.options["until"], self.remove)
         if "at" in self.options:
-            self._call_at(self.options["at"], self.begin)
+            self._call_at(self.plan.scheduler.pick(self.options["at"], f"the wait for {self.label}"), self.begin)
         elif self.trigger is not None:
             self.trigger.on_fire = self.begin
             self.trigger.begin()
@@ -94,7 +103,7 @@ class Fault:
         pass
 
     def complaint(self) -> str | None:
-        if self.fired or self.options.get("optional"):
+        if self.fired or self.options.get("optional") or self.options.get("maybe"):
             return None
         if self.trigger is not None and not self.trigger.fired:
             return f"`{self}` never began: what it waits for came {self.trigger.matched} time(s)"
@@ -120,6 +129,14 @@ class Mishap(Fault):
         self._happen = happen
 
     def _begin(self) -> None:
+        if self.options.get("maybe") and not self.options.keys() & STARTS:
+            self.plan.scheduler.offer(self.label, self._strike)
+        elif self.is_chosen("when it is due"):
+            self._strike()
+
+    def _strike(self) -> None:
+        if self.removed:
+            return
         if self.plan.engine.recorder:
             self.plan.engine.recorder.fault("", self)
         self._matched = self._fired = self._happen()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from ..errors import Refusal, check_range
 from ..errors.causes import listed
-from ..sim import to_ns
+from ..sim import Between, Delay, check_delay, to_ns
 
 if TYPE_CHECKING:
     from ..fabric import Host
@@ -19,13 +19,14 @@ MOST = 2**63
 class Start(TypedDict, total=False):
     """When a fault begins: at once, or by one of these. Counts are from 1, and within `host` and `program`."""
 
-    at: float  # seconds on the fabric's clock
+    at: Delay  # seconds on the fabric's clock
     at_call: str | tuple[str, int]  # just before the first, or the Nth, call of a verb
     at_byte: int  # just before the packet that carries the Nth byte of data
     at_packet: int
     at_mad: str  # just before a MAD such as "cm.REP" is sent
     program: str  # the name of a process
     optional: bool  # it need not fire
+    maybe: bool  # it happens only where the explorer chooses; by default once
 
 
 class Selection(Start, total=False):
@@ -75,11 +76,16 @@ def check_options(what: str, options: Mapping[str, Any], allowed: type) -> None:
             raise TypeError(f"cannot {what}: it takes no {name!r}, only {listed(list(allowed.__annotations__))}")
         if name in _LOWEST:
             check_range(what, name, value, _LOWEST[name], MOST)
-        elif name in ("at", "until"):
+        elif name == "at":
+            check_delay(value)
+        elif name == "until":
             to_ns(value)
     for rivals in (
         STARTS,
         ("nth", "after"),
+        ("maybe", "nth"),
+        ("maybe", "after"),
+        ("maybe", "chance"),
         ("nth", "times"),
         ("host", "qp") * (not isinstance(options.get("qp", 0), int)),
     ):
@@ -87,7 +93,8 @@ def check_options(what: str, options: Mapping[str, Any], allowed: type) -> None:
             raise Refusal(what, f"{listed(given)} contradict each other", "give only one")
     if not 0 < options.get("chance", 1) <= 1:
         raise Refusal(what, f"chance is {options['chance']}", "give a fraction above 0 and up to 1")
-    if options.get("until", MOST) <= options.get("at", 0):
+    start = options.get("at", 0)
+    if options.get("until", MOST) <= (start.high if isinstance(start, Between) else start):
         raise Refusal(what, f"it would end at {options['until']} s, before it begins", "make until later")
     if not callable(options.get("when", callable)):
         raise TypeError(f"cannot {what}: when must be a function")
@@ -97,4 +104,4 @@ def skip_and_times(options: Mapping[str, Any]) -> tuple[int, int]:
     """How many matches pass first, and how many are then hit."""
     if "nth" in options:
         return options["nth"] - 1, 1
-    return options.get("after", 0), options.get("times", MOST)
+    return options.get("after", 0), options.get("times", 1 if options.get("maybe") else MOST)

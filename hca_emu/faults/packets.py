@@ -101,7 +101,9 @@ class PacketFault(Fault):
             raise Refusal(what, "a predicate on packets needs virtual time", "use the other keywords")
         matches = [match for more in alternatives or [{}] for match in _matches(plan, what, {**options, **more})]
         skip, times = skip_and_times(options)
-        common = {"asks": "when" in options, "skip": skip, "times": times, "chance": options.get("chance", 1), **rule}
+        self._times = times
+        asks = "when" in options or bool(options.get("maybe"))
+        common = {"asks": asks, "skip": skip, "times": times, "chance": options.get("chance", 1), **rule}
         try:
             self._structs = [ffi.new("struct hca_rule *", common | {"match": match}) for match in matches]
         except OverflowError as error:
@@ -139,12 +141,18 @@ class PacketFault(Fault):
             [_KIND_NAMES[info.kind], QPType(info.transport), engine.nodes[info.node].host, *numbers, payload]
         )
 
+    def _agrees(self, packet: Packet) -> bool:
+        if "when" in self.options and not self.options["when"](packet):
+            return False
+        noun = f"a {self.options['mad']} MAD" if isinstance(self.options.get("mad"), str) else f"a {packet.kind} packet"
+        return self.fired < self._times and self.is_chosen(f"{noun} from {packet.src}")
+
     def take(self, kind: int, rule_id: int, held: int) -> None:
         """Deal with a packet that one of its rules has stopped."""
         agreed = False
         try:
             if kind == lib.HCA_NOTICE_ASKED:
-                agreed = self.active and bool(self.options["when"](self.describe(held)))
+                agreed = self.active and self._agrees(self.describe(held))
             elif kind == lib.HCA_NOTICE_TRIPPED and self.active and self.on_fire is not None:
                 self.on_fire()
         finally:

@@ -8,7 +8,7 @@ from .._engine import lib
 from .._engine.enums import EventType, WCStatus
 from ..device import Device, Port
 from ..errors import Refusal
-from ..sim import to_ns
+from ..sim import Delay, check_delay, to_ns
 from .calls import CallFault, CallWatch, Failure, Pause, errno_from
 from .fault import Fault, Mishap, UnfiredFault
 from .mishaps import Element, element_type, elements_of, force_event
@@ -124,10 +124,10 @@ class Faults:
 
     # Things that happen once
 
-    def flap(self, where: "HostName | Port", seconds: float | None = None, **options: Unpack[Start]) -> Fault:
+    def flap(self, where: "HostName | Port", seconds: Delay | None = None, **options: Unpack[Start]) -> Fault:
         """Take a host's links, or one port's, down for this long, or for good."""
         if seconds is not None:
-            to_ns(seconds)
+            check_delay(seconds)
         if isinstance(where, Port):
             ports = [self.own(_WHAT, where)]
         else:
@@ -143,7 +143,7 @@ class Faults:
             for link in links:
                 link.down()
             if seconds is not None:
-                self.scheduler.call_later(seconds, restore)
+                self.scheduler.call_later(self.scheduler.pick(seconds, f"the flap of {where}"), restore)
             return len(links)
 
         return self._mishap(f"flap {where}" + f" {seconds}" * (seconds is not None), where, options, cut)

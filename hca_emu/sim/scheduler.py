@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_advance_engine, _next_notice, _STOP_NOTICE = lib.hca_advance, lib.hca_next_notice, lib.HCA_STOP_NOTICE
+_next_notice, _STOP_NOTICE = lib.hca_next_notice, lib.HCA_STOP_NOTICE
 _LAST_INSTANT_NS = 1 << 62
 _BATCH = 1024  # engine steps between looks at whether it is getting anywhere
 # How long background timers alone may run before a wait is hopeless. Endless retries cost real time, so less then.
@@ -59,6 +59,8 @@ class Timer:
 
 
 class Scheduler:
+    exploring = False
+
     def __init__(self, engine: Engine, hardware: Hardware, seed: int) -> None:
         self.engine = engine
         self.seed = seed
@@ -70,6 +72,7 @@ class Scheduler:
         self.timers: list[tuple[int, int, Timer]] = []
         self.in_callback = False
         self._hardware = hardware
+        self._advance_engine: Callable[[Any, int, int], int] = lib.hca_advance
         self._tasks: dict[Task[object], None] = {}
         self._essential_tasks = 0
         self._order = itertools.count()
@@ -96,6 +99,18 @@ class Scheduler:
 
     def deadline(self, timeout: float | None) -> int | None:
         return None if timeout is None else self.now_ns + to_ns(timeout)
+
+    # Choices, which only an explored schedule makes
+
+    def preempt(self, what: str) -> None:
+        """Others may come first before the current task does `what`."""
+
+    def allows(self, fault: str, occasion: str) -> bool:
+        """Whether a fault that may happen does so now."""
+        return False
+
+    def offer(self, fault: str, begin: Callable[[], object]) -> None:
+        """A fault may begin at any later point, once."""
 
     def pick(self, delay: Delay, what: str) -> float:
         """The seconds that `what`, such as "the SM's start", takes this time."""
@@ -181,7 +196,7 @@ class Scheduler:
             raise task.interrupts.pop(0)
         timer = None
         if deadline_ns is not None:
-            timer = self.call_at(deadline_ns, lambda: self.wake(task), background=spinning or task.daemon)
+            timer = self.call_at(deadline_ns, functools.partial(self.wake, task), background=spinning or task.daemon)
         task.waiting_for = what
         task.parked = True
         try:
@@ -228,14 +243,19 @@ class Scheduler:
     def timeout(self, seconds: float) -> Iterator[None]:
         task = self.current
 
+        raised: list[BaseException] = []
+
         def expire() -> None:
-            self.interrupt(task, self.timed_out(task.waiting_for, seconds))
+            raised.append(self.timed_out(task.waiting_for, seconds))
+            self.interrupt(task, raised[0])
 
         timer = self.call_later(seconds, expire, background=task.daemon)
         try:
             yield
         finally:
             timer.cancel()
+            if raised and raised[0] in task.interrupts:  # the block ended without waiting again
+                task.interrupts.remove(raised[0])
 
     # The loop
 
@@ -267,7 +287,7 @@ class Scheduler:
         actor, timers = self.engine.actor, self.timers
         until = timers[0][0] if timers else NEVER - 1
         engine_first = steps == 1 and lib.hca_next_deadline(actor) <= until
-        stop = _advance_engine(actor, until, steps)
+        stop = self._advance_engine(actor, until, steps)
         if engine_first and stop == lib.HCA_STOP_TIME:
             stop = lib.HCA_STOP_STEPS  # a single step must not go on to a timer
         if stop == _STOP_NOTICE:

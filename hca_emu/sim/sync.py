@@ -84,6 +84,7 @@ class Lock:
         task = self._scheduler.current
         if task in self._line:
             raise RuntimeError(f"{task.name} already holds {self.name}")
+        self._scheduler.preempt("takes a lock")
         self._line.append(task)
         try:
             self._released.wait_for(lambda: self._line[0] is task, self, timeout)

@@ -1,7 +1,32 @@
 """Testing code that uses RDMA: exploration, replay, leak checks, and what the pytest plugin is made of."""
 
-from .leaks import Leak, LeakError, check_leaks, leaks, note_origins
+from .functions import ScheduleFailed, explore, replay
+from .leaks import Leak, LeakError, check_leaks, excuse, leaks, note_origins
 from .pair import Endpoint, Pair
+from .replays import Diverged
+from .schedule import Hang
+from .search import Coverage
 from .sweeps import SweepError, sweep
+from .tokens import TokenError
+from .trial import Trial
 
-__all__ = ["Endpoint", "Leak", "LeakError", "Pair", "SweepError", "check_leaks", "leaks", "note_origins", "sweep"]
+__all__ = [
+    "Coverage",
+    "Diverged",
+    "Endpoint",
+    "Hang",
+    "Leak",
+    "LeakError",
+    "Pair",
+    "ScheduleFailed",
+    "SweepError",
+    "TokenError",
+    "Trial",
+    "check_leaks",
+    "excuse",
+    "explore",
+    "leaks",
+    "note_origins",
+    "replay",
+    "sweep",
+]

@@ -9,7 +9,7 @@ _BUFFER_BYTES = 8192
 
 
 class Endpoint:
-    """A host with one of everything. `buffer` is the memory of `mr`, which the peer may read and write."""
+    """A host with one of everything, which is no leak. `buffer` is the memory of `mr`, open to the peer."""
 
     def __init__(self, fabric: Fabric, name: str) -> None:
         self.host = fabric.add_host(name)
@@ -20,19 +20,18 @@ class Endpoint:
         self.buffer = bytearray(_BUFFER_BYTES)
         self.mr = self.pd.reg_mr(self.buffer, Access.ALL)
         self.qp = self.pd.create_qp(QPType.RC, send_cq=self.cq, max_send_wr=_QUEUE_DEPTH, max_recv_wr=_QUEUE_DEPTH)
+        excuse(self.ctx, *self.ctx.resources)
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.host}>"
 
 
 class Pair:
-    """Hosts `client` and `server`, with RC QPs in RTS. Its objects last as long as the fabric, and are no leak."""
+    """Hosts `client` and `server`, with RC QPs in RTS."""
 
     def __init__(self, fabric: Fabric) -> None:
         self.client, self.server = Endpoint(fabric, "client"), Endpoint(fabric, "server")
         fabric.connect(self.client.qp, self.server.qp)
-        for end in (self.client, self.server):
-            excuse(end.ctx, *end.ctx.resources)
 
     def __repr__(self) -> str:
         return "<Pair of client and server>"

@@ -41,7 +41,7 @@ class Trace:
         self._listeners: list[Callable[[Event], object]] = []
         self._captures: list[CaptureWriter] = []
         self._files = contextlib.ExitStack()  # those that close with it
-        self._is_reading = False
+        self._is_reading = self._stands_by = False
         self._error: BaseException | None = None
 
     def __repr__(self) -> str:
@@ -51,13 +51,16 @@ class Trace:
 
     @property
     def on(self) -> bool:
-        return self._engine.recorder is not None
+        return self._engine.recorder is not None and not self._stands_by
 
     def start(self, keep: int | None = None) -> None:
         """Record from now on, and keep the latest `keep` events in memory: 100,000 unless said otherwise."""
         from .recorder import Recorder
 
         self.flush()
+        if self._stands_by:
+            self.clear()
+            self._keep, self._stands_by = None, False
         if keep is not None or self._keep is None:
             self._keep = check_range("start the trace", "keep", DEFAULT_KEEP if keep is None else keep, 0, 10**7)
         self._forget_oldest()
@@ -65,6 +68,17 @@ class Trace:
         self._configure(on=True)
         self._engine.recorder = Recorder(self._scheduler, self._decoder, self._mark)
         self._engine.callers.note_every_post()
+
+    def stand_by(self, keep: int) -> None:
+        """Record for the report of a failed test alone. To the test, the trace is off until it starts it."""
+        if not self.on:
+            self.start(keep)
+            self._stands_by = True
+
+    def recorded(self) -> list["Event"]:
+        """All that it has kept, while standing by too."""
+        self.flush()
+        return list(self._kept)
 
     def begin(self, trace: bool | Path, pcap: Path | None) -> None:
         """Do what a fabric's options ask for."""
@@ -77,7 +91,7 @@ class Trace:
 
     def stop(self) -> None:
         """What was recorded stays."""
-        if self.on:
+        if self._engine.recorder is not None:
             self._engine.recorder = None
             self._configure(on=False)
 
@@ -137,10 +151,9 @@ class Trace:
     def __iter__(self) -> Iterator["Event"]:
         from .events import Lost
 
-        if self._keep is None:
+        if self._keep is None or self._stands_by:
             raise RuntimeError("the trace is off: make the fabric with trace=True, or call fabric.trace.start() first")
-        self.flush()
-        events = list(self._kept)
+        events = self.recorded()
         if self._forgotten:
             events.insert(0, Lost(events[0].time_ns if events else 0, "", self._forgotten, "only the latest are kept"))
         return iter(events)

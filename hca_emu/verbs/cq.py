@@ -126,6 +126,7 @@ class CompletionQueue(Resource):
         self._actor = self.engine.actor
         self._live = self.engine.live
         self._scheduler = context.scheduler
+        self._never_direct = self._live or context.scheduler.exploring
         self._bytes = memoryview(ffi.buffer(wcs := ffi.new("struct hca_wc[]", _BATCH)))
         self._wcs = wcs + 0  # a pointer is passed more quickly than an array
         self._held: list[WorkCompletion] = []  # taken by a wait that then ended early
@@ -207,7 +208,7 @@ class CompletionQueue(Resource):
         """Block for one completion. None at the deadline."""
         scheduler = self._scheduler
         while True:
-            if scheduler.ready or scheduler.in_callback or self._live:
+            if scheduler.ready or scheduler.in_callback or self._never_direct:
                 got = _poll_cq(self._actor, self.ref, 1, self._wcs)
             else:
                 # Nobody else can run, so the engine may be advanced from here.

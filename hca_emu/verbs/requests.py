@@ -1,6 +1,6 @@
 """Work requests, and their translation into the engine's structs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .._engine import Cause, ffi, lib
@@ -120,15 +120,26 @@ def _recv_fields(queue: Resource, what: str, wr: RecvWR, keep: list[Any]) -> dic
     return _scatter_list(queue, what, wr.into, keep) | {"wr_id": wr.wr_id}
 
 
+class ReceiveList(list[RecvWR]):
+    """Receives of one SGE each, translated once so that posting them again costs nothing. It must not be changed."""
+
+    def __init__(self, pieces: Mapping[int, SGE]) -> None:
+        """The keys are the requests' ids."""
+        super().__init__(RecvWR(piece, wr_id) for wr_id, piece in pieces.items())
+        self._sges = ffi.new("struct hca_sge[]", list(pieces.values()))
+        self.structs = ffi.new("struct hca_recv_wr[]", [(wr_id, self._sges + n, 1) for n, wr_id in enumerate(pieces)])
+
+
 def _post(
     queue: Resource, noun: str, wrs: Iterable[Any], translate: Callable[..., object], ctype: str, post: Any
 ) -> None:
+    structs = wrs.structs if isinstance(wrs, ReceiveList) else None
     what, engine, wrs = f"post a {noun} to {queue}", queue.engine, list(wrs)
     if queue.closed:
         raise queue.closed_error(what)
     keep: list[Any] = []  # what the structs point at
     try:
-        structs = ffi.new(ctype, [translate(queue, what, wr, keep) for wr in wrs])
+        structs = structs or ffi.new(ctype, [translate(queue, what, wr, keep) for wr in wrs])
     except OverflowError as error:
         raise out_of_range(what, error) from None
     posted = ffi.new("uint32_t *")

@@ -1,6 +1,7 @@
 """A port's special QPs, with their buffers. Everything here goes through the public verbs."""
 
 import contextlib
+import functools
 import mmap
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,20 @@ from ..._engine.enums import QPState, QPType
 from ...device import Device, Port
 from ...errors import Refusal
 from ...verbs import GRH_SIZE, SGE, AddressHandle, AddressVector, Context, Destination, QueuePair, WorkCompletion
+from ...verbs.requests import ReceiveList
 from .datagram import GSI_QKEY, MAD_SIZE, MadAddress
 
 SEND_SLOTS = 128
 RECEIVE_SLOTS = 512
 _SLOT_BYTES = GRH_SIZE + MAD_SIZE
 _CACHED_HANDLES = 256
+
+
+@functools.lru_cache(maxsize=16)
+def _all_receives(address: int, lkey: int, qp_num: int) -> ReceiveList:
+    """They are the same on every fresh fabric, and the explorer makes thousands of those."""
+    slots = range(RECEIVE_SLOTS)
+    return ReceiveList({2 * slot + qp_num: SGE(address + slot * _SLOT_BYTES, _SLOT_BYTES, lkey) for slot in slots})
 
 
 class _Ring:
@@ -75,8 +84,7 @@ class SpecialQueues:
             for qp in qps:
                 rings[qp.qp_num] = ring = _Ring(qp, self._lkey)
                 undo.enter_context(ring.mapping)
-                for slot in range(RECEIVE_SLOTS):
-                    ring.post_receive(slot)
+                qp.post_recvs(_all_receives(ring.mapping.address, self._lkey, qp.qp_num))
             self._undo.enter_context(undo.pop_all())
         self._rings |= rings
         self._context.from_boot = True  # so that a fault for a program's post_send does not hit a MAD

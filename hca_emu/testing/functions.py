@@ -1,0 +1,88 @@
+"""Exploring and replaying without pytest."""
+
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+from ..fabric import Fabric
+from .replays import Replay, unrepeatable
+from .schedule import Schedule
+from .search import Coverage, Progress, Search, Settings
+from .story import aftermath, story
+from .tokens import Token
+from .trial import Trial
+
+
+class ScheduleFailed(AssertionError):
+    """A schedule broke the test. What the test raised is the `__cause__`."""
+
+    def __init__(self, run: Replay, fabric: Fabric, error: BaseException, found: str) -> None:
+        self.token = str(run.token)
+        self.departures = len(run.departures)
+        self.story = story(run, fabric, error)
+        self.coverage: Coverage | None = None
+        parts = [f"{found}{self.story}", *(f"{title}:\n{text}" for title, text in aftermath(fabric).items())]
+        super().__init__("\n\n".join([*parts, f'To run it again: hca_emu.testing.replay(test, "{self.token}")']))
+
+
+def _ends_the_search(error: BaseException) -> bool:
+    """Skipping is an exception too, in unittest and in pytest."""
+    return isinstance(error, KeyboardInterrupt | unittest.SkipTest) or type(error).__name__ in ("Skipped", "Exit")
+
+
+def _attempt(test: Callable[[Fabric], object], trial: Trial) -> BaseException | None:
+    try:
+        with trial as fabric:
+            test(fabric)
+    except BaseException as error:
+        if _ends_the_search(error):
+            raise
+        return error
+    return None
+
+
+def explore(
+    test: Callable[[Fabric], object],
+    schedules: int = 1000,
+    *,
+    seed: int = 0,
+    max_delay: float = Settings.max_delay,
+    max_steps: int | None = None,
+    shard: tuple[int, int] = (0, 1),
+    fabric: dict[str, Any] | None = None,
+) -> Coverage:
+    """Run test(fabric) under up to so many schedules, and raise ScheduleFailed for the shortest that breaks it.
+
+    `fabric` holds the keywords of each run's Fabric, and `check_leaks`.
+    """
+    __tracebackhide__ = True
+    if not callable(test):
+        raise TypeError(f"cannot explore: the test must be a function that takes a fabric, not {test!r}")
+    name, options = getattr(test, "__name__", "test"), fabric or {}
+    errors: list[BaseException] = []
+
+    def fails(schedule: Schedule) -> bool:
+        if (error := _attempt(test, Trial(schedule, **options))) is not None:
+            errors[:] = [error]
+        return error is not None
+
+    search = Search(fails, Settings(schedules, seed, max_delay, max_steps, shard))
+    if (failing := search.run(Progress(name))) is None:
+        return search.coverage
+    trial = Trial(run := Replay(Token.of(name, failing)), **options)
+    if (error := _attempt(test, trial)) is None:
+        raise unrepeatable(repr(errors[0])) from errors[0]
+    failure = ScheduleFailed(run, trial.fabric, error, search.discovery)
+    failure.coverage = search.coverage
+    raise failure from error
+
+
+def replay(test: Callable[[Fabric], object], token: str, *, fabric: dict[str, Any] | None = None) -> None:
+    """Run test(fabric) under a token's schedule. Raises ScheduleFailed, or Diverged if it cannot be followed."""
+    __tracebackhide__ = True
+    trial = Trial(run := Replay(Token.parse(token)), **fabric or {})
+    error = _attempt(test, trial)
+    if diverged := run.divergence():
+        raise diverged from error
+    if error is not None:
+        raise ScheduleFailed(run, trial.fabric, error, run.caveat()) from error

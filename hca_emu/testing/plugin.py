@@ -1,0 +1,228 @@
+"""The working part of the pytest plugin, which is registered once a test uses the `fabric` fixture.
+
+A search runs the whole test for each schedule, function-scoped fixtures included, without reporting it. pytest then
+runs the test once more in its usual way, under the shrunk schedule if one failed, and that run is the one reported.
+"""
+
+import dataclasses
+import os
+import re
+import shlex
+from collections.abc import Generator, Iterator
+from typing import Any, Literal
+
+import pytest
+
+from ..fabric import Fabric
+from .replays import Replay, unrepeatable
+from .schedule import Schedule
+from .search import Coverage, Progress, Search, Settings
+from .story import aftermath, story
+from .tokens import Token, TokenError, name_code
+from .trial import Trial
+
+_SCHEDULES_PER_SHARD = 250  # at least
+_SHARD_ID = re.compile(r"\[shard\d+of\d+\]$|(?<=\[)shard\d+of\d+-|-shard\d+of\d+")
+
+
+@dataclasses.dataclass
+class _Run:
+    """The state of the run of a test that is under way."""
+
+    schedule: Schedule | None = None
+    trial: Trial | None = None
+    failure: BaseException | None = None
+    skipped: bool = False
+    search: Search | None = None  # that led to this run
+    expected: str = ""  # the failure that the search met
+
+
+_RUN = pytest.StashKey[_Run]()
+
+
+def _whole_test(nodeid: str) -> str:
+    return _SHARD_ID.sub("", nodeid)
+
+
+def _name_in_tokens(item: pytest.Item) -> str:
+    """It does not depend on where pytest was started."""
+    return item.path.name + "::" + _whole_test(item.nodeid).partition("::")[2]
+
+
+def _settings(node: pytest.Item) -> Settings | None:
+    """None if the test is not to be explored. The command line overrules the marker."""
+    marker, option = node.get_closest_marker("hca_explore"), node.config.option
+    if option.hca_replay is not None or option.hca_explore == 0 or (marker is None and option.hca_explore is None):
+        return None
+    try:
+        settings = Settings(*marker.args, **marker.kwargs) if marker else Settings()
+    except (TypeError, ValueError, OSError) as error:
+        raise pytest.UsageError(f"{node.nodeid}: bad hca_explore marker: {error}") from None
+    given = {"schedules": option.hca_explore, "seed": option.hca_seed}
+    return dataclasses.replace(settings, **{name: value for name, value in given.items() if value is not None})
+
+
+def shard(metafunc: pytest.Metafunc) -> None:
+    """Under xdist, turn a long search into a test for each worker."""
+    workers = getattr(metafunc.config, "workerinput", {}).get("workercount", 1)
+    if workers > 1 and "hca_shard" in metafunc.fixturenames and (settings := _settings(metafunc.definition)):
+        count = min(workers, settings.schedules // _SCHEDULES_PER_SHARD)
+        if count > 1:
+            ids = [f"shard{index + 1}of{count}" for index in range(count)]
+            metafunc.parametrize("hca_shard", [(index, count) for index in range(count)], indirect=True, ids=ids)
+
+
+def select_for_replay(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Keep the test that the token is from or, if that was renamed, the only one that was asked for."""
+    try:
+        token = Token.parse(config.option.hca_replay)
+    except TokenError as error:
+        raise pytest.UsageError(f"--hca-replay: {error}") from None
+    able = [item for item in items if _uses_fabric(item)]
+    chosen = [item for item in able if name_code(_name_in_tokens(item)) == token.test] or able[: len(able) == 1]
+    if not chosen:
+        raise pytest.UsageError("--hca-replay: the token is not from any of these tests: name the one to run it on")
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
+
+
+def _uses_fabric(item: pytest.Item) -> bool:
+    return "hca_shard" in getattr(item, "fixturenames", ())
+
+
+def provide_fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
+    __tracebackhide__ = True
+    run, config = request.node.stash.setdefault(_RUN, _Run()), request.config
+    options = {"check_leaks": config.getini("hca_check_leaks")}
+    for marker in reversed(list(request.node.iter_markers("hca_fabric"))):
+        if marker.args:
+            raise TypeError("the hca_fabric marker takes only keywords, such as sm=False")
+        options |= marker.kwargs
+    run.trial = trial = Trial(run.schedule, **options)
+    yield trial.fabric
+    if run.failure is not None or run.skipped:
+        trial.abort()
+        return
+    trial.finish()
+    if run.expected:
+        raise unrepeatable(run.expected)
+    if isinstance(run.schedule, Replay) and (diverged := run.schedule.divergence()):
+        raise diverged
+
+
+def _run_unreported(item: pytest.Item, run: _Run) -> None:
+    """Fixtures of wider scope stay, because the item's parent stands in for the next test."""
+    item.stash[_RUN] = run
+
+    def phase(when: Literal["setup", "call", "teardown"], **arguments: object) -> bool:
+        hook = getattr(item.ihook, f"pytest_runtest_{when}")
+        stops = (pytest.exit.Exception, KeyboardInterrupt)
+        call = pytest.CallInfo.from_call(lambda: hook(item=item, **arguments), when, reraise=stops)
+        return bool(item.ihook.pytest_runtest_makereport(item=item, call=call).passed)
+
+    if phase("setup"):
+        phase("call")
+    phase("teardown", nextitem=item.parent)
+    item._report_sections.clear()
+    item.user_properties.clear()
+    item._initrequest()  # type: ignore[attr-defined]
+    if getattr(item, "cls", None) is not None:  # a method gets a new instance
+        vars(item).pop("_instance", None)
+        vars(item).pop("_obj", None)
+
+
+def _search(item: pytest.Item, settings: Settings) -> _Run:
+    failures: list[BaseException] = []
+
+    class Skipped(Exception):
+        pass
+
+    def fails(schedule: Schedule) -> bool:
+        _run_unreported(item, run := _Run(schedule))
+        if run.trial is None or (run.skipped and not schedule.departures):
+            raise Skipped
+        if run.failure is not None:
+            failures[:] = [run.failure]
+        return run.failure is not None
+
+    part = getattr(item, "callspec", None) and item.callspec.params.get("hca_shard")  # type: ignore[attr-defined]
+    search = Search(fails, dataclasses.replace(settings, shard=part or settings.shard))
+    try:
+        failing = search.run(Progress(item.nodeid))
+    except Skipped:
+        return _Run()
+    if failing is None:
+        return _Run(search=search)
+    return _Run(Replay(Token.of(_name_in_tokens(item), failing)), search=search, expected=repr(failures[0]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> None:
+    if not _uses_fabric(item):
+        return
+    if item.config.option.hca_replay is not None:
+        item.stash[_RUN] = _Run(Replay(Token.parse(item.config.option.hca_replay)))
+    elif settings := _settings(item):
+        properties = list(item.user_properties)
+        item.stash[_RUN] = _search(item, settings)
+        item.user_properties += properties
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    if item.get_closest_marker("hca_explore") and not _uses_fabric(item):
+        pytest.fail("hca_explore needs a test that uses the fabric fixture; see also hca_emu.testing.explore", False)
+    yield
+    if (run := item.stash.get(_RUN, None)) and run.trial:
+        run.trial.settle()
+
+
+def _command(item: pytest.Item, run: _Run) -> str:
+    path = os.path.relpath(item.path, item.config.invocation_params.dir)
+    words = ["pytest", f"{path}::{_whole_test(item.nodeid).partition('::')[2]}"]
+    if isinstance(run.schedule, Replay):
+        words.append(f"--hca-replay={run.schedule.token}")
+    return shlex.join(words)
+
+
+def _sections(item: pytest.Item, run: _Run, trial: Trial, error: BaseException) -> Iterator[tuple[str, str]]:
+    if isinstance(replay := run.schedule, Replay):
+        opening = run.search.discovery if run.search else replay.caveat()
+        yield "the schedule", str(replay.divergence() or opening + story(replay, trial.fabric, error))
+    yield from aftermath(trial.fabric).items()
+    yield "to run it again", _command(item, run)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    report = yield
+    if (run := item.stash.get(_RUN, None)) is None:
+        return report
+    if call.excinfo is not None and (report.failed or hasattr(report, "wasxfail")):
+        run.failure = run.failure or call.excinfo.value
+        if run.trial and (run.schedule is None or run.schedule.reported):
+            report.sections += _sections(item, run, run.trial, call.excinfo.value)
+            if isinstance(run.schedule, Replay):
+                report.hca_summary = _command(item, run)
+    run.skipped |= report.skipped
+    if call.when == "teardown":
+        del item.stash[_RUN]
+        if run.failure is None and run.search is not None:
+            report.hca_coverage = tuple(run.search.coverage)
+        elif run.failure is None and isinstance(run.schedule, Replay):
+            report.hca_summary = f"passed. {run.schedule.caveat()}".strip()
+    return report
+
+
+def summarize(reports: list[pytest.TestReport]) -> Iterator[str]:
+    shards: dict[str, list[Coverage]] = {}
+    for report in reports:
+        if hasattr(report, "hca_coverage"):
+            shards.setdefault(_whole_test(report.nodeid), []).append(Coverage(*report.hca_coverage))
+    told = {_whole_test(report.nodeid): report.hca_summary for report in reports if hasattr(report, "hca_summary")}
+    for test, coverages in shards.items():
+        if test not in told:
+            yield f"{test} passed {Coverage.of_shards(coverages)}"
+    for test, text in told.items():
+        yield f"{test} {text}" if text.startswith("passed") else f"{test} failed:\n  {text}"

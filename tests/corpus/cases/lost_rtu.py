@@ -1,0 +1,53 @@
+"""The RTU is lost, so the first request reaches a server whose QP is still in RTR and cannot answer."""
+
+import hca_emu as hca
+from hca_emu.testing import Endpoint
+
+SERVICE = 0x1234
+
+
+def climb(qp, connection, *states):
+    for state in states:
+        qp.modify(**connection.qp_attributes(state))
+
+
+def listen(end):
+    """Returns the list that will hold the connection."""
+    accepted = []
+
+    def handle(news):
+        if news.type is hca.cm.Happening.REQ_RECEIVED:
+            climb(end.qp, news.source, hca.QPState.INIT, hca.QPState.RTR)
+            end.qp.post_recv(end.mr)
+            accepted.append(news.source)
+            news.source.accept(hca.cm.ConnParam(end.qp.qp_num))
+        elif news.type is hca.cm.Happening.ESTABLISHED:
+            climb(end.qp, news.source, hca.QPState.RTS)
+
+    end.host.cm.listen(SERVICE, handle)
+    return accepted
+
+
+def serve(end, accepted, fixed):
+    assert end.cq.wait()[0].ok
+    if fixed:
+        accepted[0].notify_established()
+    end.qp.post_send(b"reply")
+    assert end.cq.wait()[0].ok
+
+
+def run(fabric, fixed):
+    client, server = Endpoint(fabric, "client"), Endpoint(fabric, "server")
+    fabric.faults.drop(mad="cm.RTU", maybe=True)
+    fabric.spawn(serve, server, listen(server), fixed)
+
+    news = fabric.queue("the CM's news")
+    path = client.host.sa.path(server.host.port.gid)
+    connection = client.host.cm.connect(path, SERVICE, hca.cm.ConnParam(client.qp.qp_num), news.put)
+    assert news.get().type is hca.cm.Happening.REP_RECEIVED
+    climb(client.qp, connection, hca.QPState.INIT, hca.QPState.RTR, hca.QPState.RTS)
+    client.qp.post_recv(client.mr)
+    connection.confirm()
+    fabric.sleep(0.1)  # longer than any delay, so that only a loss lets the request come first
+    client.qp.post_send(b"request")
+    assert all(wc.ok for wc in client.cq.wait(2))
