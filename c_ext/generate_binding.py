@@ -21,6 +21,31 @@ HEADERS = [
 ]
 HEADERS += ["embed.h"]
 
+
+ANY_THREAD = {"hca_claim", "hca_close"}  # the collector closes a fabric that was dropped
+REFUSE_OTHER_THREADS = """\
+  if (x0 && hca_is_claimed_elsewhere(x0)) {
+    if (large_args_free != NULL) _cffi_free_array_arguments(large_args_free);
+    if (hca_is_shut(x0))
+      PyErr_SetString(PyExc_ValueError, "the fabric is closed");
+    else
+      PyErr_SetString(PyExc_RuntimeError, "a fabric in virtual time is for the thread that made it, and its tasks: "
+                                          "use fabric.spawn() in place of a thread, or the live_fabric fixture");
+    return NULL;
+  }
+"""
+WRAPPER = re.compile(
+    r"^(_cffi_f_(\w+)\(PyObject .*?\n)  Py_BEGIN_ALLOW_THREADS\n(.*?)  Py_END_ALLOW_THREADS\n", re.MULTILINE | re.DOTALL
+)
+
+
+def keep_the_gil(wrapper: re.Match[str]) -> str:
+    """Engine calls are short, and no other thread may get in between them and Python's checks."""
+    head, name, call = wrapper.groups()
+    guarded = "\n  struct hca_actor * x0;" in head and name not in ANY_THREAD
+    return head + REFUSE_OTHER_THREADS * guarded + call
+
+
 include_dir, output = sys.argv[1:]
 ffi = cffi.FFI()
 for header in HEADERS:
@@ -28,3 +53,6 @@ for header in HEADERS:
     ffi.cdef(re.sub(r"^#(include|pragma).*", "", text, flags=re.MULTILINE))
 ffi.set_source("hca_emu._engine._binding", "".join(f"#include <hca/{header}>\n" for header in HEADERS))
 ffi.emit_c_code(output)
+source, wrappers = WRAPPER.subn(keep_the_gil, Path(output).read_text())
+assert wrappers, "this cffi writes its wrappers in a form that generate_binding.py does not know"
+Path(output).write_text(source)

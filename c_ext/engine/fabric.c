@@ -2,6 +2,7 @@
 #include "arena.h"
 #include "mailbox.h"
 #include "timer.h"
+#include <pthread.h>
 
 #define SPINS_BEFORE_GIVING_WAY 256
 
@@ -30,6 +31,17 @@ void actor_seat(struct hca_actor *actor, uint32_t number, uint32_t space)
 void hca_close(struct hca_actor *actor)
 {
     actor->world->close(actor);
+}
+
+void hca_claim(struct hca_actor *actor)
+{
+    if (actor->fabric)
+        actor->claimant = (const void *)pthread_self();
+}
+
+bool hca_is_claimed_elsewhere(const struct hca_actor *actor)
+{
+    return actor->claimant && actor->claimant != (const void *)pthread_self();
 }
 
 int64_t hca_now(struct hca_actor *actor)

@@ -145,6 +145,7 @@ struct hca_actor {
     uint32_t tenancy;
     uint32_t depth;
     bool live;
+    const void *claimant;          /* the thread that last called hca_claim */
     struct qp *holding;            /* the QP whose requester it is running */
     _Atomic uint32_t *atomic_turn; /* the device's atomics lock, while it believes that it has it */
     struct awaited_mad *awaited;   /* during hca_mad_send */

@@ -30,9 +30,22 @@ static void ring_channel(struct hca_actor *actor, uint32_t id)
     notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_CHANNEL, .object = id });
 }
 
-static void close_fabric(struct hca_actor *actor)
+void hca_shut(struct hca_actor *actor)
 {
     munmap(actor->fabric, ARENA_BYTES);
+    actor->fabric = NULL;
+    actor->claimant = actor; /* which is no thread */
+}
+
+bool hca_is_shut(const struct hca_actor *actor)
+{
+    return !actor->fabric;
+}
+
+static void close_fabric(struct hca_actor *actor)
+{
+    if (actor->fabric)
+        hca_shut(actor);
     free(actor);
 }
 

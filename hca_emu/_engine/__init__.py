@@ -1,5 +1,6 @@
 """The binding to the C engine. Its cffi objects stay inside hca_emu."""
 
+import _thread
 import functools
 import itertools
 import os
@@ -54,6 +55,8 @@ class Engine:
         self.actor = ffi.gc(actor, lib.hca_close)
         self.live = live
         self.closed = False
+        self.thread = 0
+        self.claim()
         self.why = ffi.new("struct hca_cause *")
         self.nodes: dict[int, Any] = {}  # by hca_node_config.id
         self.objects: dict[int, Any] = {}  # by handle, which is the engine's cookie
@@ -80,6 +83,17 @@ class Engine:
         """The instance attribute hides this until close(), so no call can reach a freed arena."""
         raise ClosedError("the fabric is closed")
 
+    def claim(self) -> None:
+        """Keep a simulation from every thread but the caller."""
+        self.thread = _thread.get_ident()
+        if not self.live:
+            lib.hca_claim(self.actor)
+
+    def require_own_thread(self) -> None:
+        """For a step that must not be left half done. The binding refuses each single call by itself."""
+        if not self.closed:
+            lib.hca_now(self.actor)
+
     def require_open(self, what: str) -> None:
         if self.closed:
             raise ClosedError(f"cannot {what}: the fabric is closed")
@@ -87,4 +101,4 @@ class Engine:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            ffi.release(vars(self).pop("actor"))
+            (ffi.release if self.live else lib.hca_shut)(vars(self).pop("actor"))

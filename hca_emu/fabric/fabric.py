@@ -287,6 +287,7 @@ class Fabric:
             self.scheduler.close()
 
     def _release(self) -> None:
+        self.scheduler.stop_clock()
         if "faults" in vars(self):
             self.faults.freeze()
         self.engine.close()

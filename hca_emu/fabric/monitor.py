@@ -51,7 +51,7 @@ class Monitor:
                 if notice.code <= _INIT:
                     self._fabric.sm.link_changed(port)
         elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:
-            self._engine.rules[notice.cookie].take(kind, notice.cookie, notice.object)
+            self._engine.rules[notice.cookie].take_notice(notice)
         elif kind == lib.HCA_NOTICE_TRACE:
             self._fabric.trace.read_soon()
         elif kind == lib.HCA_NOTICE_EVENT:

@@ -132,7 +132,7 @@ class PacketFault(Fault):
         while self._refs:
             lib.hca_rule_remove(self.plan.engine.actor, self._refs.pop())
 
-    def describe(self, held: int) -> Packet:
+    def _describe(self, held: int) -> Packet:
         engine, info = self.plan.engine, ffi.new("struct hca_packet_info *")
         lib.hca_held_describe(engine.actor, held, info)
         numbers = (getattr(info, name) for name in Packet._fields[3:-1])
@@ -147,12 +147,15 @@ class PacketFault(Fault):
         noun = f"a {self.options['mad']} MAD" if isinstance(self.options.get("mad"), str) else f"a {packet.kind} packet"
         return self.fired < self._times and self.is_chosen(f"{noun} from {packet.src}")
 
-    def take(self, kind: int, rule_id: int, held: int) -> None:
+    def take_notice(self, notice: Any) -> None:
         """Deal with a packet that one of its rules has stopped."""
+        self._take(notice.kind, notice.cookie, notice.object)
+
+    def _take(self, kind: int, rule_id: int, held: int) -> None:
         agreed = False
         try:
             if kind == lib.HCA_NOTICE_ASKED:
-                agreed = self.active and self._agrees(self.describe(held))
+                agreed = self.active and self._agrees(self._describe(held))
             elif kind == lib.HCA_NOTICE_TRIPPED and self.active and self.on_fire is not None:
                 self.on_fire()
         finally:
@@ -184,7 +187,7 @@ class Hold(PacketFault):
     @property
     def packets(self) -> list[Packet]:
         self.plan.scheduler.take_notices()
-        return [self.describe(held) for _, held in self._held]
+        return [self._describe(held) for _, held in self._held]
 
     def wait(self, count: int = 1, timeout: float | None = None) -> list[Packet]:
         """Block until it holds this many packets."""
@@ -213,9 +216,9 @@ class Hold(PacketFault):
         super()._end()
         self._resume(len(self._held))
 
-    def take(self, kind: int, rule_id: int, held: int) -> None:
+    def _take(self, kind: int, rule_id: int, held: int) -> None:
         if kind == lib.HCA_NOTICE_HELD and self.active:
             self._held.append((rule_id, held))
             self._arrived.notify_all()
         else:
-            super().take(kind, rule_id, held)
+            super()._take(kind, rule_id, held)

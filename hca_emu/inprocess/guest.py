@@ -24,7 +24,7 @@ from .watchdog import Watchdog
 T = TypeVar("T")
 
 _HANDLE_BITS = 40  # an id is a handle, under a number that no other fabric of this process has had
-_IDLE_POLLS = 100_000
+_IDLE_POLLS = 20_000
 _CALLS_PER_COLLECTION = 100_000
 _CALLS_PER_OBJECT = 20  # more, since a collection costs more with every object
 
@@ -77,7 +77,7 @@ class Guest(Session):
         self.first_id = next(self._numbers) << _HANDLE_BITS
         self.programs: dict[Task[object], Program] = {}  # those that have not ended
         watchdog = Watchdog(self)
-        self.baton = Baton(watchdog.look, watchdog.interrupted)
+        self.baton = Baton(fabric.engine, watchdog.look, watchdog.interrupted)
         self.calls = self._destroyed = 0
         self._idle_polls = 0, 0  # when, and how many
         self._failures: list[BaseException] = []

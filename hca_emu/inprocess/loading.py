@@ -8,10 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._engine import ClosedError, ffi
+from .._engine import ffi
 from ..errors import NeedsLiveFabric
 from ..fabric import Host
-from ..live import SOCKET_VARIABLE
 from ..live.environment import find_shim
 from ..sim import Task
 from . import callbacks
@@ -27,12 +26,14 @@ loading your library."""
 
 
 def load_shim() -> None:
-    if SOCKET_VARIABLE not in os.environ:  # a live run has loaded it, for its own fabric
-        _embed()
+    _embed()
 
 
 @functools.cache
-def _embed() -> None:
+def _embed() -> bool:
+    """False in a live run, which has loaded the shim for its own fabric."""
+    if _is_loaded(find_shim()):
+        return False
     if _is_loaded("libibverbs.so.1"):
         raise RuntimeError(_TOO_LATE.format(culprit="pyverbs" if "pyverbs" in sys.modules else "a loaded library"))
     embed = ctypes.CDLL(find_shim(), os.RTLD_GLOBAL).hca_shim_embed
@@ -40,6 +41,7 @@ def _embed() -> None:
     embed(int(ffi.cast("uintptr_t", callbacks.EMBEDDER)))
     atexit.register(embed, None)
     os.register_at_fork(after_in_child=lambda: embed(None))
+    return True
 
 
 def _is_loaded(soname: str) -> bool:
@@ -52,9 +54,8 @@ def _is_loaded(soname: str) -> bool:
 
 def spawn(host: Host, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
     engine = host.fabric.engine
-    if engine.closed:
-        raise ClosedError("the fabric is closed")
-    if engine.live or SOCKET_VARIABLE in os.environ:
+    engine.require_open(f"start {name}")
+    engine.require_own_thread()
+    if engine.live or not _embed():
         raise NeedsLiveFabric(f"run {name} in virtual time", "this process is part of a live run, whose fabric it uses")
-    load_shim()
     return Guest.of(host.fabric).spawn(host, function, name, daemon)

@@ -9,6 +9,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from .._engine import Engine
 from .stack import Stack
 
 LOOK_SECONDS = 0.05
@@ -17,7 +18,8 @@ LOOK_SECONDS = 0.05
 class Baton:
     """The owner calls `look` now and then while it waits, and `interrupted` with what a signal handler raised."""
 
-    def __init__(self, look: Callable[[], None], interrupted: Callable[[BaseException], None]) -> None:
+    def __init__(self, engine: Engine, look: Callable[[], None], interrupted: Callable[[BaseException], None]) -> None:
+        self.engine = engine
         self.owner = threading.get_ident()
         self.holder: ThreadStack | None = None  # None for the owner
         self._look, self._interrupted = look, interrupted
@@ -50,6 +52,7 @@ class Baton:
                 self._wait()
             except BaseException as error:
                 self._interrupted(error)
+        self.engine.claim()
         return self._heir
 
     def _wait(self) -> None:
@@ -75,6 +78,7 @@ class ThreadStack(Stack):
     def _run(self) -> None:
         self.bell.get()
         if self.body is not None:
+            self._baton.engine.claim()
             self.body()
             self.body = None  # what it holds is freed in turn, too
         if self._baton.holder is self:  # unless it was given up for lost
@@ -87,6 +91,7 @@ class ThreadStack(Stack):
     def switch_to(self, other: Stack, main: Stack) -> None:
         self._baton.hand_to(other)
         self.bell.get()
+        self._baton.engine.claim()
         self.turns += 1
 
     def enter(self, main: Stack) -> Stack:

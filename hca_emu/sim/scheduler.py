@@ -10,6 +10,7 @@ import contextlib
 import functools
 import heapq
 import itertools
+from _thread import get_ident as _get_ident
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -147,6 +148,7 @@ class Scheduler:
         """An `incidental` task does a callback's work: it is waited for, but is no sign of progress."""
         if self._closing:
             raise ClosedError("the fabric is closed")
+        self.engine.require_own_thread()
         task = Task(self, function, name, daemon)
         task.shows_progress = not (daemon or incidental)
         self._tasks[task] = None
@@ -186,6 +188,8 @@ class Scheduler:
     def park(self, what: object, deadline_ns: int | None = None, spinning: bool = False) -> None:
         """Let others run until this task is woken or the deadline comes. Callers check which it was."""
         task = self.current
+        if _get_ident() != self.engine.thread:
+            self.engine.require_own_thread()
         if self.in_callback or self._closing or (self.clock is None and task is self.main):
             raise self._cannot_block(what)
         if not spinning:
@@ -214,22 +218,36 @@ class Scheduler:
 
     def _give_way(self, task: Task[object]) -> None:
         ready = self.ready
-        while True:
-            while not ready:
-                try:
-                    self.take_notices()
-                    if not ready and not self._advance(_BATCH):
-                        self._stand_still()
-                except BaseException as error:
-                    self.fail(error)
-            self.current = chosen = ready.popleft()
-            if chosen is not task:
-                task.stack.switch_to(chosen.stack, self.main.stack)
-            # A task that ends returns to the main flow's stack whether or not the main flow is ready.
-            if self.current is task:
-                break
+        try:
+            while True:
+                while not ready:
+                    try:
+                        self.take_notices()
+                        if not ready and not self._advance(_BATCH):
+                            self._stand_still()
+                    except BaseException as error:
+                        self.fail(error)
+                self.current = chosen = ready.popleft()
+                if chosen is not task:
+                    task.stack.switch_to(chosen.stack, self.main.stack)
+                # A task that ends returns to the main flow's stack whether or not the main flow is ready.
+                if self.current is task:
+                    break
+        except BaseException:
+            self._recover(task)
+            raise
         if task.interrupts:
             raise task.interrupts.pop(0)
+
+    def _recover(self, running: Task[object]) -> None:
+        """Ctrl-C may come between any two steps, and leave a task off the ready list or half ended."""
+        self.current = running
+        for task in self.tasks:
+            if task.stack.has_ended:
+                task.done = True
+                self.retire(task)
+        self.ready.clear()
+        self.ready.extend(task for task in (self.main, *self._tasks) if not task.parked and task is not running)
 
     def _run_ready(self, count: int) -> None:
         self.ready.insert(count, self.main)
@@ -337,6 +355,7 @@ class Scheduler:
     # Driving it from the main flow
 
     def require_main_flow(self, verb: str) -> None:
+        self.engine.require_own_thread()
         if self.current is not self.main or self.in_callback:
             raise RuntimeError(f"{verb}() is for the main flow, not for a task or a callback")
 
@@ -424,9 +443,16 @@ class Scheduler:
         errors = []
         while self._tasks:
             try:
+                if not self.ready:
+                    self._recover(self.main)
                 self._run_ready(len(self.ready))
             except BaseException as error:
                 errors.append(error)
-        self.clock = [self.now_ns]
+        self.stop_clock()
         if errors:
             raise errors[0]
+
+    def stop_clock(self) -> None:
+        """The running clock lies in the arena, which is about to go."""
+        self._closing = True
+        self.clock = [self.now_ns]

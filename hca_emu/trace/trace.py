@@ -188,6 +188,8 @@ class Trace:
 
     def read_soon(self) -> None:
         """Live: programs have added records."""
+        if not self.on:
+            return
         if self._listeners or self._captures or not self._keep:
             self._scheduler.call_later(0, self._read_batch, background=True)
         else:

@@ -155,7 +155,7 @@ class Context:
             self.on_event(event)
 
     def forget(self, resource: Resource) -> None:
-        del self.resources[resource]
+        self.resources.pop(resource, None)
         for event in (purged := [event for event in self.events if event.element is resource]):
             self.events.remove(event)
         if purged and self.on_purge is not None:

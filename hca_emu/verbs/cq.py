@@ -70,7 +70,7 @@ class CompletionChannel(Resource):
         self.arrived.notify_all()
 
     def _destroy(self) -> None:
-        lib.hca_channel_destroy(self.engine.actor, self.ref)
+        lib.hca_channel_destroy(self.engine.actor, self._hand_over())
         del self.engine.channels[self.id % _CHANNEL_SLOTS]
 
     def abandon(self) -> None:
@@ -296,7 +296,7 @@ class CompletionQueue(Resource):
 
     def _destroy(self) -> None:
         self._watcher = None
-        self.events_discarded = lib.hca_cq_destroy(self._actor, self.ref)
+        self.events_discarded = lib.hca_cq_destroy(self._actor, self._hand_over())
         self._buffer.release()
 
     def abandon(self) -> None:

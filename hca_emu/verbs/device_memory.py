@@ -49,7 +49,7 @@ class DeviceMemory(Resource):
         self._part("write device memory", offset, len(payload))[:] = payload
 
     def _destroy(self) -> None:
-        lib.hca_dm_destroy(self.engine.actor, self.ref, self.length)
+        lib.hca_dm_destroy(self.engine.actor, self._hand_over(), self.length)
 
 
 class DeviceRegion(Keyed):

@@ -82,10 +82,11 @@ class Keyed(Resource):
         self._remove(f"close {self}")
 
     def _remove(self, what: str) -> None:
-        engine = self.engine
-        if self.ref and (code := lib.hca_mr_destroy(engine.actor, self.ref, engine.why)):
+        engine, ref = self.engine, self.ref
+        engine.require_own_thread()
+        if ref and (code := lib.hca_mr_destroy(engine.actor, self._hand_over(), engine.why)):
+            self.ref = ref
             raise refusal_from(BusyError, engine, what, code, Cause.read(engine.why))
-        self.ref = 0
 
     def __getitem__(self, part: slice) -> SGE:
         if not isinstance(part, slice) or part.step is not None:

@@ -90,7 +90,8 @@ class MemoryRegion(Keyed):
                 why = f"iova {iova:#x} and address {address:#x} are at different offsets in their pages"
                 raise Refusal(what, why, "give the iova the address's low 12 bits")
             iova = 0 if zero_based else address if iova is None else iova
-            return _Memory(None, None, address, length, iova, address % PAGE_SIZE)
+            # In a simulation, the pages that it takes must not depend on where malloc happened to put it.
+            return _Memory(None, None, address, length, iova, address % PAGE_SIZE if self.engine.live else 0)
         if isinstance(source, int):
             source = bytearray(check_range(what, "the size", source, 0, 1 << 40))
         pin = Pin(what, source)

@@ -358,7 +358,7 @@ class QueuePair(BaseQP):
     def _destroy(self) -> None:
         for mgid, mlid in list(self._groups.items()):
             self.detach_mcast(mgid, mlid)
-        lib.hca_qp_destroy(self._actor, self.ref)
+        lib.hca_qp_destroy(self._actor, self._hand_over())
         self._discard_completions()
         if self._special is not None:
             self._vacate(*self._special)

@@ -128,14 +128,30 @@ class Resource:
             self._destroy_and_forget()
 
     def _destroy_and_forget(self) -> None:
-        self._destroy()
+        self.engine.require_own_thread()
+        ref = self.ref
+        try:
+            self._destroy()
+            self._forget()
+        except BaseException:
+            if ref and not self.ref:  # Ctrl-C, after the engine let go of it
+                self._forget()
+            raise
+
+    def _hand_over(self) -> int:
+        """The argument for the engine's destroy call. Python takes no interrupt between the two."""
+        ref, self.ref = self.ref, 0
+        return ref
+
+    def _forget(self) -> None:
+        """Safe to repeat."""
         # Notices that name it are still to be read, and then purged.
         self.context.scheduler.take_notices()
         self._use()
         if self._lease is not None:
             self._lease.release()
         self.context.forget(self)
-        del self.engine.objects[self.handle]
+        self.engine.objects.pop(self.handle, None)
         self.abandon()
 
     def _destroy(self) -> None:

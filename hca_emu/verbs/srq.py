@@ -94,4 +94,4 @@ class SharedReceiveQueue(Resource):
         self.context.scheduler.take_notices()
 
     def _destroy(self) -> None:
-        lib.hca_srq_destroy(self.engine.actor, self.ref)
+        lib.hca_srq_destroy(self.engine.actor, self._hand_over())

@@ -110,6 +110,6 @@ class XRCReceiveQP(BaseQP):
         target = self._target
         target.handles.remove(self)
         if not target.handles:
-            lib.hca_qp_destroy(self.engine.actor, self.ref)
+            lib.hca_qp_destroy(self.engine.actor, self._hand_over())
             target.lease.release()
             del self.xrcd.shared.targets[self.qp_num], self.engine.objects[target.cookie]

@@ -20,6 +20,14 @@
 struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns);
 void hca_close(struct hca_actor *actor);
 
+/* From a claim on, the Python binding refuses the calls of every other thread. */
+void hca_claim(struct hca_actor *actor);
+bool hca_is_claimed_elsewhere(const struct hca_actor *actor);
+
+/* Free a simulation's arena ahead of hca_close. The actor stays, and the binding refuses every call through it. */
+void hca_shut(struct hca_actor *actor);
+bool hca_is_shut(const struct hca_actor *actor);
+
 /* The virtual clock, for reading without a call. */
 const int64_t *hca_clock(struct hca_actor *actor);
 
