@@ -69,7 +69,8 @@ class Kernel:
         self.sessions: dict[Session, None] = {}  # those that have joined the fabric
         self.lent_fds: dict[tuple[int, int], int] = {}  # by enum hca_fd_kind and id
         self.asking: Session | None = None  # whose request is being answered
-        self.waits = Waits(self)
+        if fabric.engine.live:  # its hook would slow a simulation's data verbs
+            self.waits = Waits(self)
 
     def host(self, name: str) -> Host:
         hosts = self.fabric.hosts

@@ -6,6 +6,7 @@ import sys
 import time
 
 from corpus import NAMES, SCREEN, find, load
+from hca_emu import load_shim
 from hca_emu.testing import explore
 
 ROW = "{:28} {:>6} {:>13} {:>10} {:>6} {:>11}  {}"
@@ -30,6 +31,7 @@ def measure(name, seeds, twin_schedules, tell):
     return len(failures) >= 0.95 * seeds and lines <= SCREEN
 
 
+load_shim()
 parser = argparse.ArgumentParser(prog="python -m corpus", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(NAMES))
 parser.add_argument("--seeds", type=int, default=20)
