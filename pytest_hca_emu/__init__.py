@@ -4,6 +4,7 @@ pytest imports this in every session, so it lies outside hca_emu and imports tha
 """
 
 import argparse
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ import pytest
 if TYPE_CHECKING:
     from hca_emu import Fabric
     from hca_emu.testing import Pair
+    from hca_emu.testing.live import LiveFabric
 
 
 def _count(text: str) -> int:
@@ -44,6 +46,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in (
+        "live_fabric(**options): give the live_fabric fixture options of `hca-emu run`, such as hosts=3",
         "hca_explore(schedules=1000, seed=0, max_delay=0.01, max_steps=None): run the test under many schedules",
         "hca_fabric(check_leaks=True, **keywords): make the fabric fixture as Fabric(**keywords)",
     ):
@@ -110,3 +113,18 @@ def rc_pair(fabric: "Fabric") -> "Pair":
     from hca_emu.testing import Pair
 
     return Pair(fabric)
+
+
+@pytest.fixture
+def live_fabric(request: pytest.FixtureRequest) -> Iterator["LiveFabric"]:
+    """A fabric for real processes. Programs that fail unnoticed, and faults that never fired, fail the test."""
+    from hca_emu.testing.live import LiveFabric
+
+    __tracebackhide__ = True
+    marker, failed_before = request.node.get_closest_marker("live_fabric"), request.session.testsfailed
+    with contextlib.closing(LiveFabric(**(marker.kwargs if marker else {}))) as live:
+        yield live
+        if request.session.testsfailed > failed_before:
+            print(live.report())
+        else:
+            live.check()

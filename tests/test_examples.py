@@ -33,6 +33,8 @@ def test_an_example_prints_what_it_promises(name, capsys):
         "subnet.md",
         "simulation.md",
         "profiles.md",
+        "faults.md",
+        "sweep.md",
     ],
 )
 def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):

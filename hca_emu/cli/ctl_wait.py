@@ -7,6 +7,9 @@ import click
 from ..live.client import Client
 
 _timeout = click.option("--timeout", type=click.FloatRange(0, 1e9), default=30, metavar="SECONDS", help="Give up (30).")
+_while = click.option(
+    "--while", "pids", type=click.IntRange(1), multiple=True, metavar="PID", help="Give up if it ends."
+)
 _host = click.option("--host", help="Only on this host.")
 _program = click.option("--program", metavar="NAME", help="Only in processes of this name.")
 _count = click.option("--count", type=click.IntRange(min=1), default=1, metavar="N", help="How many (1).")
@@ -21,6 +24,7 @@ def wait() -> None:
 @click.argument("port", type=click.IntRange(1, 65535), required=False)
 @click.option("--tcp", is_flag=True, help="A TCP socket, such as a program's side channel.")
 @_host
+@_while
 @_timeout
 def listener(**arguments: Any) -> None:
     """An rdma_cm id listens, on PORT or on any."""
@@ -32,6 +36,7 @@ def listener(**arguments: Any) -> None:
 @_count
 @_host
 @_program
+@_while
 @_timeout
 def qp(**arguments: Any) -> None:
     """A program's QP is in STATE, such as RTS."""
@@ -43,6 +48,7 @@ def qp(**arguments: Any) -> None:
 @_count
 @_host
 @_program
+@_while
 @_timeout
 def call(**arguments: Any) -> None:
     """VERB has been called since the run began."""
@@ -52,6 +58,7 @@ def call(**arguments: Any) -> None:
 @wait.command()
 @click.argument("state", default="ACTIVE")
 @_host
+@_while
 @_timeout
 def port(**arguments: Any) -> None:
     """Each host's port is in STATE (ACTIVE)."""
@@ -61,6 +68,7 @@ def port(**arguments: Any) -> None:
 @wait.command()
 @click.argument("number", type=int)
 @_count
+@_while
 @_timeout
 def fault(**arguments: Any) -> None:
     """The fault that `ctl fault` gave this number has fired."""

@@ -118,6 +118,10 @@ class CallWatch:
         self._wanted.update(names)
         self._place_hooks()
 
+    def lose_interest(self, name: str) -> None:
+        self._wanted.discard(name)
+        self._place_hooks()
+
     def _place_hooks(self) -> None:
         engine, watching = self._engine, bool(self._faults)
         others = [hook for hook in engine.call_hooks if hook not in (self._pause, self._see)]

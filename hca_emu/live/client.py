@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from . import SOCKET_VARIABLE
@@ -29,10 +30,12 @@ class Client:
             pass
         return answer
 
-    def wait(self, condition: str, timeout: float, **arguments: object) -> Any:
-        answer = self.ask("wait", condition=condition, timeout=timeout, arguments=arguments)
+    def wait(self, condition: str, timeout: float, pids: Sequence[int] = (), **arguments: object) -> Any:
+        answer = self.ask("wait", condition=condition, timeout=timeout, pids=pids, arguments=arguments)
         if "timeout" in answer:
             raise TimeoutError(answer["timeout"])
+        if "ended" in answer:
+            raise ProcessLookupError(answer["ended"])
         return answer["found"]
 
 

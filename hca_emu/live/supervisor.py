@@ -114,6 +114,8 @@ def _call_witness(kernel: Kernel, directory: str, options: Options) -> "Witness 
         return None
     from .witness import Witness
 
+    if options.timeout is not None:  # or a script that waits for a server which has given up would seem to hang
+        kernel.waits.longest = options.timeout / 2
     return Witness(kernel, directory, options.survey)
 
 

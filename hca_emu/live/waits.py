@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .session import Kernel, Session
 
 _LOOK_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
+_THREADS_FIELD = 16  # after the state. A process lives on if only its first thread has ended
 _TCP_LISTEN = "0A"
 
 
@@ -30,19 +32,24 @@ class Waits:
         self._kernel = kernel
         self._pending: dict[int, Callable[[], dict[str, object] | None]] = {}  # by the pipe that takes the answer
         self._looking = False
+        self.longest = math.inf  # in seconds
         self._calls: Counter[tuple[Host, int, str | int]] = Counter()  # by host, owner, and name or data call number
         kernel.fabric.engine.call_hooks.append(lambda call: call.on_end.append(self._count))
 
-    def begin(self, condition: str, timeout: float, arguments: dict[str, Any]) -> int:
-        """Returns a pipe, on which the answer will come."""
+    def begin(self, condition: str, timeout: float, pids: list[int], arguments: dict[str, Any]) -> int:
+        """Returns a pipe, on which the answer will come. It comes early if one of `pids` ends."""
+        timeout = min(timeout, self.longest)
         scheduler = self._kernel.fabric.scheduler
         deadline_ns, look = scheduler.deadline(timeout), getattr(self, f"_{condition}")
         assert deadline_ns is not None
 
         def outcome() -> dict[str, object] | None:
+            ended = next(filter(_has_ended, pids), None)
             try:
                 return {"found": look(**arguments)}
             except NotYet as state:
+                if ended:
+                    return {"ended": f"process {ended} has ended, and {state}"}
                 return {"timeout": f"waited {timeout:g} s, and {state}"} if scheduler.now_ns >= deadline_ns else None
 
         outcome()  # which refuses bad arguments
@@ -134,6 +141,15 @@ class Waits:
         if fault.fired < count:
             raise NotYet(f"`{fault}` has fired {fault.fired} time(s), not {count}")
         return fault.fired
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            state, *fields = stat.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    return state in b"ZX" and fields[_THREADS_FIELD] == b"1"
 
 
 def _choose(noun: str, name: str, states: type[QPState] | type[PortState]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..faults.census import Census
-from ..faults.names import CLOSING_VERBS
+from ..faults.names import CLOSING_VERBS, DATA_CALLS
 from ..verbs import Call, Context, Resource
 from .command import Command
 from .places import describe, innermost_module, places
@@ -21,9 +21,14 @@ _LIBRARY = "libhca_witness.so"
 _SANITIZERS = ("ASAN", "UBSAN", "TSAN", "MSAN", "LSAN")
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
 _CLOSING = {*CLOSING_VERBS, "close_device", "rdma_destroy_id", "rdma_destroy_event_channel"}
-_RDMA_CM_OBJECTS = {"rdma_create_id": "an rdma_cm id", "rdma_create_event_channel": "an rdma_cm event channel"}
+_NAMES = {
+    "open_device": "a context",
+    "rdma_create_id": "an rdma_cm id",
+    "rdma_create_event_channel": "an rdma_cm event channel",
+}
 _KEPT_BY_LIBRDMACM = ("open_device", "alloc_pd")
 _REPORT_LINES = 12
+_DATA_CALLS_LISTED = 2000  # of each verb. After that a long transfer goes on at full speed
 
 
 class Problem(NamedTuple):
@@ -38,6 +43,18 @@ class _Made(NamedTuple):
     stack: str
 
 
+def _made_by(call: Call, stack: str) -> tuple[object, str] | None:
+    """What the program must now destroy, and its name."""
+    made = call.result
+    if call.name in _KEPT_BY_LIBRDMACM and innermost_module(stack).startswith("librdmacm."):
+        return None
+    if call.name == "rdma_get_cm_event":
+        return (made.id, "the rdma_cm id of a request") if made.listen_id is not None else None
+    if call.name in _NAMES:
+        return made, _NAMES[call.name]
+    return (made, str(made)) if isinstance(made, Resource) else None
+
+
 class _Account:
     """What one process has made and not destroyed."""
 
@@ -45,21 +62,17 @@ class _Account:
         self.who = f"{session.name} on {host}"
         self.held: dict[object, _Made] = {}
         self.abandoned: list[_Made] = []  # still there when it closed their context
-        self.oldest: object = None
-        self.tidied = False  # it came as far as destroying the first thing that it made
+        self.tidied = False  # it has destroyed the oldest thing that it held, and made nothing since
         self.last_call = "", ""
 
     def note_end(self, call: Call, stack: str) -> None:
         if call.name in _CLOSING:
-            self.tidied |= call.target is self.oldest
+            self.tidied |= call.target is next(iter(self.held), None)
             if call.error is None:
                 self._release(call.target)
-        elif call.error is None and (call.name in _RDMA_CM_OBJECTS or isinstance(call.result, Context | Resource)):
-            if call.name in _KEPT_BY_LIBRDMACM and innermost_module(stack).startswith("librdmacm."):
-                return
-            name = _RDMA_CM_OBJECTS.get(call.name, "a context" if call.name == "open_device" else str(call.result))
-            self.held[call.result] = _Made(name, call.name, stack)
-            self.oldest = self.oldest or call.result
+        elif call.error is None and (made := _made_by(call, stack)):
+            self.held[made[0]] = _Made(made[1], call.name, stack)
+            self.tidied = False
 
     def _release(self, gone: object) -> None:
         self.held.pop(gone, None)
@@ -81,6 +94,7 @@ class Witness:
         self._kernel, self._survey = kernel, survey
         self._notes, self._logs = os.path.join(directory, "witness"), os.path.join(directory, "sanitizer")
         self._accounts: dict[Session, _Account] = {}
+        self._counts: Counter[str] = Counter()
         self._hangs: list[Problem] = []
         self._refused: dict[object, str] = {}  # the stacks of calls that failed
         wanted: dict[str, Any] = {"calls": [], "per_site": 1}
@@ -110,6 +124,9 @@ class Witness:
         self._stack = stack = session.stack
         account.last_call = call.name, stack
         self._census(call)
+        self._counts[call.name] += 1
+        if self._counts[call.name] == _DATA_CALLS_LISTED and call.name in DATA_CALLS:
+            self._kernel.fabric.faults.calls.lose_interest(call.name)
 
         def note_end(call: Call) -> None:
             account.note_end(call, stack)
@@ -129,6 +146,7 @@ class Witness:
         problems = self._problems(command)
         if self._survey is not None:
             self._write_survey(self._survey, problems)
+            return []
         return [f"{problem.kind}: {problem.text}" for problem in problems]
 
     def _problems(self, command: Command) -> list[Problem]:
@@ -175,13 +193,11 @@ class Witness:
                     yield pid, problem
 
     def _write_survey(self, path: str, problems: list[Problem]) -> None:
-        faults: list[dict[str, Any]] = [
-            {"text": str(fault), "matched": fault.matched, "fired": fault.fired}
-            | {"stack": self._refused.get(getattr(fault, "refusal", None), "")}
+        faults = {
+            str(fault): (fault.matched, fault.fired, self._refused.get(getattr(fault, "refusal", None), ""))
             for fault in self._kernel.fabric.faults
-        ]
-        census = self._census
-        seen = {"problems": problems, "faults": faults, "points": list(census.points.items()), "total": census.total}
+        }
+        seen = {"problems": problems, "faults": faults, "points": list(self._census.points.items())}
         with open(path, "w") as file:
             json.dump(seen, file)
 

@@ -14,7 +14,7 @@ from ..faults import Fault
 from ..faults.census import Census, Point
 from ..faults.names import swept_calls
 from ..faults.text import parse
-from ..verbs import Call, Context, Resource
+from ..verbs import Call, Resource
 from .leaks import describe, leaks
 
 _MOST_SHOWN = 10
@@ -53,9 +53,8 @@ def _stack() -> tuple[object, ...]:
     return tuple((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
 
 
-def _locate(thing: Context | Resource) -> object:
-    """The library's own ULPs can be swept too. Only what a host has had since it booted is nobody's leak."""
-    return None if getattr(thing, "from_boot", False) else caller() or "a task of the library"
+def _here() -> object:
+    return caller() or "a task of the library"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -82,8 +81,9 @@ class _Run:
         self._fabric, self._expected = fabric, expected
         self._text = fault
         self._place: object = None
+        self._id_origins: dict[object, object] = {}
         self.findings: dict[str, SweepFinding] = {}  # by what is the same whenever the same mistake shows
-        fabric.engine.locate = _locate
+        fabric.engine.locate = lambda thing: _here()  # for kernel code too, so that ULPs can be swept
         fabric.engine.call_hooks.append(lambda call: call.on_end.append(self._note_place))
         self._fault = None if fault is None else _add_before_hosts(fabric, fault)
 
@@ -92,8 +92,10 @@ class _Run:
         return self._fault is not None and self._fault.fired > 0
 
     def _note_place(self, call: Call) -> None:
+        if call.name == "rdma_create_id":
+            self._id_origins[call.result] = _here()
         if self.fired and self._place is None:
-            self._place = caller() or "a task of the library"
+            self._place = _here()
 
     def _find(self, kind: str, identity: str, text: str) -> None:
         self.findings[f"{kind} {identity}"] = SweepFinding(kind, text, self._text, self._place)
@@ -113,8 +115,18 @@ class _Run:
                 task.cancel()
             while scheduler.tasks and not self.findings and not self._unwind():
                 pass
-            for leak in [] if self.findings else leaks(self._fabric):
+            if not self.findings:
+                self._find_leaks()
+
+    def _find_leaks(self) -> None:
+        for leak in leaks(self._fabric):
+            context = leak.thing.context if isinstance(leak.thing, Resource) else leak.thing
+            if not context.from_boot:
                 self._find("leak", f"{type(leak.thing)} {leak.origin}", describe([leak])[0])
+        for host in self._fabric.hosts.values():
+            for cm_id in host.rdma_cm.ids if "rdma_cm" in vars(host) else ():
+                origin = self._id_origins.get(cm_id, "a connection request")
+                self._find("leak", f"id {origin}", f"{cm_id}, created at {origin}")
 
     def _unwind(self) -> bool:
         with self._judging():

@@ -122,3 +122,14 @@ def test_a_function_that_fails_by_itself_or_calls_nothing_is_not_swept():
         sweep(lambda fabric: 1 / 0)
     with pytest.raises(ValueError, match="nothing to sweep"):
         sweep(lambda fabric: None)
+
+
+def test_rdma_cm_calls_are_failed_too_and_a_forgotten_id_is_a_leak():
+    def ulp(fabric):
+        cm_id = fabric.add_host().rdma_cm.create_id()
+        cm_id.bind(port=7000)
+        with cm_id:
+            cm_id.listen()
+
+    (leak,) = findings_of(ulp)
+    assert (leak.text.startswith("rdma_cm id"), leak.fault.split()[1]) == (True, "rdma_bind_addr")

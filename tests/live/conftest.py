@@ -59,3 +59,20 @@ def build(tmp_path_factory):
         return program
 
     return build
+
+
+@pytest.fixture(scope="session")
+def flawed(build):
+    return str(build("flawed", "-g"))
+
+
+@pytest.fixture
+def hca_emu(tmp_path):
+    """Run another of hca-emu's commands, in the test's own directory."""
+
+    def hca_emu(*words, status):
+        result = subprocess.run(["hca-emu", *map(str, words)], capture_output=True, text=True, cwd=tmp_path)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    return hca_emu

@@ -17,6 +17,7 @@ from ..mad import Method
 from ..sa import PathRecord, Query
 from ..sa.records import IPOIB_QKEY, find_pkey
 from .addresses import IP, UDP_QKEY, Address, PortSpace, service_id
+from .calls import rdma_call
 from .events import CMError, CMEvent, CMEventType, EventChannel
 
 if TYPE_CHECKING:
@@ -147,8 +148,12 @@ class Endpoint:
 
     # Addresses
 
+    @rdma_call("bind_addr")
     def bind(self, address: Where = "0.0.0.0", port: int = 0) -> None:
         """Port 0 takes a free one. A wildcard or 127.0.0.1 stands for all the host's devices."""
+        self._bind(address, port)
+
+    def _bind(self, address: Where = "0.0.0.0", port: int = 0) -> None:
         self._require("bind", Stage.IDLE)
         local = Address.of(address, port)
         # 127.0.0.1 is the host's own address, and so brings a device. A connection with no port number, though, is how
@@ -163,6 +168,7 @@ class Endpoint:
         self.host.mad.watch(port)
         self.port, self.pkey = port, pkey or port.pkeys[0] | 0x8000
 
+    @rdma_call("resolve_addr")
     def resolve_addr(self, address: Where, port: int = 0, *, source: Where | None = None, timeout: float = 2) -> None:
         """Choose the local device and find the peer's GID. As with ARP, both ports must be ACTIVE within `timeout`."""
         what = "resolve an address"
@@ -174,7 +180,7 @@ class Endpoint:
         if not self.host.devices:
             raise Refusal(what, f"{self.host} has no device", errno=errno.ENODEV)
         if self.stage is Stage.IDLE:
-            self.bind(local)
+            self._bind(local)
         self.remote, self.stage = remote, Stage.ADDR_QUERY
         self._later(0, lambda: self._find_peer(remote, deadline_ns))
         self._complete(CMEventType.ADDR_RESOLVED)
@@ -207,6 +213,7 @@ class Endpoint:
         self.stage = Stage.ADDR_RESOLVED
         self.report(CMEventType.ADDR_RESOLVED)
 
+    @rdma_call("resolve_route")
     def resolve_route(self, timeout: float = 2) -> None:
         """Ask the SA for a path."""
         self._require("resolve a route", Stage.ADDR_RESOLVED)

@@ -13,6 +13,7 @@ from ..mad import Record
 from ..mad.datagram import name_of
 from ..sa import JoinState, MCMemberRecord
 from .addresses import Address, IPHeader, PortSpace, service_id
+from .calls import rdma_call
 from .endpoint import Endpoint, Stage, Where
 from .events import CMEventType, EventChannel
 from .group import Group
@@ -50,11 +51,12 @@ class CMID(Endpoint):
 
     # Listening
 
+    @rdma_call("listen")
     def listen(self, backlog: int = 0) -> None:
         """Requests beyond `backlog` unread ones are dropped, and their senders try again."""
         self._require("listen", Stage.IDLE, Stage.BOUND, Stage.LISTEN)
         if self.stage is Stage.IDLE:
-            self.bind()
+            self._bind()
         if self.stage is Stage.BOUND:
             self._stack.start_listening(self)
         self.backlog, self.stage = backlog if 0 < backlog < _MAX_BACKLOG else _MAX_BACKLOG, Stage.LISTEN
@@ -127,7 +129,8 @@ class CMID(Endpoint):
         offer = ConnParam(private_data=private_data, **fields)
         return offer._replace(retry_count=min(offer.retry_count, 7), rnr_retry_count=min(offer.rnr_retry_count, 7))
 
-    def connect(self, private_data: bytes = b"", **fields: int) -> None:
+    @rdma_call("connect")
+    def connect(self, /, private_data: bytes = b"", **fields: int) -> None:
         """Keywords are the fields of ConnParam. An id with no QP of its own needs `qp_num`, gets CONNECT_RESPONSE,
         moves that QP as init_qp_attr says, and calls establish(). A datagram id looks the service up."""
         what = "connect"
@@ -171,7 +174,8 @@ class CMID(Endpoint):
             raise Refusal(what, f"{self} is a datagram id, and has no connection")
         return exchange
 
-    def accept(self, private_data: bytes = b"", *, qkey: int = 0, **fields: int) -> None:
+    @rdma_call("accept")
+    def accept(self, /, private_data: bytes = b"", *, qkey: int = 0, **fields: int) -> None:
         """Keywords are the fields of ConnParam. A datagram id gets no event, and may give a `qkey`."""
         what = "accept"
         exchange = self._exchange_in(what, State.REQ_RECEIVED)
@@ -201,6 +205,7 @@ class CMID(Endpoint):
             raise Refusal("notify", f"{self} is already established", errno=errno.EISCONN)
         connection.notify_established()
 
+    @rdma_call("reject")
     def reject(self, private_data: bytes = b"", reason: int = RejectReason.CONSUMER_DEFINED) -> None:
         exchange = self._exchange_in("reject")
         if isinstance(exchange, Lookup):
@@ -208,6 +213,7 @@ class CMID(Endpoint):
         else:
             exchange.reject(reason, private_data)
 
+    @rdma_call("disconnect")
     def disconnect(self) -> None:
         """Flush the QP, and send the DREQ or the DREP. Never blocks. DISCONNECTED comes once both have called."""
         exchange = self._exchange_in("disconnect")
@@ -272,6 +278,7 @@ class CMID(Endpoint):
 
     # Multicast
 
+    @rdma_call("join_multicast")
     def join_multicast(self, address: Where, *, send_only: bool = False, context: object = None) -> None:
         """Join through the SA, and attach the id's QP. MULTICAST_ERROR may also come later, after a port event."""
         what, group_address = "join a multicast group", Address.of(address)

@@ -12,6 +12,7 @@ from ...host import Process
 from ..cm import Connection, Listener, Notification, RejectReason, SIDRStatus
 from ..directory import ports_of
 from .addresses import IP, Address, IPHeader, PortSpace, service_id
+from .calls import rdma_call
 from .endpoint import Stage, Where
 from .events import EventChannel
 from .id import CMID
@@ -51,6 +52,7 @@ class RdmaCM:
         if channel is not None and (channel.closed or channel.process.host is not self.host):
             raise Refusal(what, "the channel is closed" if channel.closed else f"the channel is not on {self.host}")
 
+    @rdma_call("create_id")
     def create_id(
         self,
         channel: EventChannel | None = None,

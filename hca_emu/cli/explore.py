@@ -1,0 +1,63 @@
+"""hca-emu explore"""
+
+import itertools
+import os
+import shlex
+import sys
+from typing import Any
+
+import click
+
+from ..errors.causes import counted
+from ..live.exploring import Delay, Exploration, failure
+from ..live.trials import Trial, Trials
+from .config import write_config
+from .rerun import rerunning_command, run_options, show_progress, trials_of
+
+
+def _free_name() -> str:
+    names = (f"hca-emu-race{f'-{number}' * (number > 1)}.toml" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _save(path: str, trials: Trials, delays: list[Delay], failed: Trial) -> None:
+    options = run_options()
+    options["fault"] = [*options.get("fault", ()), *(delay.fault for delay in delays)]
+    if any(problem.kind == "hang" for problem in failed.problems):
+        options["timeout"] = trials.timeout
+    elif not failed.exit_code:
+        options["check"] = True
+    write_config(path, options, [f"These delays make `{shlex.join(trials.command)}` fail:", *map(str, delays)])
+
+
+@rerunning_command
+@click.option("--runs", type=click.IntRange(min=1), default=100, metavar="N", help="Sets of delays to try (100).")
+@click.option(
+    "--max-delay", type=click.FloatRange(0.001, 3600), default=0.05, metavar="SECONDS", help="The longest (0.05)."
+)
+@click.option("--replays", type=click.IntRange(min=1), default=10, metavar="N", help="Runs that test the file (10).")
+@click.option("--save", type=click.Path(dir_okay=False), metavar="FILE.toml", help="Where to (hca-emu-race.toml).")
+def explore(runs: int, max_delay: float, replays: int, save: str | None, **given: Any) -> None:
+    """Run COMMAND under seeded delays at verb calls, CM messages, completions and port events, to find a race.
+
+    Shrinks a failing set of delays, saves it as a --config file for `hca-emu run`, and exits with 1.
+    """
+    if not os.access(os.path.dirname(save or "") or os.curdir, os.W_OK):
+        raise click.BadParameter(f"cannot write {save or 'to this directory'}", param_hint="--save")
+    with trials_of(given["command"], given["timeout"]) as trials:
+        exploration = Exploration(trials, show_progress)
+        found = exploration.search(given["seed"], runs, max_delay)
+        if found is not None:
+            delays, path = exploration.stretch(exploration.shrink(found)), save or _free_name()
+            assert exploration.failed is not None
+            _save(path, trials, delays, failed := exploration.failed)
+            count = exploration.reproductions(delays, path, replays)
+    if found is None:
+        click.echo(f"no failure in {counted('run', runs)}, with delays at {len(exploration.candidates)} places")
+        return
+    lines = [f"run {exploration.runs} failed: {failure(failed)}", *(f"  | {line}" for line in failed.last_lines)]
+    lines += [f"It needs {len(delays)} of that run's {counted('delay', len(found))}{':' if delays else '.'}"]
+    lines += [f"  {delay}" for delay in delays]
+    lines += [f"{path} reproduced it in {count} of {counted('run', replays)}:"]
+    click.echo("\n".join([*lines, f"  {trials.command_line('--config', path)}"]))
+    sys.exit(1)

@@ -1,0 +1,54 @@
+"""What `sweep` and `explore` share: they take the options of `run`, and run its command many times."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from ..live.trials import Trials, Unsearchable
+from .config import Configurable, as_words, given_options
+from .run import run
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class _CannotSearch(click.ClickException):
+    exit_code = 2  # 1 is for findings
+
+
+def rerunning_command(function: Callable[..., None]) -> click.Command:
+    command = click.command(cls=Configurable, context_settings=run.context_settings)(function)
+    command.params += [option for option in run.params if option.name not in ("check", "survey")]
+    return command
+
+
+def run_options() -> dict[str, Any]:
+    options = given_options(click.get_current_context(), run)
+    options.pop("timeout", None)
+    return options
+
+
+@contextlib.contextmanager
+def trials_of(command: tuple[str, ...], timeout: float | None) -> Iterator[Trials]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Trials(as_words(run, run_options()), command, timeout) as trials:
+            yield trials
+    except Unsearchable as error:
+        raise _CannotSearch(str(error).removeprefix("Error: ")) from None
+    finally:
+        clear_progress()
+
+
+def show_progress(text: str) -> None:
+    """A terminal has one line that changes, and a log has them all."""
+    on_terminal = sys.stderr.isatty()
+    click.echo(_CLEAR_LINE * on_terminal + text, err=True, nl=not on_terminal)
+
+
+def clear_progress() -> None:
+    if sys.stderr.isatty():
+        show_progress("")

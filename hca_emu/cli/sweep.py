@@ -1,0 +1,38 @@
+"""hca-emu sweep"""
+
+import sys
+from typing import Any
+
+import click
+
+from ..errors.causes import counted
+from ..faults.calls import errno_from
+from ..faults.names import swept_calls
+from ..live.sweeping import Sweep
+from .rerun import clear_progress, rerunning_command, show_progress, trials_of
+
+
+@rerunning_command
+@click.option("--also", multiple=True, metavar="CALLS", help="Fail these too, as in modify_qp,posts,allocations.")
+@click.option("--errno", default="ENOMEM", metavar="NAME", help="What the calls fail with (ENOMEM).")
+@click.option("--per-site", type=click.IntRange(min=1), default=3, metavar="N", help="Calls to fail in a loop (3).")
+@click.option("--persistent", is_flag=True, help="Once a process's verb has failed, it keeps failing.")
+@click.option("-j", "--jobs", type=click.IntRange(1, 1024), default=1, metavar="N", help="Runs at once (1).")
+def sweep(also: tuple[str, ...], errno: str, per_site: int, persistent: bool, jobs: int, **given: Any) -> None:
+    """Run COMMAND again and again, failing each of its creating verbs and rdma_cm calls in turn.
+
+    Reports crashes, sanitizer reports, hangs and leaks in any process, and exits with 1 if there are any.
+    """
+    errno_from("sweep", errno)
+    calls, found = swept_calls(also), 0
+    with trials_of(given["command"], given["timeout"]) as trials:
+        swept = Sweep(trials, errno, persistent, show_progress)
+        for finding in swept.findings(calls, per_site, jobs):
+            found += 1
+            clear_progress()
+            click.echo(finding + "\n")
+    for point in swept.missed:
+        click.echo(f"not failed, since it did not come again: {point}")
+    failed = counted("call", len(swept.points) - len(swept.missed))
+    click.echo(f"{failed} failed in turn: {counted('finding', found) if found else 'no findings'}")
+    sys.exit(bool(found))

@@ -1,0 +1,238 @@
+"""A live fabric that a test drives from outside: real programs, and waits in place of sleeps."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, Self, cast
+
+from ..faults import UnfiredFault
+from ..live import HOST_VARIABLE, SOCKET_VARIABLE
+from ..live.client import Client
+from ..live.trials import HCA_EMU
+from .programs import Function, Program
+
+# The run lasts until this one's input ends, so it ends with the test's process, however that goes.
+_HOLDER = ("sh", "-c", r"env -0 && printf '\0' && exec cat")
+
+
+def _option_words(name: str, value: object) -> list[str]:
+    option = "--" + name.replace("_", "-")
+    if isinstance(value, Mapping):
+        value = [f"{key}={each}" for key, each in value.items()]
+    if isinstance(value, bool) or value is None:
+        return [option] * bool(value)
+    return [f"{option}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+class LiveFault:
+    def __init__(self, fabric: "LiveFabric", number: int) -> None:
+        self._fabric, self._number = fabric, number
+
+    @property
+    def fired(self) -> int:
+        return int(self._fabric.client.ask("faults")[self._number - 1]["fired"])
+
+    def wait(self, count: int = 1, *, timeout: float | None = None) -> None:
+        """Until it has fired this often: for a hold, until it has caught this many packets."""
+        self._fabric.wait("fault", timeout, number=self._number, count=count)
+
+    def release(self, count: int | None = None) -> None:
+        """End it. With a count, a hold lets that many packets go, and goes on holding."""
+        self._fabric.client.change("remove_fault", number=self._number, count=count)
+
+    def discard(self) -> None:
+        """Lose what a hold has now."""
+        self._fabric.client.change("remove_fault", number=self._number, discard=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
+
+class LiveFabric:
+    """Keywords are the options of `hca-emu run`, as in hosts=3 or sm="none". `patience` is each wait's timeout.
+
+    Leaving its `with` block ends the programs, and fails if a fault never fired or a program failed unnoticed.
+    """
+
+    def __init__(self, *, patience: float = 30, **options: object) -> None:
+        self.patience = patience
+        self.programs: list[Program] = []
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        words = [word for name, value in options.items() for word in _option_words(name, value)]
+        self._run = subprocess.Popen(
+            [*HCA_EMU, "run", "--verbose", *words, "--", *_HOLDER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self._variables = self._read_variables(cast(IO[bytes], self._run.stdout))
+        self.client = Client(self._variables[SOCKET_VARIABLE])
+
+    def _read_variables(self, pipe: IO[bytes]) -> dict[str, str]:
+        listing = b""
+        while not listing.endswith(b"\0\0"):
+            if not (more := os.read(pipe.fileno(), 1 << 16)):
+                self._run.communicate()
+                with self._log:
+                    raise ValueError(f"cannot start a live fabric: {self.explanations.strip()}")
+            listing += more
+        pairs = (os.fsdecode(entry).partition("=") for entry in listing[:-2].split(b"\0"))
+        return {name: value for name, _, value in pairs if os.environ.get(name) != value and name != "PWD"}
+
+    @property
+    def explanations(self) -> str:
+        """Why each refused verb and failed request so far went wrong."""
+        fd = self._log.fileno()
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
+
+    def environment(self, host: str | None = None) -> dict[str, str]:
+        """What puts a process on this fabric, for those that start their own."""
+        hosts = [each["name"] for each in self.status()["hosts"]]
+        if host is not None and host not in hosts:
+            raise ValueError(f"there is no host {host!r} in this fabric, which has {', '.join(hosts[:8])}")
+        return {**os.environ, **self._variables, HOST_VARIABLE: host or hosts[0]}
+
+    # Programs
+
+    def start(self, *argv: object, host: str | None = None, env: Mapping[str, str] = {}, **popen: Any) -> Program:
+        """`env` adds to the environment, and other keywords are Popen's."""
+        program = Program([str(word) for word in argv], {**self.environment(host), **env}, self.patience, popen)
+        self.programs.append(program)
+        return program
+
+    def run(self, *argv: object, host: str | None = None, **keywords: Any) -> str:
+        """Start a program, wait for it to succeed, and return its output."""
+        return self.start(*argv, host=host, **keywords).finish()
+
+    def spawn(self, function: Callable[..., Any], *args: object, host: str | None = None) -> Function:
+        """Call a function, or run a coroutine function, in a new Python process. Its arguments are pickled."""
+        import cloudpickle
+
+        # pytest's test modules often cannot be imported by name.
+        module = sys.modules.get(getattr(function, "__module__", ""))
+        with contextlib.ExitStack() as undo:
+            if module is not None and module.__name__ not in sys.stdlib_module_names:
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+            job = pickle.dumps(sys.path) + cloudpickle.dumps((function, args))
+        program = Function(getattr(function, "__name__", "function"), job, self.environment(host), self.patience)
+        self.programs.append(program)
+        return program
+
+    # The fabric
+
+    def status(self) -> dict[str, Any]:
+        """As `hca-emu ctl status --json` gives it."""
+        return dict(self.client.ask("status"))
+
+    def link(self, host: str, *, up: bool) -> None:
+        self.client.change("link", name=host, up=up)
+
+    def sm(self, *, running: bool) -> None:
+        self.client.change("sm", action="start" if running else "stop")
+
+    @contextlib.contextmanager
+    def hold_sm(self, *hosts: str) -> Iterator[None]:
+        """Within the block there is no subnet manager, and the ports of these hosts, or of all, wait in INIT."""
+        self.sm(running=False)
+        for host in hosts or [each["name"] for each in self.status()["hosts"]]:
+            self.link(host, up=False)
+            self.link(host, up=True)
+        yield
+        self.sm(running=True)
+
+    def fault(self, text: str) -> LiveFault:
+        """As `hca-emu run --fault` takes it."""
+        return LiveFault(self, self.client.change("add_fault", text=text))
+
+    def hold_mad(self, mad: str, **match: object) -> LiveFault:
+        """Keep MADs such as "cm.REP" or "sa.PathRecord" until they are released, or its `with` block ends."""
+        return self.fault(" ".join([f"hold mad={mad}", *(f"{key}={value}" for key, value in match.items())]))
+
+    # Waiting
+
+    def wait(self, condition: str, timeout: float | None, **arguments: object) -> Any:
+        """A program that fails meanwhile ends the wait, with its output."""
+        __tracebackhide__ = True
+        while True:
+            pids = [program.process.pid for program in self.programs if program.running]
+            self._check_programs()
+            with contextlib.suppress(ProcessLookupError):
+                return self.client.wait(condition, self.patience if timeout is None else timeout, pids, **arguments)
+
+    def _check_programs(self) -> None:
+        __tracebackhide__ = True
+        for program in self.programs:
+            program.check()
+
+    def wait_listener(
+        self, port: int | None = None, *, host: str | None = None, tcp: bool = False, timeout: float | None = None
+    ) -> int:
+        """Until an rdma_cm id, or a TCP socket, listens. Returns its port."""
+        return int(self.wait("listener", timeout, port=port, host=host, tcp=tcp))
+
+    def wait_qp(
+        self,
+        state: object,
+        count: int = 1,
+        *,
+        host: str | None = None,
+        program: str | None = None,
+        timeout: float | None = None,
+    ) -> list[int]:
+        """Until this many QPs are in a state such as "RTS". Returns their numbers."""
+        name = getattr(state, "name", state)
+        return list(self.wait("qp", timeout, state=name, count=count, host=host, program=program))
+
+    def wait_call(
+        self,
+        verb: str,
+        count: int = 1,
+        *,
+        host: str | None = None,
+        program: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Until a verb has been called this often since the fabric began."""
+        self.wait("call", timeout, name=verb, count=count, host=host, program=program)
+
+    def wait_port(self, state: object = "ACTIVE", *, host: str | None = None, timeout: float | None = None) -> None:
+        self.wait("port", timeout, state=getattr(state, "name", state), host=host)
+
+    # Ending
+
+    def check(self) -> None:
+        __tracebackhide__ = True
+        self._check_programs()
+        if complaints := self.client.ask("complaints"):
+            raise UnfiredFault("\n".join(complaints))
+
+    def report(self) -> str:
+        """The fabric's explanations and each program's output, for a test that has failed."""
+        parts = [self.explanations, *(f"--- {program} ---\n{program.output}" for program in self.programs)]
+        return "\n".join(filter(None, parts))
+
+    def close(self) -> None:
+        if self._log.closed:
+            return
+        for program in reversed(self.programs):
+            program.close()
+        self._run.communicate()
+        self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *rest: object) -> None:
+        __tracebackhide__ = True
+        with contextlib.closing(self):
+            if error_type is None:
+                self.check()

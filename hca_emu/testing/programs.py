@@ -1,0 +1,114 @@
+"""The processes that a LiveFabric starts."""
+
+import contextlib
+import os
+import pickle
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+from ..live import HOST_VARIABLE
+
+_GRACE_SECONDS = 1
+_CALLER = os.path.join(os.path.dirname(__file__), "call_function.py")
+
+
+class ProgramError(AssertionError):
+    """A program failed, or did not end."""
+
+
+def _contents(file: IO[bytes]) -> bytes:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+
+
+class Program:
+    """It leads a process group, and stays unreaped until close(), so that ending the group can hit no stranger."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], patience: float, popen: Mapping[str, Any]) -> None:
+        self._name = f"`{shlex.join(argv)}` on {env[HOST_VARIABLE]}"
+        self._patience = patience
+        self._noticed = False  # the test has asked how it ended
+        self._last_output = ""
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self.process = subprocess.Popen(argv, env=env, process_group=0, **{**streams, **popen})
+
+    def __str__(self) -> str:
+        return self._name
+
+    @property
+    def output(self) -> str:
+        """Its standard output and error so far."""
+        return self._last_output if self._log.closed else _contents(self._log).decode(errors="replace")
+
+    @property
+    def running(self) -> bool:
+        return self._status(0) is None
+
+    def _status(self, timeout: float) -> int | None:
+        if self.process.returncode is not None:
+            return self.process.returncode
+        with open(os.pidfd_open(self.process.pid)) as ended:
+            select.select([ended], [], [], timeout)
+        ending = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return ending and ending.si_status * (1 if ending.si_code == os.CLD_EXITED else -1)
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Its exit status, which is negative for a signal."""
+        __tracebackhide__ = True
+        self._noticed, seconds = True, self._patience if timeout is None else timeout
+        if (status := self._status(seconds)) is None:
+            raise ProgramError(f"{self} is still running after {seconds:g} s:\n{self.output}")
+        return status
+
+    def finish(self, timeout: float | None = None) -> str:
+        """Wait for it to succeed, and return its output."""
+        __tracebackhide__ = True
+        if status := self.wait(timeout):
+            raise ProgramError(f"{self} ended with status {status}:\n{self.output}")
+        return self.output
+
+    def check(self) -> None:
+        __tracebackhide__ = True
+        if not self._noticed and self._status(0):
+            self.finish()
+
+    def send_signal(self, number: int) -> None:
+        """To it and its children. However it then ends is no failure."""
+        self._noticed = True
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)
+
+    def close(self) -> None:
+        self.send_signal(signal.SIGTERM)
+        self.send_signal(signal.SIGCONT)
+        self._status(_GRACE_SECONDS)
+        self.send_signal(signal.SIGKILL)
+        with self.process, self._log:
+            self._last_output = self.output
+
+
+class Function(Program):
+    def __init__(self, name: str, job: bytes, env: Mapping[str, str], patience: float) -> None:
+        self._outcome = tempfile.TemporaryFile()  # noqa: SIM115
+        with tempfile.TemporaryFile() as stdin:
+            os.pwrite(stdin.fileno(), job, 0)
+            argv = [sys.executable, "-P", "-u", _CALLER, str(self._outcome.fileno())]
+            super().__init__(argv, env, patience, {"stdin": stdin, "pass_fds": [self._outcome.fileno()]})
+        self._name = f"{name}() on {env[HOST_VARIABLE]}"
+
+    def result(self, timeout: float | None = None) -> Any:
+        """What it returned. If it raised, a ProgramError has the traceback."""
+        __tracebackhide__ = True
+        self.finish(timeout)
+        return pickle.loads(_contents(self._outcome))
+
+    def close(self) -> None:
+        super().close()
+        self._outcome.close()
