@@ -29,7 +29,11 @@ void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_re
     for (int i = 0; i < 2; i++) {
         assert(!ends[i]->peer);
         ends[i]->peer = ref_of(actor, ends[!i]);
-        ends[i]->is_trunk = port_node(actor, ends[0])->config.is_switch && port_node(actor, ends[1])->config.is_switch;
+        struct node *near = port_node(actor, ends[i]);
+        if (near->config.is_switch && port_node(actor, ends[!i])->config.is_switch) {
+            ends[i]->next_trunk = near->first_trunk;
+            near->first_trunk = ends[i]->number;
+        }
         ends[i]->latency_ns = cable->latency_ns;
         ends[i]->info.active_mtu = MIN(ends[0]->info.active_mtu, ends[1]->info.active_mtu);
         port_offer(ends[i], cable->width, cable->speed);

@@ -30,14 +30,14 @@ static void find_trunks(struct hca_actor *actor, const hca_ref *switches, struct
     for (uint32_t index = 0; index < graph->count; index++) {
         const struct node *node = at(actor, switches[index]);
         graph->first_trunk[index] = found;
-        for (unsigned number = 1; graph->count > 1 && number <= node->config.num_ports; number++) {
+        for (uint8_t number = node->first_trunk; number; number = node->ports[number].next_trunk) {
             const struct port *port = &node->ports[number];
-            if (!port->is_trunk || port->info.state == HCA_PORT_DOWN)
+            if (port->info.state == HCA_PORT_DOWN)
                 continue;
             hca_ref far = ((struct port *)at(actor, port->peer))->node;
             uint32_t far_index = ((struct node *)at(actor, far))->routing_index;
             if (far_index < graph->count && switches[far_index] == far)
-                graph->trunks[found++] = (struct trunk){ far_index, (uint8_t)number };
+                graph->trunks[found++] = (struct trunk){ far_index, number };
         }
     }
     graph->first_trunk[graph->count] = found;
