@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self
 
-from .._engine import PAGE_SIZE, Cause, lib
+from .._engine import PAGE_SIZE, Cause, ffi, lib
 from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus
 from ..errors import DeviceError, UnsupportedError, check_range
 from ..host import AddressSpace, Buffer, KernelLog, Pin
@@ -34,7 +34,7 @@ _QUIRK_FLAGS = (
 
 
 @functools.lru_cache(maxsize=32)
-def _node_config(profile: Profile) -> dict[str, Any]:
+def _node_config(profile: Profile) -> Any:
     invalidates = profile.max_mw or profile.max_fast_reg_pages
     optional = {
         Opcode.ATOMIC_CMP_AND_SWP: profile.atomics,
@@ -48,7 +48,7 @@ def _node_config(profile: Profile) -> dict[str, Any]:
     vendor_errors = _MELLANOX_VENDOR_ERRORS if profile.vendor_errors == "mellanox" else {}
     keys = KeyFormat(profile)
     errnos = ("early_send_errno", "early_recv_errno", "oversize_errno")
-    return {
+    fields = {
         "num_ports": profile.phys_port_cnt,
         "vendor_id": profile.vendor_id & 0xFFFFFF,
         "device_id": profile.vendor_part_id & 0xFFFF,
@@ -73,6 +73,7 @@ def _node_config(profile: Profile) -> dict[str, Any]:
             **{name: getattr(profile, name) for name in _QUIRK_FLAGS},
         },
     }
+    return ffi.new("struct hca_node_config *", fields)
 
 
 class Device(Node):
@@ -85,7 +86,7 @@ class Device(Node):
         self.name = name
         self.profile = profile
         self.log: KernelLog = host.log
-        self.opcodes: int = config["opcodes"]  # a bit for each Opcode that it knows
+        self.opcodes: int = config.opcodes  # a bit for each Opcode that it knows
         self.ports = {number: Port(self, number) for number in range(1, profile.phys_port_cnt + 1)}
         self.key_format: KeyFormat = KeyFormat(profile)
         self.pools = Pools(self)

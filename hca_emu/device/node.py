@@ -71,20 +71,23 @@ class Node:
     is_switch = False
 
     def __init__(
-        self, scheduler: Scheduler, config: dict[str, Any], description: str, identity: Identity | None = None
+        self, scheduler: Scheduler, model: Any, description: str, identity: Identity | None = None
     ) -> None:
+        """`model` is the struct hca_node_config that all nodes of its kind share."""
         self.scheduler = scheduler
         self.engine = engine = scheduler.engine
         self.id = len(engine.nodes) + 1
-        config = config | {"id": self.id, "guid": 0x02E3_CA00_0000_0000 | self.id << 8, "description": description}
+        struct = ffi.new("struct hca_node_config *", model[0])
+        struct.id, struct.guid = self.id, 0x02E3_CA00_0000_0000 | self.id << 8
         if identity is not None:
-            config |= {name: value for name, value in identity._asdict().items() if value and name != "port_guids"}
-        self.guid: int = config["guid"]
-        self.system_guid: int = config.get("system_guid", self.guid)
-        self.description: str = config["description"]
-        self.pkey_table_size: int = config["pkey_table_size"]
-        config["description"] = self.description.encode(errors="replace")[: lib.HCA_DESCRIPTION_BYTES]
-        struct = ffi.new("struct hca_node_config *", config)
+            description = identity.description or description
+            for name in ("guid", "system_guid", "vendor_id", "device_id", "is_router"):
+                setattr(struct, name, getattr(identity, name) or getattr(struct, name))
+        struct.description = description.encode(errors="replace")[: lib.HCA_DESCRIPTION_BYTES]
+        self.description = description
+        self.guid: int = struct.guid
+        self.system_guid: int = struct.system_guid or self.guid
+        self.pkey_table_size: int = struct.pkey_table_size
         self.ref = require_room(lib.hca_node_create(engine.actor, struct), "add a node")
         for number, guid in identity.port_guids.items() if identity else ():
             lib.hca_port_set_guid(engine.actor, self.ref, number, guid)

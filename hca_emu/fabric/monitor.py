@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _CQ_READY: int = lib.HCA_NOTICE_CQ_READY
 _FAILURES = {lib.HCA_NOTICE_SEND_FAILED: "send", lib.HCA_NOTICE_RECV_FAILED: "receive"}
 _INIT = PortState.INIT
+_EVENTS = {int(event): event for event in EventType}
 _MAX_HINTS = 8
 _PORT_EVENTS = frozenset(
     {
@@ -60,7 +61,7 @@ class Monitor:
             self._fabric.explain(lambda: self._word(notice))
 
     def _raise_event(self, notice: Any) -> None:
-        event, node = EventType(notice.code), self._engine.nodes[notice.node]
+        event, node = _EVENTS[notice.code], self._engine.nodes[notice.node]
         if event not in _PORT_EVENTS:
             if element := self._objects.get(notice.cookie):
                 element.raise_event(event, Cause.read(notice.cause))

@@ -1,8 +1,9 @@
 """Switches and cables."""
 
-from typing import TYPE_CHECKING
+import functools
+from typing import TYPE_CHECKING, Any
 
-from .._engine import lib
+from .._engine import ffi, lib
 from .._engine.enums import MTU, PortState
 from ..device import Device, Identity, Node, Port, load_profile
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
@@ -23,6 +24,11 @@ _CONFIG = {
 }
 
 
+@functools.cache
+def _node_config(num_ports: int) -> Any:
+    return ffi.new("struct hca_node_config *", _CONFIG | {"num_ports": num_ports})
+
+
 class Switch(Node):
     """Made by Fabric.add_switch. `ports` holds port 0 and those that have been named or cabled."""
 
@@ -30,7 +36,7 @@ class Switch(Node):
     is_switch = True
 
     def __init__(self, fabric: "Fabric", name: str, num_ports: int, identity: Identity | None = None) -> None:
-        super().__init__(fabric.scheduler, _CONFIG | {"num_ports": num_ports}, name, identity)
+        super().__init__(fabric.scheduler, _node_config(num_ports), name, identity)
         self.name = name
         self.num_ports = num_ports
         self.ports[0] = Port(self, 0)
