@@ -22,7 +22,7 @@ struct port {
     hca_ref pkeys;
     uint32_t index; /* among all the fabric's ports */
     uint8_t number;
-    bool is_embedded; /* its peer is a switch's port 0 */
+    bool is_embedded;   /* its peer is a switch's port 0 */
     uint8_t next_trunk; /* see first_trunk */
     _Atomic bool is_plugged;
     _Atomic bool is_disabled;
@@ -62,7 +62,7 @@ struct node {
     hca_ref routes;           /* a port for each unicast LID, stored inverted so that zeroed memory routes nowhere */
     hca_ref multicast_routes; /* a port_set for each multicast LID */
     uint16_t top_lid;
-    uint8_t first_trunk; /* begins a list of the ports that lead to switches */
+    uint8_t first_trunk;    /* begins a list of the ports that lead to switches */
     uint32_t routing_index; /* hca_route's */
     _Atomic bool port_state_changed;
     uint8_t switch_info[HCA_SMP_DATA_BYTES]; /* the fields that are only stored */

@@ -70,9 +70,7 @@ class Identity(NamedTuple):
 class Node:
     is_switch = False
 
-    def __init__(
-        self, scheduler: Scheduler, model: Any, description: str, identity: Identity | None = None
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, model: Any, description: str, identity: Identity | None = None) -> None:
         """`model` is the struct hca_node_config that all nodes of its kind share."""
         self.scheduler = scheduler
         self.engine = engine = scheduler.engine
