@@ -1,9 +1,10 @@
 """The kernel's side of one process: what it holds, and the answers to its requests. It knows nothing of sockets."""
 
 import errno
+import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._engine import lib
 from ..errors import Postponed, Refusal
@@ -25,9 +26,12 @@ from ..verbs import (
 )
 from .events import EventFile
 from .explanations import Explanations
-from .files import Files
 from .waits import Waits
 from .wire import Reply, parse_request, split_preamble
+
+if TYPE_CHECKING:
+    from .files.table import Files
+    from .loop import Loop
 
 Handler = TypeVar("Handler", bound=Callable[..., Reply])
 
@@ -61,7 +65,7 @@ def handles(function: Handler) -> Handler:
 class Kernel:
     """What the sessions of a run share."""
 
-    files: Files  # only under a supervisor
+    home: "tuple[Loop, str]"  # only under a supervisor: its loop, and the run's directory
 
     def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
         self.fabric = fabric
@@ -71,6 +75,12 @@ class Kernel:
         self.asking: Session | None = None  # whose request is being answered
         if fabric.engine.live:  # its hook would slow a simulation's data verbs
             self.waits = Waits(self)
+
+    @functools.cached_property
+    def files(self) -> "Files":
+        from .files.table import Files
+
+        return Files(*self.home)
 
     def host(self, name: str) -> Host:
         hosts = self.fabric.hosts

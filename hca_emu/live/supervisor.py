@@ -15,7 +15,6 @@ from . import HOST_VARIABLE, handlers  # noqa: F401  (importing them registers t
 from .command import Command, send_signal
 from .environment import find_shim, program_environment, run_directory
 from .explanations import Explanations, say
-from .files import Files
 from .loop import Loop
 from .server import Server
 from .session import Kernel, Session
@@ -83,7 +82,7 @@ def supervise(argv: Sequence[str], options: Options) -> int:
     loop = Loop(fabric.scheduler, kernel.waits.review)
     loop.watch(command.signal_fd, command.handle_signals)
     with run_directory() as directory:
-        kernel.files = Files(loop, directory)
+        kernel.home = loop, directory
         socket_path = os.path.join(directory, "socket")
         Server(loop, socket_path, lambda pid: Session(kernel, pid))
         environment = program_environment(shim, directory, socket_path)

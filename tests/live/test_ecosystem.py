@@ -86,7 +86,9 @@ def test_the_pyverbs_example_moves_data(run):
 
 
 def test_the_pyverbs_suite_of_rdma_core(run, tmp_path):
-    outcomes = json.loads(run(sys.executable, HERE / "pyverbs_suite.py", tmp_path).stdout.splitlines()[-1])
+    result = run(sys.executable, "-X", "faulthandler", HERE / "pyverbs_suite.py", tmp_path)
+    assert "Fatal Python error" not in result.stderr  # its rdma_cm tests take a child's crash for success
+    outcomes = json.loads(result.stdout.splitlines()[-1])
     assert outcomes["failed"] == {}
     assert {name: why for name, why in outcomes["skipped"].items() if not re.search(OUT_OF_REACH, name)} == {}
     assert len(outcomes["passed"]) >= 135

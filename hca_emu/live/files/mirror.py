@@ -17,14 +17,17 @@ _KINDS = {Directory: 1, str: 2, int: 2, Special: 3, Link: 4}  # the shim's enum 
 class Mirror:
     def __init__(self, directory: str) -> None:
         self._directory = directory
-        self._roots: dict[Host, str] = {}
+        self._roots: dict[Host, tuple[Directory, str]] = {}
 
     def look_up(self, host: Host, path: str, *, follow: bool, opening: bool) -> Reply:
         """The body is the path that libc should be given."""
-        shown, node = resolve(tree_of(host), path, follow=follow)
+        if host not in self._roots:
+            self._roots[host] = tree_of(host), f"{self._directory}/{_NAME}/{len(self._roots)}"
+        tree, root = self._roots[host]
+        shown, node = resolve(tree, path, follow=follow)
         if node is None:
             return Reply(body=shown)
-        real = self._roots.setdefault(host, f"{self._directory}/{_NAME}/{len(self._roots)}") + shown
+        real = root + shown
         os.makedirs(os.path.dirname(real), exist_ok=True)
         _place(real, node)
         if opening and isinstance(node, Directory):

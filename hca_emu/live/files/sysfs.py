@@ -26,18 +26,18 @@ Entries = dict[str, Node]
 
 
 def tree_of(host: Host) -> Directory:
-    specials = _specials(host)
+    specials = partial(_specials, host)
     classes: dict[str, Callable[[], Mapping[str, Node]]] = {
         "infiniband": lambda: {device.name: Directory(partial(_device, device)) for device in host.devices},
-        "infiniband_mad": lambda: _mad_class(host, specials),
-        "infiniband_verbs": lambda: _verbs_class(host, specials),
-        "misc": lambda: {"rdma_cm": _class_device("rdma_cm", specials, abi_version=_CM_ABI)},
+        "infiniband_mad": lambda: _mad_class(host, specials()),
+        "infiniband_verbs": lambda: _verbs_class(host, specials()),
+        "misc": lambda: {"rdma_cm": _class_device("rdma_cm", specials(), abi_version=_CM_ABI)},
     }
     virtual = {name: Directory(members, name == "misc") for name, members in classes.items()}
     by_class = {name: Directory(partial(_links, name, members), name == "misc") for name, members in classes.items()}
     real = partial(directory, is_real=True)
     sys = real({"class": real(by_class), "devices": real({"virtual": real(virtual)})})
-    return real({"sys": sys, "dev": real({"infiniband": directory(specials)})})
+    return real({"sys": sys, "dev": real({"infiniband": Directory(specials)})})
 
 
 def _links(name: str, members: Callable[[], Mapping[str, Node]]) -> Entries:

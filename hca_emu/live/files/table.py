@@ -8,34 +8,33 @@ import os
 import socket
 import sys
 import termios
-from typing import TYPE_CHECKING
 
 from ...errors import Refusal
+from ...fabric import Host
 from ..loop import Loop
+from ..session import Session
 from ..wire import Reply
 from .device_file import Caller, DeviceFile, MustWait
-
-if TYPE_CHECKING:
-    from .mirror import Mirror
+from .mirror import Mirror
+from .sysfs import tree_of
+from .tree import Special, resolve
 
 
 class Files:
     def __init__(self, loop: Loop, directory: str) -> None:
         self._loop = loop
-        self._directory = directory
+        self.mirror = Mirror(directory)
         self._open: dict[tuple[int, int], DeviceFile] = {}  # by the device and inode of the program's end
-
-    @functools.cached_property
-    def mirror(self) -> "Mirror":
-        from .mirror import Mirror
-
-        return Mirror(self._directory)
 
     def opened_as(self, status: os.stat_result) -> DeviceFile | None:
         return self._open.get((status.st_dev, status.st_ino))
 
-    def add(self, file: DeviceFile) -> int:
+    def open(self, session: Session, host: Host, path: str, flags: int) -> int:
         """Returns the program's end. None of it is kept here, so that its last close is a hang-up."""
+        _, node = resolve(tree_of(host), path, follow=True)
+        if not isinstance(node, Special):
+            raise Refusal(f"open {path}", "it is no device file", errno=errno.ENXIO)
+        file = node.open(Caller(session), flags)
         try:
             ours, theirs = socket.socketpair()
         except OSError:
@@ -57,12 +56,12 @@ class Files:
         ours.close()
         self._open.pop(key).close()
 
-    def use(self, caller: Caller, fd: int, operation: str, address: int, size: int) -> Reply:
+    def use(self, session: Session, fd: int, operation: str, address: int, size: int) -> Reply:
         """`fd` is the program's end, on loan."""
         file = self.opened_as(os.fstat(fd))
         if file is None:
             raise Refusal(f"{operation} a device file", "it is not one of this run's", errno=errno.EBADF)
-        result = 0
+        caller, result = Caller(session), 0
         try:
             if operation == "flush":
                 file.flush(caller)

@@ -2,9 +2,6 @@
 
 import errno
 
-from ...errors import Refusal
-from ...subnet.directory import ports_of
-from ..files import Caller
 from ..session import Session, handles
 from ..wire import Reply
 
@@ -21,25 +18,21 @@ def look_up(session: Session, follow: int, opening: int, body: str) -> Reply:
 
 @handles
 def open_file(session: Session, flags: int, body: str) -> Reply:
-    from ..files.sysfs import tree_of
-    from ..files.tree import Special, resolve
-
     name, _, path = body.partition("\n")
-    _, node = resolve(tree_of(session.kernel.host(name)), path, follow=True)
-    if not isinstance(node, Special):
-        raise Refusal(f"open {path}", "it is no device file", errno=errno.ENXIO)
-    return Reply(fds=[session.kernel.files.add(node.open(Caller(session), flags))], gives_fds=True)
+    return Reply(fds=[session.kernel.files.open(session, session.kernel.host(name), path, flags)], gives_fds=True)
 
 
 @handles
 def use_file(session: Session, fd: int, address: int, size: int, body: str) -> Reply:
     """`body` is the operation."""
-    return session.kernel.files.use(Caller(session), fd, body, address, size)
+    return session.kernel.files.use(session, fd, body, address, size)
 
 
 @handles
 def port_address(session: Session, index: int, body: str = "") -> Reply:
     """Past the host's last port, the reply is empty."""
+    from ...subnet.directory import ports_of
+
     host = session.kernel.host(body)
     ports = ports_of(host)
     return Reply({"address": int(host.fabric.directory.address(host, ports[index]))} if index < len(ports) else {})
