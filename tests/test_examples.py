@@ -31,6 +31,7 @@ def test_an_example_prints_what_it_promises(name, capsys):
         "../README.md",
         "verbs.md",
         "subnet.md",
+        "topology.md",
         "simulation.md",
         "profiles.md",
         "faults.md",

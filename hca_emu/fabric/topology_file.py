@@ -207,7 +207,7 @@ class _Reader:
             self._masks[name] = _mask(name, value)
         elif name == "module":
             raise _BadLine("ibsim's modules are not supported: give every node a name of its own")
-        elif name != "pdebug" and self.survey.records:
+        elif name != "pdebug":
             raise _BadLine(f"there is no setting {line[1]!r}")
         self._record = None
 

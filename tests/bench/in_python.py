@@ -117,6 +117,14 @@ def new_fabric():
     return timeit.timeit(once, setup="gc.enable()", number=300) / 300 * 1e6
 
 
+def fat_tree(hosts):
+    """Microseconds for each host, from the plan to ACTIVE."""
+    start = time.process_time()
+    with hca.Fabric() as fabric:
+        fabric.add_topology(hca.Topology.fat_tree(hosts))[-1].port.wait_active()
+        return (time.process_time() - start) / hosts * 1e6
+
+
 def empty_test():
     """What one more test adds to a run of pytest."""
 

@@ -42,6 +42,14 @@ ROWS = [
     Row("Python ping-pong, two tasks", "k/s", in_python.two_tasks, "SimPy", in_python.simpy_ping_pong, ">= 1"),
     Row("Python WRITE, 1 MiB", "MiB/s", in_python.write, "memcpy", in_python.memcpy, ">= 0.8"),
     Row("new fabric, one message", "us", in_python.new_fabric, "an empty pytest test", in_python.empty_test, "<= 1"),
+    Row(
+        "fat tree of 10,000, a host",
+        "us",
+        partial(in_python.fat_tree, 10_000),
+        "one of 1,000",
+        partial(in_python.fat_tree, 1000),
+        "<= 1.2",
+    ),
     Row("hca-emu run -- true", "ms", programs.empty_run, "python -c pass", programs.empty_python, "<= 6"),
 ]
 
