@@ -8,6 +8,7 @@ from ..live.wire import Reply
 from ..sim import Scheduler
 from ..verbs import CompletionChannel, CompletionQueue, Context
 
+_POLL_NS = 5000  # An empty poll may switch threads, so one lasts for a round trip, unless a completion ends it.
 _ADVICE = " (if it counts on something outside virtual time, use the live_fabric fixture)"
 
 
@@ -18,7 +19,7 @@ def let_others_run(scheduler: Scheduler, awaited: str) -> None:
 
 
 def poll_in_vain(cq: CompletionQueue) -> None:
-    cq.idle(_PollWait(cq))
+    cq.idle(_PollWait(cq), _POLL_NS)
 
 
 class _PollWait:

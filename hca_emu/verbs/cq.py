@@ -175,9 +175,9 @@ class CompletionQueue(Resource):
             self.idle(self._waiting_for)
         return found
 
-    def idle(self, what: object) -> None:
+    def idle(self, what: object, longer_ns: int = 0) -> None:
         """Let others run after an empty poll, until there is a completion or it is time for the next."""
-        self._park(what, self._scheduler.current.back_off(), spinning=True)
+        self._park(what, self._scheduler.current.back_off() + longer_ns, spinning=True)
 
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
         """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
