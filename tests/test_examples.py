@@ -26,6 +26,7 @@ def test_an_example_prints_what_it_promises(name, capsys):
     "page",
     [
         "host-memory.md",
+        "real-code.md",
         "ipoib.md",
         "incidents.md",
         "../README.md",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import in_process
 import in_python
 import programs
 
@@ -41,6 +42,8 @@ ROWS = [
     Row("Python ping-pong, one loop", "k/s", in_python.one_loop, "SimPy", in_python.simpy_ping_pong, ">= 2"),
     Row("Python ping-pong, two tasks", "k/s", in_python.two_tasks, "SimPy", in_python.simpy_ping_pong, ">= 1"),
     Row("Python WRITE, 1 MiB", "MiB/s", in_python.write, "memcpy", in_python.memcpy, ">= 0.8"),
+    Row("pyverbs ping-pong, two tasks", "k/s", in_process.two_tasks, "SimPy", in_python.simpy_ping_pong, "none"),
+    Row("pyverbs WRITE, 1 MiB", "MiB/s", in_process.write, "memcpy", in_python.memcpy, "none"),
     Row("new fabric, one message", "us", in_python.new_fabric, "an empty pytest test", in_python.empty_test, "<= 1"),
     Row(
         "fat tree of 10,000, a host",
