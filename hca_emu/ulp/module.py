@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Self
 
-from .. import AsyncEvent, ClosedError, Device, Event, Fabric, Host, Port, Process, Timeout
+from .. import AsyncEvent, ClosedError, Device, Event, Fabric, Host, Port, Process, Timeout, cm
 
 if TYPE_CHECKING:
     from .channel import Channel
@@ -79,6 +79,7 @@ class Module:
         self.device = self.port.node
         self.work = WorkQueue(self.fabric, str(self))
         self.held = contextlib.ExitStack()
+        self._requests: deque[cm.Connection | cm.Lookup] = deque()
         with self.loading():
             self.context = self.held.enter_context(host.open(self.device, process=process or host.kernel))
             self.context.on_event = lambda _: self.work.queue(self._take_events)
@@ -131,6 +132,23 @@ class Module:
     def handle_events(self, events: list[AsyncEvent]) -> None:
         pass
 
+    def listen(self, service_id: int, take: Callable[[cm.Notification], object]) -> cm.Listener:
+        """`take` gets each request for a connection that still stands when its turn comes."""
+
+        def offer(request: cm.Notification) -> None:
+            source = self._requests.popleft()
+            if isinstance(source, cm.Connection) and source.state is cm.State.REQ_RECEIVED:
+                take(request)
+            else:
+                source.close()
+
+        def hear(news: cm.Notification) -> None:
+            if news.type is cm.Happening.REQ_RECEIVED:
+                self._requests.append(news.source)
+                self.work.queue(offer, news)
+
+        return self.host.cm.listen(service_id, hear, port=self.port)
+
     def close_with_module(self, channels: Collection["Channel"]) -> None:
         """Whichever of them are there at that time."""
 
@@ -144,6 +162,8 @@ class Module:
         with self.work.lock:
             self.work.closed = True
             self.held.close()
+            while self._requests:
+                self._requests.pop().close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 import errno
 import struct
+import subprocess
 
 import pytest
 from ipoib_hosts import MODES, assert_nothing_is_held, interfaces, ping_all, ready
@@ -100,6 +101,20 @@ def test_frames_are_those_of_the_rfcs(fabric):
     fabric.spawn(near.ping, "10.0.0.9", daemon=True)
     icmp = stranger.receive()[24:]
     assert (icmp[:2], len(icmp), sum_of_words(icmp)) == (b"\x08\0", 64, 0xFFFF)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_tshark_finds_every_checksum_good(mode, tmp_path):
+    with hca.Fabric(pcap=tmp_path / "ipoib.pcap") as fabric:
+        near, far = ready(fabric, mode=mode)
+        near.udp().sendto(bytes(1001), (far.ip, 40000))
+        near.ping(far.ip, size=3000)  # two fragments, but one RC packet: tshark does not join those
+    fields = ["arp.hw.size", "ip.checksum.status", "icmp.checksum.status", "udp.checksum.status", "_ws.malformed"]
+    options = ["-oip.check_checksum:TRUE", "-oudp.check_checksum:TRUE", *(f"-e{name}" for name in fields)]
+    command = ["tshark", "-r", tmp_path / "ipoib.pcap", "-Tfields", *options]
+    rows = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    columns = zip(*(row.split("\t") for row in rows), strict=True)
+    assert [set(column) - {""} for column in columns] == [{"20"}, {"1"}, {"1"}, {"1"}, set()]
 
 
 def test_rubbish_is_counted_and_does_no_harm(fabric):

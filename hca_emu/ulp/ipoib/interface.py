@@ -223,8 +223,7 @@ class Interface(Module):
                 self.qp, channel.add_ring(slots.send_slots, size), channel.add_ring(slots.receive_slots, size)
             )
             if self.mode == "connected":
-                on_request = self.work.deferred(self._take_request)
-                channel.held.enter_context(self.host.cm.listen(SERVICE_BASE | self._qp_num, on_request, port=self.port))
+                channel.held.enter_context(self.listen(SERVICE_BASE | self._qp_num, self._take_request))
         except Refusal:
             self._stop()
             raise
@@ -336,9 +335,7 @@ class Interface(Module):
                 group.refresh()
 
     def _take_request(self, request: cm.Notification) -> None:
-        if request.type is not cm.Happening.REQ_RECEIVED:
-            return
-        if self.is_running and request.source.state is cm.State.REQ_RECEIVED:
+        if self.is_running:
             Inbound(self, request).accept()
         else:
             request.source.close()

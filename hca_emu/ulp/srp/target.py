@@ -38,14 +38,12 @@ class Target(Module):
             self.held.callback(self.commands.close)
             self.commands.post(self.srq)
             self.close_with_module(self.channels)
-            self.held.enter_context(host.cm.listen(guid, self.work.deferred(self._take_request), port=self.port))
+            self.held.enter_context(self.listen(guid, self._take_request))
 
     def complain(self, text: str) -> None:
         self.log(f"***ERROR***: {text}")
 
     def _take_request(self, news: cm.Notification) -> None:
-        if news.type is not cm.Happening.REQ_RECEIVED or news.source.state is not cm.State.REQ_RECEIVED:
-            return
         request = LoginRequest.unpack(news.message.private_data)
         self.log(
             f"Received SRP_LOGIN_REQ with i_port_id {_id_text(request.initiator_port_id)}, "
