@@ -116,6 +116,18 @@ def test_the_driver_of_2005_polls_for_its_pkey(fabric):
     assert round(fabric.now, 1) == 3
 
 
+def test_a_slow_leave_does_not_undo_the_next_join(fabric):
+    near, _ = group = ready(fabric)
+    fabric.sa.slow(0.7)
+    near.down()
+    fabric.sleep(0.1)
+    fabric.sa.slow(0)
+    near.up()
+    fabric.sleep(60)
+    ping_all(group)
+    assert near.port in fabric.sa.groups.members(hca.sa.broadcast_mgid())
+
+
 def lose_mads(fabric, interface):
     fabric.faults.drop(mad=True, chance=0.2, optional=True)
 

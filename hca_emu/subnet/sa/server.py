@@ -1,7 +1,7 @@
 """The subnet administrator, which answers on the built-in SM's port from what that SM knows."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,7 @@ class SubnetAdministrator:
         self.groups = GroupTable(fabric.sm)
         self._sm, self._scheduler = fabric.sm, fabric.scheduler
         self._delay: Delay = 0
+        self._changes: defaultdict[int, deque[Mad]] = defaultdict(deque)  # unanswered, by LID
         self._service_ns = self._free_ns = self._waiting = self._starts = 0
         self._sources: dict[type[Record], Callable[[Any], Iterator[Record]]] = {
             SAClassPortInfo: self._class_port_info,
@@ -76,6 +77,7 @@ class SubnetAdministrator:
 
     def _lose_queue(self) -> None:
         self._starts += 1
+        self._changes.clear()
         self._free_ns = self._waiting = 0
 
     def receive(self, port: "MadPort", request: Mad) -> None:
@@ -89,12 +91,19 @@ class SubnetAdministrator:
             agent.reply(request, request.data, Status.BUSY)
             return
 
+        # One port's joins and leaves keep their order, or a repeated leave could undo the join that came after it.
+        assert request.sender is not None
+        changes = request.method in (Method.SET, Method.DELETE)
+        line = self._changes[request.sender.av.dlid] if changes else deque[Mad]()
+        line.append(request)
+
         def answer() -> None:
             if starts == self._starts:
                 self._waiting -= 1
+                oldest = line.popleft()
                 if not agent.closed:
-                    assert request.sender is not None
-                    agent.send(self._response(request), request.sender)
+                    assert oldest.sender is not None
+                    agent.send(self._response(oldest), oldest.sender)
 
         self._waiting += 1
         self._free_ns = max(self._free_ns, self._scheduler.now_ns) + self._service_ns
