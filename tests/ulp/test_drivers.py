@@ -4,7 +4,7 @@ import pytest
 from ipoib_hosts import MODES
 
 import hca_emu as hca
-from hca_emu.testing import sweep
+from hca_emu.testing import explore, sweep
 from hca_emu.ulp import ipoib, o2ib, rds, srp
 
 
@@ -137,3 +137,8 @@ def test_sweeping_a_driver_finds_no_leak(name):
 
     result = sweep(run, also=["modify_qp", "posts", "allocations"], expected=(OSError,))
     assert {"create_cq", "create_qp", "modify_qp", "post_send"} <= {point.call for point in result.failed}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_driver_survives_other_schedules(name):
+    explore(lambda fabric: USES[name](fabric.add_host("a"), fabric.add_host("b")), 20, seed=1)
