@@ -1,10 +1,14 @@
+import contextlib
 import functools
 import re
 
 import pytest
 from click.testing import CliRunner
 
+import hca_emu as hca
 from hca_emu.cli import main
+from hca_emu.host.pages import MemoryState
+from hca_emu.host.xen import XenDom0
 from hca_emu.incidents import INCIDENTS
 
 SRP, LUSTRE, RDS, XEN = NAMES = "srp-order4-qp", "lustre-qp-enomem", "rds-refill-fmr", "mthca-xen-oom"
@@ -185,3 +189,25 @@ def test_xen_knobs(settings, kills):
 def test_an_mtt_table_that_is_really_full_kills_nothing():
     outcome = run(XEN, num_mtt=16)
     assert ("oom-killer" in outcome.log, "MTT entries" in outcome.story[-1]) == (False, True)
+
+
+@pytest.mark.parametrize(("profile", "faults"), [("mthca", 0), ("mthca-tavor", 1)])
+def test_under_xen_posting_a_receive_faults_only_on_a_card_that_rings_for_it(fabric, profile, faults):
+    host = fabric.add_host(profile=profile, memory=MemoryState.fresh(1 << 30, kernel="3.13"))
+    dom0, context = XenDom0(host, 1 << 40), host.open()
+    qp = context.alloc_pd().create_qp(hca.QPType.UD, send_cq=context.create_cq(256))
+    qp.modify(state=hca.QPState.INIT, port_num=1, pkey_index=0, qkey=0)
+    with contextlib.suppress(hca.ClosedError):
+        qp.post_recv()
+    assert (dom0.faults, context.closed) == (faults, bool(faults))
+
+
+def test_an_fmr_whose_error_was_lost_holds_nothing_and_can_be_closed(fabric):
+    host = fabric.add_host(profile="mthca", num_mtt=32, fmr_alloc_loses_errors=True)
+    pd = host.open().alloc_pd()
+    before = host.device.pools.use()
+    with pd.alloc_fmr(hca.Access.LOCAL_WRITE, max_pages=256) as fmr:
+        assert host.device.pools.use() == before
+        with pytest.raises(hca.Oops, match="mthca_arbel_map_phys_fmr"):
+            fmr.map([0], 0)
+    assert host.device.pools.use() == before
