@@ -230,6 +230,7 @@ def read_toml(path: str, expected: int, refusal: type[ValueError] = ValueError) 
     version = table.pop("format", None)
     if version != expected:
         found = "has no format line" if version is None else f"has format {version!r}"
+        found += " in quotes" * isinstance(version, str)
         raise refusal(f"{path} {found}; this version reads `format = {expected}`")
     return table
 

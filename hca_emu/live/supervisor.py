@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .witness import Witness
 
 _GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for processes that outlive COMMAND
+_SETTLING_SECONDS = 0.2
 _NOT_FOUND, _NOT_EXECUTABLE, _TIMED_OUT = 127, 126, 124
 
 
@@ -97,6 +98,8 @@ def supervise(argv: Sequence[str], options: Options) -> int:
             exit_code = _await_command(command, loop, fabric, options.timeout, witness)
             if exit_code:
                 explanations.print_latest()
+            if witness:
+                _let_leftovers_settle(command, loop, fabric)
             _let_leftovers_end(command, loop, fabric)
         finally:
             command.kill_leftovers()
@@ -134,6 +137,12 @@ def _raise_descriptor_limit() -> None:
     """The supervisor holds a few for each process, context and channel. COMMAND keeps the limit that it was given."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _let_leftovers_settle(command: Command, loop: Loop, fabric: Fabric) -> None:
+    """A server that is on its way out gets to finish, so that what it leaks is seen."""
+    settled = fabric.call_later(_SETTLING_SECONDS, lambda: None)
+    loop.run_until(lambda: settled.callback is None or not command.leftovers())
 
 
 def _let_leftovers_end(command: Command, loop: Loop, fabric: Fabric) -> None:

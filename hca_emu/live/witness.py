@@ -6,7 +6,7 @@ import os
 import re
 import signal
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..faults.census import Census
@@ -87,6 +87,23 @@ class _Ending(NamedTuple):
     stack: str = ""
 
 
+class _Dismissals:
+    """Who was told to stop while still running."""
+
+    def __init__(self) -> None:
+        self.pids: set[int] = set()
+        self._gone_before_group: set[int] | None = None  # a signal to a group may have reached anyone else
+
+    def add(self, pid: int, ended: Collection[int]) -> None:
+        if pid > 0 and pid not in ended:
+            self.pids.add(pid)
+        elif pid <= 0 and self._gone_before_group is None:
+            self._gone_before_group = set(ended)
+
+    def includes(self, pid: int) -> bool:
+        return pid in self.pids or (self._gone_before_group is not None and pid not in self._gone_before_group)
+
+
 class Witness:
     """With `survey`, a JSON file that says which calls to list, it later writes all that it saw to that file."""
 
@@ -153,7 +170,8 @@ class Witness:
         endings, dismissed = self._read_notes()
         for pid, code in command.exit_codes.items():
             endings[pid] = endings.get(pid, _Ending(code))._replace(code=code)
-        dismissed |= command.dismissed
+        for pid in command.dismissed:
+            dismissed.add(pid, ())
         names = {session.pid: account.who for session, account in self._accounts.items()}
         reports = dict(self._sanitizer_reports(names))
         crashes = [
@@ -165,21 +183,21 @@ class Witness:
         for session, account in self._accounts.items():
             exited = endings.get(session.pid, _Ending(-1)).code >= 0 and session.pid not in reports and not self._hangs
             # One that was told to stop may go as it is. If it cleans up, though, it should clean up everything.
-            excused = not account.tidied and any(pid <= 0 or pid == session.pid for pid in dismissed)
+            excused = not account.tidied and dismissed.includes(session.pid)
             leaks += _leaks(
                 account.who, [*account.abandoned, *(account.held.values() if exited and not excused else ())]
             )
         return [*crashes, *reports.values(), *self._hangs, *leaks]
 
-    def _read_notes(self) -> tuple[dict[int, _Ending], set[int]]:
+    def _read_notes(self) -> tuple[dict[int, _Ending], _Dismissals]:
         endings: dict[int, _Ending] = {}
-        dismissed = set()
+        dismissed = _Dismissals()
         with open(self._notes, errors="replace") as notes:
             for note in notes.read().split("\0")[:-1]:
                 header, _, stack = note.partition("\n")
                 kind, pid, number, name = header.split(" ", 3)
                 if kind == "dismissed":
-                    dismissed.add(int(pid))
+                    dismissed.add(int(pid), endings)
                 else:
                     before = endings.get(int(pid), _Ending(0))
                     endings[int(pid)] = _Ending(int(number), name or before.name, stack or before.stack)

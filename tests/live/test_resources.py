@@ -1,8 +1,13 @@
 """The locked-memory limit and host memory, as an unmodified program meets them."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
 from hca_emu.host.pages import MemoryState, PageAllocationError, PageAllocator
+from hca_emu.testing.live import LiveFabric
 
 REGISTER = """
 import sys
@@ -53,3 +58,15 @@ def test_a_host_made_from_a_log_has_only_that_logs_memory(run, tmp_path):
 def test_a_bad_value_stops_the_run_before_the_command(run, options, complaint):
     result = run("echo", "ran", options=options, status=1)
     assert (result.stdout, complaint in result.stderr) == ("", True)
+
+
+@pytest.mark.parametrize(("setting", "pool"), [({"max_mr": 1}, "MPT"), ({"num_mtt": 1024}, "MTT")])
+def test_one_process_starves_another_until_it_exits(setting, pool):
+    with LiveFabric(set={"log_mtts_per_seg": 0, **setting}) as live:
+        hoarder = live.start(sys.executable, "-c", f"{REGISTER}sys.stdin.read()", 3072, stdin=subprocess.PIPE)
+        live.wait_call("reg_mr")
+        assert live.run(sys.executable, "-c", REGISTER, 3072) == "12\n"
+        assert re.search(rf"{pool} entries.*\[{hoarder.process.pid}\] holds", live.explanations)
+        hoarder.process.stdin.close()
+        hoarder.finish()
+        assert live.run(sys.executable, "-c", REGISTER, 3072) == "ok\n"

@@ -53,8 +53,9 @@ def test_a_server_that_is_told_to_stop_leaks_only_if_it_tidies_badly(run, flawed
     assert line_of("the forgotten PD") in leak
 
 
-def test_a_forked_child_that_leaves_by_underscore_exit_leaks(run, flawed):
-    assert "left a context, made by open_device" in run(flawed, "child_leaks", options=["--check"], status=1).stderr
+def test_a_child_that_leaves_by_underscore_exit_leaks_and_a_later_kill_does_not_excuse_it(run, flawed):
+    script = f"trap '' TERM; {flawed} child_leaks; kill 0"
+    assert "left a context, made by open_device" in run("sh", "-c", script, options=["--check"], status=1).stderr
 
 
 def test_a_python_program_is_told_its_own_line(run, tmp_path):
