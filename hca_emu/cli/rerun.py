@@ -16,11 +16,31 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 class _CannotSearch(click.ClickException):
-    exit_code = 2  # 1 is for findings
+    exit_code = 2
+
+
+@contextlib.contextmanager
+def _keeping_status_1_for_findings() -> Iterator[None]:
+    try:
+        yield
+    except (Unsearchable, OSError, ValueError) as error:
+        raise _CannotSearch(str(error).removeprefix("Error: ")) from None
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+class _Rerunning(Configurable):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _keeping_status_1_for_findings():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _keeping_status_1_for_findings():
+            return super().invoke(ctx)
 
 
 def rerunning_command(function: Callable[..., None]) -> click.Command:
-    command = click.command(cls=Configurable, context_settings=run.context_settings)(function)
+    command = click.command(cls=_Rerunning, context_settings=run.context_settings)(function)
     command.params += [option for option in run.params if option.name not in ("check", "survey")]
     return command
 
@@ -37,8 +57,6 @@ def trials_of(command: tuple[str, ...], timeout: float | None) -> Iterator[Trial
     try:
         with Trials(as_words(run, run_options()), command, timeout) as trials:
             yield trials
-    except Unsearchable as error:
-        raise _CannotSearch(str(error).removeprefix("Error: ")) from None
     finally:
         clear_progress()
 

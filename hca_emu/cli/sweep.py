@@ -24,15 +24,15 @@ def sweep(also: tuple[str, ...], errno: str, per_site: int, persistent: bool, jo
     Reports crashes, sanitizer reports, hangs and leaks in any process, and exits with 1 if there are any.
     """
     errno_from("sweep", errno)
-    calls, found = swept_calls(also), 0
+    calls = swept_calls(also)
     with trials_of(given["command"], given["timeout"]) as trials:
         swept = Sweep(trials, errno, persistent, show_progress)
-        for finding in swept.findings(calls, per_site, jobs):
-            found += 1
+        for report in swept.reports(calls, per_site, jobs):
             clear_progress()
-            click.echo(finding + "\n")
+            click.echo(report + "\n")
     for point in swept.missed:
         click.echo(f"not failed, since it did not come again: {point}")
+    found = len(swept.found)
     failed = counted("call", len(swept.points) - len(swept.missed))
     click.echo(f"{failed} failed in turn: {counted('finding', found) if found else 'no findings'}")
     sys.exit(bool(found))

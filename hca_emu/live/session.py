@@ -146,7 +146,7 @@ class Session:
             code, words = error.errno or errno.EIO, str(error)
         except Exception as error:  # one program's nonsense must not end the run
             code, words = errno.EINVAL, f"cannot answer {verb} ({type(error).__name__}: {error})"
-        if code != errno.ENODEV:  # which the caller prints for itself
+        if code != errno.ENODEV and verb != "control":  # those the caller prints for itself
             self.kernel.explanations.add(f"{self}{_place(fields)}: {words}")
         return Reply({"errno": code}, words)
 

@@ -12,12 +12,12 @@ from .witness import Problem
 class Sweep:
     def __init__(self, trials: Trials, errno: str, persistent: bool, progress: Callable[[str], object]) -> None:
         self._trials, self._errno, self._persistent, self._progress = trials, errno, persistent, progress
-        self._known: set[tuple[str, str]] = set()
+        self.found: set[tuple[str, str]] = set()  # each problem's kind and identity
         self.points: list[Point] = []
         self.missed: list[Point] = []  # calls of the first run that did not come again
 
-    def findings(self, calls: Collection[str], per_site: int, jobs: int) -> Iterator[str]:
-        """Each mistake once, with the first call whose failure showed it."""
+    def reports(self, calls: Collection[str], per_site: int, jobs: int) -> Iterator[str]:
+        """One for each run that shows a mistake which no earlier run has."""
         first = self._trials.first(calls, per_site)
         if first.exit_code and not any(problem.kind != "leak" for problem in first.problems):
             raise fails_by_itself(first)
@@ -53,20 +53,21 @@ class Sweep:
         return self._trials.run([f"fail {point.call} {self._errno} {point.scope(self._persistent)}"])
 
     def _new_problems(self, trial: Trial) -> list[Problem]:
-        return [problem for problem in trial.problems if (problem.kind, problem.identity) not in self._known]
+        return [problem for problem in trial.problems if (problem.kind, problem.identity) not in self.found]
 
     def _report(self, trial: Trial, point: Point | None) -> Iterator[str]:
-        for problem in self._new_problems(trial):
-            self._known.add((problem.kind, problem.identity))
-            options = [*self._trials.options, "--check"]
-            if problem.kind == "hang" and self._trials.timeout:
-                options += ["--timeout", f"{self._trials.timeout:g}"]
-            failed = "no call"
-            if point is not None:
-                options += ["--fault", *trial.faults]
-                if _fired(trial):
-                    failed = f"{point}, at {describe(trial.tallies[trial.faults[0]].stack)}"
-            yield f"{problem.kind}: {problem.text}\n  Failed: {failed}\n  Repeat: {self._trials.command_line(*options)}"
+        if not (problems := self._new_problems(trial)):
+            return
+        self.found.update((problem.kind, problem.identity) for problem in problems)
+        options, failed = [*self._trials.options, "--check"], "no call"
+        if self._trials.timeout and any(problem.kind == "hang" for problem in problems):
+            options += ["--timeout", f"{self._trials.timeout:g}"]
+        if point is not None:
+            options += ["--fault", *trial.faults]
+            if _fired(trial):
+                failed = f"{point}, at {describe(trial.tallies[trial.faults[0]].stack)}"
+        lines = [f"{problem.kind}: {problem.text}" for problem in problems]
+        yield "\n".join([*lines, f"  Failed: {failed}", f"  Repeat: {self._trials.command_line(*options)}"])
 
 
 def _fired(trial: Trial) -> bool:

@@ -72,6 +72,10 @@ def test_a_command_that_cannot_be_swept_is_no_pass_and_no_finding(hca_emu, comma
     assert complaint in hca_emu("sweep", "--", command, status=2).stderr
 
 
+def test_a_bad_option_is_no_finding_either(hca_emu):
+    assert "perhaps reg_mr was meant" in hca_emu("sweep", "--also", "regmr", "--", "true", status=2).stderr
+
+
 def cmake(directory, *options):
     for words in (["-S", EXAMPLE, "-B", directory, *options], ["--build", directory]):
         subprocess.run(["cmake", *words], check=True, capture_output=True)
