@@ -9,13 +9,7 @@
 #include "trace.h"
 
 #define GSI_QKEY 0x80010000u
-#define ATTRIBUTE_SM_INFO 0x20
 #define NO_QP UINT32_MAX
-
-static bool is_smp(const uint8_t *bytes)
-{
-    return get(bytes, MAD_CLASS) == CLASS_SUBNET || get(bytes, MAD_CLASS) == CLASS_DIRECTED;
-}
 
 void mad_address(struct hca_actor *actor, struct mad_packet *mad, struct port *from, const struct hca_av *av)
 {
@@ -116,7 +110,8 @@ static void consume(struct hca_actor *actor, struct port *entry, struct mad_pack
     struct port *port = end_port(actor, entry);
     struct hca_cause unused;
     if (!is_for_firmware(actor, port, mad)) {
-        deliver_to_port(actor, port, &mad->packet, &unused);
+        if (!actor->awaited || !catch_awaited_mad(actor, port, mad))
+            deliver_to_port(actor, port, &mad->packet, &unused);
         return;
     }
     TRACE(actor, arrival, actor, &mad->packet, port_node(actor, entry), mad->packet.dest_qp);

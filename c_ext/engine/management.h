@@ -37,6 +37,7 @@ enum {
     MAD_METHOD = FIELD(24, 8),
     MAD_STATUS = FIELD(33, 15),
     MAD_TID = FIELD(64, 64),
+    MAD_TID_HIGH = FIELD(64, 32),
     MAD_ATTRIBUTE = FIELD(128, 16),
     MAD_MODIFIER = FIELD(160, 32),
     SMP_IS_RETURNING = FIELD(32, 1),
@@ -52,6 +53,7 @@ enum { MAD_DATA = 64, SMP_INITIAL_PATH = 128, SMP_RETURN_PATH = 192 };
 
 enum { CLASS_SUBNET = 0x01, CLASS_PERFORMANCE = 0x04, CLASS_DIRECTED = 0x81 };
 enum { METHOD_GET = 0x01, METHOD_SET = 0x02, METHOD_TRAP = 0x05, METHOD_REPRESS = 0x07, METHOD_GET_RESPONSE = 0x81 };
+enum { ATTRIBUTE_SM_INFO = 0x20 }; /* the one that firmware leaves to software */
 
 enum mad_status {
     STATUS_OK = 0,
@@ -86,6 +88,11 @@ static inline bool is_mad(const struct packet *packet)
     return packet->length == HCA_MAD_BYTES && is_datagram(packet->transport);
 }
 
+static inline bool is_smp(const uint8_t *bytes)
+{
+    return get(bytes, MAD_CLASS) == CLASS_SUBNET || get(bytes, MAD_CLASS) == CLASS_DIRECTED;
+}
+
 static inline uint8_t node_type(const struct node *node)
 {
     return node->config.is_switch ? NODE_SWITCH : node->config.is_router ? NODE_ROUTER : NODE_CA;
@@ -107,6 +114,9 @@ struct mad_packet {
 void mad_address(struct hca_actor *actor, struct mad_packet *mad, struct port *from, const struct hca_av *av);
 void firmware_send_later(struct hca_actor *actor, struct packet *packet, int64_t delay_ns);
 void firmware_transmit(struct hca_actor *actor, struct packet *packet);
+
+/* mad_gate.c: true if it is the answer that this actor is waiting for. */
+bool catch_awaited_mad(struct hca_actor *actor, const struct port *port, const struct mad_packet *arrival);
 
 /* trap.c */
 void report_link_change(struct hca_actor *actor, struct node *node);

@@ -56,6 +56,12 @@ class Directory:
         if (port.number, QPType.GSI) not in device.special_qps:
             device.host.mad.prepare(port)
 
+    def rouse_sm(self) -> None:
+        """Likewise the QP0 on which the built-in SM answers SMInfo."""
+        sm = self._fabric.sm
+        if sm.running and sm.ports() and isinstance(device := sm.port.node, Device):
+            device.host.mad.prepare(sm.port, QPType.SMI)
+
     def _catch_up(self) -> None:
         if len(self._hosts) != len(self._fabric.hosts):
             self._hosts = list(self._fabric.hosts.values())

@@ -21,6 +21,12 @@ int open_device_file(const struct place *place, int flags)
         errno = EMFILE;
         return -1;
     }
+    if (reply_field(&reply, "must_wait") && call_device_file(fd, "finish_opening", NULL, 0)) {
+        int err = errno;
+        close(fd);
+        errno = err;
+        return -1;
+    }
     fcntl(fd, F_SETFL, flags & O_NONBLOCK);
     fcntl(fd, F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
     return fd;
@@ -53,7 +59,10 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
             long result = reply_field(&message, "result");
             if (reply_field(&message, "touched_another"))
                 request(&message, reply_field(&message, "other_fd"), "settle", NULL, 0);
-            return result;
+            if (result >= 0)
+                return result;
+            errno = (int)-result;
+            return -1;
         }
     } while (await_readable(fd));
     return -1;
@@ -63,6 +72,8 @@ static __attribute__((noinline)) void flush(int fd)
 {
     struct message message;
     int saved = errno;
+    if (is_umad(fd))
+        close_short_cut(fd);
     request(&message, fd, "flush", NULL, 0);
     errno = saved;
 }

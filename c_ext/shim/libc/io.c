@@ -24,7 +24,7 @@ ssize_t read(int fd, void *buffer, size_t size)
 {
     enum kind kind = kind_of(fd);
     if (kind == DEVICE)
-        return call_device_file(fd, "read", buffer, size);
+        return is_umad(fd) ? read_umad(fd, buffer, size) : call_device_file(fd, "read", buffer, size);
     if (kind == ATTRIBUTE && !lseek(fd, 0, SEEK_CUR) && !refresh(fd))
         return -1;
     return NEXT(read)(fd, buffer, size);
@@ -78,7 +78,9 @@ ALIAS(fseeko64, fseek);
 
 ssize_t write(int fd, const void *buffer, size_t size)
 {
-    return kind_of(fd) == DEVICE ? call_device_file(fd, "write", buffer, size) : NEXT(write)(fd, buffer, size);
+    if (kind_of(fd) == DEVICE)
+        return is_umad(fd) ? write_umad(fd, buffer, size) : call_device_file(fd, "write", buffer, size);
+    return NEXT(write)(fd, buffer, size);
 }
 
 int ioctl(int fd, unsigned long request, ...)

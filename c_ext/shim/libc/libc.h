@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "../shim.h"
@@ -143,5 +144,18 @@ int open_device_file(const struct place *place, int flags);
 
 /* `operation` is a method of the supervisor's DeviceFile. `size` is an ioctl's request. */
 long call_device_file(int fd, const char *operation, const void *address, size_t size);
+
+/* ---- umad.c ---- */
+
+/* For a DEVICE. hca_emu/live/files/sysfs.py gives out the numbers. */
+static inline bool is_umad(int fd)
+{
+    dev_t rdev = ((struct mark)marks[fd]).rdev;
+    return major(rdev) == 231 && minor(rdev) < 64;
+}
+
+ssize_t read_umad(int fd, void *buffer, size_t size);
+ssize_t write_umad(int fd, const void *buffer, size_t size);
+void close_short_cut(int fd);
 
 #pragma GCC visibility pop

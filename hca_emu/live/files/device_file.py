@@ -2,8 +2,11 @@
 
 import contextlib
 import errno
+import fcntl
 import os
-from collections.abc import Callable
+import socket
+import sys
+import termios
 from typing import TYPE_CHECKING
 
 from ..._engine import lib
@@ -59,11 +62,36 @@ def _fault(verb: str, address: int, length: int) -> Refusal:
 
 
 class DeviceFile:
-    """One opening of a device, which dup and fork share. No method may block, and each refuses with an OSError."""
+    """One opening of a device, which dup and fork share.
+
+    No method may block. Each refuses with an OSError or, where that needs no explaining, returns a negative errno.
+    """
+
+    socket_type = socket.SOCK_STREAM
 
     def __init__(self, host: "Host") -> None:
         self.host = host
-        self.wake: Callable[[], None] = lambda: None  # call it whenever there is something new to read
+        self.inlet: socket.socket | None = None  # our end of the socket that the program has
+
+    def wake(self) -> bool:
+        """Call it whenever there is something new to read. Each call brings a fresh byte, for edge-triggered waits."""
+        with contextlib.suppress(OSError):  # full, or closed
+            return self.inlet is not None and bool(self.inlet.send(b"!", socket.MSG_NOSIGNAL))
+        return False
+
+    def settle(self, fd: int) -> None:
+        """After a call, leave the program's end with one byte if the file is readable, and otherwise none."""
+        spare = int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder) - self.readable
+        if spare < 0:
+            self.wake()
+        elif spare:
+            with contextlib.suppress(BlockingIOError):
+                os.preadv(fd, [bytearray(spare)], -1, os.RWF_NOWAIT)
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether open() is to block. Call wake() when that is over."""
+        return False
 
     @property
     def readable(self) -> bool:

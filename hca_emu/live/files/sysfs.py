@@ -60,6 +60,18 @@ def _open_rdma_cm(host: Host, caller: Caller, flags: int) -> DeviceFile:
     return ChannelFile(host, caller)
 
 
+def _open_umad(host: Host, port: Port, caller: Caller, flags: int) -> DeviceFile:
+    from ..umad import UmadFile
+
+    return UmadFile(host, port)
+
+
+def _open_issm(host: Host, port: Port, caller: Caller, flags: int) -> DeviceFile:
+    from ..umad import IssmFile
+
+    return IssmFile(host, port, flags)
+
+
 def _specials(host: Host) -> dict[str, Special]:
     def inert(caller: Caller, flags: int) -> DeviceFile:
         return DeviceFile(host)
@@ -67,9 +79,9 @@ def _specials(host: Host) -> dict[str, Special]:
     specials = {"rdma_cm": Special(_MISC_MAJOR, _RDMA_CM_MINOR, partial(_open_rdma_cm, host))}
     for index in range(len(host.devices)):  # verbs do not go this way, but programs check that it opens
         specials[f"uverbs{index}"] = Special(_IB_MAJOR, _FIRST_UVERBS + index, inert)
-    for index in range(len(_ports(host))):
-        specials[f"umad{index}"] = Special(_IB_MAJOR, index, inert)
-        specials[f"issm{index}"] = Special(_IB_MAJOR, _FIRST_ISSM + index, inert)
+    for index, (_, port) in enumerate(_ports(host)):
+        specials[f"umad{index}"] = Special(_IB_MAJOR, index, partial(_open_umad, host, port))
+        specials[f"issm{index}"] = Special(_IB_MAJOR, _FIRST_ISSM + index, partial(_open_issm, host, port))
     return specials
 
 

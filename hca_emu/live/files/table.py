@@ -2,12 +2,9 @@
 
 import contextlib
 import errno
-import fcntl
 import functools
 import os
 import socket
-import sys
-import termios
 
 from ...errors import Refusal
 from ...fabric import Host
@@ -29,14 +26,14 @@ class Files:
     def opened_as(self, status: os.stat_result) -> DeviceFile | None:
         return self._open.get((status.st_dev, status.st_ino))
 
-    def open(self, session: Session, host: Host, path: str, flags: int) -> int:
-        """Returns the program's end. None of it is kept here, so that its last close is a hang-up."""
+    def open(self, session: Session, host: Host, path: str, flags: int) -> Reply:
+        """Gives the program its end. None of it is kept here, so that its last close is a hang-up."""
         _, node = resolve(tree_of(host), path, follow=True)
         if not isinstance(node, Special):
             raise Refusal(f"open {path}", "it is no device file", errno=errno.ENXIO)
         file = node.open(Caller(session), flags)
         try:
-            ours, theirs = socket.socketpair()
+            ours, theirs = socket.socketpair(type=file.socket_type)
         except OSError:
             file.close()
             raise
@@ -44,9 +41,9 @@ class Files:
         status = os.fstat(theirs.fileno())
         key = status.st_dev, status.st_ino
         self._open[key] = file
-        file.wake = functools.partial(_send_token, ours)
+        file.inlet = ours
         self._loop.watch(ours.fileno(), lambda: self._listen(key, ours))
-        return theirs.detach()
+        return Reply({"must_wait": file.is_opening}, fds=[theirs.detach()], gives_fds=True)
 
     def _listen(self, key: tuple[int, int], ours: socket.socket) -> None:
         with contextlib.suppress(ConnectionError):
@@ -65,26 +62,13 @@ class Files:
         try:
             if operation == "flush":
                 file.flush(caller)
+            elif operation == "finish_opening":
+                return Reply({"must_wait": file.is_opening})
             elif operation != "settle":
                 result = {"read": file.read, "write": file.write, "ioctl": file.ioctl}[operation](caller, address, size)
         except MustWait:
             return Reply({"must_wait": True})
         finally:
-            _settle(file, fd)
+            file.settle(fd)
         touched = {} if caller.other_fd is None else {"touched_another": True, "other_fd": caller.other_fd}
         return Reply({"result": result, **touched})
-
-
-def _send_token(ours: socket.socket) -> None:
-    """Each piece of news brings a fresh byte, for those who wait edge-triggered."""
-    with contextlib.suppress(OSError):  # full, or closed
-        ours.send(b"!", socket.MSG_NOSIGNAL)
-
-
-def _settle(file: DeviceFile, fd: int) -> None:
-    spare = int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder) - file.readable
-    if spare < 0:
-        file.wake()
-    elif spare:
-        with contextlib.suppress(BlockingIOError):
-            os.preadv(fd, [bytearray(spare)], -1, os.RWF_NOWAIT)

@@ -1,9 +1,14 @@
 """The requests of the shim's libc layer. A body is a host's name, and then any path on a line of its own."""
 
 import errno
+import os
+from typing import TYPE_CHECKING, cast
 
 from ..session import Session, handles
 from ..wire import Reply
+
+if TYPE_CHECKING:
+    from ..umad import UmadFile
 
 
 @handles
@@ -19,13 +24,30 @@ def look_up(session: Session, follow: int, opening: int, body: str) -> Reply:
 @handles
 def open_file(session: Session, flags: int, body: str) -> Reply:
     name, _, path = body.partition("\n")
-    return Reply(fds=[session.kernel.files.open(session, session.kernel.host(name), path, flags)], gives_fds=True)
+    return session.kernel.files.open(session, session.kernel.host(name), path, flags)
 
 
 @handles
 def use_file(session: Session, fd: int, address: int, size: int, body: str) -> Reply:
     """`body` is the operation."""
     return session.kernel.files.use(session, fd, body, address, size)
+
+
+def _umad_file(session: Session, fd: int) -> "UmadFile":
+    return cast("UmadFile", session.kernel.files.opened_as(os.fstat(fd)))
+
+
+@handles
+def lend_umad_inlet(session: Session, fd: int) -> Reply:
+    file = _umad_file(session, fd)
+    assert file.inlet is not None
+    return Reply({"gate": file.gate}, fds=[file.inlet.fileno()])
+
+
+@handles
+def take_over_mad(session: Session, fd: int, address: int, is_answer: int, sent_ns: int) -> Reply:
+    _umad_file(session, fd).take_over(session, address, bool(is_answer), sent_ns)
+    return Reply()
 
 
 @handles

@@ -141,6 +141,7 @@ class Agent:
         self.handler = handler
         self.closed = False
         self.late_responses = 0  # dropped, because their requests had ended
+        self.on_late: Callable[[Mad], object] | None = None  # is shown each of those
         self.sends: dict[Send, None] = {}
         self._expecting: dict[int, Send] = {}
         self._tids = itertools.count(1)
@@ -168,8 +169,12 @@ class Agent:
         retries: int = 0,
         on_done: Callable[[Send], object] | None = None,
         keep_tid: bool = False,
+        is_sent: bool = False,
     ) -> Send:
-        """Never blocks. With a `timeout`, the MAD is repeated until it is answered, cancelled or out of retries."""
+        """Never blocks. With a `timeout`, the MAD is repeated until it is answered, cancelled or out of retries.
+
+        `is_sent` says that the first try has been made by other means.
+        """
         what = "send a MAD"
         self._require_open(what)
         to = (
@@ -187,7 +192,11 @@ class Agent:
                 raise Refusal(what, f"transaction {mad.tid:#x} is still under way", "leave tid at 0 to get a new one")
             self._expecting[mad.tid] = send
         self.sends[send] = None
-        send.transmit()
+        if is_sent:
+            send.tries = 1
+            send.wait_longer()
+        else:
+            send.transmit()
         return send
 
     def _check(self, what: str, mad: Mad, to: MadAddress, timeout: float | None, retries: int) -> None:
@@ -240,6 +249,8 @@ class Agent:
             send.finish(mad)
         elif mad.is_response and (self.rmpp or not mad.uses_rmpp):
             self.late_responses += 1
+            if self.on_late is not None:
+                self.on_late(mad)
         elif self.handler is not None:
             self.handler(mad)
         else:

@@ -66,10 +66,10 @@ class MadLayer:
             self.ports[port] = MadPort(self, device, port, from_boot=True)
         return self.ports[port]
 
-    def prepare(self, port: Port) -> None:
-        """Have QP1 ready to receive, unless the port is closed or a user has made its QP1."""
+    def prepare(self, port: Port, kind: QPType = QPType.GSI) -> None:
+        """Have QP0 or QP1 ready to receive, unless the port is closed or a user has made that QP."""
         with contextlib.suppress(Refusal):
-            self.port(port).queues.open([QPType.GSI])
+            self.port(port).queues.open([kind])
 
     def open(self, device: Device | str | None = None) -> None:
         """Open QP0 and QP1 of each port, as loading ib_mad does. A failure closes them all, and is raised."""

@@ -9,12 +9,15 @@ from ..._engine.enums import QPType
 from ...device import Device, Port
 from ...errors import BusyError, Refusal, check_range
 from .agent import Agent
+from .attributes import SMInfo
 from .datagram import SMP_CLASSES, VENDOR_CLASSES_WITH_OUI, Mad, MadAddress, Method, MgmtClass, Status
 from .queues import SpecialQueues
 from .rmpp import RMPP
 
 if TYPE_CHECKING:
     from .layer import MadLayer
+
+_HIGHEST_PRIORITY, _MASTER = 15, 3
 
 
 def _qp_for(mgmt_class: int) -> QPType:
@@ -30,7 +33,7 @@ class MadPort:
         self.closed = False
         self._layer = layer
         self._numbers = itertools.count(1)
-        self._servers: dict[tuple[int, int, int], Agent] = {}  # by class, OUI and method
+        self._servers: dict[tuple[int, int, int], dict[int | None, Agent]] = {}  # by class, OUI, method; version
         self._own: dict[int, Agent] = {}
         self._inbox: deque[Mad] = deque()
 
@@ -38,21 +41,29 @@ class MadPort:
         self.queues.open([_qp_for(mgmt_class)])
 
     def register(
-        self, mgmt_class: int, methods: Iterable[int], handler: Callable[[Mad], object] | None, oui: int, rmpp: bool
+        self,
+        mgmt_class: int,
+        methods: Iterable[int],
+        handler: Callable[[Mad], object] | None,
+        oui: int,
+        rmpp: bool,
+        version: int | None = None,
     ) -> Agent:
+        """Without a `version`, it serves every version of its class."""
         what = f"register an agent on {self.port}"
         check_range(what, "mgmt_class", mgmt_class, 0, 0xFF)
         if check_range(what, "oui", oui, 0, 0xFFFFFF) and mgmt_class not in VENDOR_CLASSES_WITH_OUI:
             raise Refusal(what, f"class {mgmt_class:#x} has no OUI", "use a vendor class from 0x30 to 0x4f")
         keys = [(mgmt_class, oui, check_range(what, "a method", method, 0, 0x7F)) for method in methods]
         for key in keys:
-            if key in self._servers:
+            if any(None in (version, served) or version == served for served in self._servers.get(key, ())):
                 why = f"another agent serves method {key[2]:#x} of class {mgmt_class:#x}"
                 raise BusyError(what, why, "close that one first")
         self.open_for(mgmt_class)
         agent = Agent(self, next(self._numbers), mgmt_class, oui, rmpp, handler)
         self.agents[agent.number] = agent
-        self._servers |= dict.fromkeys(keys, agent)
+        for key in keys:
+            self._servers.setdefault(key, {})[version] = agent
         return agent
 
     def client(self, mgmt_class: int) -> Agent:
@@ -63,7 +74,8 @@ class MadPort:
 
     def unregister(self, agent: Agent) -> None:
         del self.agents[agent.number]
-        self._servers = {key: server for key, server in self._servers.items() if server is not agent}
+        for key, servers in self._servers.items():
+            self._servers[key] = {version: server for version, server in servers.items() if server is not agent}
 
     def post(self, mad: Mad, to: MadAddress) -> None:
         """Send one datagram, once."""
@@ -72,6 +84,8 @@ class MadPort:
         kind = _qp_for(mad.mgmt_class)
         if kind is QPType.GSI and to.qp_num in (None, kind) and mad.mgmt_class != MgmtClass.PERFORMANCE:
             self._layer.host.fabric.directory.rouse(to.av.dlid, is_sm=to.av.dlid == self.port.raw_info.settings.sm_lid)
+        elif kind is QPType.SMI and mad.attribute == SMInfo.attribute:
+            self._layer.host.fabric.directory.rouse_sm()
         self.queues.post(kind, bytes(mad), to)
 
     def _arrive(self, datagram: bytes, sender: MadAddress) -> None:
@@ -93,7 +107,8 @@ class MadPort:
         if mad.is_response:
             agent = self.agents.get(mad.tid >> 32)
         else:
-            agent = self._servers.get((mad.mgmt_class, mad.oui, mad.method))
+            servers = self._servers.get((mad.mgmt_class, mad.oui, mad.method), {})
+            agent = servers.get(None) or servers.get(mad.class_version)
         if agent is None:
             if not (mad.is_response or segmented):
                 self._serve_unclaimed(mad, sender)
@@ -111,8 +126,18 @@ class MadPort:
             host.cm.receive(self.port, mad)
         elif mad.mgmt_class == MgmtClass.SA:
             host.fabric.sa.receive(self, mad)
+        elif mad.mgmt_class in SMP_CLASSES and mad.method == Method.GET and (info := self._sm_info()):
+            self.post(mad.response(info), sender)
         elif mad.method in (Method.GET, Method.SET):
             self.post(mad.response(mad.data, Status.UNSUPPORTED_ATTRIBUTE), sender)
+
+    def _sm_info(self) -> SMInfo | None:
+        """The built-in SM never hands over. Its count moves with the clock, so that a standby sees it alive."""
+        sm = self._layer.host.fabric.sm
+        if not sm.running or sm.port is not self.port:
+            return None
+        count = self.scheduler.now_ns // 1_000_000 & 0xFFFF_FFFF
+        return SMInfo(guid=self.port.guid, activity_count=count, priority=_HIGHEST_PRIORITY, state=_MASTER)
 
     def close(self, error: OSError | None = None) -> None:
         self.closed = True

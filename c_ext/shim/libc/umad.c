@@ -1,0 +1,195 @@
+/*
+ * The short cut through /dev/infiniband/umad*: a request to the firmware is sent, and answered, inside its write().
+ *
+ * The file is a packet socket. This process borrows the supervisor's end, its inlet, and puts each answer in there, so
+ * poll, threads, dup and fork need no help. Anything shorter in the socket is a token, for which the supervisor has a
+ * MAD. Whatever else is written goes to the supervisor, which also takes over a request that got no answer at once.
+ */
+#include "libc.h"
+
+#include <endian.h>
+#include <hca/firmware.h>
+#include <rdma/ib_user_mad.h>
+#include <sys/socket.h>
+#include <time.h>
+
+struct packet {
+    struct ib_user_mad_hdr header;
+    uint8_t mad[HCA_MAD_BYTES];
+};
+
+struct short_cut {
+    LIST_ENTRY(short_cut) link;
+    uint32_t identity; /* of the file */
+    hca_ref gate;
+    struct watched_fd inlet;
+};
+
+/* Held for reading while a short cut is in use. */
+static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
+static LIST_HEAD(, short_cut) short_cuts;
+
+static struct short_cut *find(uint32_t identity)
+{
+    struct short_cut *cut;
+    LIST_FOREACH (cut, &short_cuts, link)
+        if (cut->identity == identity)
+            break;
+    return cut;
+}
+
+static void discard(struct short_cut *cut)
+{
+    LIST_REMOVE(cut, link);
+    NEXT(close)(cut->inlet.fd);
+    free(cut);
+}
+
+/* The child has yet to join the fabric. */
+static void discard_all_in_child(void)
+{
+    pthread_rwlock_init(&lock, NULL);
+    while (!LIST_EMPTY(&short_cuts))
+        discard(LIST_FIRST(&short_cuts));
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, discard_all_in_child);
+}
+
+static void open_short_cut(int fd, uint32_t identity)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    struct message message;
+    message_begin(&message, "lend_umad_inlet");
+    message_add_fd(&message, fd);
+    if (join_fabric() || call(&message) || !message.fd_count)
+        return;
+    pthread_rwlock_wrlock(&lock);
+    struct short_cut *cut = find(identity) ? NULL : malloc(sizeof *cut);
+    if (cut) {
+        *cut = (struct short_cut){ .identity = identity, .gate = reply_field(&message, "gate") };
+        watch_fd(&cut->inlet, message.fds[0]); /* While we hold it, the supervisor's death is no hang-up. */
+        LIST_INSERT_HEAD(&short_cuts, cut, link);
+    } else {
+        close(message.fds[0]);
+    }
+    pthread_rwlock_unlock(&lock);
+}
+
+/* Another descriptor of the file opens it again. */
+void close_short_cut(int fd)
+{
+    pthread_rwlock_wrlock(&lock);
+    struct short_cut *cut = find(((struct mark)marks[fd]).identity);
+    if (cut) {
+        unwatch_fd(&cut->inlet);
+        discard(cut);
+    }
+    pthread_rwlock_unlock(&lock);
+}
+
+/* With the lock held for reading, unless it is NULL. */
+static struct short_cut *hold_short_cut(int fd)
+{
+    uint32_t identity = ((struct mark)marks[fd]).identity;
+    for (bool has_asked = false;; has_asked = true) {
+        pthread_rwlock_rdlock(&lock);
+        struct short_cut *cut = find(identity);
+        if (cut)
+            return cut;
+        pthread_rwlock_unlock(&lock);
+        if (has_asked)
+            return NULL;
+        open_short_cut(fd, identity);
+    }
+}
+
+/* An answer replaces the request. */
+static enum hca_mad_fate send_to_firmware(hca_ref gate, struct packet *packet)
+{
+    const struct ib_user_mad_hdr *header = &packet->header;
+    struct hca_actor *actor = thread_actor ?: create_thread_actor();
+    struct hca_mad mad = { .qp = be32toh(header->qpn),
+                           .lid = be16toh(header->lid),
+                           .pkey_index = header->pkey_index,
+                           .sl = header->sl,
+                           .path_bits = header->path_bits };
+    memcpy(mad.bytes, packet->mad, HCA_MAD_BYTES);
+    enum hca_mad_fate fate = actor ? hca_mad_send(actor, gate, header->id, &mad) : HCA_MAD_NOT_SENT;
+    if (fate == HCA_MAD_ANSWERED) {
+        packet->header = (struct ib_user_mad_hdr){ .id = header->id,
+                                                   .length = sizeof *packet,
+                                                   .qpn = header->qpn,
+                                                   .lid = htobe16(mad.lid),
+                                                   .sl = mad.sl,
+                                                   .path_bits = mad.path_bits,
+                                                   .pkey_index = mad.qp ? mad.pkey_index : 0 };
+        memcpy(packet->mad, mad.bytes, HCA_MAD_BYTES);
+    }
+    return fate;
+}
+
+/* The supervisor awaits the answer to a request that was sent at that time, or keeps an answer that has no room. */
+static int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
+{
+    struct message message;
+    message_begin(&message, "take_over_mad address=%" PRIuPTR " is_answer=%d sent_ns=%" PRId64, (uintptr_t)packet,
+                  is_answer, sent.tv_sec * INT64_C(1000000000) + sent.tv_nsec);
+    message_add_fd(&message, fd);
+    return call(&message);
+}
+
+/* 0 if the short cut is not for this packet. */
+static ssize_t take_short_cut(int fd, struct packet *packet)
+{
+    struct short_cut *cut = hold_short_cut(fd);
+    if (!cut)
+        return 0;
+    struct timespec sent;
+    clock_gettime(CLOCK_MONOTONIC, &sent);
+    enum hca_mad_fate fate = send_to_firmware(cut->gate, packet);
+    bool is_done = fate == HCA_MAD_ANSWERED && send(cut->inlet.fd, packet, sizeof *packet, MSG_NOSIGNAL) > 0;
+    pthread_rwlock_unlock(&lock);
+    if (fate == HCA_MAD_NOT_SENT)
+        return 0;
+    return is_done || !hand_over(fd, packet, fate == HCA_MAD_ANSWERED, sent) ? (ssize_t)sizeof *packet : -1;
+}
+
+ssize_t write_umad(int fd, const void *buffer, size_t size)
+{
+    struct packet packet;
+    ssize_t written = 0;
+    if (size == sizeof packet && accessible((uintptr_t)buffer, size, false)) {
+        int cancel_state;
+        memcpy(&packet, buffer, size);
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+        if (packet.header.timeout_ms && !packet.header.grh_present)
+            written = take_short_cut(fd, &packet);
+        pthread_setcancelstate(cancel_state, NULL);
+    }
+    return written ?: call_device_file(fd, "write", buffer, size);
+}
+
+/* A MAD stays where it is if the buffer cannot take it, so a doubtful buffer only gets a peek at first. */
+ssize_t read_umad(int fd, void *buffer, size_t size)
+{
+    struct packet packet;
+    int doubt = size < sizeof packet ? EINVAL : accessible((uintptr_t)buffer, sizeof packet, true) ? 0 : EFAULT;
+    ssize_t length = recv(fd, &packet, sizeof packet, doubt ? MSG_PEEK : 0);
+    if (length < 0 && errno != ECONNRESET)
+        return -1;
+    if (length == sizeof packet && doubt) {
+        errno = doubt;
+        return -1;
+    }
+    if (length == sizeof packet) {
+        memcpy(buffer, &packet, sizeof packet);
+        return length;
+    }
+    if (doubt)
+        recv(fd, &packet, sizeof packet, MSG_DONTWAIT);
+    return call_device_file(fd, "read", buffer, size);
+}
