@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import os
 import socket
 
