@@ -89,7 +89,6 @@ class Device(Node):
         self.opcodes: int = config.opcodes  # a bit for each Opcode that it knows
         self.ports = {number: Port(self, number) for number in range(1, profile.phys_port_cnt + 1)}
         self.key_format: KeyFormat = KeyFormat(profile)
-        self.pools = Pools(self)
         self.driver = DRIVERS[profile.driver](self)
         self.failed = self.removed = False
         self.contexts: list[Context] = []
@@ -114,6 +113,11 @@ class Device(Node):
             for name, use in self.pools.use().items()
         )
         return table(self, rows, ("pool", "used", "limit", "held by"))
+
+    @functools.cached_property
+    def pools(self) -> Pools:
+        """Made when first needed, since most devices of a large fabric are never opened."""
+        return Pools(self)
 
     def port(self, number: int = 1) -> Port:
         return self.ports[check_range(f"use a port of {self}", "port_num", number, 1, len(self.ports), "port count")]

@@ -105,7 +105,7 @@ class Port:
         self.number = number
         self.link: Link | None = None
         self.peer: Port | None = None  # at the other end of the link
-        self.changed = Condition(node.scheduler)
+        self._changed: Condition | None = None
 
     def __str__(self) -> str:
         return f"port {self.number} of {self.node}"
@@ -120,6 +120,15 @@ class Port:
         from ..render.notebook import fact_table
 
         return fact_table(self, {} if self.node.engine.closed else self.query()._asdict())
+
+    @property
+    def changed(self) -> Condition:
+        self._changed = self._changed or Condition(self.node.scheduler)
+        return self._changed
+
+    def wake_waiters(self) -> None:
+        if self._changed is not None:
+            self._changed.notify_all()
 
     @property
     def raw_info(self) -> Any:

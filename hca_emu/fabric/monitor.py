@@ -48,7 +48,7 @@ class Monitor:
                 channel.arrived.notify_all()
         elif kind == lib.HCA_NOTICE_PORT_STATE:
             if port := self._engine.nodes[notice.node].ports.get(notice.object):
-                port.changed.notify_all()
+                port.wake_waiters()
                 if notice.code <= _INIT:
                     self._fabric.sm.link_changed(port)
         elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:

@@ -102,10 +102,9 @@ class Wiring:
 
     def make_default_room(self, what: str, ports: int) -> None:
         """Refuses if plug_in() might fail for one of this many ports."""
-        free = self._default.free_port() if self._default else None
-        switches = 1 if self._default is None else 0 if free and free.number + ports <= _UPLINK else 2
+        default = self._default = self._default or self.add_switch(None, Switch.MAX_PORTS)
+        switches = 0 if len(default.ports) + ports <= _UPLINK else 2
         self.require_room(what, switches=switches, lids=ports + switches, ports=ports + 1 + switches * 255)
-        self._default = self._default or self.add_switch(None, Switch.MAX_PORTS)
 
     def plug_in(self, port: Port, profile: Profile) -> None:
         """Cable a port to the default switch. When that is full there is another, and a spine to join them."""

@@ -81,39 +81,46 @@ class Sweeper:
             self.sweep()
 
     def sweep(self, also: Iterable[Port] = ()) -> None:
-        """Look at the ports that have changed, and at those in `also`. A change of the fabric's shape means all."""
+        """Look at the ports that have changed, at those that this brings into or out of sight, and at `also`."""
         if (home := self.find_home()) is None:
             return
         changed, self._changed = self._changed, {}
+        ports = [*changed, *also]
         reshaped = self._must_explore or home in changed or any(map(_is_trunk, changed))
         if reshaped:
-            self._must_explore = False
-            self._mark_home(home, is_sm=True)
-            self.routing.explore(home)
-        ends = self.ends if reshaped else dict.fromkeys(port for port in (*changed, *also) if port in self.ends)
-        seen = self._take_stock(ends, changed)
-        self._assign_lids(seen)
-        moved = [port for port in seen if self._configure(port, home)]
+            ports += self._explore(home)
+        concerned = dict.fromkeys(ports)
+        seen = [port for port in concerned if self.routing.sees(port)]
+        ends = [port for port in seen if port in self.ends]
+        self._forget_lost(concerned, set(ends).difference(changed))
+        self._assign_lids(ends)
+        moved = [port for port in ends if self._configure(port, home)]
         self.routing.route(self.lids, self.lids.of if reshaped else moved)
         if reshaped:
             self.multicast.follow_tree()
-        ports = self._cabled if reshaped else changed
-        self._configured += [port for port in ports if port.raw_info.state != _ACTIVE and self.routing.sees(port)]
+        self._configured += [port for port in seen if port.raw_info.state != _ACTIVE]
 
     def reregister(self, port: Port) -> None:
         self._apply(port, self.known[port], reregister=True)
 
-    def _take_stock(self, ends: Iterable[Port], changed: Collection[Port]) -> list[Port]:
-        """Returns those in sight. One that has been down or out of sight loses its groups, and counts as new."""
-        seen = []
-        for port in ends:
-            is_seen = self.routing.sees(port)
-            if is_seen:
-                seen.append(port)
-            if (port in changed or not is_seen) and port in self.known:
+    def _explore(self, home: Port) -> list[Port]:
+        """Returns the ports that may have come into sight or gone out of it."""
+        before = self.routing.uplinks
+        self.routing.explore(home)
+        if self._must_explore:
+            self._must_explore = False
+            self._mark_home(home, is_sm=True)
+            return [*self.ends, *self._cabled]
+        after = self.routing.uplinks
+        switches = [switch for switch in (*before, *after) if (switch in before) != (switch in after)]
+        return [end for switch in switches for port in switch.ports.values() for end in (port, port.peer) if end]
+
+    def _forget_lost(self, ports: Iterable[Port], kept: Collection[Port]) -> None:
+        """A port that has been down or out of sight loses its groups, and counts as new when it is next seen."""
+        for port in ports:
+            if port in self.known and port not in kept:
                 del self.known[port]
                 self.multicast.drop_port(port)
-        return seen
 
     def _assign_lids(self, ports: list[Port]) -> None:
         """A port keeps the LID that another SM gave it. Of the rest, hosts get the low ones."""
