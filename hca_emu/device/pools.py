@@ -1,9 +1,10 @@
 """Every finite thing that a device hands out, and the lease that gives it back."""
 
 import errno
+import functools
 import heapq
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 from .._engine import PAGE_SIZE, lib
 from ..errors import ExhaustedError
@@ -206,6 +207,14 @@ class MulticastGroups(Budget):
             self.credit(members[0].context.process, 1)
 
 
+Pool = TypeVar("Pool", bound=Budget)
+
+
+def _of_kind(kind: str, pool: Pool) -> Pool:
+    pool.kind = kind
+    return pool
+
+
 class Pools:
     """Shared by all of a host's processes."""
 
@@ -235,18 +244,40 @@ class Pools:
         self.mtt = TranslationTable(device)
         self.cq = NumberPool("CQs", "max_cq", profile.max_cq, queue_errno)
         self.pd = NumberPool("PDs", "max_pd", profile.max_pd)
-        self.srq = NumberPool("SRQs", "max_srq", min(profile.max_srq, 2**24 - 1))
-        self.xrcd = NumberPool("XRC domains", "max_pd", profile.max_pd)
-        self.ah = Budget("address handles", "max_ah", profile.max_ah)
-        self.mw = Budget("memory windows", "max_mw", profile.max_mw)
-        self.dm = Budget("bytes of device memory", "max_dm_size", profile.max_dm_size)
-        self.mcast = MulticastGroups(device)
         for kind, pool in vars(self).items():
             pool.kind = kind
+        self._device = device
+
+    # Most programs use none of the rest, so each is made when it is first named.
+
+    @functools.cached_property
+    def srq(self) -> NumberPool:
+        return _of_kind("srq", NumberPool("SRQs", "max_srq", min(self._device.profile.max_srq, 2**24 - 1)))
+
+    @functools.cached_property
+    def xrcd(self) -> NumberPool:
+        return _of_kind("xrcd", NumberPool("XRC domains", "max_pd", self._device.profile.max_pd))
+
+    @functools.cached_property
+    def ah(self) -> Budget:
+        return _of_kind("ah", Budget("address handles", "max_ah", self._device.profile.max_ah))
+
+    @functools.cached_property
+    def mw(self) -> Budget:
+        return _of_kind("mw", Budget("memory windows", "max_mw", self._device.profile.max_mw))
+
+    @functools.cached_property
+    def dm(self) -> Budget:
+        return _of_kind("dm", Budget("bytes of device memory", "max_dm_size", self._device.profile.max_dm_size))
+
+    @functools.cached_property
+    def mcast(self) -> MulticastGroups:
+        return _of_kind("mcast", MulticastGroups(self._device))
 
     def use(self) -> dict[str, PoolUse]:
         """By name: qp, cq, pd, srq, mpt, mtt (in entries), mcast, xrcd, ah, mw and dm (in bytes)."""
-        return {name: pool.use() for name, pool in vars(self).items()}
+        kinds = ("qp", "mpt", "mtt", "cq", "pd", "srq", "xrcd", "ah", "mw", "dm", "mcast")
+        return {kind: getattr(self, kind).use() for kind in kinds}
 
 
 class Lease:

@@ -119,16 +119,17 @@ class Link:
         scheduler = self.ends[0].node.scheduler
         seconds = scheduler.pick(check_delay(training), f"the training of the link at {self.ends[0]}")
         if not seconds:
-            self._plug(True)
+            self.plug(True)
         elif self._training is None:
-            self._training = scheduler.call_later(seconds, lambda: self._plug(not self.is_dead))
+            self._training = scheduler.call_later(seconds, lambda: self.plug(not self.is_dead))
 
     def down(self) -> None:
         """Both ends go DOWN. QPs keep their states, and fail only if their retries run out."""
         self.ends[0].node.before_use()
-        self._plug(False)
+        self.plug(False)
 
-    def _plug(self, plugged: bool) -> None:
+    def plug(self, plugged: bool) -> None:
+        """For the fabric: at once, and with no checks."""
         if self._training is not None:
             self._training.cancel()
         port, self._training = self.ends[0], None

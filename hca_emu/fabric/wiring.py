@@ -83,7 +83,7 @@ class Wiring:
         self.links.append(link)
         self._fabric.sm.adopt(one, other)
         if up:
-            link.up()
+            link.plug(True)
         return link
 
     def _free_port(self, what: str, place: Place, taken: Port | None) -> Port:

@@ -41,11 +41,10 @@ class Routing:
         self._indexes = {switch: index for index, switch in enumerate(found)}
         self._refs = [switch.ref for switch in found]
 
-    def sees(self, port: Port) -> bool:
-        """Whether the port is up, and an SMP from the SM could get to it."""
+    def is_near(self, port: Port) -> bool:
+        """Whether an SMP from the SM could get to the port, if its own link is up."""
         peer, home = port.peer, self._home
-        is_near = port.node in self.uplinks or port is home or (peer and (peer is home or peer.node in self.uplinks))
-        return bool(is_near and port.raw_info.state != _DOWN)
+        return port.node in self.uplinks or port is home or bool(peer and (peer is home or peer.node in self.uplinks))
 
     def route(self, lids: LidTable, ends: Iterable[Port]) -> None:
         """Tell every switch in sight the way to these ports, and have it forget the LIDs that were released."""

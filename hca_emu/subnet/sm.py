@@ -284,7 +284,7 @@ class SubnetManager:
 
     def link_changed(self, port: Port) -> None:
         """The port went to DOWN or INIT, though it may have moved on since."""
-        if self.running and port.raw_info.state <= PortState.INIT:
+        if self.running and not self._sweeper.has_noted(port) and port.raw_info.state <= PortState.INIT:
             self._sweeper.note_change(port)
             self._plan_step()
 

@@ -15,7 +15,7 @@ from .partitions import pkey_table
 from .routing import Routing
 
 _SUBNET_TIMEOUT = 18
-_ARMED, _ACTIVE = PortState.ARMED, PortState.ACTIVE
+_DOWN, _ARMED, _ACTIVE = PortState.DOWN, PortState.ARMED, PortState.ACTIVE
 
 
 class Sweeper:
@@ -56,6 +56,9 @@ class Sweeper:
         """Its link has gone down or come up."""
         self._changed[port] = None
 
+    def has_noted(self, port: Port) -> bool:
+        return port in self._changed
+
     def find_home(self) -> Port | None:
         """Unless it was told otherwise, the SM runs on the first switch, or else on the first port."""
         if self.home is None:
@@ -73,10 +76,14 @@ class Sweeper:
         self._must_explore = True
 
     def step(self) -> None:
-        configured, armed = self._configured, self._armed
-        self._configured, self._armed = [], [port for port in configured if port not in self._changed]
-        self._set_states(armed, _ACTIVE)
-        self._set_states(self._armed, _ARMED)
+        actor, set_state = self._engine.actor, lib.hca_port_set_state
+        for port in self._armed:
+            set_state(actor, port.node.ref, port.number, _ACTIVE)
+        configured, self._configured, self._armed = self._configured, [], []
+        for port in configured:
+            if port not in self._changed:
+                set_state(actor, port.node.ref, port.number, _ARMED)
+                self._armed.append(port)
         if self._changed:
             self.sweep()
 
@@ -89,16 +96,12 @@ class Sweeper:
         reshaped = self._must_explore or home in changed or any(map(_is_trunk, changed))
         if reshaped:
             ports += self._explore(home)
-        concerned = dict.fromkeys(ports)
-        seen = [port for port in concerned if self.routing.sees(port)]
-        ends = [port for port in seen if port in self.ends]
-        self._forget_lost(concerned, set(ends).difference(changed))
+        ends = self._take_stock(dict.fromkeys(ports), changed)
         self._assign_lids(ends)
         moved = [port for port in ends if self._configure(port, home)]
         self.routing.route(self.lids, self.lids.of if reshaped else moved)
         if reshaped:
             self.multicast.follow_tree()
-        self._configured += [port for port in seen if port.raw_info.state != _ACTIVE]
 
     def reregister(self, port: Port) -> None:
         self._apply(port, self.known[port], reregister=True)
@@ -115,12 +118,21 @@ class Sweeper:
         switches = [switch for switch in (*before, *after) if (switch in before) != (switch in after)]
         return [end for switch in switches for port in switch.ports.values() for end in (port, port.peer) if end]
 
-    def _forget_lost(self, ports: Iterable[Port], kept: Collection[Port]) -> None:
-        """A port that has been down or out of sight loses its groups, and counts as new when it is next seen."""
+    def _take_stock(self, ports: Iterable[Port], changed: Collection[Port]) -> list[Port]:
+        """Queue the ports in sight that are not yet ACTIVE, and return the end ports in sight."""
+        ends = []
         for port in ports:
-            if port in self.known and port not in kept:
+            state = port.raw_info.state
+            is_seen = state != _DOWN and self.routing.is_near(port)
+            if is_seen and state != _ACTIVE:
+                self._configured.append(port)
+            if is_seen and port in self.ends:
+                ends.append(port)
+            # A port that has been down or out of sight loses its groups, and counts as new when it is next seen.
+            if port in self.known and (port in changed or not is_seen):
                 del self.known[port]
                 self.multicast.drop_port(port)
+        return ends
 
     def _assign_lids(self, ports: list[Port]) -> None:
         """A port keeps the LID that another SM gave it. Of the rest, hosts get the low ones."""
@@ -145,11 +157,6 @@ class Sweeper:
 
     def _apply(self, port: Port, settings: tuple[int, ...], *, reregister: bool) -> None:
         lib.hca_port_configure(self._engine.actor, port.node.ref, port.number, [settings], reregister)
-
-    def _set_states(self, ports: list[Port], state: PortState) -> None:
-        actor = self._engine.actor
-        for port in ports:
-            lib.hca_port_set_state(actor, port.node.ref, port.number, state)
 
     def _mark_home(self, home: Port, *, is_sm: bool) -> None:
         bits = (lib.HCA_PORT_CAP_IS_SM, 0) if is_sm else (0, lib.HCA_PORT_CAP_IS_SM)

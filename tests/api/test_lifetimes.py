@@ -53,8 +53,7 @@ def test_a_message_that_arrived_is_in_its_buffer_after_deregistration(fabric, pa
 @pytest.mark.parametrize("profile", ["generic", "mthca", "mlx5"])
 def test_a_dying_process_returns_everything_to_the_pools(fabric, profile):
     host = fabric.add_host(profile=profile)
-    pools = vars(host.device.pools).values()
-    before = [pool.used for pool in pools]
+    before = host.device.pools.use()
     process = host.add_process("victim")
     ctx = host.open(process=process)
     pd, cq = ctx.alloc_pd(), ctx.create_cq(8)
@@ -63,7 +62,7 @@ def test_a_dying_process_returns_everything_to_the_pools(fabric, profile):
     pd.reg_mr(100_000).rereg(bytearray(5), pd=ctx.alloc_pd())
     pd.create_ah(1)
     process.close()
-    assert [pool.used for pool in pools] == before
+    assert host.device.pools.use() == before
 
 
 def test_closing_waits_for_events_to_be_acknowledged(fabric, pair):
