@@ -32,12 +32,6 @@ def connected(fabric, qp_type=hca.QPType.RC, profile="generic", **overrides):
 
 
 @pytest.fixture
-def fabric():
-    with hca.Fabric(seed=1) as fabric:
-        yield fabric
-
-
-@pytest.fixture
 def pair(fabric):
     return connected(fabric)
 

@@ -144,8 +144,10 @@ class PacketFault(Fault):
     def _agrees(self, packet: Packet) -> bool:
         if "when" in self.options and not self.options["when"](packet):
             return False
-        noun = f"a {self.options['mad']} MAD" if isinstance(self.options.get("mad"), str) else f"a {packet.kind} packet"
-        return self.fired < self._times and self.is_chosen(f"{noun} from {packet.src}")
+        if not self.options.get("maybe"):
+            return True
+        noun = packet.mad if self.options.get("mad") else packet.kind.upper()
+        return self.fired < self._times and self.is_chosen(f"the {noun} from {packet.src}")
 
     def take_notice(self, notice: Any) -> None:
         """Deal with a packet that one of its rules has stopped."""

@@ -188,6 +188,8 @@ class Faults:
     # The plan as a whole
 
     def _add(self, fault: F, scope: Mapping[str, Any] | None = None) -> F:
+        if fault.options.get("maybe") and self.engine.live:
+            raise Refusal(_WHAT, "only the explorer, in virtual time, can choose it", "use chance in place of maybe")
         options = {**(scope or {}), **fault.options}
         if "at_call" in options:
             call, nth = (options["at_call"], 1) if isinstance(options["at_call"], str) else options["at_call"]

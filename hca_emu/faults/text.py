@@ -56,7 +56,7 @@ _ACTIONS: dict[str, dict[str, _Kind]] = {
     "kill": {"HOST": _NAME},
     "event": {"EVENT": _NAME, "HOST": _NAME},
 }
-_FLAGS = ("optional", "one_way", "undetected", "remove", "mad")  # may stand without a value
+_FLAGS = ("optional", "maybe", "one_way", "undetected", "remove", "mad")  # may stand without a value
 _KEYWORDS = {
     **dict.fromkeys(_FLAGS, _FLAG),
     **dict.fromkeys(("host", "program", "src", "dst", "kind", "transport", "mad", "method", "at_mad"), _NAME),

@@ -18,6 +18,7 @@ from .delays import SECOND, Between, Delay, to_ns
 from .scheduler import Hardware, Scheduler, Timer
 from .task import Task
 
+__tracebackhide__ = True
 T = TypeVar("T")
 
 LIBRARY_TIMER = "a timer of the"

@@ -23,6 +23,7 @@ from .task import Task
 if TYPE_CHECKING:
     import random
 
+__tracebackhide__ = True
 T = TypeVar("T")
 
 _next_notice, _STOP_NOTICE = lib.hca_next_notice, lib.HCA_STOP_NOTICE

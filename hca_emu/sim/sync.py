@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .scheduler import Scheduler
     from .task import Task
 
+__tracebackhide__ = True
 T = TypeVar("T")
 
 

@@ -10,6 +10,7 @@ from .sync import Condition
 if TYPE_CHECKING:
     from .scheduler import Scheduler
 
+__tracebackhide__ = True
 T_co = TypeVar("T_co", covariant=True)
 
 _POLL_COST_NS = 50

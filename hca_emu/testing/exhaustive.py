@@ -4,6 +4,7 @@ A point is first put off for as long as it may be. That run shows the instants a
 meanwhile, and the point is then put off until just after each of them: any other delay gives one of those orders.
 """
 
+import itertools
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ..sim.explored import Kind, Point
 from .schedule import Departure, Schedule
 
 Plan = list[Departure]
+_ROOM_NS = 64  # left after an instant, so that later departures can still come in between
 
 
 class Bounds(NamedTuple):
@@ -26,6 +28,8 @@ class Bounds(NamedTuple):
 def _extensions(run: Schedule, bounds: Bounds) -> Iterator[Plan]:
     """One more departure, later than the others so that no schedule comes twice."""
     start = run.departures[-1].position + 1 if run.departures else 0
+    if bounds.max_delay_ns:  # It must be able to outlast the earlier ones.
+        bounds = bounds._replace(max_delay_ns=bounds.max_delay_ns + _ROOM_NS * len(run.departures))
     for position, point in enumerate(run.points[start:], start):
         if delay_ns := bounds.longest(point):
             yield [*run.departures, Departure(point, delay_ns, position)]
@@ -33,13 +37,16 @@ def _extensions(run: Schedule, bounds: Bounds) -> Iterator[Plan]:
 
 def _shortenings(plan: Plan, run: Schedule) -> Iterator[Plan]:
     point, longest_ns, position = plan[-1]
-    since = (later.time_ns - point.time_ns for later in run.points[position + 1 :])
-    offsets = sorted({offset for offset in since if 0 <= offset < longest_ns - 1})
-    # A range may also end in the very instant of something else. A stall past the last instant is the longest again.
-    delays = (
-        {*offsets, *(offset + 1 for offset in offsets)} if point.kind is Kind.RANGE else {n + 1 for n in offsets[:-1]}
+    instants = [later.time_ns for later in run.points[position + 1 :]]
+    instants += (earlier.point.time_ns + earlier.delay_ns for earlier in plan[:-1])
+    offsets = sorted({offset for instant in instants if 0 <= (offset := instant - point.time_ns) <= longest_ns})
+    if point.kind is Kind.RANGE:  # which may also end in the very instant of something else
+        delays = {*offsets, *(offset + 1 for offset in offsets)}
+    else:  # The longest has been after the last of them.
+        delays = {offset + min(_ROOM_NS, (after - offset + 1) // 2) for offset, after in itertools.pairwise(offsets)}
+    return (
+        [*plan[:-1], Departure(point, delay_ns, position)] for delay_ns in sorted(delays) if 0 < delay_ns < longest_ns
     )
-    return ([*plan[:-1], Departure(point, delay_ns, position)] for delay_ns in sorted(delays - {0}))
 
 
 class Exhaustive:

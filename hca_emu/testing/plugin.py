@@ -38,6 +38,7 @@ class _Run:
 
 
 _RUN = pytest.StashKey[_Run]()
+_BAD_MARKER = pytest.StashKey[str]()
 
 
 def _whole_test(nodeid: str) -> str:
@@ -57,7 +58,8 @@ def _settings(node: pytest.Item) -> Settings | None:
     try:
         settings = Settings(*marker.args, **marker.kwargs) if marker else Settings()
     except (TypeError, ValueError, OSError) as error:
-        raise pytest.UsageError(f"{node.nodeid}: bad hca_explore marker: {error}") from None
+        node.stash[_BAD_MARKER] = f"bad hca_explore marker: {error}"
+        return None
     given = {"schedules": option.hca_explore, "seed": option.hca_seed}
     return dataclasses.replace(settings, **{name: value for name, value in given.items() if value is not None})
 
@@ -171,6 +173,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
+    if _BAD_MARKER in item.stash:
+        pytest.fail(item.stash[_BAD_MARKER], pytrace=False)
     if item.get_closest_marker("hca_explore") and not _uses_fabric(item):
         pytest.fail("hca_explore needs a test that uses the fabric fixture; see also hca_emu.testing.explore", False)
     yield

@@ -1,1 +1,1 @@
-from endpoints import end, fabric, pair  # noqa: F401
+from endpoints import end, pair  # noqa: F401

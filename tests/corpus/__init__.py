@@ -7,10 +7,13 @@ import functools
 import importlib
 from pathlib import Path
 
+from hca_emu import load_shim
 from hca_emu.testing import ScheduleFailed, explore
 
 NAMES = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
 SCREEN = 24
+
+load_shim()
 
 
 def load(name, fixed):

@@ -3,15 +3,6 @@ from pathlib import Path
 import c_library
 import pytest
 
-import hca_emu as hca
-
-
-@pytest.fixture
-def fabric():
-    """Most of these tests leave objects open on purpose."""
-    with hca.Fabric() as made:
-        yield made
-
 
 @pytest.fixture
 def source():

@@ -1,2 +1,1 @@
-from endpoints import fabric  # noqa: F401
 from management import a, b  # noqa: F401

@@ -1,9 +1,0 @@
-import pytest
-
-import hca_emu as hca
-
-
-@pytest.fixture
-def fabric():
-    with hca.Fabric(seed=1) as made:
-        yield made
