@@ -69,6 +69,8 @@ class Resource:
 
     def hold(self, other: "Resource | None") -> None:
         """Keep one more object from being closed before this one."""
+        if not isinstance(other, Resource | None):
+            raise TypeError(f"{self} can hold another verbs object, not {type(other).__name__}")
         self._use(*self._uses, other)
 
     def closed_error(self, what: str) -> ClosedError:
@@ -145,6 +147,7 @@ class Resource:
 
     def _forget(self) -> None:
         """Safe to repeat."""
+        self.closed = True
         # Notices that name it are still to be read, and then purged.
         self.context.scheduler.take_notices()
         self._use()
