@@ -18,6 +18,7 @@ HEADERS = [
     "live.h",
     "scalar.h",
     "trace.h",
+    "audit.h",
 ]
 HEADERS += ["embed.h"]
 

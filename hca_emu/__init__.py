@@ -47,6 +47,7 @@ from .errors import (
 from .fabric import Fabric, Host, Link, Switch
 from .fabric.connect import DEFAULT_QKEY
 from .fabric.topology import Topology, TopologyError
+from .findings import Finding, FindingsError, FindingWarning
 from .host import KernelLog, Process
 from .sim import Between, Event, Lock, Queue, Task, Timer
 from .states import StateDiagram, state_diagram
@@ -135,6 +136,9 @@ __all__ = [
     "ExhaustedError",
     "Fabric",
     "FastRegion",
+    "Finding",
+    "FindingWarning",
+    "FindingsError",
     "Host",
     "KernelLog",
     "Link",

@@ -27,6 +27,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--hca-explore", type=_count, metavar="N", help="run each test that uses a fabric under up to N schedules")
     add("--hca-seed", type=_count, metavar="N", help="explore other schedules than those of seed 0")
     add("--hca-replay", metavar="TOKEN", help="run only the test that failed with this token, under its schedule")
+    add("--hca-strict", action="store_true", help="fail tests that have findings: misuse that hardware often lets pass")
+    parser.addini("hca_strict", "fail tests that have findings", type="bool", default=False)
+    parser.addini("hca_silence", "names of findings that are not to be reported", type="args")
     parser.addini("hca_check_leaks", "fail tests that leave objects open or tasks running", type="bool", default=True)
 
     parser.addini("hca_shim", "run pyverbs and libibverbs code on the tests' fabrics", type="bool", default=False)
@@ -48,6 +51,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for marker in (
         "live_fabric(**options): give the live_fabric fixture options of `hca-emu run`, such as hosts=3",
         "hca_explore(schedules=1000, seed=0, max_delay=0.01, max_steps=None): run the test under many schedules",
+        "hca_strict(silence=()): fail the test if it has findings other than those named",
         "hca_fabric(check_leaks=True, **keywords): make the fabric fixture as Fabric(**keywords)",
     ):
         config.addinivalue_line("markers", marker)

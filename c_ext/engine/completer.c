@@ -4,6 +4,7 @@
  * Any answer acknowledges every PSN before its own. That finishes SENDs and WRITEs, but not a READ or an atomic, whose
  * data must come: an answer from beyond one of those shows that the data was lost. Recovery is go-back-N.
  */
+#include "audit.h"
 #include "trace.h"
 
 /* In units of 10 us, by RNR timer code. */
@@ -23,8 +24,11 @@ static void complete(const struct end *end, enum hca_wc_status status, const str
         requester->started++;
     else if (opcodes[wqe->opcode].traits & OP_FETCHES)
         requester->reads_open--;
-    if (!status && !(wqe->flags & HCA_SEND_SIGNALED))
+    if (!status && !(wqe->flags & HCA_SEND_SIGNALED)) {
+        if (unlikely(wqe->flags & WQE_DIGESTED))
+            audit_returning(end, position);
         return;
+    }
 
     struct cq *cq = at(end->actor, end->qp->init.send_cq);
     struct completion completion;

@@ -1,4 +1,5 @@
 /* The producing side of a CQ: entries, overrun, and events on its channel. */
+#include "audit.h"
 #include "trace.h"
 
 static_assert(sizeof(struct cqe) == LETTER_BYTES, "a CQE is the body of a letter");
@@ -15,7 +16,12 @@ static_assert(sizeof(struct cqe_details) + HCA_GRH_SIZE + 4096 <= MAX_ATTACHMENT
 #define ONE_EVENT (UINT64_C(1) << 32)
 #define PATIENCE_TURNS 20000 /* a dead ringer's seat may have gone to a thread that is running */
 
-static uint32_t events_unread(struct cq *cq)
+bool cq_is_armed(struct cq *cq)
+{
+    return load(&cq->notification) & ARMED_FOR_ANY;
+}
+
+uint32_t cq_events_unread(struct cq *cq)
 {
     uint32_t taken = load(&cq->events_taken);
     return (uint32_t)(load(&cq->notification) / ONE_EVENT) - taken;
@@ -46,7 +52,7 @@ static void raise_completion_event(struct hca_actor *actor, struct cq *cq, bool 
     uint64_t word = load(&cq->notification);
     while (word & (ARMED_FOR_ANY | (solicited ? ARMED_FOR_SOLICITED : 0))) {
         uint64_t promise = (word / ONE_EVENT + 1) * ONE_EVENT | actor->number << RINGER_SHIFT;
-        if (!events_unread(cq))
+        if (!cq_events_unread(cq))
             store(&cq->oldest_event, ++channel->events);
         if (atomic_compare_exchange_weak(&cq->notification, &word, promise)) {
             ring(actor, cq, promise);
@@ -70,6 +76,8 @@ void hca_req_notify_cq(struct hca_actor *actor, hca_ref ref, bool solicited_only
     TRACE(actor, cq, actor, cq, HCA_RECORD_ARMED, solicited_only);
     if (!cq->attr.channel)
         return;
+    if (!cq_is_armed(cq))
+        audit_arming(actor, cq);
     cq->notification |= solicited_only ? ARMED_FOR_SOLICITED : ARMED_FOR_ANY;
     if (((struct node *)at(actor, cq->node))->config.quirks.notifies_for_old && hca_cq_pending(actor, ref))
         raise_completion_event(actor, cq, false);
@@ -85,19 +93,19 @@ bool hca_channel_take(struct hca_actor *actor, hca_ref ref, uint64_t *cookie)
         oldest = NULL;
         for (hca_ref next = load(&channel->cqs); next;) {
             struct cq *cq = at(actor, next);
-            if (events_unread(cq) && (!oldest || load(&cq->oldest_event) < load(&oldest->oldest_event)))
+            if (cq_events_unread(cq) && (!oldest || load(&cq->oldest_event) < load(&oldest->oldest_event)))
                 oldest = cq;
             next = load(&cq->next_on_channel);
         }
         if (!oldest)
             break;
         uint32_t count = load(&oldest->events_taken);
-        taken = events_unread(oldest) && atomic_compare_exchange_strong(&oldest->events_taken, &count, count + 1);
+        taken = cq_events_unread(oldest) && atomic_compare_exchange_strong(&oldest->events_taken, &count, count + 1);
     }
     if (oldest) {
         *cookie = oldest->attr.cookie;
         TRACE(actor, cq, actor, oldest, HCA_RECORD_NOTIFIED, false);
-        if (events_unread(oldest))
+        if (cq_events_unread(oldest))
             store(&oldest->oldest_event, ++channel->events);
     }
     leave(actor);
@@ -204,6 +212,7 @@ int hca_cq_resize(struct hca_actor *actor, hca_ref ref, uint32_t size, struct hc
         return EINVAL;
     }
     cq->attr.size = size;
+    cq->audit.headroom = 0;
     return 0;
 }
 

@@ -59,6 +59,20 @@ struct channel {
     _Atomic uint64_t events;
 };
 
+/* See audit_cq.c. */
+struct cq_audit {
+    int64_t headroom;         /* requests that may be posted before they are counted again */
+    _Atomic uint64_t sleeper; /* a thread that waited while it held completions, until it is next polled */
+    _Atomic hca_ref queues[2];
+    uint64_t slots; /* of those queues */
+    uint64_t work;
+    uint32_t sent_when_armed;
+    uint32_t sleeper_place;
+    uint32_t slept_on;
+    bool has_judged_sleep;
+    bool has_ack;
+};
+
 struct cq {
     struct mailbox mailbox;
 
@@ -80,6 +94,7 @@ struct cq {
     hca_ref first_settled, last_settled;
     _Atomic bool has_stalled;
     _Atomic uint32_t stalled[CQ_STALLED_SLOTS]; /* keys of QPs that wait out an RNR NAK; a poll may retry them early */
+    struct cq_audit audit;
 };
 
 /* A CQE in the making. Begin it, fill `cqe` and as much of `details` and `data` as was asked for, and push it. */
@@ -107,4 +122,6 @@ static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *attachment)
     return (unsigned char *)attachment + (cqe->traits & CQE_HAS_DETAILS ? sizeof(struct cqe_details) : 0);
 }
 
+uint32_t cq_events_unread(struct cq *cq);
+bool cq_is_armed(struct cq *cq); /* for any completion */
 void cq_free_settled(struct hca_actor *actor, struct cq *cq);

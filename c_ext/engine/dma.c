@@ -316,6 +316,24 @@ bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct bu
     return result == COPIED;
 }
 
+bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length)
+{
+    struct spans source, target;
+    struct hca_cause why;
+    for (uint64_t done = 0; done < length; done += source.bytes) {
+        if (!resolve(actor, from, done, length - done, &source, &why))
+            return false;
+        if (source.space <= HCA_DRIVER_SPACE && is_direct(actor, &source)) {
+            target.count = 1;
+            target.pieces[0] = (struct iovec){ bytes + done, source.bytes };
+            copy_directly(&target, &source);
+        } else if ((actor->live && source.space != actor->space) || !read_warily(bytes + done, &source)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool may_touch(struct seat *seat, uint32_t space)
 {
     uint32_t target = load(&seat->copy_spaces[0]);

@@ -23,6 +23,7 @@
 #define MAX_FLIGHTS (1u << 21)
 #define TRAFFIC_BLOCKS (HCA_MAX_PORTS / PORTS_PER_TRAFFIC_BLOCK)
 #define PORTS_PER_TRAFFIC_BLOCK 4096
+#define PLACE_BUCKETS 256
 #define DRIVER_SEAT 1
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -49,6 +50,7 @@ struct fabric {
     bool sends_singly;
     bool data_calls_watched[HCA_DATA_CALLS];
     bool is_traced;
+    bool audits_everything;
     _Atomic hca_ref rules;
     bool is_uneven;     /* links differ in rate or have latencies, so a packet's time depends on its path */
     uint32_t rate_mbps; /* of every link, if not */
@@ -67,6 +69,9 @@ struct fabric {
     _Atomic uint32_t flights;
     _Atomic uint64_t top;
     _Atomic uint64_t free_blocks[SIZE_CLASSES];
+
+    _Atomic uint32_t place_count;
+    _Atomic hca_ref places[PLACE_BUCKETS];
 
     struct mailbox notices;
     struct mailbox alarms; /* timers that programs ask the driver to set */
@@ -215,6 +220,9 @@ static inline bool try_lock(const struct hca_actor *actor, _Atomic uint32_t *loc
     uint32_t vacant = 0;
     return atomic_compare_exchange_strong(lock, &vacant, actor->number);
 }
+
+/* Read spans of this process through the kernel, so that unmapped memory is no crash. */
+bool read_warily(unsigned char *bytes, const struct spans *from);
 
 void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock);
 

@@ -98,6 +98,9 @@ bool buffer_check(struct hca_actor *actor, const struct buffer *buffer, uint64_t
 bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,
                   struct hca_cause *why);
 
+/* Likewise, but false for another process's memory or memory that has gone, and with no other effect. */
+bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length);
+
 /*
  * Copy, checking and translating both sides. A guarded copy is one that hca_quiesce waits out, and it is abandoned once
  * *guard, a QP's state, is RESET or ERR. Only the owner of the memory, or the driver, may copy with no guard.

@@ -4,6 +4,7 @@
  * Finishing a CQE finds its request, scatters any message that it carries and frees its receive. Settling finishes CQEs
  * ahead of the poll and keeps the results on a list.
  */
+#include "audit.h"
 #include "trace.h"
 
 #define POISON_WORD 0xdeadbeefu
@@ -189,6 +190,13 @@ void cq_free_settled(struct hca_actor *actor, struct cq *cq)
         drop_settled(actor, cq, &cq->first_settled, 0);
 }
 
+static inline void release_sends(const struct end *end, uint32_t position, const struct hca_wc *wc)
+{
+    if (unlikely(send_wqe_at(end, position)->flags & WQE_DIGESTED) && !wc->status)
+        audit_returning(end, position);
+    store(&end->life->sends_polled, position + 1);
+}
+
 static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
 {
     for (bool is_taken = false; cq->first_settled;) {
@@ -197,7 +205,7 @@ static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *
         if ((is_taken = !settled->serial || find_end(actor, cq, settled->qp_key, settled->serial, &end))) {
             *wc = settled->wc;
             if (settled->serial && settled->is_send)
-                store(&end.life->sends_polled, settled->position + 1);
+                release_sends(&end, settled->position, wc);
             TRACE(actor, polled, actor, cq, wc, settled->is_send);
         }
         drop_settled(actor, cq, &cq->first_settled, 0);
@@ -216,7 +224,7 @@ static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
     if (!finish_next(actor, cq, &cqe, &end, wc))
         return false;
     if (cqe.kind == CQE_SEND)
-        store(&end.life->sends_polled, cqe.index + 1);
+        release_sends(&end, cqe.index, wc);
     TRACE(actor, polled, actor, cq, wc, cqe.kind == CQE_SEND);
     return true;
 }
@@ -238,6 +246,8 @@ uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref ref, uint32_t max, struct 
     uint32_t count = 0;
     enter(actor);
     lock(actor, &cq->lock);
+    if (unlikely(load(&cq->audit.sleeper)))
+        audit_poll(actor, cq);
     while (count < max && take(actor, cq, &wcs[count]))
         count++;
     unlock(&cq->lock);

@@ -1,4 +1,5 @@
 /* Posting work requests: what is refused at once, and how the rest is written to a queue. */
+#include "audit.h"
 #include "trace.h"
 #include <hca/scalar.h>
 
@@ -61,8 +62,8 @@ static int write_send(const struct end *end, uint32_t position, const struct hca
     wqe->imm_data = wr->imm_data;
     wqe->remote_number = wr->remote_number & HCA_MULTICAST_QPN;
     wqe->opcode = (uint8_t)wr->opcode;
-    wqe->flags = (uint8_t)((wr->flags & ~HCA_SEND_INLINE) | (is_inline ? HCA_SEND_INLINE : 0) |
-                           (init->sq_sig_all ? HCA_SEND_SIGNALED : 0));
+    wqe->flags = (uint8_t)((wr->flags & (HCA_SEND_FENCE | HCA_SEND_SIGNALED | HCA_SEND_SOLICITED)) |
+                           (is_inline ? HCA_SEND_INLINE : 0) | (init->sq_sig_all ? HCA_SEND_SIGNALED : 0));
     wqe->num_sge = (uint8_t)num_sge;
     wqe->status = HCA_WC_SUCCESS;
     if (is_datagram(init->type)) {
@@ -130,6 +131,10 @@ FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca
     uint32_t kept = keep(written, error, posted);
     requester->posted += kept;
     TRACE(actor, sends, &end, kept, error, why);
+    if (unlikely(end.qp->audits_left))
+        audit_posted(&end, kept);
+    if (likely(kept))
+        audit_growth(actor, end.qp->init.send_cq, kept);
     if (unlikely(error) && is_news(&requester->last_refusal, why))
         qp_report_failure(&end, HCA_NOTICE_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
     requester->probing = actor->live && requester->rnr_deadline != HCA_NEVER;
@@ -190,6 +195,8 @@ int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr
     TRACE(actor, receives, actor, end.node, HCA_QUEUE_RECEIVE, end.qp->init.number, wrs, kept);
     life->receives_written = position;
     store(&life->receives_posted, position);
+    if (likely(kept))
+        audit_growth(actor, end.qp->init.recv_cq, kept);
     if (unlikely(error)) {
         why->node = end.node->config.id;
         why->qpn = end.qp->init.number;

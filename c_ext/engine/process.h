@@ -14,6 +14,7 @@ struct space {
     uint32_t uses;
     int32_t pid;
     uint64_t guard;
+    _Atomic bool has_exited;
     _Atomic uint32_t data_calls[HCA_DATA_CALLS];
 };
 

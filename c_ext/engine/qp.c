@@ -1,4 +1,5 @@
 /* A QP from creation to destruction, and what happens to it as a whole: being served, breaking, migrating. */
+#include "audit.h"
 #include "trace.h"
 
 #define BUSY_QP_DELAY_NS 500000 /* before the driver tries again for a QP whose owner is in it */
@@ -81,6 +82,7 @@ hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node_ref, const struct hc
     if (!table_set(actor, &node->qps, qp->key, ref)) /* Last, because packets can now find the QP. */
         goto free_life;
     actor->fabric->qps++;
+    audit_enrol(actor, qp);
     return ref;
 
 free_life:
@@ -98,6 +100,7 @@ void hca_qp_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct end end = end_of(actor, at(actor, ref));
     table_set(actor, &end.node->qps, end.qp->key, 0);
+    audit_withdraw(actor, end.qp);
     end_life(&end);
     ring_retire(actor, &end.qp->rq);
     ring_retire(actor, &end.qp->sq);

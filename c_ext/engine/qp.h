@@ -31,6 +31,10 @@ struct send_wqe {
     uint8_t flags;
     uint8_t num_sge;
     uint8_t status; /* set when it fails locally, though it completes only in its turn */
+    uint32_t place; /* These four are set only if it is audited. */
+    uint32_t news;
+    uint32_t digest;
+    bool is_sampled;
     union {
         struct {
             uint64_t addr;
@@ -158,6 +162,7 @@ struct life {
     bool has_migrated;
     struct hca_qp_attr attr;
     _Atomic bool has_error;
+    _Atomic uint32_t findings; /* a bit for each enum hca_finding that was reported */
     struct hca_cause first_error;
 
     OWN_LINE struct requester requester;
@@ -178,6 +183,11 @@ struct life {
     struct atomic_answer answers[]; /* the last max_qp_rd_atom, for answering a duplicate without executing it */
 };
 
+struct qp_link {
+    _Atomic hca_ref next;
+    hca_ref previous;
+};
+
 struct qp {
     struct timer timer;
     struct hca_qp_init init;
@@ -186,8 +196,10 @@ struct qp {
     _Atomic hca_ref life;
     struct ring sq;
     struct ring rq;
+    struct qp_link on_cq[2]; /* among the queues of its send CQ and of its receive CQ */
 
     OWN_LINE _Atomic uint32_t lock;
+    uint32_t audits_left;
 };
 
 /* A QP in one of its lives, with what nearly every step needs. */

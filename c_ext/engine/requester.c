@@ -5,7 +5,7 @@
  * on, because the completer winds next_psn back after a loss. An answer can come while a packet is still being sent, so
  * the requester moves past a packet before sending it and looks at its state afresh afterwards.
  */
-#include "qp.h"
+#include "audit.h"
 
 #define HEADER_BYTES 26                 /* LRH, BTH and both CRCs */
 #define ACK_TIMEOUT_UNIT_NS 4096        /* times 2 to the power of the QP's timeout */
@@ -86,6 +86,8 @@ static void start(const struct end *end, struct send_wqe *wqe)
 {
     struct requester *requester = &end->life->requester;
     uint8_t traits = opcodes[wqe->opcode].traits;
+    if (unlikely(wqe->flags & WQE_DIGESTED) && is_timed(end))
+        audit_reading(end, wqe);
     wqe->status = admit(end, wqe, &requester->local_error);
     wqe->first_psn = requester->free_psn;
     wqe->packets = wqe->status || traits & OP_LOCAL ? 0 : packets_in(wqe->length, mtu_of(end));

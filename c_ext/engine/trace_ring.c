@@ -105,7 +105,6 @@ void record_end(struct hca_actor *actor, struct draft *draft)
     struct trace *trace = trace_of(actor);
     struct hca_record *record = draft->attachment;
     record->time_ns = now(actor);
-    record->space = actor->space;
     mailbox_take_ticket(&trace->records, draft);
     mailbox_publish(actor, draft, (unsigned char[LETTER_BYTES]){ 0 });
     if (actor->live && !atomic_exchange(&trace->has_told, true))

@@ -1,4 +1,5 @@
 /* Carrying a packet: the links and switches on its way, and the checks at the port where it ends. */
+#include "audit.h"
 #include "counters.h"
 #include "management.h"
 #include "trace.h"
@@ -17,7 +18,9 @@ void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hc
     if (!qp)
         return;
     /* The first loss of an attempt is the one that explains it; the packets behind it are merely out of sequence. */
-    struct requester *requester = &end_of(actor, qp).life->requester;
+    struct end sender = end_of(actor, qp);
+    struct requester *requester = &sender.life->requester;
+    audit_drop(&sender, packet, &cause);
     requester->drops += !is_answer(packet) && !requester->probing;
     if (requester->has_drop || (cause.code == HCA_WHY_PSN_AHEAD && requester->last_drop.code))
         return;

@@ -17,6 +17,12 @@
 
 enum transfer { MOVED, FAULTED, GONE, REFUSED };
 
+bool read_warily(unsigned char *bytes, const struct spans *from)
+{
+    struct iovec to = { bytes, from->bytes };
+    return process_vm_readv(getpid(), &to, 1, from->pieces, from->count, 0) == (ssize_t)from->bytes;
+}
+
 void revoke_copy(struct seat *seat)
 {
     atomic_store(&seat->revoked, true);

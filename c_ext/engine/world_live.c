@@ -183,12 +183,23 @@ uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
             continue;
         slot->pid = pid;
         slot->guard = guard;
+        slot->has_exited = false;
         for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
             store(&slot->data_calls[call], 0);
         store(&slot->id, slot->uses++ * FD_SLOTS + index);
         return load(&slot->id);
     }
     return 0;
+}
+
+void hca_note_exit(struct hca_actor *actor)
+{
+    space_slot(actor, actor->space)->has_exited = true;
+}
+
+bool hca_space_has_exited(struct hca_actor *actor, uint32_t space)
+{
+    return space_slot(actor, space)->has_exited;
 }
 
 bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call)

@@ -4,8 +4,11 @@
  */
 #include <stdatomic.h>
 #include <sys/socket.h>
+#include <time.h>
 
 #include "shim.h"
+
+#define ACK_PATIENCE_SECONDS 2 /* before a destroy that waits for acknowledgements is a finding */
 
 enum element { OF_DEVICE, OF_PORT, OF_CQ, OF_QP, OF_SRQ };
 
@@ -93,6 +96,12 @@ void ibv_ack_async_event(struct ibv_async_event *event)
     struct ibv_qp *qp = event->element.qp;
     struct ibv_srq *srq = event->element.srq;
     enum element element = element_of(event->event_type);
+    struct message reply;
+    if (element >= OF_CQ) /* first, since whoever waits for this may then free the object */
+        ask(&reply, "ack_async_event number=" ID,
+            element == OF_CQ   ? ID_OF(cq, cq)
+            : element == OF_QP ? ID_OF(qp, qp)
+                               : ID_OF(srq, srq));
     if (element == OF_CQ)
         acknowledge(&cq->mutex, &cq->cond, &cq->async_events_completed, 1);
     else if (element == OF_QP)
@@ -101,8 +110,19 @@ void ibv_ack_async_event(struct ibv_async_event *event)
         acknowledge(&srq->mutex, &srq->cond, &srq->events_completed, 1);
 }
 
+static void note_first_ack(struct cq *cq)
+{
+    struct hca_actor *actor = actor_for(cq->id);
+    pthread_mutex_lock(&cq->verbs.mutex);
+    if (actor && !cq->is_leaving)
+        hca_cq_note_ack(actor, cq->ref);
+    pthread_mutex_unlock(&cq->verbs.mutex);
+}
+
 void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 {
+    if (unlikely(!cq->comp_events_completed) && count)
+        note_first_ack((struct cq *)cq);
     acknowledge(&cq->mutex, &cq->cond, &cq->comp_events_completed, count);
 }
 
@@ -115,7 +135,15 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *co
             ;
         return;
     }
+    struct timespec limit;
+    struct message reply;
+    clock_gettime(CLOCK_REALTIME, &limit);
+    limit.tv_sec += ACK_PATIENCE_SECONDS;
     pthread_mutex_lock(mutex);
+    while ((int32_t)(reported - *completed) > 0 && !pthread_cond_timedwait(cond, mutex, &limit))
+        ;
+    if ((int32_t)(reported - *completed) > 0)
+        ask(&reply, "awaiting_acks count=%u", reported - *completed);
     while ((int32_t)(reported - *completed) > 0)
         pthread_cond_wait(cond, mutex);
     pthread_mutex_unlock(mutex);

@@ -1,4 +1,5 @@
 /* Completion channels. The engine queues events, and whoever raises one adds 1 to the channel's semaphore eventfd. */
+#include <fcntl.h>
 #include <search.h>
 #include <sys/eventfd.h>
 #include <sys/uio.h>
@@ -139,6 +140,10 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
     if (begin_call(actor, HCA_CALL_GET_CQ_EVENT, channel->id))
         return -1;
     end_call(actor, HCA_CALL_GET_CQ_EVENT); /* whoever waits for this call wants to know that the program sleeps */
+    if (unlikely(hca_channel_strands(actor, channel->ref)) && !(fcntl(verbs->fd, F_GETFL) & O_NONBLOCK)) {
+        note_place(actor, __builtin_return_address(0));
+        hca_channel_note_sleep(actor, channel->ref);
+    }
     struct cq *woken = embedder ? await_cq_event(channel) : read_event(actor, channel);
     if (!woken)
         return -1;

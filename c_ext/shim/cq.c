@@ -70,19 +70,29 @@ int ibv_resize_cq(struct ibv_cq *cq, int cqe)
     return 0;
 }
 
+static void set_leaving(struct cq *cq, bool is_leaving)
+{
+    pthread_mutex_lock(&cq->verbs.mutex);
+    cq->is_leaving = is_leaving;
+    pthread_mutex_unlock(&cq->verbs.mutex);
+}
+
 static int destroy_own_cq(struct cq *cq)
 {
     struct context *context = to_context(cq->verbs.context);
     struct message reply;
 
+    set_leaving(cq, true);
     /* Under the lock, so that no other thread settles a CQ that the engine has freed. */
     pthread_mutex_lock(&context->lock);
     int err = destroy_object(&reply, cq->id);
     if (!err)
         LIST_REMOVE(cq, link);
     pthread_mutex_unlock(&context->lock);
-    if (err)
+    if (err) {
+        set_leaving(cq, false);
         return err;
+    }
 
     struct ibv_cq *verbs = &cq->verbs;
     if (verbs->channel)

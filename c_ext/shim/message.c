@@ -10,6 +10,8 @@
 
 #include "stack.h"
 
+bool locates_all_requests;
+
 static void append(struct message *request, const char *format, va_list arguments)
 {
     size_t room = sizeof request->text - request->length;
@@ -85,10 +87,21 @@ static void sleep_for(uint64_t ns)
     pthread_setcancelstate(cancel_state, NULL);
 }
 
+static bool is_located(const struct message *request)
+{
+    static const char *const audited[] = { "modify_qp ",      "create_cq ",       "create_qp ",
+                                           "create_srq ",     "create_ah ",       "query_port ",
+                                           "destroy target=", "region_unmapped ", "awaiting_acks " };
+    bool is_wanted = locates_all_requests || getenv(WITNESS_VARIABLE);
+    for (size_t i = 0; i < sizeof audited / sizeof *audited && !is_wanted; i++)
+        is_wanted = !strncmp(request->text, audited[i], strlen(audited[i]));
+    return is_wanted;
+}
+
 int call(struct message *message)
 {
     struct message request;
-    if (getenv(WITNESS_VARIABLE))
+    if (is_located(message))
         prepend_stack(message);
     copy_message(&request, message);
     int err = exchange(message);

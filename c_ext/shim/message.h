@@ -8,6 +8,7 @@
  * thread to sleep and then send its request again, with `+` before all of it.
  */
 #pragma once
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -28,6 +29,9 @@ void message_begin(struct message *request, const char *format, ...) PRINTF_LIKE
 void message_add(struct message *request, const char *format, ...) PRINTF_LIKE;
 void message_add_gid(struct message *request, const char *name, const uint8_t gid[16]);
 void message_add_fd(struct message *request, int fd);
+
+/* Requests that findings may point at always carry their caller's stack. For a trace, all do. */
+extern bool locates_all_requests;
 
 /* Send a request and overwrite it with the reply. Returns 0 or an errno, which it also stores in errno. */
 int call(struct message *message);

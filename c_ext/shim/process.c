@@ -74,6 +74,7 @@ static int join(void)
     if (!process)
         return errno;
     observe_from_start();
+    locates_all_requests = reply_field(&message, "is_traced");
     first_own_id = reply_field(&message, "first_id");
     return 0;
 }

@@ -32,6 +32,7 @@ static void adopt(struct qp *qp, struct ibv_context *verbs, const struct message
 {
     TAKE(reply, qp, id);
     TAKE(reply, qp, ref);
+    TAKE(reply, qp, posts_to_note);
     TAKE(reply, &qp->verbs, qp_num);
     qp->verbs.context = verbs;
     qp->verbs.handle = qp->id;

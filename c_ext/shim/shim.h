@@ -6,6 +6,7 @@
  * Whatever is neither static nor declared in this directory's headers is exported.
  */
 #pragma once
+#include <hca/audit.h>
 #include <hca/embed.h>
 #include <hca/faults.h>
 #include <hca/live.h>
@@ -68,6 +69,7 @@ struct mr {
     hca_ref ref;
     unsigned access;
     bool in_device_memory;
+    bool was_unmapped;
 };
 
 struct mw {
@@ -97,6 +99,7 @@ struct cq {
     hca_ref ref;
     uint32_t events_reported; /* under its channel's lock */
     bool single_threaded;
+    bool is_leaving;         /* under its mutex: the engine may have destroyed it */
     pthread_mutex_t polling; /* from ibv_start_poll to ibv_end_poll */
     struct hca_wc current;
     struct allocation allocation;
@@ -120,6 +123,7 @@ struct qp {
     hca_ref ref;
     struct ibv_qp_cap cap;
     bool sq_sig_all;
+    int64_t posts_to_note;   /* how many more tell the engine their place; below 0, all, and receives too */
     struct builder *builder; /* only with the ibv_wr_* interface */
     struct allocation allocation;
     LIST_ENTRY(qp) link;
@@ -238,6 +242,22 @@ static inline void end_call(struct hca_actor *actor, enum hca_data_call call)
     if (is_observed(call))
         count_call(actor, call);
 }
+
+/* ---- audit.c ---- */
+
+/* Tell the engine where the next data verb is called from. */
+void note_place(struct hca_actor *actor, const void *return_address);
+
+static inline void note_send(struct hca_actor *actor, struct qp *qp, const void *return_address)
+{
+    if (unlikely(qp->posts_to_note)) {
+        qp->posts_to_note -= qp->posts_to_note > 0;
+        note_place(actor, return_address);
+    }
+}
+
+void watch_region(struct mr *mr, bool watched);
+void check_still_mapped(struct mr *mr);
 
 /* ---- device.c ---- */
 

@@ -1,6 +1,5 @@
 #include "stack.h"
 
-#include <dlfcn.h>
 #include <execinfo.h>
 #include <limits.h>
 #include <link.h>
@@ -44,11 +43,28 @@ static void add_line(struct lines *lines, const char *format, size_t number, con
         lines->length += wanted;
 }
 
-static struct link_map *module_of(const void *address)
+struct module {
+    uintptr_t sought;
+    uintptr_t base;
+    const char *name; /* empty for the program, and NULL if the address is in no module */
+};
+
+static int match_module(struct dl_phdr_info *info, size_t size, void *argument)
 {
-    Dl_info symbol;
-    struct link_map *module;
-    return dladdr1(address, &symbol, (void **)&module, RTLD_DL_LINKMAP) ? module : NULL;
+    struct module *module = argument;
+    (void)size;
+    for (const ElfW(Phdr) *part = info->dlpi_phdr; part < info->dlpi_phdr + info->dlpi_phnum; part++)
+        if (part->p_type == PT_LOAD && module->sought - info->dlpi_addr - part->p_vaddr < part->p_memsz)
+            *module = (struct module){ module->sought, info->dlpi_addr, info->dlpi_name };
+    return module->name != NULL;
+}
+
+/* dladdr would search the symbols too, which takes far longer. */
+static struct module module_of(const void *address)
+{
+    struct module module = { .sought = (uintptr_t)address };
+    dl_iterate_phdr(match_module, &module);
+    return module;
 }
 
 static void add_machine_frames(struct lines *lines, bool in_signal_handler)
@@ -59,20 +75,19 @@ static void add_machine_frames(struct lines *lines, bool in_signal_handler)
     void *frames[MACHINE_FRAMES];
     int count = backtrace(frames, MACHINE_FRAMES), first = 0;
     /* A sanitizer wraps backtrace, so ours need not be the innermost. */
-    struct link_map *own = module_of(module_of);
-    while (first < count && module_of(frames[first]) != own)
+    const char *own = module_of(module_of).name;
+    while (first < count && module_of(frames[first]).name != own)
         first++;
-    while (first < count && module_of(frames[first]) == own)
+    while (first < count && module_of(frames[first]).name == own)
         first++;
     first += in_signal_handler; /* the kernel's trampoline */
 
     for (int i = first; i < count; i++) {
         /* A return address belongs to the line after the call. An interrupted frame has the instruction itself. */
         const char *address = (const char *)frames[i] - !(in_signal_handler && i == first);
-        struct link_map *module = module_of(address);
-        if (module)
-            add_line(lines, "0x%zx %s\n", (uintptr_t)address - module->l_addr,
-                     *module->l_name ? module->l_name : program);
+        struct module module = module_of(address);
+        if (module.name)
+            add_line(lines, "0x%zx %s\n", (uintptr_t)address - module.base, *module.name ? module.name : program);
     }
 }
 
@@ -87,10 +102,28 @@ static void add_python_frame(struct lines *lines, void *frame)
     Py_DecRef(code);
 }
 
+static bool is_in_python(void)
+{
+    return PyGC_Disable && Py_IsInitialized() && PyGILState_Check() && !PyErr_Occurred();
+}
+
+uint64_t python_line_key(void)
+{
+    if (!is_in_python())
+        return 0;
+    int collecting = PyGC_Disable();
+    void *frame = PyEval_GetFrame(), *code = frame ? PyFrame_GetCode(frame) : NULL;
+    uint64_t key = frame ? (uintptr_t)code << 16 ^ (uint64_t)PyFrame_GetLineNumber(frame) : 0;
+    Py_DecRef(code);
+    if (collecting)
+        PyGC_Enable();
+    return key;
+}
+
 /* To pyverbs' callers the machine's frames are all the same: the interpreter's. */
 static void add_python_frames(struct lines *lines)
 {
-    if (!PyGC_Disable || !Py_IsInitialized() || !PyGILState_Check() || PyErr_Occurred())
+    if (!is_in_python())
         return;
     int collecting = PyGC_Disable(); /* a collection could call verbs from inside this one */
     void *frame = PyEval_GetFrame(), *owned = NULL;

@@ -2,6 +2,7 @@
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* Names the file to which each process of a checked run adds what it sees. */
 #define WITNESS_VARIABLE "HCA_EMU_WITNESS"
@@ -11,3 +12,6 @@
  * `LINE FILE` for Python. Returns their length, which is less than `size`.
  */
 __attribute__((visibility("hidden"))) size_t describe_stack(char *text, size_t size, bool in_signal_handler);
+
+/* Differs from one line of Python to another. 0 outside Python. */
+__attribute__((visibility("hidden"))) uint64_t python_line_key(void);

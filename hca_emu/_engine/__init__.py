@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from ._binding import ffi, lib
 
 if TYPE_CHECKING:
+    from ..findings import Auditor
     from ..trace import Callers
     from ..trace.recorder import Recorder
 
@@ -18,6 +19,7 @@ __all__ = ["DRIVER_SPACE", "NEVER", "PAGE_SIZE", "Cause", "ClosedError", "Engine
 NEVER: int = lib.HCA_NEVER
 PAGE_SIZE: int = lib.HCA_PAGE_SIZE
 DRIVER_SPACE: int = lib.HCA_DRIVER_SPACE
+_LOWEST_POINTER = 1 << 20
 
 
 class ClosedError(ValueError):
@@ -47,7 +49,9 @@ class Cause(NamedTuple):
 class Engine:
     """One open arena, with the tables that turn the engine's numbers back into Python objects."""
 
-    callers: "Callers"  # set by the fabric
+    # The fabric sets these.
+    callers: "Callers"
+    auditor: "Auditor"
 
     def __init__(self, actor: Any, *, live: bool) -> None:
         if actor == ffi.NULL:
@@ -93,6 +97,10 @@ class Engine:
         """For a step that must not be left half done. The binding refuses each single call by itself."""
         if not self.closed:
             lib.hca_now(self.actor)
+
+    def may_be_address(self, wr_id: int) -> bool:
+        """C code puts pointers there, which must not make two runs of one simulation read differently."""
+        return wr_id >= _LOWEST_POINTER and self.has_programs and not self.live
 
     def require_open(self, what: str) -> None:
         if self.closed:

@@ -64,6 +64,8 @@ def _failure(text: str) -> str:
 @click.option("--config", multiple=True, expose_value=False, metavar="FILE.toml", help="Read options from a file.")
 @click.option("--survey", hidden=True)
 @click.option("--seed", type=click.IntRange(0, 2**64 - 1), default=0, metavar="N", help="Seed for random choices.")
+@click.option("--strict", is_flag=True, help="Fail on findings: misuse that hardware often lets pass.")
+@click.option("--silence", multiple=True, metavar="FINDING", help="Do not report the findings of this name.")
 @recording_options
 @click.option("-v", "--verbose", is_flag=True, help="Explain each refusal and failure as it happens.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -84,6 +86,8 @@ def run(
     timeout: float | None,
     survey: str | None,
     seed: int,
+    strict: bool,
+    silence: tuple[str, ...],
     trace: str | None,
     pcap: str | None,
     verbose: bool,
@@ -108,6 +112,8 @@ def run(
         verbose=verbose,
         faults=[*faults, *map(_failure, failures), *[f"drop chance={loss}"] * bool(loss)],
         check=check,
+        strict=strict,
+        silence=silence,
         timeout=timeout,
         survey=survey,
     )

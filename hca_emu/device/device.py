@@ -151,6 +151,8 @@ class Device(Node):
     def raise_port_event(self, event: EventType, port: Port) -> None:
         if self.engine.recorder:
             self.engine.recorder.device_event(self, event, port)
+        if event is EventType.LID_CHANGE:
+            self.engine.auditor.paths.lid_changed(port)
         self.driver.port_event(event, port)
         for context in self.contexts:
             context.queue_event(event, port)

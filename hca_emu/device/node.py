@@ -146,7 +146,10 @@ class Port:
     @property
     def lid(self) -> int:
         """0 until a subnet manager assigns one."""
-        return int(self._info().settings.lid)
+        lid: int = self._info().settings.lid
+        if not lid:
+            self.node.engine.auditor.paths.read_lid_zero(self)
+        return lid
 
     @property
     def guid(self) -> int:
@@ -173,7 +176,7 @@ class Port:
         return PortAttributes(
             PortState(info.state),
             PhysState(info.phys_state),
-            settings.lid,
+            self.lid,
             settings.lmc,
             settings.sm_lid,
             settings.sm_sl,

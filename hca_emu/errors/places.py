@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         inside = self.file.startswith(os.path.join(os.getcwd(), ""))
-        return f"{os.path.relpath(self.file) if inside else self.file}:{self.line}"
+        return f"{os.path.relpath(self.file) if inside else self.file}" + f":{self.line}" * bool(self.line)
 
     @property
     def source(self) -> str:

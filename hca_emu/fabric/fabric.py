@@ -4,12 +4,13 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from .._engine import ClosedError, Engine, ffi, lib
 from ..device import Device, Profile, load_profile
 from ..errors import Refusal, check_range
+from ..findings import Auditor, Findings
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
 from ..trace import Callers, Trace
@@ -55,6 +56,7 @@ class Fabric:
     With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
     `trace` is True or a file of JSON lines to write, and `pcap` a file to capture packets in.
     `chooser` is for the explorer.
+    With `strict`, findings that `silence` does not name fail the fabric's `with` block.
     """
 
     def __init__(
@@ -66,13 +68,19 @@ class Fabric:
         live: bool = False,
         trace: bool | str | os.PathLike[str] = False,
         pcap: str | os.PathLike[str] | None = None,
+        strict: bool = False,
+        silence: str | Iterable[str] = (),
         chooser: "Chooser | None" = None,
     ) -> None:
         self.seed = check_range("make a fabric", "seed", seed, 0, 2**64 - 1)
         self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, latency_ns(latency))
         make_scheduler = Scheduler if chooser is None else chooser.scheduler
         self.scheduler = make_scheduler(self.engine, Monitor(self), self.seed)
-        self.engine.callers = Callers(self.engine)
+        self.engine.callers = Callers(self.scheduler)
+        self.findings = Findings(self.scheduler)
+        self.findings.strict = strict
+        self.findings.silence(*[silence] if isinstance(silence, str) else silence)
+        self.engine.auditor = Auditor(self.engine, self.findings)
         self.trace = Trace(self.scheduler, _read_mad)
         self.trace.begin(trace, pcap)
         for watcher in _watchers:
@@ -282,7 +290,7 @@ class Fabric:
         self.scheduler.require_main_flow("close")
         with contextlib.ExitStack() as then:
             then.callback(self._release)
-            for closer in (*self.closers, self.trace.close):
+            for closer in (*self.closers, self.trace.close, self.engine.auditor.conclude):
                 then.callback(closer)
             self.scheduler.close()
 
@@ -304,3 +312,5 @@ class Fabric:
         self.close()
         if error_type is None and "faults" in vars(self):
             self.faults.check()
+        if error_type is None:
+            self.findings.conclude()

@@ -4,6 +4,7 @@ import errno
 import functools
 import itertools
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from .._engine import DRIVER_SPACE
 from ..device import Device, DMAMapping, Identity, Port, Profile
 from ..errors import Refusal
+from ..errors.places import is_users
 from ..host import Buffer, KernelLog, Process, parse_memlock
 from ..sim import Task
 from ..verbs import Call, Context
@@ -165,7 +167,6 @@ class Host:
         self, name: str, *, pid: int | None = None, space: int = DRIVER_SPACE, in_kernel: bool = False
     ) -> Process:
         """Another owner of contexts. Closing it is that process's death."""
-        self.fabric.engine.has_programs |= space != DRIVER_SPACE
         return Process(self, name, next(self._pids) if pid is None else pid, space, in_kernel)
 
     def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
@@ -173,7 +174,9 @@ class Host:
         if process is not None and process.host is not self:
             raise Refusal("open a device", f"{process} runs on {process.host}, not on {self}")
         found, owner = self.find_device(device), process or self.process
-        return Call("open_device", owner, found).make(self.fabric.engine.call_hooks, lambda: Context(found, owner))
+        context = Call("open_device", owner, found).make(self.fabric.engine.call_hooks, lambda: Context(found, owner))
+        context.is_users |= is_users(sys._getframe(1).f_code.co_filename)
+        return context
 
     def spawn(
         self, function: Callable[..., T], *args: object, name: str | None = None, daemon: bool = False

@@ -53,6 +53,8 @@ class Monitor:
                     self._fabric.sm.link_changed(port)
         elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:
             self._engine.rules[notice.cookie].take_notice(notice)
+        elif kind == lib.HCA_NOTICE_FINDING:
+            self._engine.auditor.take_notice(notice)
         elif kind == lib.HCA_NOTICE_TRACE:
             self._fabric.trace.read_soon()
         elif kind == lib.HCA_NOTICE_EVENT:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .._engine import ClosedError, ffi
 from ..errors import NeedsLiveFabric
-from ..live.wire import Reply
+from ..live.wire import Reply, split_preamble
 from ..verbs import CompletionQueue
 from .guest import Guest, named_ids
 from .program import Program, block_for_good, this_thread
@@ -19,7 +19,7 @@ from .waits import let_others_run, poll_in_vain
 T = TypeVar("T")
 
 # pyverbs destroys objects whenever Python frees them, so these never let another task run, and never fail for long.
-_DESTRUCTIONS = (b"destroy ", b"close_device ")
+_DESTRUCTIONS = (b"destroy ", b"close_device ", b"region_unmapped ")
 # A loop of these may be waiting for the answer to change.
 _QUESTIONS = (b"query_", b"describe_device ", b"open_device ", b"close_device ")
 _FREE_QUESTIONS = 64
@@ -128,7 +128,8 @@ def _addressee(request: bytes) -> Guest | None:
     return next(filter(None, map(Guest.holding, named_ids(request))), None)
 
 
-def _reply_to(request: bytes, fds: list[int]) -> Reply:
+def _reply_to(data: bytes, fds: list[int]) -> Reply:
+    _, stack, request = split_preamble(data)
     guest = _addressee(request)
     if guest is None:
         for other in list(Guest.open.values()):
@@ -138,9 +139,10 @@ def _reply_to(request: bytes, fds: list[int]) -> Reply:
         return _FAILED
     guest.calls += 1
     program = _own_turn(guest)
-    if program is None or request.startswith(_DESTRUCTIONS):
-        return _at_once(guest, request, fds)
-    return _in_turn(program, _serve, program, request, fds) or _FAILED
+    with guest.called_from(stack):
+        if program is None or request.startswith(_DESTRUCTIONS):
+            return _at_once(guest, request, fds)
+        return _in_turn(program, _serve, program, request, fds) or _FAILED
 
 
 def _answer(text: Any, length: Any, fds: Any, fd_count: Any) -> int:

@@ -3,7 +3,9 @@
 import functools
 import os
 import re
-import subprocess
+from dataclasses import dataclass
+
+from ..errors.places import Place
 
 _RUNTIME = re.compile(r"(libhca_|librdmacm\.|libc\.so|ld-linux|lib[almt]san\.|libubsan\.|libpython|python[\d.]*$)")
 _NOT_THE_USERS = ("/usr/include/", "??", "<frozen")
@@ -28,6 +30,21 @@ def places(stack: str, most: int = 3) -> list[str]:
     return lines[:most] or [f"{address} (no line numbers: build with -g)" for address in addresses[:1]]
 
 
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Calling it gives the innermost line of the user's. `around` is the Python line that called in, if in process."""
+
+    text: str
+    around: Place | None = None
+
+    def __call__(self) -> Place | None:
+        python = "\n".join(frame for frame in self.text.splitlines() if not frame.startswith("0x"))
+        found = next(iter(places(python, 1) or places(self.text, 1)), "")
+        if match := re.fullmatch(r"(.*?):(\d+)(?: in (.*))?", found):
+            return Place(os.path.abspath(match[1]), int(match[2]), match[3] or "")
+        return self.around or (Place(found, 0, "") if found else None)
+
+
 def describe(stack: str) -> str:
     return ", from ".join(places(stack)) or "an unknown place"
 
@@ -39,6 +56,8 @@ def _short(path: str) -> str:
 @functools.cache
 def _source_lines(module: str, offset: str) -> list[str]:
     """Several, if functions were inlined there."""
+    import subprocess
+
     try:
         argv = ["addr2line", "--functions", "--inlines", "--demangle", "--exe", module, offset]
         output = subprocess.run(argv, capture_output=True, text=True, errors="replace", check=False).stdout

@@ -1,9 +1,10 @@
 """The kernel's side of one process: what it holds, and the answers to its requests. It knows nothing of sockets."""
 
+import contextlib
 import errno
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._engine import lib
@@ -26,6 +27,7 @@ from ..verbs import (
 )
 from .events import EventFile
 from .explanations import Explanations
+from .places import Stack
 from .waits import Waits
 from .wire import Reply, parse_request, split_preamble
 
@@ -73,6 +75,9 @@ class Kernel:
         self.sessions: dict[Session, None] = {}  # those that have joined the fabric
         self.lent_fds: dict[tuple[int, int], int] = {}  # by enum hca_fd_kind and id
         self.asking: Session | None = None  # whose request is being answered
+        self.device_was_opened = False
+        fabric.engine.has_programs = True
+        fabric.engine.callers.read_stack = lambda stack: Stack(os.fsdecode(stack))
         if fabric.engine.live:  # its hook would slow a simulation's data verbs
             self.waits = Waits(self)
 
@@ -110,7 +115,7 @@ class Session:
         self.kernel = kernel
         self.pid = pid
         self.name = _program_name(pid)
-        self.stack = ""  # of its latest request, in a checked run
+        self.stack = ""  # of its latest request, if that carried one
         self.space = 0  # until it joins the fabric
         self.processes: dict[Host, Process] = {}  # one program may open devices of several hosts
         self.event_files: dict[Context, EventFile] = {}
@@ -124,9 +129,20 @@ class Session:
         resumed, self.stack, request = split_preamble(data)
         kernel.asking, engine.may_postpone = self, not resumed
         try:
-            return self._answer(request, fds)
+            with self.called_from(self.stack):
+                return self._answer(request, fds)
         finally:
             kernel.asking, engine.may_postpone = None, False
+
+    @contextlib.contextmanager
+    def called_from(self, stack: str) -> Iterator[None]:
+        """Findings and the trace take their place from here."""
+        task, callers = self.kernel.fabric.scheduler.current, self.kernel.fabric.engine.callers
+        callers.requests[task] = Stack(stack, callers.python_line()) if stack else None
+        try:
+            yield
+        finally:
+            callers.requests.pop(task, None)
 
     def _answer(self, data: bytes, fds: Sequence[int]) -> Reply:
         verb = "a request"
@@ -151,6 +167,7 @@ class Session:
         return Reply({"errno": code}, words)
 
     def process_on(self, host: Host) -> Process:
+        self.kernel.device_was_opened = True
         if host not in self.processes:
             self.processes[host] = host.add_process(self.name, pid=self.pid)
         self.processes[host].space = self.space  # which it may have got since

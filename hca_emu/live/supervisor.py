@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..device import Profile
+from ..errors.causes import counted
 from ..fabric import Fabric
 from ..fabric.topology import Topology
+from ..findings.report import paragraphs
 from . import HOST_VARIABLE, handlers  # noqa: F401  (importing them registers them)
 from .command import Command, send_signal
 from .environment import find_shim, program_environment, run_directory
@@ -39,6 +41,8 @@ class Options(NamedTuple):
     verbose: bool
     faults: Sequence[str]
     check: bool
+    strict: bool
+    silence: Sequence[str]
     timeout: float | None
     survey: str | None  # a file through which sweep and explore ask about the run
 
@@ -51,7 +55,9 @@ def _build_fabric(options: Options) -> Fabric:
         from ..host.pages import MemoryState
 
         memory = MemoryState.from_log(options.host_state)
-    fabric = Fabric(seed=options.seed, sm=options.sm_delay == 0, live=True)
+    fabric = Fabric(
+        seed=options.seed, sm=options.sm_delay == 0, live=True, strict=options.strict, silence=options.silence
+    )
     each: dict[str, Any] = {
         "profile": options.profile,
         "device_name": options.device_name,
@@ -74,6 +80,8 @@ def supervise(argv: Sequence[str], options: Options) -> int:
     fabric = _build_fabric(options)
     explanations = Explanations(streaming=options.verbose)
     fabric.on_explanation = explanations.add
+    if options.verbose:
+        fabric.findings.on_finding = lambda finding: say(f"finding {finding}")
     kernel = Kernel(fabric, explanations)
     kernel.host(os.environ.get(HOST_VARIABLE, ""))
     for text in options.faults:
@@ -106,9 +114,22 @@ def supervise(argv: Sequence[str], options: Options) -> int:
         complaints = witness.conclude(command) if witness else []
     if "faults" in vars(fabric):
         complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
+    complaints += _report_findings(kernel, options)
     for complaint in complaints:
         say(complaint)
     return exit_code or int(bool(complaints))
+
+
+def _report_findings(kernel: Kernel, options: Options) -> list[str]:
+    """Returns a complaint if they are to fail the run."""
+    findings = kernel.fabric.findings
+    kernel.fabric.engine.auditor.conclude()
+    if not kernel.device_was_opened:
+        findings.add("no-device-opened", None, None, "nothing in this run opened a device, so it tested no RDMA")
+    found = list(findings)
+    for paragraph in () if options.verbose else paragraphs(found):
+        say(f"finding {paragraph}")
+    return [f"--strict fails the run for its {counted('finding', len(found))}"] * bool(found and options.strict)
 
 
 def _call_witness(kernel: Kernel, directory: str, options: Options) -> "Witness | None":

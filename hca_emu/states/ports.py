@@ -76,7 +76,7 @@ class _Trial:
 
 @contextlib.contextmanager
 def _trial(state: PortState, profile: str) -> Iterator[_Trial]:
-    with Fabric() as fabric:
+    with Fabric(silence="all") as fabric:
         yield _Trial(fabric, state, profile)
 
 

@@ -103,7 +103,7 @@ class _Trial:
 
 @contextlib.contextmanager
 def _trial(qp_type: QPType, state: QPState, profile: str) -> Iterator[_Trial]:
-    with Fabric() as fabric:
+    with Fabric(silence="all") as fabric:
         yield _Trial(fabric, qp_type, state, profile)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import pytest
 
 from ..fabric import Fabric
+from ..findings.report import FindingsError, paragraphs, parse_names
 from .replays import Replay, unrepeatable
 from .schedule import Schedule
 from .search import Coverage, Progress, Search, Settings
@@ -95,12 +96,21 @@ def _uses_fabric(item: pytest.Item) -> bool:
 def provide_fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
     __tracebackhide__ = True
     run, config = request.node.stash.setdefault(_RUN, _Run()), request.config
-    options = {"check_leaks": config.getini("hca_check_leaks")}
+    strictness = list(request.node.iter_markers("hca_strict"))
+    options = {
+        "check_leaks": config.getini("hca_check_leaks"),
+        "strict": config.option.hca_strict or config.getini("hca_strict") or bool(strictness),
+    }
     for marker in reversed(list(request.node.iter_markers("hca_fabric"))):
         if marker.args:
             raise TypeError("the hca_fabric marker takes only keywords, such as sm=False")
         options |= marker.kwargs
-    run.trial = trial = Trial(run.schedule, **options)
+    silenced = parse_names(config.getini("hca_silence")) | parse_names(options.pop("silence", ()))
+    for marker in strictness:
+        if marker.args or marker.kwargs.keys() - {"silence"}:
+            raise TypeError('the hca_strict marker takes only silence=, such as silence="cq-too-small"')
+        silenced |= parse_names(marker.kwargs.get("silence", ()))
+    run.trial = trial = Trial(run.schedule, silence=silenced, **options)
     yield trial.fabric
     if run.failure is not None or run.skipped:
         trial.abort()
@@ -180,6 +190,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     yield
     if (run := item.stash.get(_RUN, None)) and run.trial:
         run.trial.settle()
+        if run.trial.fabric.findings.strict:
+            run.trial.fabric.findings.check()
 
 
 def _command(item: pytest.Item, run: _Run) -> str:
@@ -195,6 +207,8 @@ def _sections(item: pytest.Item, run: _Run, trial: Trial, error: BaseException) 
         opening = run.search.discovery if run.search else replay.caveat()
         yield "the schedule", str(replay.divergence() or opening + story(replay, trial.fabric, error))
     yield from aftermath(trial.fabric).items()
+    if not isinstance(error, FindingsError) and (found := list(trial.fabric.findings)):
+        yield "findings", "\n".join(paragraphs(found))
     yield "to run it again", _command(item, run)
 
 

@@ -1,10 +1,11 @@
-"""Who called a verb: a line of Python in this process, or a return address in a program."""
+"""Who called a verb: a line of Python in this process, or a place in a program."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
-from .._engine import Engine, ffi, lib
+from .._engine import ffi, lib
 from ..errors.places import Place, caller
+from ..sim import Scheduler
 
 # Finding a program's line is slow, so that waits until somebody needs it.
 Site: TypeAlias = Place | Callable[[], Place | None] | None
@@ -17,37 +18,38 @@ def place_of(site: Site) -> Place | None:
 
 
 class Callers:
-    def __init__(self, engine: Engine) -> None:
-        self.request: Site = None  # while a program's request is being answered, where it was made
-        self.programs: dict[int, Callable[[int], Site]] = {}  # by space: what a return address stands for
-        self.next = ffi.cast("struct hca_caller *", engine.actor)  # of the next data verb that Python calls
-        self.python_is_users = not engine.live  # and not a supervisor's or a command's own
-        self.posts_noted = 0  # how many of a new QP's posts tell their line; -1 for all
-        self._objects = engine.objects
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.requests: dict[object, Site] = {}  # by task: where the program's request that it answers was made
+        self.read_stack: Callable[[bytes], Site] = lambda stack: None  # set where there are programs
+        self.python_is_users = not scheduler.engine.live  # and not a supervisor's or a command's own
+        self.posts_noted: int = lib.HCA_AUDITED_SENDS  # how many of a new QP's sends tell their line; -1: all posts
+        self.next = ffi.cast("struct hca_caller *", scheduler.engine.actor)  # of the next data verb that Python calls
+        self._scheduler = scheduler
         self._numbers: dict[Site, int] = {None: 0}
-        self._sites: list[Site] = [None]
+        self._sites: dict[int, Site] = {0: None}
 
     def here(self) -> Site:
-        return self.request or (caller() if self.python_is_users else None)
+        return self.requests.get(self._scheduler.current) or self.python_line()
 
-    def number(self, site: Site) -> int:
-        """What stands for it in the engine."""
-        if site not in self._numbers:
-            self._numbers[site] = _NUMBERED + len(self._sites)
-            self._sites.append(site)
-        return self._numbers[site]
+    def python_line(self) -> Place | None:
+        return caller() if self.python_is_users else None
 
     def note(self) -> None:
         """Tell the engine who makes the next data verb."""
-        self.next.place = self.number(caller()) if self.python_is_users else 0
+        place = self.python_line()
+        if place not in self._numbers:
+            self._numbers[place] = number = _NUMBERED + len(self._numbers)
+            self._sites[number] = place
+        self.next.place = self._numbers[place]
 
     def note_every_post(self) -> None:
         self.posts_noted = -1
-        for thing in self._objects.values():
+        for thing in self._scheduler.engine.objects.values():
             if hasattr(thing, "posts_to_note"):
                 thing.posts_to_note = -1
 
-    def site(self, space: int, number: int) -> Site:
-        if _NUMBERED <= number < _NUMBERED + len(self._sites):
-            return self._sites[number - _NUMBERED]
-        return self.programs[space](number) if number and space in self.programs else None
+    def site(self, number: int) -> Site:
+        """What a place in the engine stands for."""
+        if number not in self._sites:
+            self._sites[number] = self.read_stack(ffi.string(lib.hca_place_text(self._scheduler.engine.actor, number)))
+        return self._sites[number]

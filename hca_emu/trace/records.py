@@ -29,7 +29,6 @@ _OPCODES, _WC_OPCODES, _STATUSES, _TRANSPORTS = (
 _QUEUES = ("send", "receive", "shared")
 _POSTS = ("post_send", "post_recv", "post_srq_recv")
 _ADDRESS_FIELDS = {lib.HCA_WHY_KEY_RANGE: "b", lib.HCA_WHY_NOT_MAPPED: "b", lib.HCA_WHY_MISALIGNED: "a"}
-_LOWEST_POINTER = 1 << 20
 
 
 def short_place(site: Site) -> str | None:
@@ -67,15 +66,13 @@ class Decoder:
         return self._hosts[node]
 
     def _place(self, record: Any) -> str | None:
-        site = self._engine.callers.site(record.space, record.place)
+        site = self._engine.callers.site(record.place)
         if site not in self._places:
             self._places[site] = short_place(site)
         return self._places[site]
 
     def _wr_id(self, wr_id: int) -> int | None:
-        """C code puts pointers there, which would differ between two runs of one simulation."""
-        engine = self._engine
-        return None if wr_id >= _LOWEST_POINTER and engine.has_programs and not engine.live else wr_id
+        return None if self._engine.may_be_address(wr_id) else wr_id
 
     def without_address(self, text: str, cause: Cause) -> str:
         if self._engine.has_programs and cause.code in _ADDRESS_FIELDS:

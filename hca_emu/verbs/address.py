@@ -116,6 +116,7 @@ class AddressHandle(Resource):
             raise Refusal(what, why, "use sgid_index 0", errno=errno.ENODATA if av.sgid_index < slots else errno.EINVAL)
         self._begin(what).take(device.pools.ah)
         self._publish(pd if device.profile.ah_holds_pd else None)
+        self.engine.auditor.paths.new_path(self, av)
         if av.dlid == device.ports[av.port_num].raw_info.settings.sm_lid and not self.context.from_boot:
             device.host.fabric.directory.rouse(av.dlid, is_sm=True)  # any UD QP may query the SA
 

@@ -38,6 +38,7 @@ class Context:
         self.handle = next(self.engine.handles)
         # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or allocator refuses them.
         self.from_boot = False
+        self.is_users = not process.in_kernel  # findings are about the user's code, and not the library's drivers
         self.origin: object = self.engine.locate and self.engine.locate(self)
         self.closed = False
         self.resources: dict[Resource, None] = {}

@@ -60,11 +60,22 @@ class CompletionChannel(Resource):
                 raise self.device.failure("get a completion event")
             return found
 
+        if not self.closed and timeout != 0 and lib.hca_channel_strands(self.engine.actor, self.ref):
+            self._note_sleep()
         self.arrived.wait_for(taken, _EventWait(self), timeout)
         cq: CompletionQueue = self.engine.objects[cookie[0]]
         cq.unacknowledged += 1
         cq.events_to_ack += 1
         return cq
+
+    def _note_sleep(self) -> None:
+        self.engine.callers.note()
+        for cq in self.users:
+            if isinstance(cq, CompletionQueue):
+                cq.was_slept_on = True
+        self.engine.callers.next.thread = id(self.context.scheduler.current)
+        lib.hca_channel_note_sleep(self.engine.actor, self.ref)
+        self.engine.callers.next.thread = 0
 
     def device_failed(self, cause: Cause) -> None:
         self.arrived.notify_all()
@@ -120,6 +131,7 @@ class CompletionQueue(Resource):
             attributes = ffi.new("struct hca_cq_attr *", fields)
             self.ref = require_room(lib.hca_cq_create(self.engine.actor, device.ref, attributes), what)
         self.events_to_ack = 0
+        self.was_slept_on = False  # while it held completions, so the engine wants to know who polls it next
         self.events_discarded = 0  # those still unread on the channel when it was closed
         self.arrived = Condition(context.scheduler)
         self._watcher: Callable[[], object] | None = None
@@ -132,6 +144,7 @@ class CompletionQueue(Resource):
         self._held: list[WorkCompletion] = []  # taken by a wait that then ended early
         self._waiting_for = f"a completion on {self} at {device}"
         self._publish(channel)
+        self.engine.auditor.created(self)
 
     def __str__(self) -> str:
         return f"CQ {self.number:#x}"
@@ -181,7 +194,7 @@ class CompletionQueue(Resource):
 
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
         """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
-        if n != 1 or self._held or self.closed or self.engine.call_hooks:
+        if n != 1 or self._held or self.closed or self.was_slept_on or self.engine.call_hooks:
             return self._gather(n, timeout)
         deadline_ns = None if timeout is None else self._scheduler.deadline(timeout)
         return [self._next(deadline_ns) or self._time_out(0, 1, timeout)]
@@ -239,6 +252,8 @@ class CompletionQueue(Resource):
         while self._held and len(found) < limit:
             found.append(self._held.pop(0))
         wanted = limit - len(found)
+        if self.was_slept_on:
+            self._name_poller()
         while wanted:
             count = _poll_cq(self._actor, self.ref, wanted if wanted < _BATCH else _BATCH, self._wcs)
             for index in range(count):
@@ -248,6 +263,12 @@ class CompletionQueue(Resource):
                 )
             wanted = wanted - count if count == _BATCH else 0
         return len(found)
+
+    def _name_poller(self) -> None:
+        self.was_slept_on = False
+        self.engine.callers.next.thread = id(self._scheduler.current)
+        _poll_cq(self._actor, self.ref, 0, self._wcs)
+        self.engine.callers.next.thread = 0
 
     def _failed(self, fields: tuple[int, ...], index: int) -> WorkCompletion:
         return failed_completion(fields, self.engine, str(self.device), self._wcs[index].cause)
@@ -273,6 +294,8 @@ class CompletionQueue(Resource):
 
     def ack_events(self, count: int = 1) -> None:
         count = check_range(f"acknowledge events of {self}", "count", count, 0, self.events_to_ack)
+        if count and not self.closed:
+            lib.hca_cq_note_ack(self._actor, self.ref)
         self.events_to_ack -= count
         self.unacknowledged -= count
         self.context.acknowledged.notify_all()

@@ -71,6 +71,15 @@ class Keyed(Resource):
         attributes = ffi.new("struct hca_mr_attr *", fields)
         self.ref = require_room(lib.hca_mr_create(self.engine.actor, self.device.ref, attributes), what)
 
+    def close(self) -> None:
+        self.engine.auditor.deregistering(self)
+        super().close()
+
+    def __exit__(self, error_type: object = None, *rest: object) -> None:
+        if error_type is None:
+            self.engine.auditor.deregistering(self)
+        self.close_with_users()
+
     def close_with_users(self) -> None:
         if self.ref and lib.hca_mr_windows(self.engine.actor, self.ref):
             for window in list(self.context.resources):

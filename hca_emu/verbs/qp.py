@@ -67,6 +67,7 @@ class QueuePair(BaseQP):
             else:
                 self._create_special(lease, request, *self._special)
         self._publish(pd, self.send_cq, self.recv_cq, self.srq)
+        self.engine.auditor.created(self)
 
     def _check(self, what: str, request: QPRequest) -> None:
         self.pd.require_open(what)

@@ -168,6 +168,7 @@ class BaseQP(Resource):
         if code := code or lib.hca_qp_modify(engine.actor, self.ref, attributes, mask, engine.why):
             note = f"Nothing changed: the QP is still in {start}"
             raise refusal_from(TransitionError, engine, self._move(start, end), code, Cause.read(engine.why), note)
+        engine.auditor.paths.modified(self, attributes, mask)
         if end == QPState.RESET:
             self._discard_completions()
         self.context.scheduler.take_notices()

@@ -112,6 +112,7 @@ class Resource:
         if self.closed:
             return
         self._require_unused(what)
+        self.engine.auditor.destroying(self)
         self._destroy_and_forget()
         if self.device.removed:
             raise self.device.failure(f"{what} cleanly, though it is now gone")
@@ -131,6 +132,7 @@ class Resource:
 
     def _destroy_and_forget(self) -> None:
         self.engine.require_own_thread()
+        self.engine.auditor.closing(self)
         ref = self.ref
         try:
             self._destroy()
@@ -169,4 +171,5 @@ class Resource:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        self.engine.auditor.destroying(self)
         self.close_with_users()

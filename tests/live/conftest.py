@@ -22,9 +22,9 @@ def start():
     """Start `hca-emu run OPTIONS -- COMMAND` in a session of its own, which the test's end clears."""
     started = []
 
-    def start(*command, options=(), **popen):
+    def start(*command, options=(), silence="no-device-opened", **popen):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        argv = ["hca-emu", "run", *options, "--", *command]
+        argv = ["hca-emu", "run", "--silence", silence, *options, "--", *command]
         started.append(subprocess.Popen(argv, text=True, start_new_session=True, **pipes | popen))
         return started[-1]
 

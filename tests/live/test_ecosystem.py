@@ -59,7 +59,9 @@ def test_asyncwatch_reports_the_port_that_a_late_sm_activates(start):
 )
 @pytest.mark.usefixtures("_xrc_files_removed")
 def test_pingpong(run, command):
-    result = run(*PAIR, *command.split(), "-n", "50")
+    # ibv_xsrq_pingpong's server really does send without waiting for its client to reach RTR.
+    excused = "send-before-rtr" * ("xsrq" in command)
+    result = run(*PAIR, *command.split(), "-n", "50", options=["--strict"], silence=excused)
     assert re.search("50 iters in|^success$", result.stdout, re.MULTILINE)
     assert "invalid data" not in result.stdout + result.stderr
 
@@ -76,17 +78,17 @@ PERFTESTS += [f"ib_{verb}_lat" for verb in TRANSPORTS]
 )
 @pytest.mark.usefixtures("_xrc_files_removed")
 def test_perftest(run, profile, command):
-    result = run(*PAIR, *command.split(), "-F", "-n", "20", options=["--profile", profile])
+    result = run(*PAIR, *command.split(), "-F", "-n", "20", options=["--profile", profile, "--strict"])
     assert re.search(r"^ *\d+\s+20\s+\d", result.stdout, re.MULTILINE)
 
 
 def test_the_pyverbs_example_moves_data(run):
-    result = run(sys.executable, HERE.parents[1] / "examples" / "pyverbs_send.py")
+    result = run(sys.executable, HERE.parents[1] / "examples" / "pyverbs_send.py", options=["--strict"])
     assert result.stdout == "node1 received b'hello from node0'\n"
 
 
 def test_the_pyverbs_suite_of_rdma_core(run, tmp_path):
-    result = run(sys.executable, "-X", "faulthandler", HERE / "pyverbs_suite.py", tmp_path)
+    result = run(sys.executable, "-X", "faulthandler", HERE / "pyverbs_suite.py", tmp_path, options=["--strict"])
     assert "Fatal Python error" not in result.stderr  # its rdma_cm tests take a child's crash for success
     outcomes = json.loads(result.stdout.splitlines()[-1])
     assert outcomes["failed"] == {}

@@ -14,7 +14,7 @@ def cases_of(name):
 
 @cases_of("descriptors")
 def test_descriptors(run, build, case):
-    assert run(build("descriptors"), case).stderr == ""
+    assert run(build("descriptors"), case, silence="events-unacknowledged").stderr == ""
 
 
 @cases_of("files")
@@ -30,7 +30,7 @@ def test_rdma_cm(run, build, case):
 
 @cases_of("peers")
 def test_peers(run, build, case):
-    assert run(build("peers"), case).stderr == ""
+    assert run(build("peers"), case, silence="events-unacknowledged").stderr == ""
 
 
 @cases_of("processes")
@@ -62,12 +62,14 @@ def check_mistakes_are_explained(stderr):
 
 
 def test_the_last_explanations_are_printed_when_the_command_fails(run, build):
-    check_mistakes_are_explained(run("sh", "-c", f"{build('verbs')} make_mistakes; exit 3", status=3).stderr)
+    check_mistakes_are_explained(
+        run("sh", "-c", f"{build('verbs')} make_mistakes; exit 3", status=3, silence="all").stderr
+    )
 
 
 def test_explanations_are_streamed_with_v(run, build):
-    check_mistakes_are_explained(run(build("verbs"), "make_mistakes", options=["-v"]).stderr)
+    check_mistakes_are_explained(run(build("verbs"), "make_mistakes", options=["-v"], silence="all").stderr)
 
 
 def test_a_command_that_succeeds_gets_no_explanations(run, build):
-    assert run(build("verbs"), "make_mistakes").stderr == ""
+    assert run(build("verbs"), "make_mistakes", silence="all").stderr == ""

@@ -36,7 +36,9 @@ def join(session: Session, guard: int, fd: int | None = None) -> Reply:
         if fd is not None:
             kernel.lend_fd(lib.HCA_FD_MEMORY, session.space, os.dup(fd))
     fds = lib.hca_live_arena_fd(engine.actor), lib.hca_live_doorbell_fd(engine.actor)
-    return Reply({"space": session.space, "first_id": next(engine.handles)}, fds=fds)
+    return Reply(
+        {"space": session.space, "first_id": next(engine.handles), "is_traced": kernel.fabric.trace.on}, fds=fds
+    )
 
 
 @handles
@@ -96,6 +98,7 @@ def destroy(session: Session, target: Resource, even_if_removed: int = 0) -> Rep
     # A program that is told EIO keeps its side of the object, so the engine's side must stay too.
     if target.device.removed and not even_if_removed and not isinstance(target, CompletionChannel):
         raise target.device.failure(f"close {target}")
+    target.engine.auditor.awaits_own_acks = target
     try:
         target.close()
     except Refusal:

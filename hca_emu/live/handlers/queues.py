@@ -186,7 +186,7 @@ def create_qp(
         block_own_multicast=bool(create_flags),
         **cap,
     )
-    return _adopt_queue(session, qp, element, qp_num=qp.qp_num, **qp.cap._asdict())
+    return _adopt_queue(session, qp, element, qp_num=qp.qp_num, posts_to_note=qp.posts_to_note, **qp.cap._asdict())
 
 
 @handles

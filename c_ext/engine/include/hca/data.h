@@ -11,10 +11,10 @@ struct hca_actor;
 
 /* An actor begins with this. Whoever calls a data verb may fill it in first, for the trace and for findings. */
 struct hca_caller {
-    uint64_t place;  /* a return address, or HCA_NUMBERED_PLACE and a number of the driver's; 0 if unknown */
-    uint64_t thread; /* tells the tasks that share an actor apart */
+    uint32_t place;  /* from hca_place_add, or HCA_NUMBERED_PLACE and a number of the driver's; 0 if unknown */
+    uint64_t thread; /* tells apart the tasks that share a thread */
 };
-#define HCA_NUMBERED_PLACE 0x4000000000000000
+#define HCA_NUMBERED_PLACE 0x40000000
 
 struct hca_wc {
     uint64_t wr_id;

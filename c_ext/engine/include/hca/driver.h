@@ -74,6 +74,7 @@ enum hca_notice_kind {
     HCA_NOTICE_SEND_REFUSED, /* live only, and not twice running for one cause. code: errno; object: QP number */
     HCA_NOTICE_RECV_REFUSED, /* likewise */
     HCA_NOTICE_SRQ_REFUSED,  /* likewise. object: SRQ number */
+    HCA_NOTICE_FINDING,      /* see audit.h */
     HCA_NOTICE_TRACE,        /* live only: the trace has records to read */
     HCA_NOTICE_HELD,         /* see faults.h. cookie: the rule's id; object: the packet */
     HCA_NOTICE_ASKED,        /* likewise */

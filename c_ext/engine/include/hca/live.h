@@ -51,6 +51,10 @@ struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32
 /* For the child of a fork: closes and unmaps what it inherited, and changes nothing that is shared. */
 void hca_forsake(struct hca_process *process);
 
+/* The process is ending of its own accord. The supervisor may ask until it destroys the space. */
+void hca_note_exit(struct hca_actor *actor);
+bool hca_space_has_exited(struct hca_actor *actor, uint32_t space);
+
 /* One for each thread. NULL past HCA_MAX_ACTORS. */
 struct hca_actor *hca_actor_create(struct hca_process *process);
 void hca_actor_destroy(struct hca_actor *actor);

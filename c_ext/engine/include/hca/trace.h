@@ -76,12 +76,11 @@ struct hca_packet_record {
 
 struct hca_record {
     int64_t time_ns;
-    uint64_t place; /* hca_caller.place */
     uint64_t a, b;
-    uint32_t node; /* where it happened */
-    uint32_t qp;   /* or the SRQ */
-    uint32_t space;
-    uint16_t kind; /* enum hca_record_kind */
+    uint32_t place; /* hca_caller.place */
+    uint32_t node;  /* where it happened */
+    uint32_t qp;    /* or the SRQ */
+    uint16_t kind;  /* enum hca_record_kind */
     uint16_t payload_bytes;
     struct hca_cause cause;
     union {

@@ -1,0 +1,196 @@
+/*
+ * Audits of posted requests: buffers that change or go, and sends that come too early or go to nobody.
+ *
+ * A send's buffer is the device's until its completion is polled. But a program that has heard from its peer since may
+ * know that the send has arrived, and the reply may even land in that buffer. So news from the peer ends the audit.
+ */
+#include "audit.h"
+
+#define CHUNK_BYTES 8192
+
+void hca_audit_everything(struct hca_actor *actor, bool everything)
+{
+    actor->fabric->audits_everything = everything;
+}
+
+void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t place, uint64_t wr_id,
+                    const struct hca_cause *cause)
+{
+    notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_FINDING,
+                                              .code = finding,
+                                              .object = place,
+                                              .cookie = cookie,
+                                              .wr_id = wr_id,
+                                              .cause = *cause });
+}
+
+/* Once in a QP's life. */
+static void report(const struct end *end, enum hca_finding finding, const struct send_wqe *wqe,
+                   const struct hca_cause *cause)
+{
+    if (!(atomic_fetch_or(&end->life->findings, 1u << finding) >> finding & 1))
+        report_finding(end->actor, finding, end->qp->init.cookie, wqe->flags & WQE_AUDITED ? wqe->place : 0, wqe->wr_id,
+                       cause);
+}
+
+static bool digest_part(struct hca_actor *actor, struct buffer buffer, uint64_t from, uint64_t to, uint64_t *digest)
+{
+    uint64_t words[CHUNK_BYTES / sizeof(uint64_t)];
+    for (buffer.offset = from; buffer.offset < to; buffer.offset += CHUNK_BYTES) {
+        uint64_t bytes = MIN(to - buffer.offset, CHUNK_BYTES), count = (bytes + 7) / 8;
+        words[count - 1] = 0;
+        if (!dma_peek(actor, (unsigned char *)words, &buffer, bytes))
+            return false;
+        for (uint64_t i = 0; i < count; i++) {
+            *digest = (*digest ^ words[i]) * UINT64_C(0x9e3779b97f4a7c15);
+            *digest ^= *digest >> 32;
+        }
+    }
+    return true;
+}
+
+/* False if the buffer cannot be read. */
+static bool digest_of(const struct end *end, struct send_wqe *wqe, uint32_t *digest)
+{
+    struct buffer buffer = wqe_buffer(end, wqe);
+    uint64_t head = wqe->is_sampled ? HCA_AUDITED_BYTES : 0, tail = head ? wqe->length - head : 0, sum = 0;
+    bool is_read =
+        digest_part(end->actor, buffer, 0, head, &sum) && digest_part(end->actor, buffer, tail, wqe->length, &sum);
+    *digest = (uint32_t)sum;
+    return is_read;
+}
+
+/* A number that moves whenever something comes from a peer. */
+static uint32_t news(const struct end *end)
+{
+    const struct responder *responder = &end->life->responder;
+    return responder->messages + load(&responder->taken) + load(&end->life->receives_polled);
+}
+
+static bool has_had_news(const struct end *end, const struct send_wqe *wqe)
+{
+    const struct responder *responder = &end->life->responder;
+    bool leaves_no_count = is_datagram(end->qp->init.type) && end->qp->init.srq;
+    return leaves_no_count || load(&responder->lock) || responder->in_message || news(end) != wqe->news;
+}
+
+static bool has_own_memory(const struct send_wqe *wqe)
+{
+    return wqe->num_sge && wqe->length && !(wqe->flags & HCA_SEND_INLINE);
+}
+
+void audit_posted(const struct end *end, uint32_t count)
+{
+    bool everything = end->actor->fabric->audits_everything;
+    for (; count && end->qp->audits_left; count--) {
+        struct send_wqe *wqe = send_wqe_at(end, end->life->requester.posted - count);
+        end->qp->audits_left -= !everything;
+        wqe->flags |= WQE_AUDITED;
+        wqe->place = end->actor->caller.place;
+        wqe->news = news(end);
+        wqe->is_sampled = !everything && wqe->length > 2 * HCA_AUDITED_BYTES;
+        /* What follows a fence may be sending what a READ is yet to fetch. */
+        if (has_own_memory(wqe) && !(opcodes[wqe->opcode].traits & OP_FETCHES) && !(wqe->flags & HCA_SEND_FENCE) &&
+            digest_of(end, wqe, &wqe->digest))
+            wqe->flags |= WQE_DIGESTED;
+    }
+}
+
+static bool has_changed(const struct end *end, struct send_wqe *wqe)
+{
+    uint32_t digest;
+    return digest_of(end, wqe, &digest) && digest != wqe->digest;
+}
+
+void audit_reading(const struct end *end, struct send_wqe *wqe)
+{
+    if (has_changed(end, wqe))
+        report(end, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = true });
+}
+
+/* A later READ or atomic may bring its result to the same buffer. */
+static bool is_followed_by_fetch(const struct end *end, uint32_t position)
+{
+    while (++position != end->life->requester.posted)
+        if (opcodes[send_wqe_at(end, position)->opcode].traits & OP_FETCHES)
+            return true;
+    return false;
+}
+
+void audit_returning(const struct end *end, uint32_t position)
+{
+    struct send_wqe *wqe = send_wqe_at(end, position);
+    /* News is looked for again afterwards, since a reply may land during the look. */
+    if (!(load(&end->life->findings) >> HCA_FINDING_BUFFER_CHANGED & 1) && !has_had_news(end, wqe) &&
+        has_changed(end, wqe) && !has_had_news(end, wqe) && !is_followed_by_fetch(end, position))
+        report(end, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = false });
+}
+
+void audit_drop(const struct end *sender, const struct packet *packet, const struct hca_cause *cause)
+{
+    struct requester *requester = &sender->life->requester;
+    if (sender->actor->holding != sender->qp || is_answer(packet) || !packet->av || is_multicast(packet->av->dlid))
+        return;
+    const struct send_wqe *wqe = send_wqe_at(sender, requester->sending);
+    /* A connection that has carried something finds its peer in RESET or INIT when that has given up on it. */
+    bool is_new = is_datagram(packet->transport) ? cause->a == HCA_QPS_INIT : !requester->completed;
+    if (cause->code == HCA_WHY_QP_NOT_READY && cause->a < HCA_QPS_RTR && is_new && !packet->is_retry)
+        report(sender, HCA_FINDING_SENT_EARLY, wqe, cause);
+    if ((cause->code == HCA_WHY_NO_ROUTE || cause->code == HCA_WHY_WRONG_DLID) && !packet->is_retry)
+        report(sender, HCA_FINDING_LID_UNKNOWN, wqe, cause);
+}
+
+static bool names_key(const struct hca_sge *sges, uint32_t count, uint32_t lkey)
+{
+    for (uint32_t i = 0; i < count; i++)
+        if (sges[i].lkey == lkey && sges[i].length)
+            return true;
+    return false;
+}
+
+static bool sends_use_key(const struct end *end, uint32_t lkey, struct hca_key_use *use)
+{
+    const struct requester *requester = &end->life->requester;
+    uint32_t posted = requester->posted;
+    for (uint32_t position = load(&end->life->sends_polled); (int32_t)(posted - position) > 0; position++) {
+        const struct send_wqe *wqe = send_wqe_at(end, position);
+        if (!has_own_memory(wqe) || !names_key(wqe->sges, MIN(wqe->num_sge, end->qp->init.cap.max_send_sge), lkey))
+            continue;
+        bool is_finished = (int32_t)(position - requester->completed) < 0;
+        bool is_audited = wqe->flags & WQE_AUDITED;
+        *use = (struct hca_key_use){ wqe->wr_id, true, !is_finished };
+        if (is_audited ? (!is_finished || wqe->flags & HCA_SEND_SIGNALED) && !has_had_news(end, wqe)
+                       : (int32_t)(position - requester->started) >= 0)
+            return true;
+    }
+    return false;
+}
+
+bool hca_qp_uses_key(struct hca_actor *actor, hca_ref ref, uint32_t lkey, struct hca_key_use *use)
+{
+    struct end end = end_of(actor, at(actor, ref));
+    uint32_t state = load(&end.life->state), posted = load(&end.life->receives_posted);
+    if (state == HCA_QPS_RESET || state == HCA_QPS_ERR)
+        return false;
+    uint32_t taken = load(&end.life->responder.taken), polled = load(&end.life->receives_polled);
+    for (uint32_t position = (int32_t)(polled - taken) > 0 ? polled : taken; (int32_t)(posted - position) > 0;
+         position++) {
+        const struct recv_wqe *wqe = ring_at(actor, &end.qp->rq, position);
+        *use = (struct hca_key_use){ wqe->wr_id, false, false };
+        if (names_key(wqe->sges, MIN(wqe->num_sge, end.qp->init.cap.max_recv_sge), lkey))
+            return true;
+    }
+    return sends_use_key(&end, lkey, use);
+}
+
+bool hca_srq_uses_key(struct hca_actor *actor, hca_ref ref, uint32_t lkey, struct hca_key_use *use)
+{
+    const struct srq *srq = at(actor, ref);
+    for (uint32_t slot = 0; slot < srq->slots_touched; slot++) {
+        const struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
+        *use = (struct hca_key_use){ wqe->wr_id, false, false };
+        if (load(&wqe->claim) & SLOT_OFFERED && names_key(wqe->sges, MIN(wqe->num_sge, srq->attr.max_sge), lkey))
+            return true;
+    }
+    return false;
+}

@@ -1,0 +1,34 @@
+"""What a program tells the findings. `number` is the id of an object that may have gone."""
+
+from ...errors.causes import counted
+from ...verbs import MemoryRegion, Resource
+from ..session import Session, handles
+from ..wire import Reply
+
+
+@handles
+def ack_async_event(session: Session, number: int) -> Reply:
+    if isinstance(element := session.objects.get(number), Resource):
+        element.engine.auditor.events_owed[element] -= 1
+    return Reply()
+
+
+@handles
+def awaiting_acks(session: Session, count: int) -> Reply:
+    fabric = session.kernel.fabric
+    text = f"a destroy in {session.name} is blocked by {counted('event', count)} that nothing has acknowledged"
+    fabric.findings.add(
+        "events-unacknowledged", next(iter(session.event_files), None), fabric.engine.callers.here(), text
+    )
+    return Reply()
+
+
+@handles
+def region_unmapped(session: Session, number: int, is_now: int) -> Reply:
+    if isinstance(region := session.objects.get(number), MemoryRegion):
+        when = "while it was registered" if is_now else "before this deregistration"
+        text = (
+            f"memory of {region} at {region.device} was unmapped {when}; a real device would keep using the old pages"
+        )
+        session.kernel.fabric.findings.add("region-unmapped", region.context, region.engine.callers.here(), text)
+    return Reply()
