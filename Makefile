@@ -8,7 +8,7 @@ CROSS_CC := aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -We
 	-Wl,--no-undefined -Ic_ext/engine/include -idirafter /usr/include
 
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
-TEST_PACKAGES := $(BUILD_PACKAGES) ibverbs-utils perftest python3-pyverbs iproute2 librdmacm-dev rdmacm-utils cmake qperf \
+TEST_PACKAGES := $(BUILD_PACKAGES) tshark ibverbs-utils perftest python3-pyverbs iproute2 librdmacm-dev rdmacm-utils cmake qperf \
 	libfabric-bin ucx-utils graphviz tshark ibsim-utils
 BENCH_PACKAGES := $(TEST_PACKAGES)
 

@@ -1,19 +1,24 @@
 /* What only the program's own process can tell the findings: where it is, what it unmaps, and how it ends. */
 #include "libc/libc.h"
 
+#include <execinfo.h>
 #include <search.h>
 #include <sys/mman.h>
 
 #include "stack.h"
 
 #define PLACE_BYTES 2048
+#define KEY_FRAMES 5 /* ours, a sanitizer's, and a verb of verbs.h that was not inlined come before the caller */
 
 static pthread_mutex_t regions_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *_Atomic regions; /* a tsearch tree of struct mr, by address */
 
-void note_place(struct hca_actor *actor, const void *return_address)
+void note_place(struct hca_actor *actor)
 {
-    uint64_t key = (uintptr_t)return_address ^ python_line_key();
+    void *frames[KEY_FRAMES];
+    uint64_t key = python_line_key();
+    for (int count = key ? 0 : backtrace(frames, KEY_FRAMES); count--;)
+        key = (key ^ (uintptr_t)frames[count]) * UINT64_C(0x100000001b3);
     uint32_t place = hca_place_find(actor, key);
     if (!place) {
         char text[PLACE_BYTES];

@@ -141,7 +141,7 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
         return -1;
     end_call(actor, HCA_CALL_GET_CQ_EVENT); /* whoever waits for this call wants to know that the program sleeps */
     if (unlikely(hca_channel_strands(actor, channel->ref)) && !(fcntl(verbs->fd, F_GETFL) & O_NONBLOCK)) {
-        note_place(actor, __builtin_return_address(0));
+        note_place(actor);
         hca_channel_note_sleep(actor, channel->ref);
     }
     struct cq *woken = embedder ? await_cq_event(channel) : read_event(actor, channel);

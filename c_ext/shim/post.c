@@ -76,7 +76,7 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_se
     struct hca_actor *actor = actor_for(qp->id);
     int err = begin_call(actor, HCA_CALL_POST_SEND, qp->id);
     if (!err)
-        note_send(actor, qp, __builtin_return_address(0));
+        note_send(actor, qp);
 
     while (wr && !err) {
         struct hca_send_wr batch[POST_BATCH];
@@ -112,12 +112,12 @@ static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bin
 typedef __typeof__(hca_post_recv) engine_post;
 
 static inline int post_receives(engine_post *post, enum hca_data_call call, object_id id, hca_ref queue,
-                                const void *place, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+                                bool is_noted, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct hca_actor *actor = actor_for(id);
     int err = begin_call(actor, call, id);
-    if (unlikely(place) && !err)
-        note_place(actor, place);
+    if (unlikely(is_noted) && !err)
+        note_place(actor);
 
     while (wr && !err) {
         struct hca_recv_wr batch[POST_BATCH];
@@ -140,14 +140,13 @@ static inline int post_receives(engine_post *post, enum hca_data_call call, obje
 static int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct qp *qp = (struct qp *)verbs;
-    const void *place = qp->posts_to_note < 0 ? __builtin_return_address(0) : NULL;
-    return post_receives(hca_post_recv, HCA_CALL_POST_RECV, qp->id, qp->ref, place, wr, bad_wr);
+    return post_receives(hca_post_recv, HCA_CALL_POST_RECV, qp->id, qp->ref, qp->posts_to_note < 0, wr, bad_wr);
 }
 
 static int post_srq_recv(struct ibv_srq *verbs, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct srq *srq = (struct srq *)verbs;
-    return post_receives(hca_post_srq_recv, HCA_CALL_POST_SRQ_RECV, srq->id, srq->ref, NULL, wr, bad_wr);
+    return post_receives(hca_post_srq_recv, HCA_CALL_POST_SRQ_RECV, srq->id, srq->ref, false, wr, bad_wr);
 }
 
 void install_post_ops(struct verbs_context *ops)

@@ -246,13 +246,13 @@ static inline void end_call(struct hca_actor *actor, enum hca_data_call call)
 /* ---- audit.c ---- */
 
 /* Tell the engine where the next data verb is called from. */
-void note_place(struct hca_actor *actor, const void *return_address);
+void note_place(struct hca_actor *actor);
 
-static inline void note_send(struct hca_actor *actor, struct qp *qp, const void *return_address)
+static inline void note_send(struct hca_actor *actor, struct qp *qp)
 {
     if (unlikely(qp->posts_to_note)) {
         qp->posts_to_note -= qp->posts_to_note > 0;
-        note_place(actor, return_address);
+        note_place(actor);
     }
 }
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..errors.places import Place
 
 _RUNTIME = re.compile(r"(libhca_|librdmacm\.|libc\.so|ld-linux|lib[almt]san\.|libubsan\.|libpython|python[\d.]*$)")
+_INLINE_VERB = re.compile(r"_*ibv_\w+|rdma_(post|reg|dereg|get)_\w+")
 _NOT_THE_USERS = ("/usr/include/", "??", "<frozen")
 
 
@@ -64,4 +65,6 @@ def _source_lines(module: str, offset: str) -> list[str]:
     except FileNotFoundError:
         return [f"{os.path.basename(module)}+{offset} (no line numbers: install binutils)"]
     found = re.findall(r"^(.*)\n(.*):([1-9]\d*)", output, re.MULTILINE)
-    return [f"{_short(path)}:{line} in {name}" for name, path, line in found if not path.startswith(_NOT_THE_USERS)]
+    # addr2line may give verbs.h's inline functions the name of the file that included it.
+    own = (frame for frame in found if not frame[1].startswith(_NOT_THE_USERS) and not _INLINE_VERB.match(frame[0]))
+    return [f"{_short(path)}:{line} in {name}" for name, path, line in own]

@@ -1,0 +1,132 @@
+/* Each case makes the mistake that it is named for. Its finding must point at the line that bears its name. */
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include "rig.h"
+
+static struct endpoint a, b;
+
+static void pair_up(void)
+{
+    a.context = open_host("node0");
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(a.context);
+    a.cq = ibv_create_cq(a.context, 4, NULL, channel, 0); /* cq-too-small events-unacknowledged */
+    equip(&a, a.context);
+    equip(&b, open_host("node1"));
+}
+
+static void write_eight_bytes(void)
+{
+    struct ibv_sge sge = { (uintptr_t)a.buffer, 8, a.mr->lkey };
+    struct ibv_send_wr *bad, wr = { .sg_list = &sge,
+                                    .num_sge = 1,
+                                    .opcode = IBV_WR_RDMA_WRITE,
+                                    .send_flags = IBV_SEND_SIGNALED,
+                                    .wr.rdma = { (uintptr_t)b.buffer, b.mr->rkey } };
+    CHECK(!ibv_post_send(a.qp, &wr, &bad)); /* buffer-changed, send-before-rtr */
+}
+
+static void connect_and_write(void)
+{
+    pair_up();
+    connect_pair(&a, &b);
+    write_eight_bytes();
+}
+
+static void buffer_changed(void)
+{
+    pair_up();
+    connect_pair(&a, &b);
+    ibv_post_send(a.qp, &(struct ibv_send_wr){ .opcode = IBV_WR_RDMA_WRITE }, &(struct ibv_send_wr *){ NULL });
+    write_eight_bytes();
+    a.buffer[0]++;
+    next_completion(a.cq);
+}
+
+static void buffer_deregistered(void)
+{
+    connect_and_write();
+    ibv_dereg_mr(a.mr); /* buffer-deregistered */
+    next_completion(a.cq);
+    ibv_destroy_qp(a.qp);
+}
+
+static void send_before_rtr(void)
+{
+    pair_up();
+    bring_up(&a, address_of(&b));
+    write_eight_bytes();
+}
+
+static void cq_too_small(void)
+{
+    pair_up();
+    connect_pair(&a, &b);
+    for (int i = 0; i <= a.cq->cqe; i++)
+        post_receive(&a, 8);
+}
+
+static void *write_later(void *unused)
+{
+    await_asleep(&(_Atomic pid_t){ getpid() });
+    write_eight_bytes();
+    return unused;
+}
+
+static void get_event(void)
+{
+    struct ibv_cq *cq;
+    void *context;
+    CHECK(!ibv_get_cq_event(a.cq->channel, &cq, &context)); /* asleep-on-cq */
+}
+
+static void asleep_on_cq(void)
+{
+    pthread_t writer;
+    connect_and_write();
+    ibv_req_notify_cq(a.cq, 0);
+    pthread_create(&writer, NULL, write_later, NULL);
+    get_event();
+    ibv_ack_cq_events(a.cq, 1);
+    next_completion(a.cq);
+}
+
+static void events_unacknowledged(void)
+{
+    pair_up();
+    connect_pair(&a, &b);
+    ibv_req_notify_cq(a.cq, 0);
+    write_eight_bytes();
+    get_event();
+}
+
+static void region_unmapped(void)
+{
+    pair_up();
+    char *pages = mmap(NULL, 1 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(ibv_reg_mr(a.pd, pages, 1 << 19, 0));
+    munmap(pages + (1 << 19), 1 << 19);
+    munmap(pages + (1 << 18), 1 << 18); /* region-unmapped */
+}
+
+static void region_unmapped__by_free(void)
+{
+    pair_up();
+    char *volatile block = malloc(64 << 20);
+    struct ibv_mr *mr = ibv_reg_mr(a.pd, block, 4096, 0);
+    free(block);
+    ibv_dereg_mr(mr); /* region-unmapped */
+}
+
+static void lid_unassigned(void)
+{
+    pair_up();
+    CHECK(ibv_create_ah(a.pd, &(struct ibv_ah_attr){ .dlid = lid_of(b.context), .port_num = 1 })); /* lid-unassigned */
+}
+
+const struct test_case cases[] = {
+    CASE(buffer_changed),  CASE(buffer_deregistered),      CASE(send_before_rtr),
+    CASE(cq_too_small),    CASE(asleep_on_cq),             CASE(events_unacknowledged),
+    CASE(region_unmapped), CASE(region_unmapped__by_free), CASE(lid_unassigned),
+    { 0 },
+};
