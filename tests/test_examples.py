@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import hca_emu as hca
+
 ROOT = Path(__file__).parent.parent
 EXPECTED = {
     "ipoib_race.py": r"2 dropped.*received \[\].*packets go to LID \d.*answered at 3\d s",
@@ -16,10 +18,12 @@ EXPECTED = {
 }
 
 
+@pytest.mark.filterwarnings("always::hca_emu.FindingWarning")
 @pytest.mark.parametrize("name", EXPECTED)
-def test_an_example_prints_what_it_promises(name, capsys):
+def test_an_example_prints_what_it_promises(name, capsys, recwarn):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert re.search(EXPECTED[name], capsys.readouterr().out, re.DOTALL)
+    assert [str(warning.message) for warning in recwarn if warning.category is hca.FindingWarning] == []
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,8 @@ def test_an_example_prints_what_it_promises(name, capsys):
         "profiles.md",
         "faults.md",
         "sweep.md",
+        "tracing.md",
+        "findings.md",
     ],
 )
 def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):

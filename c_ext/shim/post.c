@@ -111,8 +111,8 @@ static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bin
 
 typedef __typeof__(hca_post_recv) engine_post;
 
-static inline int post_receives(engine_post *post, enum hca_data_call call, object_id id, hca_ref queue,
-                                bool is_noted, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+static inline int post_receives(engine_post *post, enum hca_data_call call, object_id id, hca_ref queue, bool is_noted,
+                                struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct hca_actor *actor = actor_for(id);
     int err = begin_call(actor, call, id);

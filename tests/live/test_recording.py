@@ -35,7 +35,9 @@ a, b = Endpoint(), Endpoint()
 a.connect(b.address())
 a.post_send(b"early")
 """
-    assert re.search(r"send-before-rtr.*\n  At: \S*endpoint.py:\d+: .*post_send", run(sys.executable, "-c", script).stderr)
+    assert re.search(
+        r"send-before-rtr.*\n  At: \S*endpoint.py:\d+: .*post_send", run(sys.executable, "-c", script).stderr
+    )
 
 
 def test_a_run_that_opens_no_device_says_so_and_fails_under_strict(run):

@@ -221,7 +221,7 @@ def test_a_filter_that_makes_errors_of_warnings_is_not_strictness():
 
 
 def test_an_unknown_name_is_refused():
-    with pytest.raises(ValueError, match="no finding 'bufer-changed'.*buffer-changed"):
+    with pytest.raises(ValueError, match=r"no finding 'bufer-changed'.*buffer-changed"):
         hca.Fabric(silence=["cq_too_small, Bufer-Changed"])
 
 

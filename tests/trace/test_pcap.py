@@ -20,7 +20,10 @@ def tshark(path, *fields, only="frame"):
     output = subprocess.run(["tshark", "-nr", path, *options, *columns], capture_output=True, text=True, check=True)
     rows = [line.split("\t") for line in output.stdout.splitlines()]
     assert [row for row in rows if any(row[-2:])] == []
-    return [tuple(int(cell, 0) if cell.removeprefix("0x").isalnum() and cell[0].isdigit() else cell for cell in row[:-2]) for row in rows]
+    return [
+        tuple(int(cell, 0) if cell.removeprefix("0x").isalnum() and cell[0].isdigit() else cell for cell in row[:-2])
+        for row in rows
+    ]
 
 
 def crc16(data):
@@ -72,7 +75,9 @@ def test_rc_messages_are_cut_into_their_packets(path):
         *[(20, 6, 0, ""), (18, 6, 0, 4), (19, 7, 0, ""), (18, 7, 0, 5)],
     ]
     reth = [f"infiniband.reth.{name}" for name in ("va", "r_key", "dmalen")]
-    assert tshark(path, *reth, BTH + "destqp", only=f"{BTH}opcode == 6") == [(b.mr.iova + 8, b.mr.rkey, 300, b.qp.qp_num)]
+    assert tshark(path, *reth, BTH + "destqp", only=f"{BTH}opcode == 6") == [
+        (b.mr.iova + 8, b.mr.rkey, 300, b.qp.qp_num)
+    ]
     atomics = [f"infiniband.{name}" for name in ("atomiceth.swapdt", "atomiceth.cmpdt", "atomicacketh.origremdt")]
     assert tshark(path, *atomics, only=f"{BTH}opcode >= 18") == [(7, 0, ""), ("", "", 0), (9, 7, ""), ("", "", 7)]
     assert b"\x01\x02\x03\x04" + bytes(range(112, 200)) + b"!\0\0\0" in path.read_bytes()
@@ -122,6 +127,8 @@ def test_ipoib_with_its_sa_and_cm_traffic(path, mode):
     assert "SubnAdmSet(MCMemberRecord)" in text
     assert {row[1] for row in rows if "SubnAdmGetResp(PathRecord)" in row[0]} == lids
     assert "10.0.0.2" in [row[2] for row in rows]
-    assert [row[3:] for row in rows if row[3] != ""] == [(kind, 4 if mode == "connected" else 100) for kind in (8, 0)] * 2
+    assert [row[3:] for row in rows if row[3] != ""] == [
+        (kind, 4 if mode == "connected" else 100) for kind in (8, 0)
+    ] * 2
     assert all((name in text) == (mode == "connected") for name in ("ConnectRequest", "ConnectReply", "ReadyToUse"))
     check_crcs(path)

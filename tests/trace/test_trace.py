@@ -53,7 +53,7 @@ def test_a_loss_shows_its_fault_its_cause_and_the_retry(fabric):
 
 
 def test_a_failure_is_explained_in_its_completion_state_change_and_event(fabric):
-    a, b = connected(fabric)
+    a, _ = connected(fabric)
     a.qp.post_write(b"x", hca.RemoteAddress(0, 0x77))
     [wc] = a.cq.wait()
     [polled] = fabric.trace.of(events.CompletionPolled)

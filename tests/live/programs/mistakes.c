@@ -37,7 +37,9 @@ static void buffer_changed(void)
 {
     pair_up();
     connect_pair(&a, &b);
-    ibv_post_send(a.qp, &(struct ibv_send_wr){ .opcode = IBV_WR_RDMA_WRITE }, &(struct ibv_send_wr *){ NULL });
+    struct ibv_send_wr *bad, elsewhere = { .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED };
+    CHECK(!ibv_post_send(a.qp, &elsewhere, &bad));
+    next_completion(a.cq);
     write_eight_bytes();
     a.buffer[0]++;
     next_completion(a.cq);
@@ -125,8 +127,9 @@ static void lid_unassigned(void)
 }
 
 const struct test_case cases[] = {
-    CASE(buffer_changed),  CASE(buffer_deregistered),      CASE(send_before_rtr),
-    CASE(cq_too_small),    CASE(asleep_on_cq),             CASE(events_unacknowledged),
-    CASE(region_unmapped), CASE(region_unmapped__by_free), CASE(lid_unassigned),
-    { 0 },
+    CASE(buffer_changed),  CASE(buffer_deregistered),
+    CASE(send_before_rtr), CASE(cq_too_small),
+    CASE(asleep_on_cq),    CASE(events_unacknowledged),
+    CASE(region_unmapped), CASE(region_unmapped__by_free),
+    CASE(lid_unassigned),  { 0 },
 };
