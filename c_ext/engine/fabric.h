@@ -208,7 +208,10 @@ static inline void leave(struct hca_actor *actor)
         store(&actor->seat->entered, 0);
 }
 
-/* Call this after changing anything that decides where a packet goes or who takes it. It ends every circuit. */
+/*
+ * Call this after changing anything that decides where a packet goes or who takes it, or that sysfs shows of a port.
+ * It ends every circuit, and what programs remember of sysfs.
+ */
 static inline void rewire(struct hca_actor *actor)
 {
     actor->fabric->wiring++;

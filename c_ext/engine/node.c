@@ -69,6 +69,7 @@ hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *c
         return 0;
     for (size_t number = !config->is_switch; number < ports; number++)
         port_init(actor, node, (uint8_t)number, (hca_ref)(ref + pkeys_offset / LINE + number * pkey_lines));
+    rewire(actor);
     return ref;
 }
 

@@ -175,6 +175,22 @@ int hca_live_doorbell_fd(struct hca_actor *actor)
     return process_of(actor)->doorbell_fd;
 }
 
+uint64_t hca_wiring(struct hca_actor *actor)
+{
+    return load(&actor->fabric->wiring);
+}
+
+void hca_rewire(struct hca_actor *actor)
+{
+    rewire(actor);
+}
+
+const uint64_t *hca_map_wiring(int arena_fd)
+{
+    const struct fabric *fabric = mmap(NULL, sizeof(*fabric), PROT_READ, MAP_SHARED, arena_fd, 0);
+    return fabric == MAP_FAILED ? NULL : (const uint64_t *)&fabric->wiring;
+}
+
 uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
 {
     for (uint32_t index = HCA_DRIVER_SPACE + 1; index <= HCA_DRIVER_SPACE + HCA_MAX_SPACES; index++) {

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import fat_tree
 import in_process
 import in_python
 import programs
@@ -29,6 +30,11 @@ def latency(tool, reference_name, reference, target):
     return Row(f"{tool}, 8 B", "us", partial(programs.perftest_latency, tool), reference_name, reference, target)
 
 
+def on_fat_tree(name, command):
+    ours, reference = partial(fat_tree.ours, command), partial(fat_tree.on_ibsim, command)
+    return Row(f"{name}, 648 hosts", "ms", ours, "the same on ibsim", reference, "<= 0.5")
+
+
 ROWS = [
     latency("ib_send_lat", "fi_pingpong -p shm", programs.libfabric_latency, "<= 0.5"),
     latency("ib_write_lat", "process_vm_writev", programs.process_vm_latency, "<= 1"),
@@ -39,6 +45,8 @@ ROWS = [
         for tool in ("ib_write_bw", "ib_read_bw", "ib_send_bw")
         for size, label in ((1 << 16, "64 KiB"), (1 << 20, "1 MiB"))
     ),
+    on_fat_tree("opensm -o", fat_tree.OPENSM),
+    on_fat_tree("ibnetdiscover", fat_tree.IBNETDISCOVER),
     Row("Python ping-pong, one loop", "k/s", in_python.one_loop, "SimPy", in_python.simpy_ping_pong, ">= 2"),
     Row("Python ping-pong, two tasks", "k/s", in_python.two_tasks, "SimPy", in_python.simpy_ping_pong, ">= 1"),
     Row("Python WRITE, 1 MiB", "MiB/s", in_python.write, "memcpy", in_python.memcpy, ">= 0.8"),

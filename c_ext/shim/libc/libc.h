@@ -134,6 +134,14 @@ static inline const char *own_host(void)
     return getenv("HCA_EMU_HOST") ?: "";
 }
 
+/* ---- known.c ---- */
+
+/* True if the supervisor need not be asked about `path`. */
+bool recall_place(struct place *place, const char *path, unsigned how);
+
+/* The mirror has all of this directory, or of this attribute's, as it stood at that `count` of the wiring. */
+void remember_place(const struct place *place, const char *path, uint64_t count, int arena_fd);
+
 /* ---- status.c ---- */
 
 int real_stat(int dirfd, const char *path, struct stat *status, int flags);

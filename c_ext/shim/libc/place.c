@@ -140,6 +140,17 @@ static bool tidy(char *path)
     return false;
 }
 
+static int take_place(struct place *place, const struct message *reply)
+{
+    if (strlen(reply_body(reply)) >= sizeof place->text)
+        return ENAMETOOLONG;
+    place->dirfd = AT_FDCWD;
+    place->path = strcpy(place->text, reply_body(reply));
+    place->kind = entries_added_to(place->path) ? PARENT : reply_field(reply, "kind");
+    TAKE(reply, place, rdev);
+    return 0;
+}
+
 static __attribute__((noinline)) int ask_supervisor(struct place *place, const char *path, unsigned how)
 {
     struct message message;
@@ -150,13 +161,13 @@ static __attribute__((noinline)) int ask_supervisor(struct place *place, const c
         return err == EMFILE ? err : ENOENT;
     if ((err = reply_field(&message, "errno")))
         return err;
-    if (strlen(reply_body(&message)) >= sizeof place->text)
-        return ENAMETOOLONG;
-    place->dirfd = AT_FDCWD;
-    place->path = strcpy(place->text, reply_body(&message));
-    place->kind = entries_added_to(place->path) ? PARENT : reply_field(&message, "kind");
-    TAKE(&message, place, rdev);
-    return 0;
+    err = take_place(place, &message);
+    if (message.fd_count) {
+        if (!err)
+            remember_place(place, path, reply_field(&message, "wiring"), message.fds[0]);
+        NEXT(close)(message.fds[0]);
+    }
+    return err;
 }
 
 static __attribute__((noinline)) bool look_up(struct place *place, unsigned how)
@@ -165,7 +176,7 @@ static __attribute__((noinline)) bool look_up(struct place *place, unsigned how)
     int saved = errno, err = 0;
     if (under_supervisor() && make_absolute(place, path)) {
         if (tidy(path))
-            err = ask_supervisor(place, path, how);
+            err = recall_place(place, path, how) ? 0 : ask_supervisor(place, path, how);
         else if (entries_added_to(path))
             place->kind = PARENT;
     }

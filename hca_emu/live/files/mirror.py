@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 
+from ..._engine import lib
 from ...fabric import Host
 from ..environment import remove
 from ..wire import Reply
@@ -18,9 +19,12 @@ class Mirror:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._roots: dict[Host, tuple[Directory, str]] = {}
+        self._filled: dict[str, int] = {}  # at which count of the wiring
 
     def look_up(self, host: Host, path: str, *, follow: bool, opening: bool) -> Reply:
-        """The body is the path that libc should be given."""
+        """The body is the path that libc should be given. With `wiring`, the shim may remember its directory."""
+        actor = host.fabric.engine.actor
+        wiring = lib.hca_wiring(actor)  # before any value is read
         if host not in self._roots:
             self._roots[host] = tree_of(host), f"{self._directory}/{_NAME}/{len(self._roots)}"
         tree, root = self._roots[host]
@@ -28,16 +32,26 @@ class Mirror:
         if node is None:
             return Reply(body=shown)
         real = root + shown
+        fields = {"kind": _KINDS[type(node)], "rdev": os.makedev(*node[:2]) if isinstance(node, Special) else 0}
+        # Whoever reads one attribute is likely to want its neighbours.
+        listed, whole = (shown, node) if opening else ("", None)
+        if isinstance(node, str | int):
+            listed, whole = resolve(tree, os.path.dirname(shown), follow=True)
+        if isinstance(whole, Directory) and whole.is_steady:
+            if self._filled.get(root + listed) != wiring:
+                _fill(root + listed, whole)
+                self._filled[root + listed] = wiring
+            return Reply(fields | {"wiring": wiring}, real, [lib.hca_live_arena_fd(actor)])
         os.makedirs(os.path.dirname(real), exist_ok=True)
         _place(real, node)
         if opening and isinstance(node, Directory):
             _fill(real, node)
-        rdev = os.makedev(node.major, node.minor) if isinstance(node, Special) else 0
-        return Reply({"kind": _KINDS[type(node)], "rdev": rdev}, real)
+        return Reply(fields, real)
 
 
 def _fill(path: str, directory: Directory) -> None:
     entries = directory.entries()
+    os.makedirs(path, exist_ok=True)
     for name in set(os.listdir(path)).difference(entries):
         remove(f"{path}/{name}")
     for name, node in entries.items():

@@ -155,7 +155,7 @@ def _port(device: Device, port: Port) -> Entries:
     gids = [now.gid, *[bytes(16)] * (device.profile.gid_tbl_len - 1)]
     return {
         "cap_mask": f"{port.raw_info.capabilities:#010x}",
-        "counters": Directory(partial(_counters, port)),
+        "counters": Directory(partial(_counters, port), is_steady=False),
         "gid_attrs": directory({"ndevs": directory({}), "types": directory({"0": "IB/RoCE v1"})}),
         "gids": Directory(lambda: _numbered([gid.hex(":", 2) for gid in gids])),
         "lid": f"{now.lid:#x}",

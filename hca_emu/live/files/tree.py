@@ -11,6 +11,7 @@ from .device_file import Caller, DeviceFile
 class Directory(NamedTuple):
     entries: Callable[[], Mapping[str, "Node"]]
     is_real: bool = False  # the machine has it, and these entries are added
+    is_steady: bool = True  # its entries change only when the engine's count of the wiring does
 
 
 class Link(NamedTuple):

@@ -34,7 +34,14 @@ enum hca_fd_kind {
 /* Lend the engine a descriptor, for the supervisor's own copies and wake-ups. Pass -1 before closing it. */
 void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd);
 
+/* A count, above 0, that moves whenever a node, a port or a route changes. The second moves it. */
+uint64_t hca_wiring(struct hca_actor *actor);
+void hca_rewire(struct hca_actor *actor);
+
 /* ---- Programs ---- */
+
+/* That count, for a process that need not have joined. It stays mapped. NULL on failure. */
+const uint64_t *hca_map_wiring(int arena_fd);
 
 struct hca_process;
 
