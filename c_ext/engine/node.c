@@ -116,6 +116,9 @@ void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_sta
 {
     rewire(actor);
     TRACE(actor, port_state, actor, port, state);
+    /* A program's SM does this to thousands of ports, and nothing in the supervisor waits for a switch's. */
+    if (state > HCA_PORT_INIT && !is_driver(actor) && port_node(actor, port)->config.is_switch)
+        return;
     if (state == HCA_PORT_ARMED && port_node(actor, port)->config.is_switch)
         return; /* Nothing waits for that, and a large fabric has many such ports. */
     notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_PORT_STATE,

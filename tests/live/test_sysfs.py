@@ -45,10 +45,41 @@ print(port.resolve())
     assert run(sys.executable, "-c", script).stdout == "/sys/devices/virtual/infiniband/hca0/ports/1\n"
 
 
-def test_only_what_is_looked_at_is_built_and_nothing_stays(run, monkeypatch, tmp_path_factory):
+def test_only_the_directory_looked_at_is_built_and_nothing_stays(run, monkeypatch, tmp_path_factory):
     directory = tmp_path_factory.mktemp("t")
     monkeypatch.setenv("TMPDIR", str(directory))
     count = f"find {directory} -type f | wc -l"
-    script = f"{count}; HCA_EMU_HOST=node647 cat {PORT}/state; {count}"
-    assert run("sh", "-c", script, options=["--hosts", "648"]).stdout == "0\n4: ACTIVE\n1\n"
+    script = f"{count}; HCA_EMU_HOST=node647 cat {PORT}/pkeys/0; {count}"
+    assert run("sh", "-c", script, options=["--hosts", "648"]).stdout == "0\n0xffff\n128\n"
     assert list(directory.iterdir()) == []
+
+
+def test_a_process_that_has_read_a_directory_sees_each_later_change(run):
+    script = f"""
+import os, subprocess
+from pathlib import Path
+def look():
+    print(*(Path("{PORT}", name).read_text().split()[-1] for name in ("state", "phys_state", "lid", "cap_mask")))
+def after(*command):
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    look()
+look()
+after("hca-emu", "ctl", "sm", "start")
+issm = os.open("/dev/infiniband/issm0", os.O_RDWR)
+look()
+after("hca-emu", "ctl", "link", "node0", "down")
+after("/usr/sbin/ibportstate", "-D", "0", "1", "disable")
+os.environ["HCA_EMU_HOST"] = "node1"
+look()
+subprocess.run(["hca-emu", "ctl", "device", "node1", "remove"], check=True)
+print(os.path.exists("{PORT}/state"))
+"""
+    assert run(sys.executable, "-S", "-c", script, options=["--sm", "none"]).stdout.splitlines() == [
+        "INIT LinkUp 0x0 0x0241c868",
+        "ACTIVE LinkUp 0x1 0x0241c868",
+        "ACTIVE LinkUp 0x1 0x0241c86a",
+        "DOWN Polling 0x1 0x0241c86a",
+        "DOWN Disabled 0x1 0x0241c86a",
+        "ACTIVE LinkUp 0x2 0x0241c868",
+        "False",
+    ]

@@ -1,9 +1,10 @@
 /*
  * The short cut through /dev/infiniband/umad*: a request to the firmware is sent, and answered, inside its write().
  *
- * The file is a packet socket. This process borrows the supervisor's end, its inlet, and puts each answer in there, so
- * poll, threads, dup and fork need no help. Anything shorter in the socket is a token, for which the supervisor has a
- * MAD. Whatever else is written goes to the supervisor, which also takes over a request that got no answer at once.
+ * The file is a packet socket, with a one-byte token in it for each MAD that can be read. This process borrows the
+ * supervisor's end, its inlet, and puts in an answer behind its token, so poll, threads, dup and fork need no help. A
+ * bare token stands for a MAD that the supervisor has. Whatever else is written goes to the supervisor, which also
+ * takes over a request that got no answer at once.
  */
 #include "libc.h"
 
@@ -132,6 +133,13 @@ static enum hca_mad_fate send_to_firmware(hca_ref gate, struct packet *packet)
     return fate;
 }
 
+static bool put_in(int inlet, const struct packet *answer)
+{
+    char message[1 + sizeof *answer] = "!";
+    memcpy(message + 1, answer, sizeof *answer);
+    return send(inlet, message, sizeof message, MSG_NOSIGNAL) > 0;
+}
+
 /* The supervisor awaits the answer to a request that was sent at that time, or keeps an answer that has no room. */
 static int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
 {
@@ -151,7 +159,7 @@ static ssize_t take_short_cut(int fd, struct packet *packet)
     struct timespec sent;
     clock_gettime(CLOCK_MONOTONIC, &sent);
     enum hca_mad_fate fate = send_to_firmware(cut->gate, packet);
-    bool is_done = fate == HCA_MAD_ANSWERED && send(cut->inlet.fd, packet, sizeof *packet, MSG_NOSIGNAL) > 0;
+    bool is_done = fate == HCA_MAD_ANSWERED && put_in(cut->inlet.fd, packet);
     pthread_rwlock_unlock(&lock);
     if (fate == HCA_MAD_NOT_SENT)
         return 0;
@@ -173,23 +181,23 @@ ssize_t write_umad(int fd, const void *buffer, size_t size)
     return written ?: call_device_file(fd, "write", buffer, size);
 }
 
-/* A MAD stays where it is if the buffer cannot take it, so a doubtful buffer only gets a peek at first. */
+/* An answer goes straight to the program's buffer, after a look at its length if that buffer is short. */
 ssize_t read_umad(int fd, void *buffer, size_t size)
 {
-    struct packet packet;
-    int doubt = size < sizeof packet ? EINVAL : accessible((uintptr_t)buffer, sizeof packet, true) ? 0 : EFAULT;
-    ssize_t length = recv(fd, &packet, sizeof packet, doubt ? MSG_PEEK : 0);
+    char token;
+    struct iovec parts[] = { { &token, 1 }, { buffer, sizeof(struct packet) } };
+    bool is_short = size < sizeof(struct packet);
+    ssize_t length = is_short ? recv(fd, &token, 1, MSG_PEEK | MSG_TRUNC)
+                              : recvmsg(fd, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 2 }, 0);
     if (length < 0 && errno != ECONNRESET)
         return -1;
-    if (length == sizeof packet && doubt) {
-        errno = doubt;
+    if (length > (ssize_t)sizeof(struct packet) && is_short) {
+        errno = EINVAL;
         return -1;
     }
-    if (length == sizeof packet) {
-        memcpy(buffer, &packet, sizeof packet);
-        return length;
-    }
-    if (doubt)
-        recv(fd, &packet, sizeof packet, MSG_DONTWAIT);
+    if (length > (ssize_t)sizeof(struct packet))
+        return length - 1;
+    if (is_short)
+        recv(fd, &token, 1, MSG_DONTWAIT);
     return call_device_file(fd, "read", buffer, size);
 }
