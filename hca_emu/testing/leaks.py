@@ -32,9 +32,11 @@ class Leak(NamedTuple):
         return f"{name} at {self.thing.device}" + (f", created at {self.origin}" if self.origin else "")
 
 
-def note_origins(fabric: Fabric) -> None:
+def note_origins(fabric: Fabric, *, of_contexts_only: bool = False) -> None:
     """From now on, have each new object remember the line that made it. Data verbs pay nothing for this."""
-    fabric.engine.locate = _locate
+    fabric.engine.locate = (
+        (lambda thing: isinstance(thing, Context) and _locate(thing)) if of_contexts_only else _locate
+    )
 
 
 def _locate(thing: Context | Resource) -> object:

@@ -20,8 +20,9 @@ class Trial:
     def __init__(self, schedule: Schedule | None = None, *, check_leaks: bool = True, **options: Any) -> None:
         self.fabric = Fabric(chooser=schedule, **options)
         self._check_leaks = check_leaks
-        note_origins(self.fabric)
-        if schedule is None or schedule.reported:
+        is_reported = schedule is None or schedule.reported
+        note_origins(self.fabric, of_contexts_only=not is_reported)
+        if is_reported:
             self.fabric.trace.stand_by(_EVENTS_KEPT if schedule is None else _EVENTS_KEPT_FOR_A_STORY)
 
     def settle(self) -> None:

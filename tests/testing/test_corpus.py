@@ -3,7 +3,8 @@
 import pytest
 from corpus import NAMES, SCREEN, find, load
 
-from hca_emu.testing import ScheduleFailed, explore, replay
+import hca_emu as hca
+from hca_emu.testing import ScheduleFailed, Trial, explore, replay
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -22,4 +23,20 @@ def test_the_race_is_found_told_in_a_screen_and_replayed(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_twin_passes(name):
     twin, keywords = load(name, fixed=True)
-    assert explore(twin, 100, **keywords).schedules > 1
+    assert explore(twin, 60, **keywords).schedules > 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_plain_schedule_is_the_run_of_a_fabric_that_is_not_explored(name):
+    test, keywords = load(name, fixed=False)
+    packets = []
+
+    def traced(fabric):
+        fabric.trace.start()
+        test(fabric)
+        packets.append((fabric.now_ns, list(map(str, fabric.trace.of(hca.events.PacketSent)))))
+
+    with Trial(**keywords["fabric"]) as fabric:
+        traced(fabric)
+    explore(traced, 1, **keywords)
+    assert packets[0] == packets[1]

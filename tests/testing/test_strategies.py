@@ -1,4 +1,6 @@
 import contextlib
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -74,3 +76,9 @@ def test_the_other_faults_are_accepted_and_some_break_a_write():
 
     run()
     assert outcomes == {True, False}
+
+
+def test_the_manuals_example_passes():
+    page = (Path(__file__).parents[2] / "docs" / "exploration.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names := {})
+    settings(quickly, max_examples=10)(names["test_any_request_completes"])()
