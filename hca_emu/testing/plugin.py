@@ -197,6 +197,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def _command(item: pytest.Item, run: _Run) -> str:
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
     words = ["pytest", f"{path}::{_whole_test(item.nodeid).partition('::')[2]}"]
+    if item.config.option.hca_strict:
+        words.append("--hca-strict")
     if isinstance(run.schedule, Replay):
         words.append(f"--hca-replay={run.schedule.token}")
     return shlex.join(words)

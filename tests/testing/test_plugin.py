@@ -111,6 +111,13 @@ def test_a_report_ends_with_events_logs_and_a_command_that_replays_only_that_tes
     again.stdout.fnmatch_lines([story])
 
 
+def test_a_leak_that_only_one_schedule_has_is_found_and_placed(pytester):
+    leaky = RACE.replace('assert log == ["x", "y"]', 'log == ["x", "y"] or fabric.hosts["a"].open().alloc_pd()')
+    pytester.makepyfile(test_it=leaky)
+    result = pytester.runpytest("--hca-explore=50")
+    result.stdout.fnmatch_lines(["1. At 0 s, x is held up*", "Then LeakError*", "*PD 1 at a, created at test_it.py:12"])
+
+
 def test_a_replay_of_changed_code_says_that_it_diverged(pytester):
     pytester.makepyfile(test_it=RACE)
     token = token_of(pytester.runpytest("--hca-explore=50"))

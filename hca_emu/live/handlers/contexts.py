@@ -2,6 +2,7 @@
 
 import errno
 import os
+from typing import Any
 
 from ..._engine import lib
 from ..._engine.enums import EventType
@@ -87,10 +88,16 @@ def check_device(session: Session, context: Context) -> Reply:
 
 @handles
 def get_async_event(session: Session, context: Context) -> Reply:
-    taken = Call("get_async_event", context.process, context).make(
-        context.engine.call_hooks, session.event_files[context].take
-    )
-    return Reply({"found": True, "event_type": taken[0].type, "element": taken[1]} if taken else {})
+    reply: dict[str, Any] = {}
+
+    def take() -> AsyncEvent | None:
+        if (taken := session.event_files[context].take()) is None:
+            return None
+        reply.update(found=True, event_type=taken[0].type, element=taken[1])
+        return taken[0]
+
+    Call("get_async_event", context.process, context).make(context.engine.call_hooks, take)
+    return Reply(reply)
 
 
 @handles
