@@ -27,7 +27,7 @@ static struct hca_actor *no_actor(object_id id)
 /* NULL says that the interpreter is ending. Objects may still be destroyed after that. */
 void hca_shim_embed(const struct hca_embedder *driver)
 {
-    static const struct hca_embedder departed = { answer_nothing, hold_nothing, no_actor, NULL, false };
+    static const struct hca_embedder departed = { answer_nothing, hold_nothing, no_actor, NULL, false, false };
     embedder = driver ?: &departed;
     observe_in_process();
 }
@@ -37,6 +37,11 @@ int exchange_in_process(struct message *message)
     int err = embedder->answer(message->text, &message->length, message->fds, &message->fd_count);
     message->text[err ? 0 : message->length] = '\0';
     return err;
+}
+
+bool is_traced_in_process(void)
+{
+    return embedder && embedder->traced;
 }
 
 int give_way(const char *awaited)

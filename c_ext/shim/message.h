@@ -32,6 +32,7 @@ void message_add_fd(struct message *request, int fd);
 
 /* Requests that findings may point at always carry their caller's stack. For a trace, all do. */
 extern bool locates_all_requests;
+bool is_traced_in_process(void);
 
 /* Send a request and overwrite it with the reply. Returns 0 or an errno, which it also stores in errno. */
 int call(struct message *message);

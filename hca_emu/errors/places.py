@@ -7,7 +7,8 @@ from types import FrameType
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (_PACKAGE, os.path.dirname(os.__file__) + os.sep + "contextlib", "<frozen ")
+_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_PLUMBING = (_PACKAGE, _LIBRARY + "contextlib", _LIBRARY + "threading", "<frozen ")
 
 
 class Place(NamedTuple):

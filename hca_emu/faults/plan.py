@@ -98,7 +98,7 @@ class Faults:
         if not paths:
             raise Refusal(_WHAT, "a side of the partition is empty", "name a host on each side")
         paths += [{"src": path["dst"], "dst": path["src"]} for path in paths if not one_way]
-        name = "partition " + " ".join(",".join(map(str, side)) for side in sides) + " one_way" * one_way
+        name = "partition " + " ".join(",".join(map(str, side)) for side in sides) + " one_way" * bool(one_way)
         return self._on_packets(name, options, *paths, action=lib.HCA_ACTION_DROP)
 
     def fail_send(self, status: WCStatus | str, **options: Unpack[Match]) -> Fault:

@@ -60,6 +60,8 @@ def _count_ignored_error() -> None:
 
 def _admit(guest: Guest) -> bool:
     if guest.baton.is_held_here():
+        engine = guest.fabric.engine
+        EMBEDDER.hooked, EMBEDDER.traced = bool(engine.call_hooks), engine.recorder is not None
         return True
     program = this_thread.program
     if not _collecting and (program is None or not program.lost):
@@ -160,11 +162,7 @@ def _holds(number: int) -> bool:
 
 def _actor_for(number: int) -> Any:
     guest = Guest.holding(number)
-    if guest is None or not _admit(guest):
-        return ffi.NULL
-    engine = guest.fabric.engine
-    EMBEDDER.hooked = bool(engine.call_hooks)
-    return engine.actor
+    return guest.fabric.engine.actor if guest is not None and _admit(guest) else ffi.NULL
 
 
 def _polled(number: int, found: bool) -> int:

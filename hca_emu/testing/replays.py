@@ -1,9 +1,10 @@
 """Following a token, and noticing when the code no longer does what it did."""
 
 from .._engine import Engine
-from ..errors.places import Place, caller
+from ..errors.places import Place
 from ..sim.explored import Kind, Point
 from ..sim.scheduler import Hardware, Scheduler
+from ..trace.callers import place_of
 from .schedule import Schedule
 from .tokens import Token, fingerprint, name_code
 
@@ -34,7 +35,7 @@ class Replay(Schedule):
 
     def decide(self, point: Point) -> int:
         in_a_task = point.kind in (Kind.TASK, Kind.RANGE) and not self._scheduler.in_callback
-        self.places.append(caller() if in_a_task else None)
+        self.places.append(place_of(self._scheduler.engine.callers.here()) if in_a_task else None)
         return self.token.departures.get((name_code(point.who), point.nth), 0)
 
     def divergence(self) -> Diverged | None:

@@ -313,7 +313,7 @@ class CompletionQueue(Resource):
 
     def discard_stale(self, qp_num: int) -> None:
         """Drop the completions of a QP that was reset or destroyed. A live program does this for itself."""
-        if not self._live:
+        if self.ref and not self._live:
             self._held[:] = [wc for wc in self._held if wc.qp_num != qp_num]
             lib.hca_cq_settle(self._actor, self.ref)
 

@@ -61,8 +61,9 @@ def test_a_c_thread_that_ignores_errors(hosts, library, hasty):
         hosts[0].run(library.poll_from_a_thread)
 
 
-def test_a_spin_on_memory_in_python(fabric, hasty):
+def test_a_spin_on_memory_in_python(fabric):
     a, _ = connected_pair(fabric)
+    fabric.patience = 0.2
     a.mr.write(b"\0", 1)
 
     def spin():
@@ -78,7 +79,7 @@ def test_a_spin_on_memory_in_c_and_the_fabric_goes_on(fabric, hosts, library, ha
     flag = ctypes.c_int(0)
     with needs_live_fabric("spin on memory"):
         hosts[0].run(library.spin_on_memory, ctypes.byref(flag))
-    flag.value = 1
+    flag.value, fabric.patience = 1, 10
     hosts[0].spawn(library.send_number, 0, 3)
     assert hosts[1].run(library.receive_on_the_stack, 1) == 3
 
@@ -97,8 +98,9 @@ def test_a_wait_for_a_channels_descriptor(hosts, library, hasty):
         hosts[0].run(library.wait_for_the_descriptor, 0, 30_000)
 
 
-def test_sleeping_between_polls_for_long(fabric, hasty):
+def test_sleeping_between_polls_for_long(fabric):
     a, _ = connected_pair(fabric)
+    fabric.patience = 0.2
 
     def doze():
         while not a.poll():

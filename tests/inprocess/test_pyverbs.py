@@ -77,6 +77,7 @@ def test_pyverbs_talks_to_the_python_api(fabric):
     a.spawn(end.post_send, b"hi")
     assert fabric.spawn(cq.wait).join()[0].byte_len == 2
     assert mr.buffer == b"hi"
+    a.run(end.wait)
 
 
 def test_a_wait_for_a_completion_event_lets_time_pass(fabric):
@@ -86,6 +87,7 @@ def test_a_wait_for_a_completion_event_lets_time_pass(fabric):
     fabric.call_later(30, a.post_send, b"late")
     b.host.run(b.channel.get_cq_event, b.cq)
     assert (round(fabric.now), b.received(b.poll())) == (30, b"late")
+    a.host.run(a.wait)
 
 
 @pytest.mark.parametrize("style", ["event", "query", "reopen"])
@@ -223,6 +225,7 @@ def test_two_fabrics_can_be_open_at_once(fabric):
     b.post_recv()
     a.post_send(b"still")
     assert b.received(b.host.run(b.wait)) == b"still"
+    a.host.run(a.wait)
 
 
 def test_many_fabrics_in_a_row_leave_no_thread_descriptor_or_fabric_behind():

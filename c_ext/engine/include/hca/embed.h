@@ -20,6 +20,7 @@ struct hca_embedder {
     /* After a poll that found nothing, other tasks run, and one of them may destroy the CQ. */
     int (*polled)(uint64_t cq, bool found);
 
-    /* Whether data verbs are to be announced. actor_for sets it. */
-    bool hooked;
+    /* The driver keeps these current for the fabric that was last asked. */
+    bool hooked; /* data verbs are to be announced */
+    bool traced; /* every request is to carry its caller's stack */
 };
