@@ -61,3 +61,11 @@ def test_a_program_that_outruns_the_supervisor_loses_no_event(run, tmp_path):
 def test_a_file_that_cannot_be_written_stops_the_run_before_it_begins(run, tmp_path):
     result = run("echo", "ran", options=["--pcap", tmp_path / "no" / "t.pcap"], status=1)
     assert (result.stdout, "cannot write the capture" in result.stderr) == ("", True)
+
+
+def test_events_that_a_stopped_supervisor_had_no_room_for_are_counted(run, build, tmp_path):
+    run(build("flood"), "while_the_supervisor_is_stopped", options=["--trace", tmp_path / "t.jsonl"])
+    events = list(hca.read_trace(tmp_path / "t.jsonl"))
+    lost = sum(event.count for event in events if event.type == "lost")
+    kept = sum(event.type in ("posted", "sent", "delivered", "queued", "polled") for event in events)
+    assert (lost > 0, lost + kept) == (True, 10 * 1000)
