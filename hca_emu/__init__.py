@@ -88,6 +88,7 @@ from .verbs import (
 )
 
 if TYPE_CHECKING:
+    from .render.timeline import write_timeline
     from .subnet import cm, mad, rdmacm, sa
     from .trace import events
     from .trace.jsonl import read_trace
@@ -101,6 +102,8 @@ else:
             return importlib.import_module(".trace.events", __name__)
         if name == "read_trace":
             return importlib.import_module(".trace.jsonl", __name__).read_trace
+        if name == "write_timeline":
+            return importlib.import_module(".render.timeline", __name__).write_timeline
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -200,6 +203,7 @@ __all__ = [
     "sa",
     "state_diagram",
     "transition_keywords",
+    "write_timeline",
 ]
 
 

@@ -30,6 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--hca-strict", action="store_true", help="fail tests that have findings: misuse that hardware often lets pass")
     parser.addini("hca_strict", "fail tests that have findings", type="bool", default=False)
     parser.addini("hca_silence", "names of findings that are not to be reported", type="args")
+    add("--hca-timeline", metavar="DIRECTORY", help="draw a timeline page there for each failed test with a fabric")
     parser.addini("hca_check_leaks", "fail tests that leave objects open or tasks running", type="bool", default=True)
 
     parser.addini("hca_shim", "run pyverbs and libibverbs code on the tests' fabrics", type="bool", default=False)

@@ -1,6 +1,7 @@
 """The options that record a run."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,16 +14,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def recording_options(command: F) -> F:
+    command = click.option("--timeline", metavar="FILE.html", help="Draw what happened, for a browser.")(command)
     command = click.option("--pcap", metavar="FILE", help="Capture the packets, for Wireshark.")(command)
     return click.option("--trace", metavar="FILE.jsonl", help="Write every event as a line of JSON.")(command)
 
 
+def _require_distinct(**paths: str | None) -> None:
+    given = {option: os.path.realpath(path) for option, path in paths.items() if path is not None}
+    for one, other in itertools.combinations(given, 2):
+        if given[one] == given[other]:
+            raise click.UsageError(f"--{one} and --{other} name the same file")
+
+
 @contextlib.contextmanager
-def recording(trace: str | None, pcap: str | None, *, seed: int = 0, live: bool = False) -> Iterator[None]:
-    """Record the fabrics that are made inside the block."""
-    if trace is not None and pcap is not None and os.path.realpath(trace) == os.path.realpath(pcap):
-        raise click.UsageError("--trace and --pcap name the same file")
+def recording(
+    trace: str | None, pcap: str | None, timeline: str | None, *, title: str, seed: int = 0, live: bool = False
+) -> Iterator[list[str]]:
+    """Record the fabrics that are made inside the block. What is added to the list heads the timeline page."""
+    _require_distinct(trace=trace, pcap=pcap, timeline=timeline)
+    story: list[str] = []
     with contextlib.ExitStack() as stack:
+        if timeline is not None:
+            from ..render.timeline import TimelineWriter
+
+            page = stack.enter_context(contextlib.closing(TimelineWriter(timeline, title=title, story=story)))
+            stack.enter_context(watch_new_fabrics(lambda fabric: fabric.trace.subscribe(page.add)))
         if trace is not None:
             from ..trace.jsonl import TraceWriter
 
@@ -39,6 +55,6 @@ def recording(trace: str | None, pcap: str | None, *, seed: int = 0, live: bool 
             fabric.trace.start(keep=0)
             stack.callback(fabric.trace.close)
 
-        if trace is not None or pcap is not None:
+        if (trace, pcap, timeline) != (None, None, None):
             stack.enter_context(watch_new_fabrics(adopt))
-        yield
+        yield story

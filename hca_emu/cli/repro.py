@@ -44,10 +44,17 @@ def _report(incident: Incident, outcome: Outcome, fixed: bool) -> None:
 @click.option("--fixed", is_flag=True, help="Apply the fixes that upstream made.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Turn one of the incident's knobs.")
 @recording_options
-def repro(name: str | None, fixed: bool, assignments: tuple[str, ...], trace: str | None, pcap: str | None) -> None:
+def repro(
+    name: str | None,
+    fixed: bool,
+    assignments: tuple[str, ...],
+    trace: str | None,
+    pcap: str | None,
+    timeline: str | None,
+) -> None:
     """Reproduce a reported incident. With no NAME, list them and their knobs."""
     if name is None:
-        if fixed or assignments or trace or pcap:
+        if fixed or assignments or trace or pcap or timeline:
             raise click.UsageError(f"name an incident: {', '.join(INCIDENTS)}")
         for incident in INCIDENTS.values():
             _describe(incident)
@@ -55,8 +62,9 @@ def repro(name: str | None, fixed: bool, assignments: tuple[str, ...], trace: st
     incident = INCIDENTS[name]
     try:
         settings = incident.parse(assignments)
-        with recording(trace, pcap):
+        with recording(trace, pcap, timeline, title=" ".join([name, *["--fixed"] * fixed, *assignments])) as story:
             outcome = incident.run(fixed=fixed, **settings)
+            story += outcome.story
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--set") from None
     _report(incident, outcome, fixed)

@@ -90,6 +90,7 @@ def run(
     silence: tuple[str, ...],
     trace: str | None,
     pcap: str | None,
+    timeline: str | None,
     verbose: bool,
     command: tuple[str, ...],
 ) -> None:
@@ -117,6 +118,6 @@ def run(
         timeout=timeout,
         survey=survey,
     )
-    with recording(trace, pcap, seed=seed, live=True):
+    with recording(trace, pcap, timeline, title=" ".join(command), seed=seed, live=True):
         exit_code = supervise(command, options)
     exit_like(exit_code)

@@ -48,7 +48,7 @@ class EhcaDriver(Driver):
         self._without_qp1: set[int] = set()
         self._deferred: Counter[tuple[int, int]] = Counter()
         self._log = device.log.write
-        self._log("eHCA Infiniband Device Driver")
+        self._log("eHCA Infiniband Device Driver", "info")
 
     def define_qp1(self, port: Port) -> None:
         profile = self.device.profile
@@ -106,7 +106,7 @@ class EhcaDriver(Driver):
 
     def port_event(self, event: EventType, port: Port) -> None:
         if event is EventType.PORT_ACTIVE:
-            self._log(f"ehca_parse_ec EHCA port {port.number} is available.")
+            self._log(f"ehca_parse_ec EHCA port {port.number} is available.", "info")
         elif event is EventType.PORT_ERR:
             self._log(f"ehca_parse_ec EHCA port {port.number} is unavailable.")
 

@@ -54,7 +54,7 @@ class Fabric:
     """Hosts, switches and links, in virtual time. Times are in seconds, and the same seed gives the same run.
 
     With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
-    `trace` is True or a file of JSON lines to write, and `pcap` a file to capture packets in.
+    `trace` is True or a file of JSON lines to write, `pcap` a file to capture packets in, and `timeline` a page.
     `chooser` is for the explorer.
     With `strict`, findings that `silence` does not name fail the fabric's `with` block.
     """
@@ -68,6 +68,7 @@ class Fabric:
         live: bool = False,
         trace: bool | str | os.PathLike[str] = False,
         pcap: str | os.PathLike[str] | None = None,
+        timeline: str | os.PathLike[str] | None = None,
         strict: bool = False,
         silence: str | Iterable[str] = (),
         chooser: "Chooser | None" = None,
@@ -83,6 +84,10 @@ class Fabric:
         self.engine.auditor = Auditor(self.engine, self.findings)
         self.trace = Trace(self.scheduler, _read_mad)
         self.trace.begin(trace, pcap)
+        if timeline is not None:
+            from ..render.timeline import TimelineWriter
+
+            self.trace.stream_to(TimelineWriter(timeline))
         for watcher in _watchers:
             watcher(self)
         self.sm = SubnetManager(self.scheduler, running=sm)

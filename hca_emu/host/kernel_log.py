@@ -26,10 +26,10 @@ class KernelLog:
         self._boot_ns = scheduler.now_ns
         self._lines: deque[LogLine] = deque(maxlen=_CAPACITY)
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, level: str = "error") -> None:
         self._lines.append(LogLine((self._scheduler.now_ns - self._boot_ns) / 1e9, text))
         if recorder := self._scheduler.engine.recorder:
-            recorder.log(self._host, text)
+            recorder.log(self._host, text, level)
 
     def __iter__(self) -> Iterator[LogLine]:
         return iter(self._lines)

@@ -34,7 +34,7 @@ class XenDom0:
         map_end = min(max(state.present * state.page_size, _FOUR_GIB), _P2M_LIMIT)
         self.translates_bar = identity_above_ram or bar < map_end
         self.faults = 0
-        self._host = host
+        self._host, self._bar = host, bar
         self._unmapped: set[Context] = set()
         if not self.translates_bar:
             host.fabric.engine.call_hooks.append(self._see)
@@ -58,6 +58,10 @@ class XenDom0:
 
     def _fault(self, process: Process) -> None:
         self.faults += 1
+        self._host.fabric.trace.note(
+            f"{process.name} stores to its doorbell page and faults: Xen cannot translate the BAR at {self._bar:#x}",
+            self._host,
+        )
         victim = self._host.memory.out_of_memory(caller=Caller(process.name, process.pid, _FAULT_PATH))
         if victim is None or victim.pid == process.pid:
             process.close()

@@ -62,9 +62,12 @@ class SubnetManager:
         self._unmentioned = running
         self._is_behind = False  # on cables that were laid while it was unmentioned
         self._timer: Timer | None = None  # its next step, or its start
+        self._state = "running"
+        if not running:
+            self._enter("stopped")
 
     def __repr__(self) -> str:
-        return f"<SubnetManager: {'running' if self.running else 'starting' if self.on_its_way else 'stopped'}>"
+        return f"<SubnetManager: {self._state}>"
 
     @property
     def on_its_way(self) -> bool:
@@ -96,6 +99,7 @@ class SubnetManager:
         self._sweeper.forget()
         self.running = self._unmentioned = self._is_behind = False
         self._cancel()
+        self._enter("stopped")
 
     def restart(self, after: Delay = 0, *, port: "Place | None" = None, reassign_lids: bool = False) -> None:
         """Stop now and start again. The new SM knows no multicast groups, and asks every client to re-register."""
@@ -112,9 +116,16 @@ class SubnetManager:
         self.stop()
         self._sweeper.home = home
         self._timer = self._scheduler.call_at(self._scheduler.now_ns + delay_ns, self._begin)
+        self._enter("starting")
+
+    def _enter(self, state: str) -> None:
+        old, self._state = self._state, state
+        if old != state and (recorder := self._scheduler.engine.recorder):
+            recorder.sm_state(old, state)
 
     def _begin(self) -> None:
         self.running, self._timer = True, None
+        self._enter("running")
         for mgid in list(self.groups):
             self.delete_group(mgid)
         self._apply(())

@@ -8,6 +8,7 @@ import dataclasses
 import os
 import re
 import shlex
+import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from .tokens import Token, TokenError, name_code
 from .trial import Trial
 
 _SCHEDULES_PER_SHARD = 250  # at least
+_FILE_NAME_CHARS = 120
 _SHARD_ID = re.compile(r"\[shard\d+of\d+\]$|(?<=\[)shard\d+of\d+-|-shard\d+of\d+")
 
 
@@ -111,6 +113,8 @@ def provide_fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
             raise TypeError('the hca_strict marker takes only silence=, such as silence="cq-too-small"')
         silenced |= parse_names(marker.kwargs.get("silence", ()))
     run.trial = trial = Trial(run.schedule, silence=silenced, **options)
+    if config.option.hca_timeline is not None:
+        trial.keep_for_a_timeline()
     yield trial.fabric
     if run.failure is not None or run.skipped:
         trial.abort()
@@ -204,13 +208,33 @@ def _command(item: pytest.Item, run: _Run) -> str:
     return shlex.join(words)
 
 
+def _draw_timeline(item: pytest.Item, trial: Trial, told: str) -> str:
+    """Gives the page's path, or why there is none. Tests whose names differ only in punctuation get a page each."""
+    from ..render.timeline import write_timeline
+
+    test = _whole_test(item.nodeid)
+    name = re.sub(r"[^\w.-]+", "-", test.rpartition("/")[2], flags=re.ASCII).strip("-.")[:_FILE_NAME_CHARS]
+    directory = item.config.invocation_params.dir / item.config.option.hca_timeline
+    path = directory / f"{name}-{zlib.crc32(item.nodeid.encode(errors='replace')):08x}.html"
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        write_timeline(trial.fabric.trace.recorded(), path, title=test, story=told)
+    except OSError as error:
+        return str(error)
+    return str(path)
+
+
 def _sections(item: pytest.Item, run: _Run, trial: Trial, error: BaseException) -> Iterator[tuple[str, str]]:
+    told = f"{type(error).__name__}: {error}"
     if isinstance(replay := run.schedule, Replay):
         opening = run.search.discovery if run.search else replay.caveat()
-        yield "the schedule", str(replay.divergence() or opening + story(replay, trial.fabric, error))
+        told = str(replay.divergence() or opening + story(replay, trial.fabric, error))
+        yield "the schedule", told
     yield from aftermath(trial.fabric).items()
     if not isinstance(error, FindingsError) and (found := list(trial.fabric.findings)):
         yield "findings", "\n".join(paragraphs(found))
+    if item.config.option.hca_timeline is not None:
+        yield "timeline", _draw_timeline(item, trial, told)
     yield "to run it again", _command(item, run)
 
 

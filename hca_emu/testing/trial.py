@@ -12,6 +12,7 @@ from .schedule import Schedule
 _GRACE_SECONDS = 60
 _EVENTS_KEPT = 200
 _EVENTS_KEPT_FOR_A_STORY = 20_000
+_EVENTS_KEPT_FOR_A_TIMELINE = 100_000
 
 
 class Trial:
@@ -20,10 +21,15 @@ class Trial:
     def __init__(self, schedule: Schedule | None = None, *, check_leaks: bool = True, **options: Any) -> None:
         self.fabric = Fabric(chooser=schedule, **options)
         self._check_leaks = check_leaks
-        is_reported = schedule is None or schedule.reported
-        note_origins(self.fabric, of_contexts_only=not is_reported)
-        if is_reported:
+        self._is_reported = schedule is None or schedule.reported
+        note_origins(self.fabric, of_contexts_only=not self._is_reported)
+        if self._is_reported:
             self.fabric.trace.stand_by(_EVENTS_KEPT if schedule is None else _EVENTS_KEPT_FOR_A_STORY)
+
+    def keep_for_a_timeline(self) -> None:
+        """Call it before anything happens on the fabric."""
+        if self._is_reported:
+            self.fabric.trace.stand_by(_EVENTS_KEPT_FOR_A_TIMELINE)
 
     def settle(self) -> None:
         """The test's body has returned: let the tasks that it did not wait for end."""

@@ -278,10 +278,24 @@ class PortStateChange(Event):
     port: int
     state: str
     lid: int
+    on_switch: bool
 
     @property
     def summary(self) -> str:
         return f"port {self.port} is {self.state}" + (f", LID {self.lid}" if self.lid else "")
+
+
+@_event
+class SMStateChange(Event):
+    """Of the built-in subnet manager, which is stopped, starting or running."""
+
+    type = "sm_state"
+    old: str
+    new: str
+
+    @property
+    def summary(self) -> str:
+        return f"the SM is {self.new}"
 
 
 @_event
@@ -317,6 +331,7 @@ class PoolChange(Event):
 class KernelLogLine(Event):
     type = "log"
     text: str
+    level: str  # error or info
 
     @property
     def summary(self) -> str:

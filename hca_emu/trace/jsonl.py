@@ -1,10 +1,12 @@
 """Traces as files: a line of JSON that names the format, a line for each event, and a line that marks the end."""
 
+import dataclasses
 import io
 import json
 import operator
 import os
 from collections.abc import Iterator
+from types import GenericAlias
 from typing import Any
 
 from .events import TYPES, Event, Lost
@@ -50,6 +52,16 @@ def _check_header(name: str, header: dict[str, Any] | None) -> None:
         raise ValueError(f"{name} is a trace of version {header['version']}, and this hca-emu reads up to {VERSION}")
 
 
+def _field_types(kind: type[Event]) -> list[tuple[str, Any]]:
+    fields = (field for field in dataclasses.fields(kind) if field.type is not Any)
+    return [
+        (field.name, field.type.__origin__ if isinstance(field.type, GenericAlias) else field.type) for field in fields
+    ]
+
+
+_FIELD_TYPES = {kind: _field_types(kind) for kind in TYPES.values()}
+
+
 def _event(place: str, fields: dict[str, Any] | None) -> Event:
     if fields is None:
         raise ValueError(f"{place} is not a JSON object")
@@ -58,6 +70,9 @@ def _event(place: str, fields: dict[str, Any] | None) -> Event:
         raise ValueError(f"{place} has the unknown type {fields.get('type')!r}")
     if missing := [name for name in kind.__match_args__ if name not in fields]:
         raise ValueError(f"{place}, a {kind.type} event, lacks {', '.join(missing)}")
+    for name, allowed in _FIELD_TYPES[kind]:
+        if not isinstance(fields[name], allowed):
+            raise ValueError(f"{place}, a {kind.type} event, cannot have {fields[name]!r} as its {name}")
     return kind(*(fields[name] for name in kind.__match_args__))
 
 

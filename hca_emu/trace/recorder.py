@@ -17,6 +17,7 @@ from .records import Decoder, short_place
 if TYPE_CHECKING:
     from ..device.pools import Budget
     from ..verbs import AsyncEvent, Call
+    from ..verbs.resource import Resource
 
 _RETURNING = ("open_", "alloc_", "create_", "reg_", "query_", "get_", "rdma_create_", "rdma_get_")
 _ADDRESSES = ("address", "iova")
@@ -101,7 +102,7 @@ class Recorder:
             self._call(call)
 
     def _host(self, call: "Call") -> object:
-        return getattr(call.target, "device", call.target if call.name == "open_device" else call.process.host)
+        return call.target if call.name == "open_device" else getattr(call.target, "device", None) or call.process.host
 
     def _here(self) -> str | None:
         return short_place(self._scheduler.engine.callers.here())
@@ -124,8 +125,15 @@ class Recorder:
     def pool(self, host: object, pool: "Budget") -> None:
         self._record(events.PoolChange, host, pool.name, pool.used, pool.limit)
 
-    def log(self, host: object, text: str) -> None:
-        self._record(events.KernelLogLine, host, text)
+    def log(self, host: object, text: str, level: str) -> None:
+        self._record(events.KernelLogLine, host, text, level)
+
+    def sm_state(self, old: str, new: str) -> None:
+        self._record(events.SMStateChange, "", old, new)
+
+    def swept_away(self, qp: "Resource") -> None:
+        """A QP goes with its owner, and no verb of its own says so."""
+        self._record(events.VerbCall, qp.device, str(qp.context.process), "destroy_qp", str(qp), {}, None, self._here())
 
     def fault(self, host: object, fault: object) -> None:
         self._record(events.FaultFired, host, str(fault), None)

@@ -162,7 +162,8 @@ class Decoder:
         return events.QPStateChange(time_ns, host, record.qp, old, new, self._why(record))
 
     def _port_state(self, record: Any, time_ns: int, host: str) -> events.Event:
-        return events.PortStateChange(time_ns, host, record.qp, PortState(record.a).name, record.b)
+        on_switch = getattr(self._engine.nodes.get(record.node), "is_switch", False)
+        return events.PortStateChange(time_ns, host, record.qp, PortState(record.a).name, record.b, on_switch)
 
     def _fault(self, record: Any, time_ns: int, host: str) -> events.Event:
         return events.FaultFired(time_ns, host, str(self._engine.rules[record.a]), record.packet.number)

@@ -6,7 +6,7 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._engine import ffi, lib
 from ..errors import check_range
@@ -24,6 +24,12 @@ DEFAULT_KEEP = 100_000
 _UNREAD_MARKS = 8192  # more than the engine lets wait beyond `keep`
 _LIVE_BATCH = 256  # records that the supervisor reads before it looks at its other work
 _DRIVER, _CAPTURED, _LOST = lib.HCA_RECORD_DRIVER, lib.HCA_RECORD_CAPTURED, lib.HCA_RECORD_LOST
+
+
+class Writer(Protocol):
+    def add(self, event: "Event") -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Trace:
@@ -76,9 +82,14 @@ class Trace:
             self._stands_by = True
 
     def recorded(self) -> list["Event"]:
-        """All that it has kept, while standing by too."""
+        """All that it has kept, while standing by too, after a Lost if there was more."""
+        from .events import Lost
+
         self.flush()
-        return list(self._kept)
+        events = list(self._kept)
+        if self._forgotten:
+            events.insert(0, Lost(events[0].time_ns if events else 0, "", self._forgotten, "only the latest are kept"))
+        return events
 
     def begin(self, trace: bool | Path, pcap: Path | None) -> None:
         """Do what a fabric's options ask for."""
@@ -111,7 +122,11 @@ class Trace:
         from .jsonl import TraceWriter
 
         self._engine.require_open("write a trace")
-        self.subscribe(self._own(TraceWriter(path, seed=self._scheduler.seed, live=self._engine.live)).add)
+        self.stream_to(TraceWriter(path, seed=self._scheduler.seed, live=self._engine.live))
+
+    def stream_to(self, writer: Writer) -> None:
+        """Start, give `writer` every later event, and close it with the fabric."""
+        self.subscribe(self._own(writer).add)
 
     def capture(self, path: Path) -> None:
         """Start, and write every later packet to a pcap file, which is complete once the fabric is closed."""
@@ -149,14 +164,9 @@ class Trace:
     # Reading
 
     def __iter__(self) -> Iterator["Event"]:
-        from .events import Lost
-
         if self._keep is None or self._stands_by:
             raise RuntimeError("the trace is off: make the fabric with trace=True, or call fabric.trace.start() first")
-        events = self.recorded()
-        if self._forgotten:
-            events.insert(0, Lost(events[0].time_ns if events else 0, "", self._forgotten, "only the latest are kept"))
-        return iter(events)
+        return iter(self.recorded())
 
     def __str__(self) -> str:
         return "\n".join(map(str, self))

@@ -93,8 +93,8 @@ class Module:
     def closed(self) -> bool:
         return self.work.closed or self.context.closed
 
-    def log(self, text: str) -> None:
-        self.host.log.write(f"{self.name}: {text}")
+    def log(self, text: str, level: str = "error") -> None:
+        self.host.log.write(f"{self.name}: {text}", level)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

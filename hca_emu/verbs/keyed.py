@@ -209,10 +209,12 @@ class FMR(_PageListRegion):
     def _take_entries(self, lease: Lease, **fields: int) -> None:
         try:
             super()._take_entries(lease, **fields)
-        except ExhaustedError:
+        except ExhaustedError as error:
             profile = self.device.profile
             if not (profile.fmr_alloc_loses_errors and profile.mem_free):
                 raise
+            if recorder := self.engine.recorder:
+                recorder.note(self.device, f"The driver loses an error and returns an FMR with no MTT: {error.why}")
             lease.release()
 
     def map(self, pages: Sequence[int], iova: int) -> None:

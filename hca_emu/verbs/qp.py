@@ -356,6 +356,11 @@ class QueuePair(BaseQP):
         for cq in filter(None, (self.send_cq, self.recv_cq)):
             cq.discard_stale(self.qp_num)
 
+    def close_with_users(self) -> None:
+        if not self.closed and (recorder := self.engine.recorder):
+            recorder.swept_away(self)
+        super().close_with_users()
+
     def _destroy(self) -> None:
         for mgid, mlid in list(self._groups.items()):
             self.detach_mcast(mgid, mlid)

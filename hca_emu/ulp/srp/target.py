@@ -48,7 +48,8 @@ class Target(Module):
         self.log(
             f"Received SRP_LOGIN_REQ with i_port_id {_id_text(request.initiator_port_id)}, "
             f"t_port_id {_id_text(request.target_port_id)} and it_iu_len {request.max_unit_length} "
-            f"on port {self.port.number} (guid={_id_text(self.port.gid)})"
+            f"on port {self.port.number} (guid={_id_text(self.port.gid)})",
+            "info",
         )
         login = _Login(self, news.source)
         if not Command.size <= request.max_unit_length <= _MAX_UNIT_LENGTH:

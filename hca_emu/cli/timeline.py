@@ -1,0 +1,20 @@
+"""hca-emu timeline"""
+
+import os
+
+import click
+
+from ..render.timeline import write_timeline
+from ..trace.jsonl import read_trace
+
+
+@click.command()
+@click.argument("trace", metavar="TRACE.jsonl")
+@click.option("-o", "--output", metavar="FILE.html", help="Where to write the page (beside the trace).")
+def timeline(trace: str, output: str | None) -> None:
+    """Draw a file from --trace as a timeline page."""
+    page = f"{os.path.splitext(trace)[0]}.html" if output is None else output
+    if os.path.exists(page) and os.path.samefile(trace, page):
+        raise click.UsageError(f"the page would overwrite the trace {trace}: name another with --output")
+    write_timeline(read_trace(trace), page, title=os.path.basename(trace))
+    click.echo(page)

@@ -1,0 +1,53 @@
+// The chart that Python made (see chart.py), and questions about it. An item is an index into its columns.
+
+async function unpack(text) {
+  const binary = atob(text);
+  const bytes = new Uint8Array(binary.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = binary.charCodeAt(at);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+const chart = await unpack(byId("chart").textContent);
+const { items, tracks } = chart;
+const itemCount = items.lane.length;
+const [ROUTINE, KEY, WARNING, ERROR] = [0, 1, 2, 3];
+const SM_LANE = 0;
+
+const tracksOfLane = chart.lanes.map(() => ({ sm: [], port: [], qp: [], pool: [] }));
+for (const track of tracks) tracksOfLane[track.lane]?.[track.kind].push(track);
+
+/** Undefined before the track begins, and null once its QP is destroyed. */
+const valueAt = (track, item) => track.values[lastAtMost(track.starts.length, (at) => track.starts[at], item)];
+
+const fullName = (track) => (track.kind === "qp" && track.diagram ? `${track.diagram} ${track.name}` : track.name);
+const isManagement = (track) => ["SMI", "GSI"].includes(track.diagram);
+const qpOf = (item) => items.tracks[item].map((number) => tracks[number]).find((track) => track.kind === "qp");
+
+// Seconds and nanoseconds are kept apart, since months of nanoseconds do not fit in a double.
+const between = (from, to) =>
+  (items.seconds[to] - items.seconds[from]) * 1e9 + items.nanoseconds[to] - items.nanoseconds[from];
+const timeOf = (item) => `${items.seconds[item]}.${String(items.nanoseconds[item]).padStart(9, "0")}`;
+
+const fieldsOf = (item) => chart.layouts[items.layout[item]].map((name, at) => [name, items.values[item][at]]);
+
+/** The heart of an explanation. */
+function reasonOf(item) {
+  const text = items.explanation[item];
+  return items.shape[item] === "log" ? "" : (/Why: (.*)/.exec(text)?.[1] ?? text);
+}
+
+/** A silence is long if it dwarfs the usual gap between events. A second always is. */
+const longWait = (() => {
+  const gaps = Float64Array.from({ length: Math.max(itemCount - 1, 0) }, (_, item) => between(item, item + 1));
+  const sorted = gaps.filter((gap) => gap > 0).sort();
+  return clamp((sorted[sorted.length >> 2] ?? 0) * 100, 1e5, 1e9);
+})();
+
+/** The first error, or else the first warning. A refusal says more than the log lines that come with it. */
+function firstTrouble() {
+  const first = items.level.includes(ERROR) ? items.level.indexOf(ERROR) : items.level.indexOf(WARNING);
+  for (let item = first; item >= 0 && item < itemCount && !between(first, item); item++) {
+    if (items.level[item] === items.level[first] && reasonOf(item)) return item;
+  }
+  return first;
+}

@@ -1,0 +1,85 @@
+"""Collect events, and write the page."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from ...trace import events
+from ...trace.output import Output
+
+Path = str | os.PathLike[str]
+
+LATEST_EVENTS = 200_000
+EARLIER_EVENTS = 20_000
+_TITLE = "Timeline"
+_TRAFFIC = (events.Posted, events.Packet, events.MadSent, events.Armed, events.Notified, events.PoolChange)
+
+
+def _is_traffic(event: events.Event) -> bool:
+    if isinstance(event, events.Completion):
+        return event.status in ("SUCCESS", "WR_FLUSH_ERR")
+    return isinstance(event, _TRAFFIC) and not isinstance(event, events.PacketDropped)
+
+
+class _Excerpt:
+    """The latest events, after the first ones that were not plain traffic: the setting up, and the first trouble."""
+
+    def __init__(self) -> None:
+        self._earlier: list[events.Event] = []
+        self._latest: deque[events.Event] = deque()
+        self._left_out = 0
+
+    def add(self, event: events.Event) -> None:
+        self._latest.append(event)
+        if len(self._latest) > LATEST_EVENTS:
+            oldest = self._latest.popleft()
+            if len(self._earlier) < EARLIER_EVENTS and not _is_traffic(oldest):
+                self._earlier.append(oldest)
+            else:
+                self._left_out += 1
+
+    def events(self) -> list[events.Event]:
+        why = f"above this line, the page leaves out traffic and keeps up to {EARLIER_EVENTS:,} other events"
+        gap = [events.Lost(self._latest[0].time_ns, "", self._left_out, why)] if self._left_out else []
+        return [*self._earlier, *gap, *self._latest]
+
+    def page(self, title: str, story: str | Sequence[str]) -> bytes:
+        from .html import render
+
+        return render(self.events(), title, story).encode(errors="replace")
+
+
+class TimelineWriter(Output):
+    """The file is opened at once, so that a bad path is refused before the run, and is written on closing."""
+
+    def __init__(self, path: Path, *, title: str = _TITLE, story: str | Sequence[str] = ()) -> None:
+        super().__init__(path, "timeline")
+        self._title, self._story = title, story
+        self._excerpt = _Excerpt()
+
+    def add(self, event: events.Event) -> None:
+        self._excerpt.add(event)
+
+    def close(self) -> None:
+        try:
+            self._write(self._excerpt.page(self._title, self._story))
+        finally:
+            super().close()
+
+
+class _Page(Output):
+    def __init__(self, path: Path, content: bytes) -> None:
+        super().__init__(path, "timeline")
+        self._write(content)
+
+
+def write_timeline(
+    trace: Iterable[events.Event], path: Path, *, title: str = _TITLE, story: str | Sequence[str] = ()
+) -> None:
+    """Draw `fabric.trace`, `read_trace(file)` or any events. `story`, a text or a list of steps, heads the page."""
+    excerpt = _Excerpt()
+    for event in trace:
+        if not isinstance(event, events.Event):
+            raise TypeError(f"cannot draw a {type(trace).__name__}: pass fabric.trace, or read_trace(file)")
+        excerpt.add(event)
+    _Page(path, excerpt.page(title, story)).close()
