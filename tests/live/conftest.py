@@ -12,7 +12,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 @pytest.fixture(autouse=True)
 def _hca_emu_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}{os.pathsep}/usr/sbin")
     monkeypatch.delenv("HCA_EMU_HOST", raising=False)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each run compiles the whole package
 
@@ -54,7 +54,7 @@ def build(tmp_path_factory):
     def build(name, *flags):
         program = tmp_path_factory.mktemp(name) / name
         sources = [PROGRAMS / f"{name}.c", PROGRAMS / "rig.c"]
-        libraries = ["-Wl,--as-needed", "-lrdmacm", "-libverbs"]
+        libraries = ["-Wl,--as-needed", "-lrdmacm", "-libumad", "-libverbs"]
         subprocess.run(["cc", "-D_GNU_SOURCE", "-pthread", *flags, "-o", program, *sources, *libraries], check=True)
         return program
 

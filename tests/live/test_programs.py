@@ -28,6 +28,11 @@ def test_rdma_cm(run, build, case):
     assert run(build("rdma_cm"), case).stderr == ""
 
 
+@cases_of("umad")
+def test_umad(run, build, case):
+    assert run(build("umad"), case).stderr == ""
+
+
 @cases_of("peers")
 def test_peers(run, build, case):
     assert run(build("peers"), case, silence="events-unacknowledged").stderr == ""
@@ -46,6 +51,12 @@ def test_verbs(run, build, case):
 def test_a_program_whose_supervisor_is_killed_gets_device_fatal(run, build, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))
     result = run(build("descriptors"), "outlive_the_supervisor", status=-signal.SIGKILL)
+    assert (result.stdout, result.stderr) == ("survived\n", "")
+
+
+def test_a_wait_for_a_mad_ends_when_the_supervisor_is_killed(run, build, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))
+    result = run(build("umad"), "outlive_the_supervisor", status=-signal.SIGKILL)
     assert (result.stdout, result.stderr) == ("survived\n", "")
 
 

@@ -68,7 +68,7 @@ after("hca-emu", "ctl", "sm", "start")
 issm = os.open("/dev/infiniband/issm0", os.O_RDWR)
 look()
 after("hca-emu", "ctl", "link", "node0", "down")
-after("/usr/sbin/ibportstate", "-D", "0", "1", "disable")
+after("ibportstate", "-D", "0", "1", "disable")
 os.environ["HCA_EMU_HOST"] = "node1"
 look()
 subprocess.run(["hca-emu", "ctl", "device", "node1", "remove"], check=True)

@@ -63,6 +63,7 @@ def _open_rdma_cm(host: Host, caller: Caller, flags: int) -> DeviceFile:
 def _open_umad(host: Host, port: Port, caller: Caller, flags: int) -> DeviceFile:
     from ..umad import UmadFile
 
+    caller.session.process_on(host)
     return UmadFile(host, port)
 
 

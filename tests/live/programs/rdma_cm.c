@@ -93,13 +93,6 @@ static struct rdma_cm_id *accept_next(struct rdma_cm_id *server)
     return id;
 }
 
-static void ctl(const char *words)
-{
-    char command[128];
-    snprintf(command, sizeof command, "hca-emu ctl %s >/dev/null", words);
-    CHECK(!system(command));
-}
-
 static void a_connection_carries_its_terms_and_ends_at_both_sides(void)
 {
     struct rdma_cm_id *server = listener(RDMA_PS_TCP), *client = connecting(RDMA_PS_TCP);

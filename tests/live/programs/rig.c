@@ -13,6 +13,13 @@ void check_failed(const char *file, int line, const char *condition)
     _exit(1);
 }
 
+void ctl(const char *words)
+{
+    char command[128];
+    snprintf(command, sizeof command, "hca-emu ctl %s >/dev/null", words);
+    CHECK(!system(command));
+}
+
 struct ibv_context *open_host(const char *host)
 {
     setenv("HCA_EMU_HOST", host, true);

@@ -40,6 +40,9 @@ struct endpoint {
     struct address peer;
 };
 
+/* Runs `hca-emu ctl`, which must succeed. */
+void ctl(const char *words);
+
 struct ibv_context *open_host(const char *host);
 uint16_t lid_of(struct ibv_context *context);
 struct ibv_qp_init_attr_ex qp_recipe(struct endpoint *end, enum ibv_qp_type type);
