@@ -89,9 +89,18 @@ class UserAgent:
         if send.response is not None:
             self._receive(send.response)
         elif isinstance(send.error, Timeout):
-            if not send.mad.is_response:  # libibmad gives its responses a timeout too
-                self.agent.port.device.host.fabric.explain(lambda: str(send.error))
+            self._explain(send, str(send.error))
             self._deliver(header._replace(status=errno.ETIMEDOUT), bytes(send.mad)[:_COMMON_HEADER_BYTES], True)
+
+    def _explain(self, send: Send, words: str) -> None:
+        if not send.mad.is_response:  # libibmad gives its responses a timeout too
+            self.agent.port.device.host.fabric.explain(lambda: words)
+
+    def close(self) -> None:
+        """A program with a timer of its own may give up just before ours runs out."""
+        if waiting := next((send for send in self.agent.sends if self.agent.awaiting(send.mad)), None):
+            self._explain(waiting, f"{waiting} went unanswered until its agent closed.")
+        self.agent.close()
 
     def _receive(self, mad: Mad) -> None:
         assert mad.sender is not None

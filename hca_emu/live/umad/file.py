@@ -86,7 +86,7 @@ class UmadFile(DeviceFile):
         return self._agents[number]
 
     def _unregister(self, number: int) -> None:
-        self._find("unregister an agent", number).agent.close()
+        self._find("unregister an agent", number).close()
         lib.hca_mad_gate_admit(self._actor, self.gate, number, 0, 0)
         del self._agents[number]
 

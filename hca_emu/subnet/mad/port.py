@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .layer import MadLayer
 
 _HIGHEST_PRIORITY, _MASTER = 15, 3
+_SM_KEY = 1  # as OpenSM has by default. SMs ignore each other unless their keys match
 
 
 def _qp_for(mgmt_class: int) -> QPType:
@@ -126,18 +127,20 @@ class MadPort:
             host.cm.receive(self.port, mad)
         elif mad.mgmt_class == MgmtClass.SA:
             host.fabric.sa.receive(self, mad)
-        elif mad.mgmt_class in SMP_CLASSES and mad.method == Method.GET and (info := self._sm_info()):
+        elif mad.mgmt_class in SMP_CLASSES and mad.method == Method.GET and (info := self._sm_info(mad)):
             self.post(mad.response(info), sender)
         elif mad.method in (Method.GET, Method.SET):
             self.post(mad.response(mad.data, Status.UNSUPPORTED_ATTRIBUTE), sender)
 
-    def _sm_info(self) -> SMInfo | None:
-        """The built-in SM never hands over. Its count moves with the clock, so that a standby sees it alive."""
+    def _sm_info(self, request: Mad) -> SMInfo | None:
+        """The built-in SM never hands over. Its count moves, so that a standby sees it alive."""
         sm = self._layer.host.fabric.sm
-        if not sm.running or sm.port is not self.port:
+        if request.attribute != SMInfo.attribute or not sm.running or sm.port is not self.port:
             return None
         count = self.scheduler.now_ns // 1_000_000 & 0xFFFF_FFFF
-        return SMInfo(guid=self.port.guid, activity_count=count, priority=_HIGHEST_PRIORITY, state=_MASTER)
+        return SMInfo(
+            guid=self.port.guid, sm_key=_SM_KEY, activity_count=count, priority=_HIGHEST_PRIORITY, state=_MASTER
+        )
 
     def close(self, error: OSError | None = None) -> None:
         self.closed = True
