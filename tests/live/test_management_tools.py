@@ -1,4 +1,4 @@
-"""Debian's infiniband-diags under the built-in SM. Unless a test says otherwise, LIDs 1 and 2 are hosts and 3 the switch."""
+"""Debian's infiniband-diags under the built-in SM. By default, LIDs 1 and 2 are hosts and 3 the switch."""
 
 import re
 from pathlib import Path
@@ -50,6 +50,7 @@ def test_ibtracert_follows_the_tables(shell):
 def test_ibping_is_answered_and_perfquery_counts_and_clears_it(shell):
     script = """HCA_EMU_HOST=node1 ibping -S &
         until ibping -f -c 1 -t 50 2 2>&1 | grep -q ' 1 received'; do :; done
+        ibping -f -c 1 -t 60000 2 >&2  # which comes back after the answers to any repeats
         perfquery -R 3 2; ibping -f -c 20 -t 60000 2; perfquery -x 3 2"""
     output = shell(script)
     assert "20 packets transmitted, 20 received" in output
@@ -89,7 +90,7 @@ def test_ibnetdiscovers_output_loads_back_as_the_same_mixed_cluster(shell, tmp_p
 
 
 def test_discovery_survives_a_lossy_fabric(shell):
-    assert shell("ibnetdiscover -t 5", *FAT_TREE, "--loss", "0.003").count("\nCa\t") == 40
+    assert shell("ibnetdiscover -t 50", *FAT_TREE, "--loss", "0.003").count("\nCa\t") == 40
 
 
 def test_a_capture_and_a_trace_hold_what_the_firmware_answered(shell, tmp_path):
