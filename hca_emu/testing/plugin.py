@@ -16,7 +16,7 @@ import pytest
 
 from ..fabric import Fabric
 from ..findings.report import FindingsError, paragraphs, parse_names
-from .replays import Replay, unrepeatable
+from .replays import Diverged, Replay, unrepeatable
 from .schedule import Schedule
 from .search import Coverage, Progress, Search, Settings
 from .story import aftermath, story
@@ -41,6 +41,7 @@ class _Run:
 
 
 _RUN = pytest.StashKey[_Run]()
+_TIME_LIMIT = pytest.StashKey[Any]()
 _BAD_MARKER = pytest.StashKey[str]()
 
 
@@ -126,6 +127,19 @@ def provide_fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
         raise diverged
 
 
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> None:
+    if not settings.func_only:
+        item.stash[_TIME_LIMIT] = settings
+
+
+def _restart_time_limit(item: pytest.Item) -> None:
+    """pytest-timeout's limit is meant for one run of a test, not for a whole search."""
+    if _TIME_LIMIT in item.stash:
+        item.config.hook.pytest_timeout_cancel_timer(item=item)
+        item.config.hook.pytest_timeout_set_timer(item=item, settings=item.stash[_TIME_LIMIT])
+
+
 def _run_unreported(item: pytest.Item, run: _Run) -> None:
     """Fixtures of wider scope stay, because the item's parent stands in for the next test."""
     item.stash[_RUN] = run
@@ -139,6 +153,7 @@ def _run_unreported(item: pytest.Item, run: _Run) -> None:
     if phase("setup"):
         phase("call")
     phase("teardown", nextitem=item.parent)
+    _restart_time_limit(item)
     item._report_sections.clear()
     item.user_properties.clear()
     item._initrequest()  # type: ignore[attr-defined]
@@ -226,7 +241,7 @@ def _draw_timeline(item: pytest.Item, trial: Trial, told: str) -> str:
 
 def _sections(item: pytest.Item, run: _Run, trial: Trial, error: BaseException) -> Iterator[tuple[str, str]]:
     told = f"{type(error).__name__}: {error}"
-    if isinstance(replay := run.schedule, Replay):
+    if isinstance(replay := run.schedule, Replay) and not isinstance(error, Diverged):
         opening = run.search.discovery if run.search else replay.caveat()
         told = str(replay.divergence() or opening + story(replay, trial.fabric, error))
         yield "the schedule", told

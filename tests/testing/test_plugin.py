@@ -166,6 +166,21 @@ def test_a_failure_that_does_not_repeat_still_fails(pytester):
     result.stdout.fnmatch_lines(["*a schedule failed, and passed when it was run again*"])
 
 
+def test_a_time_limit_starts_afresh_for_each_schedule(pytester):
+    pytester.makepyfile("""
+        import signal, pytest
+
+        @pytest.mark.timeout(1000, method="signal")
+        @pytest.mark.hca_explore(5)
+        def test_it(fabric):
+            left, _ = signal.setitimer(signal.ITIMER_REAL, 500)
+            assert left > 500
+            for _ in range(3):
+                fabric.spawn(lambda: None)
+    """)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
 def test_xdist_shares_a_search_among_its_workers(pytester):
     pytester.makepyfile(test_busy=BUSY, test_it=RACE)
     result = pytester.runpytest_subprocess("-n2", "-v", "-k", "busy or order", "--hca-explore=500")
