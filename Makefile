@@ -51,8 +51,12 @@ cross:
 	$(CROSS_CC) -o build/aarch64/libhca_verbs.so $$(find c_ext/shim -name '*.c') -Lbuild/aarch64 -lhca_engine \
 		-Wl,--version-script=c_ext/shim/versions.map
 
-images: build
+images: build $(VENV)/.test
 	$(BIN)/hca-emu states rc --format svg > docs/images/rc-states.svg
+	@scripts/need-packages chromium chromium-driver pngquant
+	$(BIN)/hca-emu repro ehca-port-race --timeline build/timeline.html > /dev/null
+	$(BIN)/python tests/browser.py build/timeline.html build/timeline.png
+	pngquant --force --nofs --strip --output docs/images/timeline.png 48 build/timeline.png
 
 clean:
 	rm -rf $(VENV) build dist

@@ -56,6 +56,11 @@ def pytest_configure(config: pytest.Config) -> None:
         "hca_fabric(check_leaks=True, **keywords): make the fabric fixture as Fabric(**keywords)",
     ):
         config.addinivalue_line("markers", marker)
+    if (directory := config.option.hca_timeline) is not None:
+        try:
+            (config.invocation_params.dir / directory).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise pytest.UsageError(f"--hca-timeline: cannot make {directory}: {error.strerror}") from None
 
 
 def _activate(config: pytest.Config) -> None:
@@ -124,12 +129,18 @@ def rc_pair(fabric: "Fabric") -> "Pair":
 def live_fabric(request: pytest.FixtureRequest) -> Iterator["LiveFabric"]:
     """A fabric for real processes. Programs that fail unnoticed, and faults that never fired, fail the test."""
     from hca_emu.testing.live import LiveFabric
+    from hca_emu.testing.timelines import page_path
 
     __tracebackhide__ = True
     marker, failed_before = request.node.get_closest_marker("live_fabric"), request.session.testsfailed
-    with contextlib.closing(LiveFabric(**(marker.kwargs if marker else {}))) as live:
+    options = dict(marker.kwargs if marker else {})
+    if page := None if "timeline" in options else page_path(request.node):
+        options["timeline"] = page
+    with contextlib.closing(LiveFabric(**options)) as live:
         yield live
         if request.session.testsfailed > failed_before:
-            print(live.report())
-        else:
-            live.check()
+            print(live.report() + (f"\ntimeline: {page}" if page else ""))
+            return
+        live.check()
+    if page:
+        page.unlink(missing_ok=True)

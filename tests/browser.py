@@ -1,8 +1,9 @@
-"""Headless Chromium, for timeline pages on the local disk."""
+"""Headless Chromium, for timeline pages on the local disk. As a program, it saves a page's picture."""
 
 import contextlib
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from selenium import webdriver
@@ -94,3 +95,9 @@ class Browser:
     def press(self, *keys):
         ActionChains(self.driver).send_keys(*keys).perform()
         self.settle()
+
+
+if __name__ == "__main__":
+    page, picture = sys.argv[1:]
+    with chromium() as browser:
+        Path(picture).write_bytes(browser.open(page, size=(1240, 720)).driver.get_screenshot_as_png())

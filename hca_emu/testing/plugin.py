@@ -8,8 +8,8 @@ import dataclasses
 import os
 import re
 import shlex
-import zlib
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import pytest
@@ -20,11 +20,11 @@ from .replays import Diverged, Replay, unrepeatable
 from .schedule import Schedule
 from .search import Coverage, Progress, Search, Settings
 from .story import aftermath, story
+from .timelines import page_path
 from .tokens import Token, TokenError, name_code
 from .trial import Trial
 
 _SCHEDULES_PER_SHARD = 250  # at least
-_FILE_NAME_CHARS = 120
 _SHARD_ID = re.compile(r"\[shard\d+of\d+\]$|(?<=\[)shard\d+of\d+-|-shard\d+of\d+")
 
 
@@ -223,17 +223,12 @@ def _command(item: pytest.Item, run: _Run) -> str:
     return shlex.join(words)
 
 
-def _draw_timeline(item: pytest.Item, trial: Trial, told: str) -> str:
-    """Gives the page's path, or why there is none. Tests whose names differ only in punctuation get a page each."""
+def _draw_timeline(item: pytest.Item, trial: Trial, path: Path, told: str) -> str:
+    """Gives the page's path, or why there is none."""
     from ..render.timeline import write_timeline
 
-    test = _whole_test(item.nodeid)
-    name = re.sub(r"[^\w.-]+", "-", test.rpartition("/")[2], flags=re.ASCII).strip("-.")[:_FILE_NAME_CHARS]
-    directory = item.config.invocation_params.dir / item.config.option.hca_timeline
-    path = directory / f"{name}-{zlib.crc32(item.nodeid.encode(errors='replace')):08x}.html"
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        write_timeline(trial.fabric.trace.recorded(), path, title=test, story=told)
+        write_timeline(trial.fabric.trace.recorded(), path, title=_whole_test(item.nodeid), story=told)
     except OSError as error:
         return str(error)
     return str(path)
@@ -248,8 +243,8 @@ def _sections(item: pytest.Item, run: _Run, trial: Trial, error: BaseException) 
     yield from aftermath(trial.fabric).items()
     if not isinstance(error, FindingsError) and (found := list(trial.fabric.findings)):
         yield "findings", "\n".join(paragraphs(found))
-    if item.config.option.hca_timeline is not None:
-        yield "timeline", _draw_timeline(item, trial, told)
+    if path := page_path(item):
+        yield "timeline", _draw_timeline(item, trial, path, told)
     yield "to run it again", _command(item, run)
 
 

@@ -8,6 +8,7 @@ from .chart import NO_LANE, SM_LANE, Chart, Track
 
 _QP_IN_TEXT = re.compile(r"(?:([A-Z][A-Z_]+) )?QP (0x[0-9a-f]+)")
 _SA_CLASS, _RESPONSE = 3, 0x80
+_DATAGRAMS = ("UD", "SMI", "GSI")
 _ONLY_ON_HOSTS = (events.VerbCall, events.PoolChange, events.Posted, events.AsyncEventRaised)
 
 
@@ -17,6 +18,10 @@ def _switches(trace: Sequence[events.Event]) -> set[str]:
     mads = (event for event in trace if isinstance(event, events.MadSent))
     answering = {mad.host for mad in mads if mad.mgmt_class == _SA_CLASS and mad.method & _RESPONSE}
     return certain | (answering - {event.host for event in trace if isinstance(event, _ONLY_ON_HOSTS)})
+
+
+def _connection(packet: events.Packet) -> tuple[str, int, int]:
+    return packet.source, packet.src_qp, packet.dest_qp
 
 
 class Places:
@@ -29,6 +34,9 @@ class Places:
         self._tracks: dict[tuple[str, str], Track] = {}
         self._qps: dict[tuple[str, int], Track] = {}
         self._owners = {event.slid: event.source for event in trace if isinstance(event, events.PacketSent)}
+        arrivals = [event for event in trace if isinstance(event, events.PacketDelivered)]
+        self._receivers = {event.id: event.host for event in arrivals}
+        self._peers = {_connection(event): event.host for event in arrivals if event.transport not in _DATAGRAMS}
 
     def lane(self, node: str) -> int:
         if node not in self._lanes:
@@ -43,8 +51,11 @@ class Places:
     def give_lid(self, node: str, lid: int) -> None:
         self._owners[lid] = node
 
-    def owner(self, lid: int) -> str:
-        return self._owners.get(lid, "")
+    def target(self, packet: events.Packet) -> str:
+        """Where a packet arrived, or would have. RoCE has no LIDs, so there its connection must tell."""
+        if packet.id and packet.id in self._receivers:
+            return self._receivers[packet.id]
+        return self._owners.get(packet.dlid, "") if packet.dlid else self._peers.get(_connection(packet), "")
 
     def _new(self, kind: str, node: str, name: str) -> Track:
         lane = SM_LANE if kind == "sm" else self.lane(node)

@@ -115,7 +115,7 @@ class _Reader:
     # Packets
 
     def _packet(self, event: events.Packet, item: Item) -> None:
-        kind, target = event.kind.replace("_", " "), self._places.owner(event.dlid)
+        kind, target = event.kind.replace("_", " "), self._places.target(event)
         item.label = f"{kind} PSN {event.psn}" + (f"+{event.count - 1}" if event.count > 1 else "")
         item.label += f", {event.length} B" if event.length else ""
         item.aim = self._places.lane(target)

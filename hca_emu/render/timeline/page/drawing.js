@@ -116,7 +116,7 @@ function draw() {
   ];
   const elements = rows.map((row, offset) => rowElement(row, first + offset, !offset));
   const heads = lanes.map(([lane, bands]) => laneHead(lane, bands));
-  const clock = placed(html("div", "head clock", "seconds"), { width: GUTTER });
+  const clock = placed(html("div", "head clock", html("span", "", "folded"), html("span", "", "seconds")), { width: GUTTER });
   const scale = 1000 / Math.max(view.height, scroller.clientHeight);
   const sight = { y: scroller.scrollTop * scale, height: Math.max(scroller.clientHeight * scale, 6) };
   byId("rows").replaceChildren(...(rows.length ? elements : [html("p", "empty", "No events to show.")]));

@@ -76,6 +76,7 @@ function showStates(row) {
   byId("subject").replaceChildren(`${fullName(track)} at ${chart.lanes[track.lane]} `, chip(state ?? "", words));
   for (const diagram of byId("states").querySelectorAll("[data-diagram]")) {
     diagram.hidden = diagram.dataset.diagram !== (track.diagram || "RC");
+    diagram.dataset.is = state;
     for (const box of diagram.querySelectorAll("[data-state]")) {
       box.classList.toggle("current", !diagram.hidden && box.dataset.state === state);
     }
