@@ -327,7 +327,7 @@ bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer
             target.count = 1;
             target.pieces[0] = (struct iovec){ bytes + done, source.bytes };
             copy_directly(&target, &source);
-        } else if ((actor->live && source.space != actor->space) || !read_warily(bytes + done, &source)) {
+        } else if ((actor->live && source.space != actor->space) || !read_warily(actor, bytes + done, &source)) {
             return false;
         }
     }

@@ -16,7 +16,7 @@
 
 #define LINE 64 /* bytes in a cache line, and the unit of an hca_ref */
 #define OWN_LINE _Alignas(LINE)
-#define ARENA_BYTES (UINT64_C(32) << 30)
+#define ARENA_BYTES ((uint64_t)HCA_ARENA_GIB << 30)
 #define SIZE_CLASSES 29
 #define MAX_SPANS HCA_MAX_SGE
 #define MAX_QPS (1u << 21)
@@ -60,6 +60,7 @@ struct fabric {
     hca_ref seats;
     hca_ref trace;
     hca_ref spaces; /* live only */
+    bool process_vm_kills;
     _Atomic uint32_t last_seat;
     _Atomic uint64_t epoch;
     _Atomic uint64_t wiring; /* see rewire() */
@@ -225,7 +226,7 @@ static inline bool try_lock(const struct hca_actor *actor, _Atomic uint32_t *loc
 }
 
 /* Read spans of this process through the kernel, so that unmapped memory is no crash. */
-bool read_warily(unsigned char *bytes, const struct spans *from);
+bool read_warily(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from);
 
 void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock);
 

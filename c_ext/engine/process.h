@@ -63,3 +63,6 @@ void fd_put(struct hca_process *process);
 enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,
                              uint64_t *copied);
 void revoke_copy(struct seat *seat);
+
+/* Some sandboxes answer a forbidden call with SIGSYS, so under any filter a child tries first. */
+bool process_vm_kills(void);

@@ -5,22 +5,43 @@
  * address space, so it cannot reach a process that has exec'd or one that inherited the pid. Long ones use
  * process_vm_*, which goes by pid; there the first piece is a byte of the process's guard page, so a stranger faults
  * before any payload. Whatever keeps that byte from being copied, the descriptor is the fallback and has the last word.
+ * A process that was not allowed to open its descriptor is reached by pid alone.
  *
  * Either way the local vector is in the actor's seat. The kernel refuses a vector with a negative length, so one store
  * revokes a copy whose actor was stopped on its way into the call.
  */
 #include "process.h"
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define SHORT_COPY_BYTES 16384
 
 enum transfer { MOVED, FAULTED, GONE, REFUSED };
 
-bool read_warily(unsigned char *bytes, const struct spans *from)
+bool process_vm_kills(void)
+{
+    if (prctl(PR_GET_SECCOMP, 0, 0, 0, 0) <= 0)
+        return false;
+    pid_t child = fork();
+    if (!child) {
+        prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
+        process_vm_readv(getpid(), NULL, 0, NULL, 0, 0);
+        process_vm_writev(getpid(), NULL, 0, NULL, 0, 0);
+        _exit(0);
+    }
+    int status = 0;
+    if (child > 0)
+        TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
+    return WIFSIGNALED(status);
+}
+
+bool read_warily(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from)
 {
     struct iovec to = { bytes, from->bytes };
-    return process_vm_readv(getpid(), &to, 1, from->pieces, from->count, 0) == (ssize_t)from->bytes;
+    return !actor->fabric->process_vm_kills &&
+           process_vm_readv(getpid(), &to, 1, from->pieces, from->count, 0) == (ssize_t)from->bytes;
 }
 
 void revoke_copy(struct seat *seat)
@@ -52,7 +73,7 @@ static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *
 {
     int fd = fd_get(process_of(actor), HCA_FD_MEMORY, far->space);
     if (fd < 0)
-        return GONE;
+        return REFUSED;
     struct iovec *vector = actor->seat->vector;
     int count = take_pieces(vector, near, MIN(bytes, far->pieces[0].iov_len));
     off_t address = (off_t)(uintptr_t)far->pieces[0].iov_base;
@@ -91,6 +112,12 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
     return *moved ? MOVED : FAULTED;
 }
 
+static bool may_go_by_pid(struct hca_actor *actor, const struct spans *far)
+{
+    return far->space != HCA_DRIVER_SPACE && !actor->fabric->process_vm_kills &&
+           !load(&process_of(actor)->lacks_process_vm);
+}
+
 static bool is_mapped(const struct spans *near)
 {
     uintptr_t page = (uintptr_t)near->pieces[0].iov_base & -(uintptr_t)getpagesize();
@@ -104,13 +131,15 @@ static enum copy_result transfer(struct hca_actor *actor, const struct spans *ne
     bool prefers_pid = bytes > SHORT_COPY_BYTES || far->count > 2 || far->may_fault;
     enum transfer result = REFUSED;
     *moved = 0;
-    if (prefers_pid && far->space != HCA_DRIVER_SPACE && !load(&process_of(actor)->lacks_process_vm))
+    if (prefers_pid && may_go_by_pid(actor, far))
         result = by_pid(actor, near, far, bytes, is_write, moved);
     if (result == REFUSED)
         result = by_descriptor(actor, near, far, bytes, is_write, moved);
+    if (result == REFUSED && !prefers_pid && may_go_by_pid(actor, far))
+        result = by_pid(actor, near, far, bytes, is_write, moved);
     if (result == FAULTED)
         return is_write == is_mapped(near) ? COPY_TARGET_FAULT : COPY_SOURCE_FAULT;
-    return result == GONE ? COPY_ABANDONED : COPIED;
+    return result == MOVED ? COPIED : COPY_ABANDONED;
 }
 
 enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,

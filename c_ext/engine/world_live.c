@@ -128,12 +128,22 @@ static void close_fabric(struct hca_actor *actor)
 
 static const struct world live = { monotonic_ns, copy, ring_channel, ring_driver, give_way, close_fabric };
 
+/*
+ * Valgrind's leak check reads each readable mapping to its end, and reading a memfd allocates it. It skips one that is
+ * only writable, which the hardware lets us read all the same.
+ */
+static int arena_protection(void)
+{
+    const char *preloads = getenv("LD_PRELOAD");
+    return preloads && strstr(preloads, "/vgpreload_") ? PROT_WRITE : PROT_READ | PROT_WRITE;
+}
+
 static struct hca_process *process_create(int arena_fd, int doorbell_fd)
 {
     struct hca_process *process = calloc(1, sizeof(*process));
     if (!process)
         return NULL;
-    process->arena = mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, arena_fd, 0);
+    process->arena = mmap(NULL, ARENA_BYTES, arena_protection(), MAP_SHARED | MAP_NORESERVE, arena_fd, 0);
     if (process->arena == MAP_FAILED) {
         free(process);
         return NULL;
@@ -161,6 +171,7 @@ struct hca_actor *hca_open_live(uint64_t seed)
     struct hca_actor *actor = &driver->actor;
     driver->process->arena_fd = arena_fd;
     fabric_format(actor, driver->process->arena, &live, HCA_MAX_ACTORS, seed);
+    actor->fabric->process_vm_kills = process_vm_kills();
     actor->fabric->spaces = arena_alloc(actor, (HCA_DRIVER_SPACE + 1 + HCA_MAX_SPACES) * sizeof(struct space));
     return actor;
 }

@@ -1,5 +1,6 @@
 /* The process's membership of the fabric, which begins when it first opens a device, and each thread's actor. */
 #include <fcntl.h>
+#include <stdio.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -71,8 +72,12 @@ static int join(void)
     prctl(PR_SET_PTRACER, supervisor_pid(), 0, 0, 0);
 
     process = hca_join(message.fds[0], message.fds[1], connection_fd(), reply_field(&message, "space"), fetch_fd);
-    if (!process)
-        return errno;
+    if (!process) {
+        err = errno;
+        fprintf(stderr, "hca-emu: cannot map the fabric's %d GiB of address space: %m. See `ulimit -v`.\n",
+                HCA_ARENA_GIB);
+        return err;
+    }
     observe_from_start();
     locates_all_requests = reply_field(&message, "is_traced");
     first_own_id = reply_field(&message, "first_id");

@@ -55,7 +55,8 @@ class Engine:
 
     def __init__(self, actor: Any, *, live: bool) -> None:
         if actor == ffi.NULL:
-            raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}")
+            hint = f"It needs {lib.HCA_ARENA_GIB} GiB of address space; `hca-emu doctor` checks the limits"
+            raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}. {hint}")
         self.actor = ffi.gc(actor, lib.hca_close)
         self.live = live
         self.closed = False

@@ -11,6 +11,7 @@
 
 /* ---- Fabrics and time ---- */
 
+#define HCA_ARENA_GIB 32
 #define HCA_NEVER 0x7fffffffffffffff
 
 /* The address space of the driver itself, which in a simulation is the only one. */
