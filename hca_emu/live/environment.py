@@ -1,7 +1,9 @@
 """What a run gives its programs: a private directory, and the environment that puts the shim under them."""
 
 import contextlib
+import fcntl
 import os
+import zlib
 from collections.abc import Iterator
 
 from .._engine import _binding
@@ -9,6 +11,7 @@ from . import SOCKET_VARIABLE
 
 _SHIM = "libhca_verbs.so"
 _LONGEST_TMPDIR = 70  # leaves room for our names in the 107 bytes of a socket's path
+_NAME_BYTES = 6
 _PRELOAD_SEPARATORS = frozenset(" :$")  # LD_PRELOAD has no way to quote them
 _MISSING_SHIM = """\
 this copy of hca-emu was built without libibverbs' headers, so it cannot run programs. To mend that:
@@ -41,13 +44,42 @@ def run_directory() -> Iterator[str]:
     usable = os.path.isabs(parent) and os.access(parent, os.W_OK) and _PRELOAD_SEPARATORS.isdisjoint(parent)
     if not usable or len(os.fsencode(parent)) > _LONGEST_TMPDIR:
         parent = "/tmp"
-    path = os.path.join(parent, f"hca-emu-{os.urandom(6).hex()}")
-    os.mkdir(path, 0o700)
+    # A lock on a shared file system may not be seen from another machine, so each looks after only its own.
+    prefix = f"hca-emu-{zlib.crc32(os.fsencode(os.uname().nodename)) >> 16:04x}"
+    _remove_abandoned(parent, prefix)
+    path, lock = _make_locked(parent, prefix)
     try:
         yield path
     finally:
         with contextlib.suppress(FileNotFoundError):
             remove(path)
+        os.close(lock)
+
+
+def _make_locked(parent: str, prefix: str) -> tuple[str, int]:
+    """Until it is locked, another run may take it for abandoned."""
+    while True:
+        path = os.path.join(parent, prefix + os.urandom(_NAME_BYTES).hex())
+        os.mkdir(path, 0o700)
+        with contextlib.suppress(FileNotFoundError):
+            lock = os.open(path, os.O_DIRECTORY)
+            with contextlib.suppress(OSError):  # A file system without locks refuses the other runs too.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.path.exists(path):
+                return path, lock
+            os.close(lock)
+
+
+def _remove_abandoned(parent: str, prefix: str) -> None:
+    """A supervisor that was killed has left its directory, but not its lock."""
+    names = os.listdir(parent) if os.access(parent, os.R_OK) else []
+    for name in [name for name in names if name.startswith(prefix) and len(name) == len(prefix) + 2 * _NAME_BYTES]:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            lock = os.open(path := os.path.join(parent, name), os.O_DIRECTORY | os.O_NOFOLLOW)
+            undo.callback(os.close, lock)
+            if os.fstat(lock).st_uid == os.geteuid():
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove(path)
 
 
 def remove(path: str) -> None:
