@@ -61,6 +61,7 @@ def _failure(text: str) -> str:
 @click.option(
     "--timeout", type=click.FloatRange(0, 1e9, min_open=True), metavar="SECONDS", help="End COMMAND after this."
 )
+@click.option("--private-network", is_flag=True, help="Give the run its own loopback, and so its own TCP ports.")
 @click.option("--config", multiple=True, expose_value=False, metavar="FILE.toml", help="Read options from a file.")
 @click.option("--survey", hidden=True)
 @click.option("--seed", type=click.IntRange(0, 2**64 - 1), default=0, metavar="N", help="Seed for random choices.")
@@ -84,6 +85,7 @@ def run(
     loss: float,
     check: bool,
     timeout: float | None,
+    private_network: bool,
     survey: str | None,
     seed: int,
     strict: bool,
@@ -118,6 +120,10 @@ def run(
         timeout=timeout,
         survey=survey,
     )
+    if private_network:
+        from ..live.network import enter_private_network
+
+        enter_private_network()
     with recording(trace, pcap, timeline, title=" ".join(command), seed=seed, live=True):
         exit_code = supervise(command, options)
     exit_like(exit_code)

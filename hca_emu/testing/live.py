@@ -12,6 +12,7 @@ from typing import IO, Any, Self, cast
 from ..faults import UnfiredFault
 from ..live import HOST_VARIABLE, SOCKET_VARIABLE
 from ..live.client import Client
+from ..live.network import entering
 from ..live.trials import HCA_EMU
 from .programs import Function, Program
 
@@ -75,6 +76,7 @@ class LiveFabric:
         )
         self._variables = self._read_variables(cast(IO[bytes], self._run.stdout))
         self.client = Client(self._variables[SOCKET_VARIABLE])
+        self.launcher = entering(self._run.pid)  # words to put before a command, for a private network
 
     def _read_variables(self, pipe: IO[bytes]) -> dict[str, str]:
         listing = b""
@@ -104,7 +106,8 @@ class LiveFabric:
 
     def start(self, *argv: object, host: str | None = None, env: Mapping[str, str] = {}, **popen: Any) -> Program:
         """`env` adds to the environment, and other keywords are Popen's."""
-        program = Program([str(word) for word in argv], {**self.environment(host), **env}, self.patience, popen)
+        words, variables = [str(word) for word in argv], {**self.environment(host), **env}
+        program = Program(self.launcher, words, variables, self.patience, popen)
         self.programs.append(program)
         return program
 
@@ -123,7 +126,8 @@ class LiveFabric:
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
             job = pickle.dumps(sys.path) + cloudpickle.dumps((function, args))
-        program = Function(getattr(function, "__name__", "function"), job, self.environment(host), self.patience)
+        name = getattr(function, "__name__", "function")
+        program = Function(self.launcher, name, job, self.environment(host), self.patience)
         self.programs.append(program)
         return program
 

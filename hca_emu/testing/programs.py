@@ -29,14 +29,21 @@ def _contents(file: IO[bytes]) -> bytes:
 class Program:
     """It leads a process group, and stays unreaped until close(), so that ending the group can hit no stranger."""
 
-    def __init__(self, argv: Sequence[str], env: Mapping[str, str], patience: float, popen: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        launcher: Sequence[str],
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        patience: float,
+        popen: Mapping[str, Any],
+    ) -> None:
         self._name = f"`{shlex.join(argv)}` on {env[HOST_VARIABLE]}"
         self._patience = patience
         self._noticed = False  # the test has asked how it ended
         self._last_output = ""
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
-        self.process = subprocess.Popen(argv, env=env, process_group=0, **{**streams, **popen})
+        self.process = subprocess.Popen([*launcher, *argv], env=env, process_group=0, **{**streams, **popen})
 
     def __str__(self) -> str:
         return self._name
@@ -95,12 +102,12 @@ class Program:
 
 
 class Function(Program):
-    def __init__(self, name: str, job: bytes, env: Mapping[str, str], patience: float) -> None:
+    def __init__(self, launcher: Sequence[str], name: str, job: bytes, env: Mapping[str, str], patience: float) -> None:
         self._outcome = tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as stdin:
             os.pwrite(stdin.fileno(), job, 0)
             argv = [sys.executable, "-P", "-u", _CALLER, str(self._outcome.fileno())]
-            super().__init__(argv, env, patience, {"stdin": stdin, "pass_fds": [self._outcome.fileno()]})
+            super().__init__(launcher, argv, env, patience, {"stdin": stdin, "pass_fds": [self._outcome.fileno()]})
         self._name = f"{name}() on {env[HOST_VARIABLE]}"
 
     def result(self, timeout: float | None = None) -> Any:
