@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-_COMMANDS = ("ctl", "diagnose", "explore", "learn", "profile", "repro", "run", "states", "sweep", "timeline")
+_COMMANDS = ("ctl", "diagnose", "doctor", "explore", "learn", "profile", "repro", "run", "states", "sweep", "timeline")
 
 
 class _LazyGroup(click.Group):
