@@ -9,7 +9,8 @@ CROSS_CC := aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -We
 
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) tshark ibverbs-utils perftest python3-pyverbs iproute2 librdmacm-dev rdmacm-utils cmake qperf \
-	libfabric-bin ucx-utils graphviz tshark ibsim-utils opensm infiniband-diags libibumad-dev chromium chromium-driver
+	libfabric-bin ucx-utils graphviz tshark ibsim-utils opensm infiniband-diags libibumad-dev chromium chromium-driver \
+	gdb valgrind libcap2-bin libnl-route-3-dev
 BENCH_PACKAGES := $(TEST_PACKAGES)
 
 .PHONY: demo test corpus bench lint format build cross images clean

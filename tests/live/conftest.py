@@ -1,30 +1,89 @@
+import compileall
+import contextlib
 import functools
 import os
 import signal
 import subprocess
 import sys
+import tempfile
+import types
+import warnings
 from pathlib import Path
 
 import pytest
+from live.ordinary_user import CHECKOUT, NOBODY, STARTED_AS_ROOT, acting_as, checkout_within_reach, prepare
 
 PROGRAMS = Path(__file__).with_name("programs")
 
 
+@pytest.fixture(scope="session")
+def user():
+    """Who runs these tests. Programs must work without privileges, so root hands over to nobody."""
+    if not STARTED_AS_ROOT:
+        return os.getuid()
+    try:
+        prepare()
+    except OSError as error:
+        warnings.warn(f"running programs as root, since nobody else can reach {CHECKOUT} ({error})", stacklevel=1)
+        return 0
+    compileall.compile_dir(CHECKOUT / "hca_emu", quiet=1)  # which nobody could not save
+    return NOBODY
+
+
+@pytest.fixture(scope="session")
+def tmp_path_factory(user):
+    """In place of pytest's, whose directories only root could enter."""
+
+    def mktemp(name):
+        path = Path(tempfile.mkdtemp(prefix=name, dir=base))
+        path.chmod(0o755)
+        os.chown(path, user, -1)
+        return path
+
+    with tempfile.TemporaryDirectory(prefix="live-", dir="/tmp") as base:
+        os.chown(base, user, -1)
+        os.chmod(base, 0o755)
+        yield types.SimpleNamespace(mktemp=mktemp)
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    return tmp_path_factory.mktemp("test")
+
+
 @pytest.fixture(autouse=True)
-def _hca_emu_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}{os.pathsep}/usr/sbin")
+def _as_the_user(user, tmp_path_factory):
+    with contextlib.ExitStack() as undo:
+        home = tmp_path_factory.mktemp("home")
+        undo.enter_context(contextlib.chdir(home))
+        if user != os.getuid():
+            undo.enter_context(checkout_within_reach())
+            undo.enter_context(acting_as(user))
+            patch = undo.enter_context(pytest.MonkeyPatch.context())
+            patch.setenv("HOME", str(home))
+            patch.setenv("TMPDIR", "/tmp")
+            patch.setattr(tempfile, "tempdir", None)
+            for name in ("USER", "LOGNAME"):
+                patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _hca_emu_on_path(_as_the_user, monkeypatch):
+    usable = [directory for directory in [*os.get_exec_path(), "/usr/sbin"] if os.access(directory, os.X_OK)]
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), *usable]))
     monkeypatch.delenv("HCA_EMU_HOST", raising=False)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each run compiles the whole package
 
 
 @pytest.fixture
 def start():
-    """Start `hca-emu run OPTIONS -- COMMAND` in a session of its own, which the test's end clears."""
+    """Start `UNDER hca-emu run OPTIONS -- COMMAND` in a session of its own, which the test's end clears."""
     started = []
 
-    def start(*command, options=(), silence="no-device-opened", **popen):
+    def start(*command, options=(), under=(), silence="no-device-opened", **popen):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        argv = ["hca-emu", "run", "--silence", silence, *options, "--", *command]
+        argv = [*under, "hca-emu", "run", "--silence", silence, *options, "--", *command]
         started.append(subprocess.Popen(argv, text=True, start_new_session=True, **pipes | popen))
         return started[-1]
 
@@ -66,12 +125,20 @@ def flawed(build):
     return str(build("flawed", "-g"))
 
 
+@pytest.fixture(scope="session")
+def sandbox(tmp_path_factory):
+    program = tmp_path_factory.mktemp("sandbox") / "sandbox"
+    subprocess.run(["cc", "-o", program, PROGRAMS / "sandbox.c"], check=True)
+    return program
+
+
 @pytest.fixture
 def hca_emu(tmp_path):
     """Run another of hca-emu's commands, in the test's own directory."""
 
-    def hca_emu(*words, status):
-        result = subprocess.run(["hca-emu", *map(str, words)], capture_output=True, text=True, cwd=tmp_path)
+    def hca_emu(*words, status, under=()):
+        argv = [*under, "hca-emu", *map(str, words)]
+        result = subprocess.run(argv, capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == status, result.stdout + result.stderr
         return result
 

@@ -27,7 +27,7 @@ struct address {
     uint64_t buffer;
     uint32_t qp_num;
     uint32_t rkey;
-    uint16_t lid;
+    uint64_t lid; /* wide, so that there is no padding to send */
 };
 
 struct endpoint {
