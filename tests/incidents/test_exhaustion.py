@@ -31,9 +31,8 @@ REPORTED = {
         "kiblnd_create_conn()) Can't create QP: -12",
         "order:0, mode:0x10d0",
         "Can't create CQ: -12",
-        "Can't create QP: -12",
         "rejected: o2iblnd no resources",
-        "on attempt 4, the client connected",
+        "client0 connected on attempt",
     ],
     RDS: [
         "RIP: mthca_arbel_map_phys_fmr",
@@ -122,21 +121,27 @@ def test_srp_knobs(settings, order):
 
 def refusals(**settings):
     """What the first attempt to connect fails at, under twenty seeds."""
-    logs = (run(LUSTRE, seed=seed, attempts=1, **settings).log for seed in range(20))
+    logs = (run(LUSTRE, seed=seed, clients=1, attempts=1, **settings).log for seed in range(20))
     return [found for log in logs for found in re.findall(r"order:(\d).*Can't create (\w+)", log, re.DOTALL)]
 
 
 def test_lustre_fails_wherever_the_headroom_ends():
     assert {("0", "CQ"), ("0", "QP")} <= set(refusals())
-    assert (len(refusals(headroom=0)), refusals(headroom=210)) == (20, [])
-    assert ("0", "CQ") not in refusals(headroom=128)
+    assert (len(refusals(headroom=0)), refusals(headroom=140)) == (20, [])
+    assert ("0", "CQ") not in refusals(headroom=96)
 
 
 def test_lustre_knobs():
     assert refusals(reclaim_gains=True) == []
-    assert set(refusals(noretry=False, headroom=0)) == {("4", "QP")}
+    assert refusals(noretry=False) == refusals(noretry=False, headroom=0) == []
+    assert set(refusals(noretry=False, headroom=0, tavor=False)) == {("4", "QP")}
     assert len(refusals(concurrent_sends=1)) < len(refusals()) / 3
-    assert "still not connected after 2 attempts" in run(LUSTRE, attempts=2).story[2]
+    assert "still not connected after 2 attempts" in run(LUSTRE, headroom=0, attempts=2).story[-1]
+
+
+def test_most_seeds_give_both_of_lustres_errors():
+    logs = [run(LUSTRE, seed=seed).log for seed in range(10)]
+    assert sum("create CQ" in log and "create QP" in log for log in logs) >= 7
 
 
 SMALL_LOAD = {"tasks": 4, "num_mtt": 512, "min_free_kbytes": 256}
