@@ -2,11 +2,12 @@
 
 from .device import Device, DMAMapping
 from .node import Identity, Node, Port, PortAttributes, PortCounters
-from .pools import Lease, PoolUse
+from .pools import BootLease, Lease, PoolUse
 from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names, read_toml
 from .queue_memory import take_queue_memory
 
 __all__ = [
+    "BootLease",
     "DMAMapping",
     "Device",
     "Identity",

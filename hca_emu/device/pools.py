@@ -53,6 +53,13 @@ class Budget:
     def give_back(self, token: int, amount: int) -> None:
         self.used -= amount
 
+    def take_reserved(self) -> int | None:
+        """From what the driver set aside at boot, which `limit` leaves out. None if that is used up."""
+        return 0
+
+    def give_back_reserved(self, token: int) -> None:
+        pass
+
     def shortage(self, amount: int) -> str:
         return f"{self.used} of the device's {self.limit} {self.name} are in use, and this needs {amount}"
 
@@ -94,7 +101,9 @@ class NumberPool(Budget):
         lowest_first: bool = False,
         number_bits: int = 0,
         stagger: int = 0,
+        reserved: range | None = None,
     ) -> None:
+        """By default the reserved numbers lie above the table."""
         self.table = table or power_of_two(first + limit)
         super().__init__(name, setting, min(limit, self.table - first), code)
         self._first = first
@@ -104,6 +113,7 @@ class NumberPool(Budget):
         self._generation = 0
         self._taken: set[int] = set()
         self._freed: list[int] = []
+        self._reserved = range(self.table + 1, 2**32) if reserved is None else reserved
 
     def take(self, amount: int) -> int | None:
         if super().take(amount) is None:
@@ -130,6 +140,15 @@ class NumberPool(Budget):
         if self._lowest_first:
             heapq.heappush(self._freed, index)
             self._age()
+
+    def take_reserved(self) -> int | None:
+        number = next((number for number in self._reserved if number not in self._taken), None)
+        if number is not None:
+            self._taken.add(number)
+        return number
+
+    def give_back_reserved(self, token: int) -> None:
+        self._taken.remove(token)
 
     def _age(self) -> None:
         self._generation = (self._generation + self.table) & self._number_mask
@@ -239,7 +258,14 @@ class Pools:
             **policy,
         )
         self.mpt = NumberPool(
-            "MPT entries", "max_mr", profile.max_mr, first=keys.first_index, table=keys.table, number_bits=32, **policy
+            "MPT entries",
+            "max_mr",
+            profile.max_mr,
+            first=keys.first_index,
+            table=keys.table,
+            number_bits=32,
+            reserved=range(1, keys.first_index),
+            **policy,
         )
         self.mtt = TranslationTable(device)
         self.cq = NumberPool("CQs", "max_cq", profile.max_cq, queue_errno)
@@ -328,3 +354,26 @@ class Lease:
     def __exit__(self, kind: object, *exc_info: object) -> None:
         if kind is not None:
             self.release()
+
+
+class BootLease(Lease):
+    """For what a real kernel has from boot and ours makes on first use. It cannot have lost a race for a pool."""
+
+    __slots__ = ("_reserved",)
+
+    def __init__(self, process: Process, what: str) -> None:
+        super().__init__(process, what)
+        self._reserved: list[tuple[Budget, int]] = []
+
+    def take(self, pool: Budget, amount: int = 1) -> int:
+        token = pool.take_reserved()
+        if token is None:
+            return super().take(pool, amount)
+        self._reserved.append((pool, token))
+        return token
+
+    def release(self) -> None:
+        while self._reserved:
+            pool, token = self._reserved.pop()
+            pool.give_back_reserved(token)
+        super().release()

@@ -36,7 +36,7 @@ class Context:
         self.scheduler = device.scheduler
         self.scheduler.take_notices()
         self.handle = next(self.engine.handles)
-        # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or allocator refuses them.
+        # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or pool refuses them.
         self.from_boot = False
         self.is_users = not process.in_kernel  # findings are about the user's code, and not the library's drivers
         self.origin: object = self.engine.locate and self.engine.locate(self)

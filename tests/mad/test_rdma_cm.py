@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import select
 import time
@@ -213,3 +214,59 @@ def test_connections_are_made_after_the_sm_moves_and_renumbers(fabric, a, b, whe
     client, _ = established(a, b)
     assert old_lid != client.path.dlid == b.port.lid
     assert a.port.query().sm_lid == fabric.hosts[where].port.lid
+
+
+@pytest.mark.parametrize("profile", ["generic", "mthca", "mlx4"])
+def test_a_host_whose_pools_are_full_still_connects(fabric, a, profile):
+    small = fabric.add_host(profile=profile, max_cq=3, max_pd=3, max_mr=16, max_ah=1, max_qp_wr=8, max_cqe=31)
+    ctx = small.open()
+    pd, cq = ctx.alloc_pd(), ctx.create_cq(16)
+    qp = pd.create_qp(hca.QPType.RC, send_cq=cq)
+    for make in (ctx.alloc_pd, lambda: ctx.create_cq(1), pd.get_dma_mr, lambda: pd.create_ah(a.port.lid)):
+        with contextlib.suppress(hca.ExhaustedError):
+            while True:
+                make()
+    qp.close()
+    listening, client = listener(a), routed(small, a, pd=pd, send_cq=cq)
+    full = small.device.pools.use()
+    client.connect()
+    listening.get_request().accept()
+    client.expect(Event.ESTABLISHED)
+    small.mad.close()
+    assert small.device.pools.use() == full
+
+
+def test_uc_qps_connect_and_carry_data(a, b):
+    listening = listener(b, PortSpace.IB)
+    client = a.rdma_cm.create_id(space=PortSpace.IB, qp_type=hca.QPType.UC)
+    client.resolve_addr(b.address, PORT)
+    client.resolve_route()
+    client.create_qp()
+    connecting = a.fabric.spawn(client.connect)
+    server = listening.get_request()
+    server.qp.post_recv(inbox := server.qp.pd.reg_mr(5))
+    server.accept()
+    connecting.join()
+    client.qp.post_send(b"hello")
+    assert server.qp.recv_cq.wait()[0].ok
+    assert (server.qp.type, inbox.buffer) == (hca.QPType.UC, b"hello")
+
+
+def test_an_xrc_sender_connects_to_a_receiving_qp(a, b):
+    ctx, listening = b.open(), listener(b, PortSpace.IB)
+    xrcd, cq, pd = ctx.open_xrcd(), ctx.create_cq(4), ctx.alloc_pd()
+    srq, target = pd.create_srq(4, xrcd=xrcd, cq=cq), xrcd.create_qp()
+    srq.post_recv(inbox := pd.reg_mr(5))
+    client = a.rdma_cm.create_id(space=PortSpace.IB, qp_type=hca.QPType.XRC_SEND)
+    client.resolve_addr(b.address, PORT)
+    client.resolve_route()
+    client.create_qp()
+    connecting = a.fabric.spawn(client.connect)
+    server = listening.expect(Event.CONNECT_REQUEST).id
+    for state in (hca.QPState.INIT, hca.QPState.RTR, hca.QPState.RTS):
+        target.modify(**server.init_qp_attr(state))
+    server.accept(qp_num=target.qp_num)
+    connecting.join()
+    client.qp.post_send(b"hello", srq_num=srq.number)
+    assert [cq.wait()[0].ok, client.qp.send_cq.wait()[0].ok] == [True, True]
+    assert (server.qp_type, inbox.buffer) == (hca.QPType.XRC_RECV, b"hello")

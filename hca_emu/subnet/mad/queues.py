@@ -20,20 +20,20 @@ _CACHED_HANDLES = 256
 
 
 @functools.lru_cache(maxsize=16)
-def _all_receives(address: int, lkey: int, qp_num: int) -> ReceiveList:
+def _all_receives(address: int, lkey: int, qp_num: int, count: int) -> ReceiveList:
     """They are the same on every fresh fabric, and the explorer makes thousands of those."""
-    slots = range(RECEIVE_SLOTS)
+    slots = range(count)
     return ReceiveList({2 * slot + qp_num: SGE(address + slot * _SLOT_BYTES, _SLOT_BYTES, lkey) for slot in slots})
 
 
 class _Ring:
     """The slots of one QP, receives first. A request's id is its slot, doubled, plus the QP's number."""
 
-    def __init__(self, qp: QueuePair, lkey: int) -> None:
+    def __init__(self, qp: QueuePair, lkey: int, sends: int) -> None:
         self.qp = qp
         self.memory = mmap.mmap(-1, (RECEIVE_SLOTS + SEND_SLOTS) * _SLOT_BYTES, mmap.MAP_PRIVATE)
         self.mapping = qp.device.dma_map(memoryview(self.memory))
-        self.free = list(range(RECEIVE_SLOTS, RECEIVE_SLOTS + SEND_SLOTS))
+        self.free = list(range(RECEIVE_SLOTS, RECEIVE_SLOTS + sends))
         self.backlog: deque[tuple[bytes, MadAddress]] = deque()
         self._lkey = lkey
 
@@ -54,12 +54,15 @@ class SpecialQueues:
         self, device: Device, port: Port, on_datagram: Callable[[bytes, MadAddress], None], *, from_boot: bool
     ) -> None:
         self._port, self._on_datagram = port, on_datagram
+        # A profile with tiny queues still needs a QP1, so the rings shrink to fit.
+        most = min(device.profile.max_qp_wr, max(device.profile.max_cqe // 4, 1))
+        self._sends, self._receives = min(SEND_SLOTS, most), min(RECEIVE_SLOTS, most)
         self._rings: dict[int, _Ring] = {}
         self._handles: dict[AddressVector, AddressHandle] = {}
         with contextlib.ExitStack() as undo:
             self._context = context = undo.enter_context(Context(device, device.host.kernel))
             context.from_boot, context.on_event = from_boot, lambda event: context.events.clear()
-            self._cq = undo.enter_context(context.create_cq(2 * (SEND_SLOTS + RECEIVE_SLOTS)))
+            self._cq = undo.enter_context(context.create_cq(2 * (self._sends + self._receives)))
             self._pd = undo.enter_context(context.alloc_pd())
             self._lkey = self._pd.get_dma_mr().lkey
             self._undo = undo.pop_all()
@@ -82,9 +85,9 @@ class SpecialQueues:
                     qp.modify(state=QPState.RTS, sq_psn=0)
             rings = {}
             for qp in qps:
-                rings[qp.qp_num] = ring = _Ring(qp, self._lkey)
+                rings[qp.qp_num] = ring = _Ring(qp, self._lkey, self._sends)
                 undo.enter_context(ring.mapping)
-                qp.post_recvs(_all_receives(ring.mapping.address, self._lkey, qp.qp_num))
+                qp.post_recvs(_all_receives(ring.mapping.address, self._lkey, qp.qp_num, self._receives))
             self._undo.enter_context(undo.pop_all())
         self._rings |= rings
         self._context.from_boot = True  # so that a fault for a program's post_send does not hit a MAD
@@ -102,8 +105,8 @@ class SpecialQueues:
             return self._pd.create_qp(
                 kind,
                 send_cq=self._cq,
-                max_send_wr=SEND_SLOTS,
-                max_recv_wr=RECEIVE_SLOTS,
+                max_send_wr=self._sends,
+                max_recv_wr=self._receives,
                 max_send_sge=1,
                 max_recv_sge=1,
                 port_num=self._port.number,
