@@ -16,7 +16,9 @@ from .refusals import (
     Timeout,
     TransitionError,
     UnsupportedError,
+    check_function,
     check_range,
+    check_type,
 )
 
 __all__ = [
@@ -34,7 +36,9 @@ __all__ = [
     "Timeout",
     "TransitionError",
     "UnsupportedError",
+    "check_function",
     "check_range",
+    "check_type",
     "explain_completion",
     "explain_event",
     "refusal_from",

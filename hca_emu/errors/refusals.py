@@ -2,7 +2,9 @@
 
 import errno as errnos
 import operator
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Refusal(OSError):
@@ -115,3 +117,16 @@ def check_range(what: str, name: str, value: int, lowest: int, highest: int, lim
     else:
         why = f"{name} is {number}, which is out of range"
     raise Refusal(what, why, f"keep {name} between {lowest} and {highest}")
+
+
+def check_type(what: str, name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        article = "an" if kind.__name__.startswith((*"AEIO", "MC")) else "a"
+        raise TypeError(f"cannot {what}: {name} must be {article} {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def check_function(what: str, name: str, value: object) -> None:
+    """A callback that is no function would otherwise fail much later, in a timer."""
+    if not callable(value):
+        raise TypeError(f"cannot {what}: {name} must be a function, not {type(value).__name__}")

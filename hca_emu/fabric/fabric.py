@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from .._engine import ClosedError, Engine, ffi, lib
 from ..device import Device, Profile, load_profile
-from ..errors import Refusal, check_range
+from ..errors import Refusal, check_range, check_type
 from ..findings import Auditor, Findings
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
@@ -141,6 +141,8 @@ class Fabric:
         **settings: object,
     ) -> Device:
         """Give a host another device. The keywords are those of add_host."""
+        check_type("add a device", "host", host, Host)
+        check_type("add a device", "name", name, str)
         what, profile = f"add {name} to {host}", load_profile(profile, **settings)
         if host.fabric is not self:
             raise Refusal(what, "the host belongs to another fabric")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from .._engine import DRIVER_SPACE
 from ..device import Device, DMAMapping, Identity, Port, Profile
-from ..errors import Refusal
+from ..errors import Refusal, check_type
 from ..errors.places import is_users
 from ..host import Buffer, KernelLog, Process, parse_memlock
 from ..sim import Task
@@ -169,11 +169,18 @@ class Host:
         """Another owner of contexts. Closing it is that process's death."""
         return Process(self, name, next(self._pids) if pid is None else pid, space, in_kernel)
 
+    def own_process(self, what: str, process: Process | None) -> Process:
+        """Check an argument. None is the host's default process."""
+        if process is None:
+            return self.process
+        check_type(what, "process", process, Process)
+        if process.host is not self:
+            raise Refusal(what, f"{process} runs on {process.host}, not on {self}")
+        return process
+
     def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
         self.fabric.engine.require_open("open a device")
-        if process is not None and process.host is not self:
-            raise Refusal("open a device", f"{process} runs on {process.host}, not on {self}")
-        found, owner = self.find_device(device), process or self.process
+        owner, found = self.own_process("open a device", process), self.find_device(device)
         context = Call("open_device", owner, found).make(self.fabric.engine.call_hooks, lambda: Context(found, owner))
         context.is_users |= is_users(sys._getframe(1).f_code.co_filename)
         return context

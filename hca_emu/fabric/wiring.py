@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from .._engine import lib
 from ..device import Device, Identity, Node, Port, Profile
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
-from ..errors import BusyError, ExhaustedError, Refusal, check_range
+from ..errors import BusyError, ExhaustedError, Refusal, check_range, check_type
 from ..sim import to_ns
 from ..subnet.sm import Place, ports_at
 from .switch import Link, Switch
@@ -133,6 +133,7 @@ class Wiring:
 
     def find_place(self, name: str) -> Place:
         """HOST, HOST/DEVICE or SWITCH, and then perhaps :PORT. A name may itself hold those signs."""
+        check_type("find a place", "name", name, str)
         stem, _, number = name.rpartition(":")
         if not (stem and number.isdecimal()) or name in self.switches or name in self._fabric.hosts:
             return self._find_node(name)

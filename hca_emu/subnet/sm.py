@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from .._engine import lib
 from .._engine.enums import MTU, PortState
 from ..device import Node, Port
-from ..errors import ExhaustedError, Refusal, check_range
+from ..errors import ExhaustedError, Refusal, check_range, check_type
 from ..sim import Delay, Scheduler, Timer, to_ns
 from ..verbs.address import check_gid
 from .lids import MAX_LMC, UNICAST_LIDS
@@ -222,6 +222,8 @@ class SubnetManager:
 
     def path(self, source: Port, destination: Port) -> Path | None:
         """The way that the forwarding tables lead, or None if there is none."""
+        check_type("find a path", "source", source, Port)
+        check_type("find a path", "destination", destination, Port)
         if source.state is not PortState.ACTIVE or destination.state is not PortState.ACTIVE:
             return None
         way = lib.hca_path(self._scheduler.engine.actor, source.node.ref, source.number, destination.lid)

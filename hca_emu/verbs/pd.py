@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .._engine.enums import Access, QPType
-from ..errors import Refusal
+from ..errors import Refusal, check_type
 from ..host import Buffer
 from .address import SGE, AddressHandle, AddressVector, as_vector
 from .calls import verb
@@ -120,6 +120,7 @@ class ProtectionDomain(Resource):
     @verb("create_ah")
     def create_ah_from_wc(self, wc: WorkCompletion, grh: Buffer = None, port_num: int = 1) -> AddressHandle:
         """An address handle that leads back to a datagram's sender. `grh` is the buffer that received it."""
+        check_type("answer a datagram", "wc", wc, WorkCompletion)
         return AddressHandle(self, AddressVector.back_to(wc, grh, port_num))
 
     @verb()

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from .._engine import Cause, ClosedError
 from .._engine.enums import EventType
-from ..device import Lease
-from ..errors import BusyError, Refusal
+from ..device import BootLease, Lease
+from ..errors import BusyError, Refusal, check_type
 from .calls import verb
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Resource:
 
     def _begin(self, what: str) -> Lease:
         self.context.require_open(what)
-        self._lease = Lease(self.context.process, what)
+        self._lease = (BootLease if self.context.from_boot else Lease)(self.context.process, what)
         return self._lease
 
     def _publish(self, *uses: "Resource | None") -> None:
@@ -83,8 +83,7 @@ class Resource:
 
     def sibling(self, what: str, name: str, other: object, kind: type[R]) -> R:
         """Check that the argument `name` is an open object of this one's context."""
-        if not isinstance(other, kind):
-            raise TypeError(f"cannot {what}: {name} must be a {kind.__name__}, not {type(other).__name__}")
+        other = check_type(what, name, other, kind)
         other.require_open(what)
         if other.context is not self.context:
             owner = "fabric" if other.engine is not self.engine else f"context, on {other.device}"

@@ -152,3 +152,24 @@ def test_every_cause_of_the_engine_has_words(fabric, number):
         why, fix = word(fabric.engine, Cause(code, a=number, b=number, c=3, d=number))
         assert why
         assert not set("{}") & set(why + fix)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("host", lambda host: host.fabric.add_device("node0", "hca1")),
+        ("name", lambda host: host.fabric.find_links(host)),
+        ("process", lambda host: host.open(process="server")),
+        ("source", lambda host: host.fabric.sm.path(host, host)),
+        ("wc", lambda host: host.open().alloc_pd().create_ah_from_wc([])),
+        ("channel", lambda host: host.rdma_cm.create_id(hca.rdmacm.PortSpace.UDP)),
+        ("pd", lambda host: host.rdma_cm.resolve(host.address, 1, pd=1)),
+        ("record", lambda host: host.sa.get("NodeRecord")),
+        ("path", lambda host: host.cm.connect(host, 1, hca.cm.ConnParam(), print)),
+        ("handler", lambda host: host.cm.listen(1, None)),
+        ("mad", lambda host: host.mad.register(0x30).request(b"ping", 1)),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(fabric, name, call):
+    with pytest.raises(TypeError, match=f": {name} must be a"):
+        call(fabric.add_host())

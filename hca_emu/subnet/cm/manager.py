@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from ..._engine.enums import MTU, QPType
 from ...device import Port
-from ...errors import Refusal, check_range
+from ...errors import Refusal, check_function, check_range, check_type
 from ..directory import ports_of
 from ..mad import Mad, MadAddress, Method, Record
 from ..sa.records import PathRecord, find_pkey
@@ -69,11 +69,12 @@ class ConnectionManager:
     def listen(self, service_id: int, handler: Handler, *, port: Port | None = None) -> Listener:
         """On one port, or on all. `handler` gets a new Connection or Lookup as the source of each request."""
         what = "listen"
+        check_function(what, "handler", handler)
         key = check_range(what, "service_id", service_id, 0, 2**64 - 1), port and self.host.mad.choose(port)
         if key in self.listeners:
             raise Refusal(what, f"{self.host} already serves {service_id:#018x}", errno=errno.EADDRINUSE)
         for served in [port] if port else ports_of(self.host):
-            self.host.mad.prepare(served)  # before the server can use up the device
+            self.host.mad.prepare(served)
         self.listeners[key] = Listener(self, key, handler)
         return self.listeners[key]
 
@@ -81,6 +82,7 @@ class ConnectionManager:
         return Terms(port, path, qp_type, self._random.getrandbits(24))
 
     def _source(self, path: PathRecord) -> Port:
+        check_type("use a path", "path", path, PathRecord)
         port = self.host.fabric.directory.by_gid(path.sgid)
         if port is None:
             raise Refusal("use a path", f"no port of {self.host} has its sgid", "get one from host.sa.path")
@@ -98,6 +100,8 @@ class ConnectionManager:
         retries: int = CM_RETRIES,
     ) -> Connection:
         """Send a REQ. `response_timeout` is a time code."""
+        check_type("send a REQ", "offer", offer, ConnParam)
+        check_function("send a REQ", "handler", handler)
         terms = self._terms(self._source(path), path, qp_type)
         connection = Connection(self, terms, handler)
         connection.start(terms.request(service_id, offer, response_timeout, retries))
@@ -106,6 +110,7 @@ class ConnectionManager:
 
     def look_up(self, path: PathRecord, service_id: int, handler: Handler, private_data: bytes = b"") -> Lookup:
         """Send a SIDR_REQ."""
+        check_function("send a SIDR_REQ", "handler", handler)
         terms = self._terms(self._source(path), path, QPType.UD)
         lookup = Lookup(self, terms.port, MadAddress(terms.av, pkey_index=terms.pkey_index), handler)
         req = SIDR_REQ(pkey=path.pkey, service_id=service_id, private_data=private_data)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from ..._engine import ClosedError
 from ..._engine.enums import PortState
-from ...errors import Refusal, Timeout, check_range
+from ...errors import Refusal, Timeout, check_function, check_range, check_type
 from ...errors.causes import counted
 from ...sim import Condition, Timer, to_ns
 from ...verbs import AddressVector
@@ -177,6 +177,9 @@ class Agent:
         """
         what = "send a MAD"
         self._require_open(what)
+        check_type(what, "mad", mad, Mad)
+        if on_done is not None:
+            check_function(what, "on_done", on_done)
         to = (
             to if isinstance(to, MadAddress) else MadAddress(to if isinstance(to, AddressVector) else AddressVector(to))
         )
@@ -216,6 +219,7 @@ class Agent:
 
     def request(self, mad: Mad, to: Target = PERMISSIVE_LID, *, timeout: float = 1, retries: int = 3) -> Mad:
         """Block until the response comes. Raises Timeout, or MadError if its status is not 0."""
+        check_type("send a MAD", "mad", mad, Mad)
         if mad.is_response or mad.method == Method.SEND:
             raise Refusal(f"wait for an answer to {mad}", "that method has no response", "use send")
         send = self.send(mad, to, timeout=timeout, retries=retries)
@@ -229,6 +233,7 @@ class Agent:
         return response
 
     def reply(self, request: Mad, data: Record | bytes = b"", status: int = Status.OK) -> Send:
+        check_type("reply", "request", request, Mad)
         if request.sender is None:
             raise Refusal(f"reply to {request}", "it did not arrive from anywhere", "pass a MAD that was received")
         return self.send(request.response(data, status), request.sender)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..._engine.enums import QPType
 from ...device import Device, Port
-from ...errors import BusyError, Refusal, check_range
+from ...errors import BusyError, Refusal, check_function, check_range
 from .agent import Agent
 from .attributes import SMInfo
 from .datagram import SMP_CLASSES, VENDOR_CLASSES_WITH_OUI, Mad, MadAddress, Method, MgmtClass, Status
@@ -52,6 +52,8 @@ class MadPort:
     ) -> Agent:
         """Without a `version`, it serves every version of its class."""
         what = f"register an agent on {self.port}"
+        if handler is not None:
+            check_function(what, "handler", handler)
         check_range(what, "mgmt_class", mgmt_class, 0, 0xFF)
         if check_range(what, "oui", oui, 0, 0xFFFFFF) and mgmt_class not in VENDOR_CLASSES_WITH_OUI:
             raise Refusal(what, f"class {mgmt_class:#x} has no OUI", "use a vendor class from 0x30 to 0x4f")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from ..._engine import ClosedError
 from ..._engine.enums import PortState, QPState, QPType
 from ...device import Device, Port
-from ...errors import Refusal, check_range
+from ...errors import Refusal, check_range, check_type
 from ...sim import Timer, to_ns
-from ...verbs import BaseQP, ProtectionDomain, QPChanges, QueuePair
+from ...verbs import BaseQP, CompletionQueue, ProtectionDomain, QPChanges, QueuePair
 from ..mad import Method
 from ..sa import PathRecord, Query
 from ..sa.records import IPOIB_QKEY, find_pkey
@@ -244,6 +244,7 @@ class Endpoint:
     def set_path(self, path: PathRecord) -> None:
         """Use this path instead of asking the SA."""
         self._require("set a path", Stage.ADDR_RESOLVED)
+        check_type("set a path", "path", path, PathRecord)
         self.path, self.stage = path, Stage.ROUTE_RESOLVED
         self.report(CMEventType.ROUTE_RESOLVED)
         self._complete(CMEventType.ROUTE_RESOLVED)
@@ -302,6 +303,12 @@ class Endpoint:
         port, kind = self._bound_port(what), self.qp_type or QPType.RC
         if self.managed_qp() is not None:
             raise Refusal(what, f"{self} has one", "close that first")
+        for name, wanted, given in (
+            ("pd", ProtectionDomain, pd),
+            ("send_cq", CompletionQueue, keywords.get("send_cq")),
+        ):
+            if given is not None:
+                check_type(what, name, given, wanted)
         if pd is not None and pd.device is not port.node:
             raise Refusal(what, f"{pd} is on {pd.device}, and {self} uses {port.node}")
         with contextlib.ExitStack() as made:

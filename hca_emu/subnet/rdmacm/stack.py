@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._engine.enums import EventType, PortState, QPType
 from ...device import Device, Port
-from ...errors import ExhaustedError, Refusal
+from ...errors import ExhaustedError, Refusal, check_type
 from ...host import Process
 from ..cm import Connection, Listener, Notification, RejectReason, SIDRStatus
 from ..directory import ports_of
@@ -44,12 +44,13 @@ class RdmaCM:
 
     def create_event_channel(self, process: Process | None = None) -> EventChannel:
         """When `process` closes, so do the channel and its ids."""
-        if process is not None and process.host is not self.host:
-            raise Refusal("create an event channel", f"{process} runs on {process.host}, not on {self.host}")
-        return EventChannel(process or self.host.process)
+        return EventChannel(self.host.own_process("create an event channel", process))
 
     def check_channel(self, what: str, channel: EventChannel | None) -> None:
-        if channel is not None and (channel.closed or channel.process.host is not self.host):
+        if channel is None:
+            return
+        check_type(what, "channel", channel, EventChannel)
+        if channel.closed or channel.process.host is not self.host:
             raise Refusal(what, "the channel is closed" if channel.closed else f"the channel is not on {self.host}")
 
     @rdma_call("create_id")

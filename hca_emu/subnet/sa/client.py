@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ..._engine.enums import EventType
 from ...device import Device, Port
-from ...errors import Refusal, Timeout
+from ...errors import Refusal, Timeout, check_function, check_type
 from ...verbs import AddressVector
 from ..mad import Mad, MadAddress, MadError, Method, MgmtClass, Record, Send, Status
 from .multicast import Groups, Membership
@@ -123,6 +123,9 @@ class SAClient:
         mad_port = self.host.mad.port(port)
         port = mad_port.port
         record = record() if isinstance(record, type) else record
+        check_type("query the SA", "record", record, Record)
+        if on_done is not None:
+            check_function("query the SA", "on_done", on_done)
         if record.mgmt_class != MgmtClass.SA:
             raise Refusal("query the SA", f"{type(record).__name__} is not one of its records")
         if port in self._lost_sm and not patient:
@@ -162,8 +165,9 @@ class SAClient:
 
         A port event ends the membership with ENETRESET or, with `rejoin`, has it joined again.
         """
-        if not isinstance(record, MCMemberRecord):
-            raise TypeError(f"cannot join a multicast group: expected an MCMemberRecord, not {type(record).__name__}")
+        check_type("join a multicast group", "record", record, MCMemberRecord)
+        if on_change is not None:
+            check_function("join a multicast group", "on_change", on_change)
         port = self.host.mad.port(port).port
         if port not in self.groups:
             self.groups[port] = Groups(self, port)
