@@ -1,6 +1,5 @@
 """--config FILE.toml: a command's options, kept in a file."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -31,6 +30,8 @@ def _words(option: click.Option, value: Any) -> list[str]:
 
 
 def _checked(option: click.Option, value: Any, directory: str) -> Any:
+    import json
+
     if option.multiple and isinstance(value, dict):
         value = [f"{key}={json.dumps(each) if isinstance(each, bool) else each}" for key, each in value.items()]
     values = value if option.multiple and isinstance(value, list) else [value]
@@ -73,6 +74,8 @@ def as_words(command: click.Command, options: Mapping[str, Any]) -> list[str]:
 
 
 def write_config(path: str, options: Mapping[str, Any], notes: Sequence[str]) -> None:
+    import json
+
     lines = [f"# {line}" for note in notes for line in note.splitlines()] + [f"format = {FORMAT}"]
     for name, value in options.items():
         if name in _FILES and os.path.isfile(value):

@@ -11,7 +11,6 @@ from typing import ClassVar, NoReturn, TypeVar
 from .._engine import lib
 from ..errors import Refusal, Timeout
 from ..fabric import Fabric, Host
-from ..live import handlers  # noqa: F401  (importing them registers them)
 from ..live.explanations import Explanations
 from ..live.session import OBJECT_FIELDS, Kernel, Session
 from ..live.wire import Reply, parse_request

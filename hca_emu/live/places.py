@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors.places import Place
 
@@ -31,8 +31,7 @@ def places(stack: str, most: int = 3) -> list[str]:
     return lines[:most] or [f"{address} (no line numbers: build with -g)" for address in addresses[:1]]
 
 
-@dataclass(frozen=True, slots=True)
-class Stack:
+class Stack(NamedTuple):
     """Calling it gives the innermost line of the user's. `around` is the Python line that called in, if in process."""
 
     text: str

@@ -64,6 +64,13 @@ def handles(function: Handler) -> Handler:
     return function
 
 
+@functools.cache
+def _handlers() -> dict[str, Callable[..., Reply]]:
+    from . import handlers  # noqa: F401  (importing them registers them)
+
+    return _HANDLERS
+
+
 class Kernel:
     """What the sessions of a run share."""
 
@@ -151,7 +158,7 @@ class Session:
             verb, fields, body = parse_request(data)
             for name in fields.keys() & OBJECT_FIELDS.keys():
                 fields[name] = self._find(verb, name, fields[name])
-            return _HANDLERS[verb](
+            return _handlers()[verb](
                 self, **fields, **({"body": body} if body else {}), **({"fd": fds[0]} if fds else {})
             )
         except Postponed as postponed:

@@ -13,7 +13,7 @@ from ..errors.causes import counted
 from ..fabric import Fabric
 from ..fabric.topology import Topology
 from ..findings.report import paragraphs
-from . import HOST_VARIABLE, handlers  # noqa: F401  (importing them registers them)
+from . import HOST_VARIABLE
 from .command import Command, send_signal
 from .environment import find_shim, program_environment, run_directory
 from .explanations import Explanations, say

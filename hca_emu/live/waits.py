@@ -1,7 +1,6 @@
 """What `hca-emu ctl wait` can wait for. Each condition gives what it found, or raises NotYet with how things stand."""
 
 import contextlib
-import json
 import math
 import os
 from collections import Counter
@@ -61,6 +60,8 @@ class Waits:
         """Called at each turn of the loop, so that a state which one request leaves is seen before the next."""
         for pipe, outcome in list(self._pending.items()):
             if (answer := outcome()) is not None:
+                import json
+
                 del self._pending[pipe]
                 with contextlib.suppress(BrokenPipeError), open(pipe, "w") as file:
                     json.dump(answer, file)
