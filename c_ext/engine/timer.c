@@ -144,12 +144,13 @@ enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_s
     }
 }
 
-uint32_t hca_await_cq(struct hca_actor *actor, hca_ref cq, uint32_t max, struct hca_wc *wcs, int64_t until)
+bool hca_await_cq(struct hca_actor *actor, hca_ref cq, struct hca_wc *wc, int64_t until)
 {
+    until = MIN(until, actor->fabric->now_ns + HCA_LONGEST_AWAIT_NS);
     for (enum hca_stop stop = HCA_STOP_STEPS;; stop = hca_advance(actor, until, 1)) {
-        uint32_t count = hca_poll_cq(actor, cq, max, wcs);
-        if (count || stop != HCA_STOP_STEPS)
-            return count;
+        bool found = hca_poll_cq(actor, cq, 1, wc);
+        if (found || stop != HCA_STOP_STEPS)
+            return found;
     }
 }
 

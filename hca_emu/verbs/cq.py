@@ -2,9 +2,9 @@
 
 import errno
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from .._engine import Cause, ffi, lib
+from .._engine import NEVER, Cause, ffi, lib
 from ..device import Lease, take_queue_memory
 from ..device.node import require_room
 from ..device.sizing import completion_ring
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 _BATCH = 16
 _CHANNEL_SLOTS = 1 << 16
-# How far a wait advances the engine by itself before it hands over to the scheduler, which can tell a deadlock.
-_DIRECT_WAIT_NS = 100_000
 _new_tuple = tuple.__new__
 _await_cq, _poll_cq, _watch = lib.hca_await_cq, lib.hca_poll_cq, lib.hca_cq_watch
 
@@ -194,50 +192,45 @@ class CompletionQueue(Resource):
 
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
         """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
-        if n != 1 or self._held or self.closed or self.was_slept_on or self.engine.call_hooks:
-            return self._gather(n, timeout)
-        deadline_ns = None if timeout is None else self._scheduler.deadline(timeout)
-        return [self._next(deadline_ns) or self._time_out(0, 1, timeout)]
+        is_usual = n == 1 or (type(n) is int and 0 < n <= _BATCH)
+        if not is_usual or self._held or self.closed or self.was_slept_on or self.engine.call_hooks:
+            return self._wait_in_full(n, timeout)
+        return self._gather([], n, timeout)
 
     @verb("wait_cq")
-    def _gather(self, n: int, timeout: float | None) -> list[WorkCompletion]:
+    def _wait_in_full(self, n: int, timeout: float | None) -> list[WorkCompletion]:
         if self.closed:
             raise self.closed_error("wait")
-        deadline_ns = self._scheduler.deadline(timeout)
         found: list[WorkCompletion] = []
         self._take(found, check_range("wait", "n", n, 0, 1 << 31))
+        return self._gather(found, n - len(found), timeout)
+
+    def _gather(self, found: list[WorkCompletion], missing: int, timeout: float | None) -> list[WorkCompletion]:
+        scheduler = self._scheduler
         try:
-            while len(found) < n:
-                found.append(self._next(deadline_ns) or self._time_out(len(found), n, timeout))
+            deadline_ns = None if timeout is None else scheduler.deadline(timeout)
+            while missing > 0:
+                if scheduler.ready or scheduler.in_callback or self._never_direct:
+                    got = _poll_cq(self._actor, self.ref, 1, self._wcs)
+                else:  # nobody else can run, so the engine may be advanced from here
+                    until = scheduler.timers[0][0] if scheduler.timers else NEVER
+                    if deadline_ns is not None and deadline_ns < until:
+                        until = deadline_ns
+                    got = _await_cq(self._actor, self.ref, self._wcs, until)
+                if got:
+                    scheduler.current.empty_polls = 0
+                    missing -= 1
+                    wc = unpack_wc(self._bytes)
+                    found.append(self._failed(wc, 0) if wc[STATUS_FIELD] else _new_tuple(WorkCompletion, wc))
+                elif deadline_ns is not None and scheduler.now_ns >= deadline_ns:
+                    progress = f"with {len(found)} of {len(found) + missing} in hand"
+                    raise scheduler.timed_out(f"{self._waiting_for}, {progress}", timeout)
+                else:
+                    self._park(self._waiting_for, deadline_ns)
         except BaseException:
             self._held[:0] = found
             raise
         return found
-
-    def _time_out(self, found: int, n: int, timeout: float | None) -> NoReturn:
-        raise self._scheduler.timed_out(f"{self._waiting_for}, with {found} of {n} in hand", timeout)
-
-    def _next(self, deadline_ns: int | None) -> WorkCompletion | None:
-        """Block for one completion. None at the deadline."""
-        scheduler = self._scheduler
-        while True:
-            if scheduler.ready or scheduler.in_callback or self._never_direct:
-                got = _poll_cq(self._actor, self.ref, 1, self._wcs)
-            else:
-                # Nobody else can run, so the engine may be advanced from here.
-                until = scheduler.clock[0] + _DIRECT_WAIT_NS
-                if scheduler.timers and scheduler.timers[0][0] < until:
-                    until = scheduler.timers[0][0]
-                if deadline_ns is not None and deadline_ns < until:
-                    until = deadline_ns
-                got = _await_cq(self._actor, self.ref, 1, self._wcs, until)
-            if got:
-                scheduler.current.empty_polls = 0
-                fields = unpack_wc(self._bytes)
-                return self._failed(fields, 0) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)
-            if deadline_ns is not None and scheduler.now_ns >= deadline_ns:
-                return None
-            self._park(self._waiting_for, deadline_ns)
 
     def _park(self, what: object, deadline_ns: int | None, spinning: bool = False) -> None:
         _watch(self._actor, self.ref, True)

@@ -48,8 +48,10 @@ enum hca_stop {
 enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_steps);
 void hca_set_time(struct hca_actor *actor, int64_t now_ns);
 
-/* Poll; while that gives nothing, advance as hca_advance does, and poll again. */
-uint32_t hca_await_cq(struct hca_actor *actor, hca_ref cq, uint32_t max, struct hca_wc *wcs, int64_t until);
+/* Poll for one completion; while there is none, advance as hca_advance does, and poll again. It goes only so far by
+ * itself, because it takes the scheduler to tell a deadlock. */
+#define HCA_LONGEST_AWAIT_NS 100000
+bool hca_await_cq(struct hca_actor *actor, hca_ref cq, struct hca_wc *wc, int64_t until);
 
 /* Chances are per packet. A delay is drawn evenly from 0 to max_delay_ns, so delayed packets can be overtaken. */
 struct hca_impairment {
