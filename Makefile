@@ -7,13 +7,19 @@ BUILD_INPUTS := $(shell find c_ext -type f) CMakeLists.txt pyproject.toml
 CROSS_CC := aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -shared -fPIC -pthread \
 	-Wl,--no-undefined -Ic_ext/engine/include -idirafter /usr/include
 
+# No NDEBUG, so the engine's assertions are on.
+ASAN_CFLAGS := -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
+TSAN_CFLAGS := -O1 -g -fsanitize=thread -Wno-tsan
+ASAN_TESTS := tests/api tests/fabric tests/faults tests/fuzz tests/inprocess tests/transport \
+	tests/live/test_programs.py tests/live/test_stress.py
+
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) tshark ibverbs-utils perftest python3-pyverbs iproute2 librdmacm-dev rdmacm-utils cmake qperf \
 	libfabric-bin ucx-utils graphviz tshark ibsim-utils opensm infiniband-diags libibumad-dev chromium chromium-driver \
 	gdb valgrind libcap2-bin libnl-route-3-dev
 BENCH_PACKAGES := $(TEST_PACKAGES)
 
-.PHONY: demo test corpus bench lint format build cross images clean
+.PHONY: demo test stress fuzz sanitize corpus bench lint format build cross images clean
 
 demo: build
 	$(BIN)/hca-emu repro ehca-port-race
@@ -21,6 +27,20 @@ demo: build
 test: build $(VENV)/.test
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+stress: build $(VENV)/.test
+	@scripts/need-packages $(TEST_PACKAGES)
+	$(BIN)/pytest tests/live/test_stress.py --long --timeout 0 -s -v $(ARGS)
+
+fuzz: build $(VENV)/.test
+	$(BIN)/pytest tests/fuzz --long --timeout 0 -n 2 $(ARGS)
+
+# Python frees little when it exits, so leaks are left to the stress runs.
+sanitize: build $(VENV)/.test build/asan/.build build/tsan/.build
+	@scripts/need-packages $(TEST_PACKAGES)
+	$(BIN)/pytest tests/live/test_stress.py -k thread_sanitizer --tsan-shim $(abspath build/tsan/libhca_verbs.so)
+	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		build/asan/bin/python -P -m pytest -n 2 --capture=sys $(or $(ARGS),$(ASAN_TESTS))
 
 corpus: build $(VENV)/.test
 	@scripts/need-packages $(TEST_PACKAGES)
@@ -71,6 +91,19 @@ $(VENV)/.tools:
 
 $(VENV)/.build: $(VENV)/.tools $(BUILD_INPUTS)
 	PATH="$(abspath $(BIN)):$$PATH" SKBUILD_BUILD_DIR=build $(BIN)/pip install --quiet --no-build-isolation --editable .
+	@touch $@
+
+# A second venv, which has its own build of the package and borrows everything else from the first.
+build/asan/.build: $(VENV)/.tools $(BUILD_INPUTS)
+	$(PYTHON) -m venv --system-site-packages --without-pip $(@D)
+	realpath $(VENV)/lib/*/site-packages > "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
+	PATH="$(abspath $(BIN)):$$PATH" SKBUILD_BUILD_DIR=$(@D)/objects SKBUILD_CMAKE_BUILD_TYPE=None CFLAGS="$(ASAN_CFLAGS)" \
+		$(@D)/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed --editable .
+	@touch $@
+
+build/tsan/.build: $(VENV)/.tools $(BUILD_INPUTS)
+	PATH="$(abspath $(BIN)):$$PATH" cmake -G Ninja -B $(@D) -DCMAKE_C_FLAGS="$(TSAN_CFLAGS)" --log-level=WARNING
+	$(BIN)/cmake --build $(@D) --target hca_verbs
 	@touch $@
 
 $(VENV)/.test $(VENV)/.bench $(VENV)/.lint: $(VENV)/.%: $(VENV)/.tools pyproject.toml

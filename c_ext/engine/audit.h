@@ -26,6 +26,8 @@ COLD void audit_poll(struct hca_actor *actor, struct cq *cq);
 static inline void audit_growth(struct hca_actor *actor, hca_ref ref, uint32_t requests)
 {
     struct cq *cq = at(actor, ref);
-    if (unlikely((cq->audit.headroom -= requests) < 0))
+    int64_t headroom = load(&cq->audit.headroom) - requests;
+    store(&cq->audit.headroom, headroom);
+    if (unlikely(headroom < 0))
         audit_demand(actor, cq);
 }

@@ -219,6 +219,13 @@ static void wait_for_receiver(const struct end *end, const struct packet *nak)
     }
 }
 
+/* A region that went after its QP is no access error: a QP that has stopped answers nothing. */
+COLD static bool has_lost_its_responder(struct hca_actor *actor, const struct packet *answer)
+{
+    struct qp *qp = table_get(actor, &port_node(actor, answer->source)->qps, answer->src_qp);
+    return !qp || !receives_in(load(&end_of(actor, qp).life->state));
+}
+
 /* The answer that the oldest request is waiting for. */
 static void take_data(const struct end *end, const struct packet *answer)
 {
@@ -243,8 +250,9 @@ static void take_data(const struct end *end, const struct packet *answer)
         fail(end, HCA_WC_LOC_PROT_ERR, why);
         return;
     }
-    switch (
-        dma_copy(end->actor, &target, is_atomic ? &value_buffer : &answer->payload, length, &end->life->state, &why)) {
+    enum copy_result result =
+        dma_copy(end->actor, &target, is_atomic ? &value_buffer : &answer->payload, length, &end->life->state, &why);
+    switch (result == COPY_SOURCE_FAULT && has_lost_its_responder(end->actor, answer) ? COPY_ABANDONED : result) {
     case COPIED:
         progress_to(end, requester->acked + answer->count);
         break;

@@ -24,7 +24,8 @@ enum cqe_trait {
     CQE_SKIPS_GRH = 1 << 2, /* and the message belongs HCA_GRH_SIZE bytes into the buffer */
     CQE_QUIESCES = 1 << 3,  /* hands back memory that another actor may still be copying to */
     CQE_SOLICITED = 1 << 4,
-    CQE_XRC = 1 << 5, /* outlives its QP, which may be another process's */
+    CQE_XRC = 1 << 5,      /* outlives its QP, which may be another process's */
+    CQE_ABANDONS = 1 << 6, /* is no completion: `data` has the mark of a claim whose sender died */
 };
 
 struct cqe {
@@ -61,7 +62,7 @@ struct channel {
 
 /* See audit_cq.c. */
 struct cq_audit {
-    int64_t headroom;         /* requests that may be posted before they are counted again */
+    _Atomic int64_t headroom; /* requests that may be posted before they are counted again */
     _Atomic uint64_t sleeper; /* a thread that waited while it held completions, until it is next polled */
     _Atomic hca_ref queues[2];
     uint64_t slots; /* of those queues */

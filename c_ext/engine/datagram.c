@@ -42,11 +42,14 @@ static void write_grh(unsigned char *place, const struct packet *packet)
     memcpy(place, &grh, HCA_GRH_SIZE);
 }
 
-static bool has_receive(const struct end *end, struct srq *srq, struct claim *claim)
+static bool has_receive(const struct end *end, struct srq *srq)
 {
-    bool has_claim;
-    if (srq)
-        return srq_claim(end, srq, claim, &has_claim);
+    struct seat *seat = end->actor->seat;
+    if (srq) {
+        seat->visiting_node = end->qp->node;
+        seat->visiting_qp = end->qp->key;
+        return srq_claim(end, srq, &seat->datagram_claim, &seat->has_datagram_claim);
+    }
     uint32_t taken = load(&end->life->responder.taken);
     return (int32_t)(load(&end->life->receives_posted) - taken) > 0;
 }
@@ -90,15 +93,15 @@ bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_in
         completion.details->cause = *packet->why;
     }
 
-    struct claim claim = { 0 };
-    if (!has_receive(end, srq, &claim)) {
+    if (!has_receive(end, srq)) {
         packet_drop(actor, packet, CAUSE_AT(end, NO_RECEIVE, 0, !!srq));
         return true;
     }
-    completion.cqe.index = claim.index;
+    completion.cqe.index = srq ? actor->seat->datagram_claim.index : 0;
     /* Counted afterwards: a sender that dies in between then lets one datagram too many in, and loses no receive. */
     if (receive_push(end, &completion) && !srq)
         end->life->responder.taken++;
+    actor->seat->has_datagram_claim = false;
     if (!actor->live)
         hca_cq_settle(actor, end->qp->init.recv_cq);
     return true;

@@ -86,6 +86,13 @@ struct fabric {
     hca_ref oldest_retired, newest_retired;
 };
 
+/* A receive that a sender has taken for a message. */
+struct claim {
+    uint32_t srq_number;
+    uint32_t srq_serial; /* 0 for the QP's own queue. An XRC SRQ can be destroyed under a claim. */
+    uint32_t index;
+};
+
 /* What other actors can see of an actor. */
 struct seat {
     OWN_LINE _Atomic uint32_t space; /* 0 while vacant */
@@ -94,6 +101,8 @@ struct seat {
     _Atomic uint64_t entered; /* the epoch at which it entered the engine; 0 while outside */
     hca_ref visiting_node;    /* whose responder it is running, for cleaning up if it dies there */
     uint32_t visiting_qp;
+    struct claim datagram_claim; /* from an SRQ, until its CQE is in */
+    bool has_datagram_claim;
 
     _Atomic uint32_t copies; /* odd during a guarded copy */
     _Atomic uint32_t copy_spaces[2];
@@ -196,9 +205,22 @@ static inline int64_t now(const struct hca_actor *actor)
     return actor->live ? actor->world->now() : actor->fabric->now_ns;
 }
 
+/*
+ * These exist in a program built with ThreadSanitizer. It would see the engine's calls of libc, but not the atomics
+ * that order them, and report races. So it is told to look away, as it does not see a card's DMA either.
+ */
+__attribute__((weak)) void AnnotateIgnoreWritesBegin(const char *file, int line);
+__attribute__((weak)) void AnnotateIgnoreWritesEnd(const char *file, int line);
+#ifdef __SANITIZE_THREAD__
+#define TELL_SANITIZER(annotation) ((void)0)
+#else
+#define TELL_SANITIZER(annotation) (unlikely(annotation) ? annotation("", 0) : (void)0)
+#endif
+
 /* Blocks that the driver retires stay untouched until every actor that was inside has left. Take a lock next. */
 static inline void enter(struct hca_actor *actor)
 {
+    TELL_SANITIZER(AnnotateIgnoreWritesBegin);
     if (!actor->depth++)
         store(&actor->seat->entered, load(&actor->fabric->epoch));
 }
@@ -207,6 +229,7 @@ static inline void leave(struct hca_actor *actor)
 {
     if (!--actor->depth)
         store(&actor->seat->entered, 0);
+    TELL_SANITIZER(AnnotateIgnoreWritesEnd);
 }
 
 /*

@@ -90,6 +90,17 @@ COLD static void after_failed_receive(const struct end *end, const struct hca_wc
     qp_report_failure(end, HCA_NOTICE_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
 }
 
+COLD static void offer_again(struct hca_actor *actor, struct srq *srq, const struct recv_wqe *wqe,
+                             const struct cqe *cqe)
+{
+    uint64_t mark;
+    memcpy(&mark, cqe->data, sizeof(mark));
+    lock(actor, &srq->lock);
+    if (load(&wqe->claim) == mark)
+        srq_offer(actor, srq, cqe->index);
+    unlock(&srq->lock);
+}
+
 /* This and finish_from_rq are false for a CQE that is to be discarded. */
 static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *cqe, void *attachment,
                             struct hca_wc *wc)
@@ -98,7 +109,9 @@ static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *
     if (!srq || is_foreign(end->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
         return false;
     struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, cqe->index);
-    if (load(&wqe->claim) != cqe->serial)
+    if (unlikely(cqe->traits & CQE_ABANDONS))
+        return offer_again(end->actor, srq, wqe, cqe), false;
+    if (!is_claimed_by(wqe, cqe->serial))
         return false;
     bool is_wanted = is_current || cqe->traits & CQE_XRC;
     wc->wr_id = wqe->wr_id;

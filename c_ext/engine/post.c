@@ -212,7 +212,7 @@ int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr
 
 static void offer(struct hca_actor *actor, struct srq *srq, const struct hca_recv_wr *wr)
 {
-    uint32_t slot = srq->first_free ? srq->first_free - 1 : srq->slots_touched, position = load(&srq->offered);
+    uint32_t slot = srq->first_free ? srq->first_free - 1 : srq->slots_touched;
     struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
     if (srq->first_free)
         srq->first_free = wqe->next_free;
@@ -220,9 +220,7 @@ static void offer(struct hca_actor *actor, struct srq *srq, const struct hca_rec
         srq->slots_touched++;
     srq->in_use++;
     write_recv(wqe, wr);
-    store(&wqe->claim, SLOT_OFFERED | position);
-    store((_Atomic uint32_t *)ring_at(actor, &srq->offers, position), slot);
-    store(&srq->offered, position + 1);
+    srq_offer(actor, srq, slot);
 }
 
 int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr *wrs, uint32_t count,

@@ -54,7 +54,7 @@ struct send_wqe {
 
 struct recv_wqe {
     uint64_t wr_id;
-    _Atomic uint64_t claim; /* in an SRQ: SLOT_OFFERED and its position, or the serial of the life that took it */
+    _Atomic uint64_t claim; /* in an SRQ: SLOT_OFFERED and its position, or who took it: see claim_mark() */
     uint64_t length;
     uint32_t num_sge;
     uint32_t next_free; /* in an SRQ */
@@ -62,6 +62,18 @@ struct recv_wqe {
 };
 
 #define SLOT_OFFERED (UINT64_C(1) << 32)
+#define TAKER_SHIFT 33
+
+/* The life that took a receive, and the actor that did it for that life. */
+static inline uint64_t claim_mark(uint32_t serial, uint32_t seat, uint32_t tenancy)
+{
+    return serial | ((uint64_t)tenancy << 16 | seat) << TAKER_SHIFT;
+}
+
+static inline bool is_claimed_by(const struct recv_wqe *wqe, uint32_t serial)
+{
+    return load(&wqe->claim) % (UINT64_C(1) << TAKER_SHIFT) == serial;
+}
 
 struct srq {
     struct hca_srq_attr attr;
@@ -124,13 +136,6 @@ struct requester {
     uint64_t retransmissions;
     uint64_t rnr_naks;
     uint64_t drops;
-};
-
-/* A receive that the responder has taken for a message. */
-struct claim {
-    uint32_t srq_number;
-    uint32_t srq_serial; /* 0 for the QP's own queue. An XRC SRQ can be destroyed under a claim. */
-    uint32_t index;
 };
 
 struct atomic_answer {
@@ -357,6 +362,7 @@ enum copy_result atomic_execute(const struct end *end, const struct packet *pack
 
 /* receive.c */
 bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim);
+void srq_offer(struct hca_actor *actor, struct srq *srq, uint32_t slot);
 void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot);
 struct recv_wqe *claim_wqe(const struct end *end, const struct srq *srq, const struct claim *claim);
 
@@ -366,4 +372,5 @@ bool receive_push(const struct end *end, struct completion *completion);
 void receive_fail(const struct end *end, const struct srq *srq, uint32_t index, enum hca_wc_status status,
                   const struct hca_cause *cause);
 void receive_return_claim(const struct end *end);
+void receive_abandon_claim(const struct end *end, uint32_t dead_seat);
 void receive_flush(const struct end *end);

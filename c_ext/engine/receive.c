@@ -55,6 +55,7 @@ uint32_t hca_srq_available(struct hca_actor *actor, hca_ref ref)
 /* The claim is written down before it is made, so that a flush can find the slot if the sender never comes back. */
 bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim)
 {
+    uint64_t mark = claim_mark(end->life->serial, end->actor->number, end->actor->tenancy);
     for (bool won = false; !won;) {
         uint32_t position = load(&srq->next_offer);
         if (position == load(&srq->offered))
@@ -64,7 +65,7 @@ bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool
         uint64_t offered = SLOT_OFFERED | position;
         *claim = (struct claim){ .srq_number = srq->attr.number, .srq_serial = srq->serial, .index = slot };
         *has_claim = true;
-        won = atomic_compare_exchange_strong(&wqe->claim, &offered, end->life->serial);
+        won = atomic_compare_exchange_strong(&wqe->claim, &offered, mark);
         atomic_compare_exchange_strong(&srq->next_offer, &position, position + 1);
     }
     uint32_t limit = load(&srq->limit);
@@ -72,6 +73,15 @@ bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool
         atomic_compare_exchange_strong(&srq->limit, &limit, 0))
         raise_event(end->actor, end->node, HCA_EVENT_SRQ_LIMIT_REACHED, srq->attr.number, srq->attr.cookie, NULL);
     return true;
+}
+
+/* With the SRQ's lock. */
+void srq_offer(struct hca_actor *actor, struct srq *srq, uint32_t slot)
+{
+    uint32_t position = load(&srq->offered);
+    store(&((struct recv_wqe *)ring_at(actor, &srq->slots, slot))->claim, SLOT_OFFERED | position);
+    store((_Atomic uint32_t *)ring_at(actor, &srq->offers, position), slot);
+    store(&srq->offered, position + 1);
 }
 
 void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot)
@@ -140,10 +150,28 @@ void receive_return_claim(const struct end *end)
     struct claim claim = responder->claim;
     struct srq *srq =
         responder->has_claim && claim.srq_serial ? table_get(end->actor, &end->node->srqs, claim.srq_number) : NULL;
-    if (srq && srq->serial == claim.srq_serial && load(&claim_wqe(end, srq, &claim)->claim) == end->life->serial) {
+    if (srq && srq->serial == claim.srq_serial && is_claimed_by(claim_wqe(end, srq, &claim), end->life->serial)) {
         atomic_exchange(&end->life->first_flushed, claim.index + UINT64_C(1));
         receive_fail(end, srq, claim.index, HCA_WC_WR_FLUSH_ERR, &end->life->first_error);
     }
+}
+
+/*
+ * A datagram's sender died with a receive from an SRQ. The QP lives on, so no flush will return it. The poller offers
+ * it again, unless it has met the sender's own CQE first.
+ */
+void receive_abandon_claim(const struct end *end, uint32_t dead_seat)
+{
+    const struct seat *seat = seat_at(end->actor, dead_seat);
+    struct srq *srq = end->qp->init.srq ? at(end->actor, end->qp->init.srq) : NULL;
+    uint64_t mark = claim_mark(end->life->serial, dead_seat, seat->tenancy);
+    if (!seat->has_datagram_claim || !srq || srq->serial != seat->datagram_claim.srq_serial ||
+        load(&claim_wqe(end, srq, &seat->datagram_claim)->claim) != mark)
+        return;
+    struct completion completion = { .cqe.traits = CQE_ABANDONS };
+    memcpy(completion.cqe.data, &mark, sizeof(mark));
+    if (receive_begin(end, srq, seat->datagram_claim.index, &completion))
+        receive_push(end, &completion);
 }
 
 /* A receive counts as taken only once its CQE is in, so this also flushes one that a stopped or dead sender has begun.

@@ -388,11 +388,16 @@ static void answer(struct request *request, enum hca_packet_kind kind, uint32_t 
     wire_send(request->end->actor, &answer, NULL);
 }
 
-/* The part of a verdict that changes the responder, and so needs its lock. */
-static NOINLINE void record(struct request *request, enum verdict verdict)
+/* The part of a verdict that changes the responder, and so needs its lock. Returns the verdict that stands. */
+static NOINLINE enum verdict record(struct request *request, enum verdict verdict)
 {
     const struct end *end = request->end;
     struct responder *responder = request->responder;
+    if (verdict > DUPLICATE && verdict != UNREADABLE && !receives_in(load(&end->life->state))) {
+        /* The QP stopped under this sender, and its regions may have followed. Its flush may have missed our claim. */
+        receive_return_claim(end);
+        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+    }
     if (verdict == AHEAD || verdict == NOT_READY)
         responder->nak_sent = true;
     if (verdict == INVALID_REQUEST || verdict == ACCESS_DENIED)
@@ -408,6 +413,7 @@ static NOINLINE void record(struct request *request, enum verdict verdict)
             store(&responder->taken, responder->claim.index + 1);
         qp_break(end, &request->why, status);
     }
+    return verdict;
 }
 
 static NOINLINE void conclude(struct request *request, enum verdict verdict, uint32_t expected_psn)
@@ -484,13 +490,13 @@ bool responder_receive(const struct end *end, const struct packet *packet, const
     }
     enum verdict verdict = is_reliable(end->qp->init.type) ? take_reliably(&request, &rest) : take_unreliably(&request);
     if (unlikely(verdict != EXECUTED))
-        record(&request, verdict);
+        verdict = record(&request, verdict);
     uint32_t expected_psn = responder->expected_psn, receive = responder->claim.index;
     atomic_exchange(&responder->lock, 0);
 
     uint32_t state = load(&end->life->state);
     if (unlikely(verdict <= DUPLICATE && !receives_in(state)) && !still_deserves_answer(&request, verdict, receive)) {
-        request.why = CAUSE_AT(end, QP_NOT_READY, state);
+        request.why = CAUSE_AT(end, QP_NOT_READY, HCA_QPS_ERR); /* also after a reset: the sender was not early */
         verdict = IGNORED;
     }
     if (likely(circuit && verdict == EXECUTED))

@@ -94,7 +94,7 @@ void trace_queued(struct hca_actor *actor, const struct completion *completion)
     const struct cqe *cqe = &completion->cqe;
     struct node *node = at(actor, completion->cq->node);
     struct qp *qp = table_get(actor, &node->qps, cqe->qp_key);
-    if (!qp || is_routine(qp->init.number, cqe->status))
+    if (!qp || is_routine(qp->init.number, cqe->status) || cqe->traits & CQE_ABANDONS)
         return;
     struct end end = end_of(actor, qp);
     struct hca_record queued = { .kind = HCA_RECORD_QUEUED, .node = node->config.id, .qp = qp->init.number };

@@ -44,7 +44,8 @@ bool read_warily(const struct hca_actor *actor, unsigned char *bytes, const stru
            process_vm_readv(getpid(), &to, 1, from->pieces, from->count, 0) == (ssize_t)from->bytes;
 }
 
-void revoke_copy(struct seat *seat)
+/* It races with the filling of the vector by design; see is_revoked. */
+__attribute__((no_sanitize_thread)) void revoke_copy(struct seat *seat)
 {
     atomic_store(&seat->revoked, true);
     __atomic_store_n(&seat->vector[0].iov_len, SIZE_MAX, __ATOMIC_SEQ_CST);

@@ -253,10 +253,13 @@ static void vacate(struct hca_actor *actor, uint32_t number)
     if (node)
         release_if_held(&node->atomic_turn, number);
     if (qp) {
-        release_if_held(&end_of(actor, qp).life->responder.lock, number);
+        struct end end = end_of(actor, qp);
+        release_if_held(&end.life->responder.lock, number);
+        receive_abandon_claim(&end, number);
         alarm_for_qp(actor, qp, now(actor));
     }
     seat->visiting_node = 0;
+    seat->has_datagram_claim = false;
     store(&seat->copies, (load(&seat->copies) + 1) & ~1u);
     store(&seat->entered, 0);
     store(&seat->space, 0);

@@ -14,7 +14,10 @@
 static bool populate(uintptr_t start, size_t length, bool for_writing)
 {
     size_t offset = start & (getpagesize() - 1);
-    return !madvise((void *)(start - offset), length + offset, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+    void *first = (void *)(start - offset);
+    /* madvise carries on past a hole, so a wild length would fill every later mapping. msync only looks for holes. */
+    return !msync(first, length + offset, MS_ASYNC) &&
+           !madvise(first, length + offset, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
 }
 
 /* The first address from `start` on that lacks the access, and whether something is mapped there. */

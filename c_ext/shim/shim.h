@@ -123,8 +123,8 @@ struct qp {
     hca_ref ref;
     struct ibv_qp_cap cap;
     bool sq_sig_all;
-    int64_t posts_to_note;   /* how many more tell the engine their place; below 0, all, and receives too */
-    struct builder *builder; /* only with the ibv_wr_* interface */
+    _Atomic int64_t posts_to_note; /* how many more tell the engine their place; below 0, all, and receives too */
+    struct builder *builder;       /* only with the ibv_wr_* interface */
     struct allocation allocation;
     LIST_ENTRY(qp) link;
 };
@@ -250,8 +250,9 @@ void note_place(struct hca_actor *actor);
 
 static inline void note_send(struct hca_actor *actor, struct qp *qp)
 {
-    if (unlikely(qp->posts_to_note)) {
-        qp->posts_to_note -= qp->posts_to_note > 0;
+    int64_t left = atomic_load_explicit(&qp->posts_to_note, memory_order_relaxed);
+    if (unlikely(left)) {
+        atomic_store_explicit(&qp->posts_to_note, left - (left > 0), memory_order_relaxed);
         note_place(actor);
     }
 }

@@ -16,6 +16,7 @@ from .device_memory import DeviceMemory
 from .events import AsyncEvent
 from .keyed import MemoryWindow
 from .pd import ProtectionDomain
+from .qp_state import BaseQP
 from .resource import Resource
 from .xrc import XRCDomain
 
@@ -168,8 +169,11 @@ class Context:
         if self.closed:
             return
         newest_first = list(reversed(self.resources))
-        # A window may be bound to a region that is newer than it.
-        for resource in sorted(newest_first, key=lambda resource: not isinstance(resource, MemoryWindow)):
+        # The kernel's order. A window may be bound to a newer region, and a QP that outlived its regions would answer
+        # a peer with an access error, where a process that is gone gives no answer.
+        for resource in sorted(
+            newest_first, key=lambda r: (not isinstance(r, MemoryWindow), not isinstance(r, BaseQP))
+        ):
             resource.close_with_users()
         self.device.contexts.remove(self)
         self.process.contexts.remove(self)

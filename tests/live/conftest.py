@@ -112,7 +112,7 @@ def build(tmp_path_factory):
     @functools.cache
     def build(name, *flags):
         program = tmp_path_factory.mktemp(name) / name
-        sources = [PROGRAMS / f"{name}.c", PROGRAMS / "rig.c"]
+        sources = [PROGRAMS / f"{name}.c", PROGRAMS / "rig.c", PROGRAMS / "load.c"]
         libraries = ["-Wl,--as-needed", "-lrdmacm", "-libumad", "-libverbs"]
         subprocess.run(["cc", "-D_GNU_SOURCE", "-pthread", *flags, "-o", program, *sources, *libraries], check=True)
         return program

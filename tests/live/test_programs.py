@@ -33,6 +33,11 @@ def test_umad(run, build, case):
     assert run(build("umad"), case).stderr == ""
 
 
+@cases_of("misuse")
+def test_misuse(run, build, case):
+    run(build("misuse"), case)
+
+
 @cases_of("peers")
 def test_peers(run, build, case):
     assert run(build("peers"), case, silence="events-unacknowledged").stderr == ""

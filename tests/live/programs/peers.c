@@ -2,6 +2,7 @@
  * time. */
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 
 #include "rig.h"
@@ -93,8 +94,7 @@ static void check_others_get_through(void)
 
 static void check_peer_is_gone(void)
 {
-    enum ibv_wc_status status = write_until_failure(&end);
-    CHECK(status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_REM_ACCESS_ERR);
+    CHECK(write_until_failure(&end) == IBV_WC_RETRY_EXC_ERR);
 }
 
 static void lose_writer(void (*body)(struct endpoint *), int signal)
@@ -210,6 +210,55 @@ static void a_target_that_execs_fails_the_writer_and_is_unharmed(void)
     CHECK(status_of(target) == 0);
 }
 
+/* The new program has a buffer where the old one had its region, as might a stranger who was given a reused pid. */
+#define SAME_ADDRESS ((void *)0x40000000)
+
+static void map_same_address(struct endpoint *target)
+{
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+    CHECK((target->buffer = mmap(SAME_ADDRESS, BUFFER_SIZE, PROT_READ | PROT_WRITE, flags, -1, 0)) == SAME_ADDRESS);
+}
+
+static void be_the_successor(void)
+{
+    map_same_address(&end);
+    memset(end.buffer, CANARY, BUFFER_SIZE);
+    raise(SIGSTOP);
+    check_canary();
+}
+
+static void register_and_exec(struct endpoint *target)
+{
+    map_same_address(target);
+    struct ibv_mr *mr = ibv_reg_mr(target->pd, target->buffer, BUFFER_SIZE, ALL_ACCESS);
+    target->buffer = target->mr->addr;
+    CHECK(mr && memcpy(target->buffer, &mr->rkey, sizeof mr->rkey));
+    send_hello(target);
+    raise(SIGSTOP);
+    execl("/proc/self/exe", "peers", "be_the_successor", NULL);
+}
+
+/* With the supervisor stopped, the dead program's keys stay valid. */
+static void nothing_is_written_to_the_next_program_with_the_same_pid(void)
+{
+    for (uint64_t length = 8; length <= BUFFER_SIZE; length *= BUFFER_SIZE / 8) {
+        pid_t target = fork_peer(&end, register_and_exec);
+        post_receive(&end, 8);
+        CHECK(next_completion(end.cq).status == IBV_WC_SUCCESS && WIFSTOPPED(status_of(target)));
+        end.peer = (struct address){ .buffer = (uintptr_t)SAME_ADDRESS, .rkey = *(uint32_t *)end.buffer };
+        CHECK(!post(&end, IBV_WR_RDMA_WRITE, 8) && next_completion(end.cq).status == IBV_WC_SUCCESS);
+
+        kill(getppid(), SIGSTOP);
+        kill(target, SIGCONT);
+        bool is_posted = WIFSTOPPED(status_of(target)) && !post(&end, IBV_WR_RDMA_WRITE, length);
+        kill(getppid(), SIGCONT);
+        CHECK(is_posted && next_completion(end.cq).status == IBV_WC_RETRY_EXC_ERR);
+        kill(target, SIGCONT);
+        CHECK(status_of(target) == 0);
+        tear_down();
+    }
+}
+
 /* Asleep on a channel, the receiver is woken in the middle of the sender's post, and often runs first. */
 static void receive_one_and_stop(enum ibv_qp_state state)
 {
@@ -251,6 +300,8 @@ const struct test_case cases[] = {
     CASE(an_unpolled_receive_is_not_written_after_deregistration),
     CASE(one_sided_operations_reach_a_stopped_target),
     CASE(a_target_that_execs_fails_the_writer_and_is_unharmed),
+    CASE(nothing_is_written_to_the_next_program_with_the_same_pid),
+    { "be_the_successor", be_the_successor },
     CASE(a_message_that_was_received_is_acknowledged_though_the_receiver_resets_at_once),
     CASE(a_message_that_was_received_is_acknowledged_though_the_receiver_disconnects_at_once),
     { 0 },

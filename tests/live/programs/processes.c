@@ -34,13 +34,8 @@ static void reap_completion(void)
 
 static void *add_ones(void *unused)
 {
-    struct ibv_sge sge = { (uintptr_t)a.buffer, 8, a.mr->lkey };
-    struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .sg_list = &sge, .num_sge = 1 };
-    wr.wr.atomic.remote_addr = a.peer.buffer;
-    wr.wr.atomic.rkey = a.peer.rkey;
-    wr.wr.atomic.compare_add = 1;
     for (int posted = 0; posted < ADDITIONS; reap_completion()) {
-        int err = ibv_post_send(a.qp, &wr, &bad);
+        int err = post_addition(&a, a.peer, 1);
         CHECK(!err || err == ENOMEM);
         if (!err && ++posted % 50 == 0)
             CHECK(!ibv_dereg_mr(ibv_reg_mr(a.pd, a.buffer, 64, 0)));

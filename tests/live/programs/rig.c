@@ -2,10 +2,15 @@
 
 #include <poll.h>
 #include <sched.h>
+#include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
 #define QUEUE_DEPTH 128
+#define PATIENCE_SECONDS 60
+
+long scale;
+static timer_t watchdog;
 
 void check_failed(const char *file, int line, const char *condition)
 {
@@ -18,6 +23,25 @@ void ctl(const char *words)
     char command[128];
     snprintf(command, sizeof command, "hca-emu ctl %s >/dev/null", words);
     CHECK(!system(command));
+}
+
+timer_t signal_after(int signal, long nanoseconds)
+{
+    timer_t timer;
+    CHECK(!timer_create(CLOCK_MONOTONIC, &(struct sigevent){ .sigev_signo = signal }, &timer));
+    CHECK(!timer_settime(timer, 0, &(struct itimerspec){ .it_value.tv_nsec = nanoseconds }, NULL));
+    return timer;
+}
+
+void note_progress(void)
+{
+    CHECK(!timer_settime(watchdog, 0, &(struct itimerspec){ .it_value.tv_sec = PATIENCE_SECONDS }, NULL));
+}
+
+static void end_hung_case(int signal)
+{
+    static const char message[] = "failed: the case hangs\n";
+    _exit(write(STDERR_FILENO, message, sizeof message - 1) < 0 ? signal : 1);
 }
 
 struct ibv_context *open_host(const char *host)
@@ -114,6 +138,16 @@ int post(struct endpoint *end, enum ibv_wr_opcode opcode, uint32_t length)
     return ibv_post_send(end->qp, &wr, &bad);
 }
 
+int post_addition(struct endpoint *end, struct address counter, uint64_t addend)
+{
+    struct ibv_sge sge = { (uintptr_t)end->buffer, 8, end->mr->lkey };
+    struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .sg_list = &sge, .num_sge = 1 };
+    wr.wr.atomic.remote_addr = counter.buffer;
+    wr.wr.atomic.rkey = counter.rkey;
+    wr.wr.atomic.compare_add = addend;
+    return ibv_post_send(end->qp, &wr, &bad);
+}
+
 void post_receive(struct endpoint *end, uint32_t length)
 {
     struct ibv_sge sge = { (uintptr_t)end->buffer, length, end->mr->lkey };
@@ -193,7 +227,11 @@ void await_asleep(_Atomic pid_t *tid)
 
 int main(int argc, char **argv)
 {
-    CHECK(argc == 2);
+    CHECK(argc == 2 || argc == 3);
+    scale = argc == 3 ? atol(argv[2]) : 0;
+    signal(SIGRTMAX - 1, end_hung_case);
+    watchdog = signal_after(SIGRTMAX - 1, 0);
+    note_progress();
     const struct test_case *chosen = cases;
     while (chosen->name && strcmp(chosen->name, argv[1]))
         chosen++;

@@ -4,10 +4,13 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(__FILE__, __LINE__, #condition))
 #define REFUSED(call, err) CHECK((errno = 0, call) && errno == (err))
+#define CHECK_STATUS(wc, expected)                                                                                     \
+    ((wc).status == (expected) ? (void)0 : check_failed(__FILE__, __LINE__, ibv_wc_status_str((wc).status)))
 #define CASE(function) { #function, function }
 
 #define BUFFER_SIZE (4 << 20)
@@ -22,6 +25,12 @@ struct test_case {
 extern const struct test_case cases[]; /* ends with an empty entry */
 
 _Noreturn void check_failed(const char *file, int line, const char *condition);
+
+extern long scale; /* the second argument: how much a stress case does */
+
+/* A case is ended as hung a minute after it began or last called this. */
+void note_progress(void);
+timer_t signal_after(int signal, long nanoseconds);
 
 struct address {
     uint64_t buffer;
@@ -55,6 +64,7 @@ void connect_pair(struct endpoint *a, struct endpoint *b);
 void move_to(struct ibv_qp *qp, enum ibv_qp_state state);
 
 int post(struct endpoint *end, enum ibv_wr_opcode opcode, uint32_t length);
+int post_addition(struct endpoint *end, struct address counter, uint64_t addend);
 void post_receive(struct endpoint *end, uint32_t length);
 struct ibv_wc next_completion(struct ibv_cq *cq);
 void send_one(struct endpoint *from, struct endpoint *to);

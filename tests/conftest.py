@@ -1,0 +1,11 @@
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the stress and fuzz tests at full length")
+    parser.addoption("--tsan-shim", metavar="LIBRARY", help="the shim, built with ThreadSanitizer")
+
+
+@pytest.fixture
+def is_long(request):
+    return request.config.getoption("--long")
