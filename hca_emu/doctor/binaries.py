@@ -13,7 +13,7 @@ from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
-from ..live.environment import find_shim
+from .._engine import _binding
 from .result import Level, Result
 
 ELF_MAGIC = b"\x7fELF"
@@ -62,8 +62,8 @@ def _libraries(path: str) -> Iterator[Result]:
             yield Result(Level.PROBLEM, f"{path} loads {library}, which has its own copy of libibverbs", _RELINK)
 
 
-def _linking(path: str) -> Iterator[Result]:
-    elf, ours = _read(path), _read(find_shim())
+def _linking(path: str, elf: _Elf) -> Iterator[Result]:
+    ours = _read(_binding.__file__)  # which was built with the preloaded library, and is never missing
     if elf.architecture != ours.architecture:
         text = f"{path} is for {elf.architecture}, and the preloaded library is for {ours.architecture}"
         yield Result(Level.PROBLEM, text, f"build it for {ours.architecture}, or run it on its own kind of machine")
@@ -96,6 +96,8 @@ def _privileges(path: str) -> Iterator[Result]:
 def check_binary(path: str) -> Iterator[Result]:
     yield from _privileges(path)
     try:
-        yield from _linking(path)
-    except (ELFError, OverflowError, ValueError) as error:
-        yield Result(Level.PROBLEM, f"{path} is a damaged ELF file ({error})", "build or copy it again")
+        elf = _read(path)
+    except (ELFError, MemoryError, OSError, OverflowError, ValueError):  # the last four for wild sizes and offsets
+        yield Result(Level.PROBLEM, f"{path} is a damaged ELF file", "build or copy it again")
+    else:
+        yield from _linking(path, elf)

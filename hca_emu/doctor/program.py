@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 
@@ -42,7 +43,7 @@ def _unusable(name: str) -> Result:
     if os.path.isdir(name):
         return Result(Level.PROBLEM, f"{name} is a directory", "name a program")
     if not os.path.exists(name):
-        return Result(Level.PROBLEM, f"{name} was not found", "give its path, or install it")
+        return Result(Level.PROBLEM, f"{shlex.quote(name)} was not found", "give its path, or install it")
     if os.sep not in name:
         return Result(Level.PROBLEM, f"{name} is not on PATH", f"write ./{name}")
     return Result(Level.PROBLEM, f"{name} is not executable", "run `chmod +x` on it, or name its interpreter first")
@@ -76,7 +77,9 @@ def _file(path: str, arguments: Sequence[str], steps: int) -> Iterator[Result]:
 def _shell(arguments: Sequence[str]) -> Iterator[Result]:
     """These are notes, since the line may have nothing to do with RDMA."""
     for before, word in zip(["", *arguments], arguments, strict=False):
-        if word.startswith(("-", "+")) or re.fullmatch(r"[-+]\w*o", before):
+        if re.fullmatch(r"-\w*s\w*", word):
+            return  # the script is its input
+        if word.startswith(("-", "+")) or re.fullmatch(r"[-+]\w*[oO]|--rcfile|--init-file", before):
             continue
         if re.fullmatch(r"-\w*c\w*", before):
             name, text = "the command", word

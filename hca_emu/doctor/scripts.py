@@ -13,6 +13,7 @@ SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh"}
 _VARIABLES = ("LD_PRELOAD", SOCKET_VARIABLE)
 _KEYWORDS = {"!", "{", "command", "do", "elif", "else", "exec", "export", "if", "then", "time", "until", "while"}
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_LONGEST_LINE = 4096  # a longer one is data
 _PUNCTUATION = "();&|`"
 # Programs that start another, with how many plain arguments come before it, and their options that take a value.
 _WRAPPERS = {
@@ -54,6 +55,8 @@ def unwrap(words: Sequence[str]) -> tuple[list[str], list[str]]:
     arguments, takes_value = _WRAPPERS[os.path.basename(words[0])]
     own, rest = [words[0]], list(words[1:])
     while rest and ((is_option := rest[0].startswith("-")) or arguments or _ASSIGNMENT.match(rest[0])):
+        if rest[0] == "-S":
+            rest[1:2] = " ".join(rest[1:2]).split()
         arguments -= bool(arguments) and not is_option
         count = 2 if rest[0] in takes_value else 1
         own, rest = own + rest[:count], rest[count:]
@@ -105,5 +108,5 @@ def _escapes_of(words: list[str]) -> Iterator[Escape | None]:
 def escapes_in_script(text: str) -> Iterator[tuple[int, Escape]]:
     """Each with its line number."""
     for number, line in enumerate(text.split("\n"), 1):
-        for words in _simple_commands(line):
+        for words in _simple_commands(line[:_LONGEST_LINE]):
             yield from ((number, escape) for escape in _escapes_of(words) if escape)

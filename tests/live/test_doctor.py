@@ -92,6 +92,7 @@ def test_another_architecture_another_loader_and_damage():
     assert "needs the loader" in told(script(image.replace(b"/ld-", b"/xx-")))
     for length in (4, 40, 200, 2000):
         assert "damaged" in told(script(image[:length]))
+    assert "damaged" in told(script(image[:32] + b"\xff" * 8 + image[40:]))
 
 
 @pytest.mark.skipif(not STARTED_AS_ROOT, reason="only root can give a file privileges")

@@ -27,7 +27,9 @@ def test_two_runs_share_no_listener_and_no_link():
 
 
 @pytest.mark.skipif(not STARTED_AS_ROOT, reason="only root can be two users")
-def test_another_user_gets_nothing_from_a_runs_environment(live_fabric):
+def test_another_user_gets_nothing_from_a_runs_environment(live_fabric, user):
+    if not user:
+        pytest.skip("other users cannot reach the checkout")
     environment = live_fabric.environment()
     directory = Path(environment["HCA_EMU_SOCKET"]).parent
     with acting_as(NOBODY - 1):
