@@ -80,6 +80,20 @@ class Survey:
             if cable := self._cables.get((node_id, number)):
                 cable.is_up = plugged
 
+    def set_guid(self, node_id: str, port: int | None, guid: int, place: str) -> None:
+        record = self._find((node_id, port or 1), place)
+        if port and record.kind != "switch":
+            record.port_guids[port] = guid
+        elif guid + record.ports >> 64:
+            raise TopologyError(f"{place}: its ports' GUIDs would not fit in 64 bits")
+        else:
+            record.identity = record.identity._replace(guid=guid)
+
+    def set_lid(self, end: End, lid: int, lmc: int | None, place: str) -> None:
+        record = self._find((end[0], end[1] or 1), place)
+        port = 0 if record.kind == "switch" else end[1] or 1
+        record.lids[port] = lid, record.lids.get(port, (0, 0))[1] if lmc is None else lmc
+
     def _find(self, end: End, place: str) -> Record:
         if (record := self.records.get(end[0])) is None:
             near = [name for name in self.records if name.lower() == end[0].lower().strip()]

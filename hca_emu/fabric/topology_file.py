@@ -8,7 +8,7 @@ from typing import ClassVar
 from ..device import Identity
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
 from ..subnet.lids import MAX_LMC
-from .survey import Mode, Record, Survey
+from .survey import End, Mode, Record, Survey
 from .topology import Topology, TopologyError
 
 _MAX_BYTES = 64 << 20
@@ -24,6 +24,8 @@ def _pattern(text: str) -> re.Pattern[str]:
 _PORT = r"\[ (\d+) \] (?:\[ext \d+\])? (?:\( (?:0x)?([0-9a-f]{1,16}) \))? (?:\[ext \d+\])?"
 _NODE_LINE = _pattern(r'(switch|hca|ca|rt) (\d+) "([^"]+)" (?:#(.*))?')
 _PORT_LINE = _pattern(rf'{_PORT} "([^"]+)" (?:{_PORT})? ((?:\w+ = \w+ )*+)(?:#(.*))?')
+_ALIAS_LINE = _pattern(r'@ \[ (\d+) \] "([^"#@]+)" (?:\w+ = \w+ )*+(?:#.*)?')
+_MODULE = _pattern(r'module = "([^"#@]*)" (?:#.*)?')
 _SETTING = _pattern(r"(\w+) ([=+]) (.*?) (?:#.*)?")
 _GUID = _pattern(r"(0x[0-9a-f]{1,16}|\d{1,19}) (?:\( (?:0x)?([0-9a-f]{1,16}) \))?")
 _OPTION = _pattern(r"(\w+) = (\w+)")
@@ -35,6 +37,7 @@ _PLACE = _pattern(r'"([^"]+)" (?:\[ (\d+) \])?')
 # The headings of `ibnetdiscover -g`, and its complaints when they were saved with the rest.
 _CHATTER = _pattern(r"#|non-chassis\s nodes|chassis \d|hostname:|ibwarn:|\S+\.c:\d+[;:]|DR\s path\s|-[WIE]-\s")
 _IDLE_COMMANDS = ("start", "dump", "route", "verbose", "wait", "attached", "help")
+_SIMULATING_COMMANDS = {"error": "a `drop` fault", "performanceset": "real traffic"}
 _GUID_KINDS = {"switchguid": "switch", "caguid": "ca", "hcaguid": "ca", "hcaguids": "ca", "rtguid": "rt"}
 _FIELD_BITS = {"vendid": 24, "devid": 16, "sysimgguid": 64}
 _OPTION_NAMES = {"w": "width", "s": "speed", "e": "extspeed"}
@@ -104,6 +107,10 @@ def _mode_from_comment(remarks: str) -> Mode | None:
     return Mode(None if width == "??" else int(width), None if speed == "???" else speed)
 
 
+def _end(node_id: str, port: int | None) -> End:
+    return node_id, 1 if port is None else port
+
+
 def _note_lid(record: Record, port: int, remarks: str) -> None:
     if found := _OWN_LID.search(remarks):
         if int(found[2]) > MAX_LMC:
@@ -123,6 +130,8 @@ class _Reader:
         self._next_guids: dict[str, int] = {}  # by kind of node
         self._base_guids: dict[str, int] = {}
         self._switch_port_guid = 0
+        self._module = ""  # goes before later names, so that one file can be included several times
+        self._aliases: dict[str, End] = {}
 
     def read(self, path: str) -> None:
         self._open_files.append(path)
@@ -154,7 +163,7 @@ class _Reader:
         if re.match(r"(switch|hca|ca|rt)\s+(\d+\s*$|\d*\s*[\"'\u201c])", line, re.IGNORECASE):
             raise _BadLine('a node line is `Switch|Ca|Hca|Rt PORTS "NAME"`, with straight double quotes')
         if line.startswith("@"):
-            raise _BadLine("ibsim's port aliases are not supported: name the peer's port itself")
+            raise _BadLine('an alias line is `@[PORT] "NAME"`, with no # or @ in the name')
         if kind := re.fullmatch(r'(\w+)\s+\d+\s+"[^"]+"\s*(#.*)?', line):
             raise _BadLine(f"a node is a Switch, Ca, Hca or Rt, not a {kind[1]}")
         if self.survey.records:  # Above the first node, it is a title or the command that made the file.
@@ -174,12 +183,34 @@ class _Reader:
             raise _BadLine("its GUIDs do not fit in 64 bits")
         fields = self._fields
         identity = Identity(guid, fields.get("sysimgguid", 0), fields.get("vendid", 0), fields.get("devid", 0))
-        self._record = record = Record(node_id, kind, ports, description, identity, self._place)
+        self._record = record = Record(self._qualified(node_id), kind, ports, description, identity, self._place)
         if kind == "switch":
             _note_lid(record, 0, remarks)
             record.port_guids = {0: self._switch_port_guid} if self._switch_port_guid else {}
         self._fields, self._switch_port_guid = {}, 0
         self.survey.add_node(record)
+
+    def _qualified(self, name: str) -> str:
+        return f"{self._module}#{name}" if self._module and "#" not in name else name
+
+    def _find(self, name: str, port: str) -> tuple[str, int | None]:
+        """A node and perhaps its port, from its name or from MODULE@ALIAS."""
+        if end := self._aliases.get(self._module + name if name[0] == "@" else name):
+            return end
+        if "@" in name and not port:
+            raise _BadLine(f'no earlier line defines the alias "{name}"')
+        return self._qualified(name), int(port) if port else None
+
+    def _set_module(self, line: re.Match[str]) -> None:
+        self._module, self._record = line[1], None
+
+    def _alias(self, line: re.Match[str]) -> None:
+        name = f"{self._module}@{line[2]}"
+        if self._record is None:
+            raise _BadLine("an alias line must follow a node line")
+        if name in self._aliases:
+            raise _BadLine(f'the alias "{name}" is defined twice')
+        self._aliases[name] = self._record.id, int(line[1])
 
     def _port(self, line: re.Match[str]) -> None:
         number, guid, peer, peer_port, _, options, comment = line.groups("")
@@ -191,7 +222,7 @@ class _Reader:
                 raise _BadLine(f"the options of a link are w, s and e, not {letter}")
             masks[name] = _mask(name, value)
         mode = _mode_from_comment(comment.rpartition('"')[2]) or _mode_from_masks(masks)
-        self.survey.add_cable((record.id, int(number)), (peer, int(peer_port or 1)), mode, self._place)
+        self.survey.add_cable((record.id, int(number)), _end(*self._find(peer, peer_port)), mode, self._place)
         if record.kind != "switch":
             _note_lid(record, int(number), comment.partition('"')[0])
             if guid:
@@ -206,7 +237,7 @@ class _Reader:
         elif name in _OPTION_NAMES.values():
             self._masks[name] = _mask(name, value)
         elif name == "module":
-            raise _BadLine("ibsim's modules are not supported: give every node a name of its own")
+            raise _BadLine('a module line is `module="NAME"`, with no # or @ in the name')
         elif name != "pdebug":
             raise _BadLine(f"there is no setting {line[1]!r}")
         self._record = None
@@ -236,20 +267,31 @@ class _Reader:
 
     def _command(self, line: re.Match[str]) -> None:
         command = line[1].lower()
-        places = [(name, int(port) if port else None) for name, port in _PLACE.findall(line[2])]
-        if command == "link" and len(places) == 2:
-            ends = [(name, 1 if port is None else port) for name, port in places]
-            self.survey.add_cable(ends[0], ends[1], _mode_from_masks(self._masks), self._place)
-        elif command in ("unlink", "clear", "relink") and len(places) == 1:
-            self.survey.set_plugged(*places[0], command == "relink", self._place)
-        elif command not in _IDLE_COMMANDS:
-            raise _BadLine(
-                'of the commands that change a fabric, `do` takes Link "A"[1] "B"[1], Unlink, Clear and ReLink'
-            )
+        places = [self._find(name, port) for name, port in _PLACE.findall(line[2])]
+        values = _PLACE.sub("", line[2]).partition("#")[0].split()
+        match command, places, values:
+            case "link", [one, other], _:
+                self.survey.add_cable(_end(*one), _end(*other), _mode_from_masks(self._masks), self._place)
+            case "unlink" | "clear" | "relink", [place], _:
+                self.survey.set_plugged(*place, command == "relink", self._place)
+            case "guid", [place], [guid]:
+                self.survey.set_guid(*place, _number("the GUID", guid, 64), self._place)
+            case "baselid", [(name, int() as port)], [lid, *lmc] if len(lmc) < 2:
+                numbers = _number("the LID", lid, 16), _number("the LMC", lmc[0], MAX_LMC.bit_length()) if lmc else None
+                self.survey.set_lid((name, port), *numbers, self._place)
+            case _ if instead := _SIMULATING_COMMANDS.get(command):
+                raise _BadLine(f"{line[1]} acts on a running ibsim. Remove the line, and use {instead}")
+            case _ if command not in _IDLE_COMMANDS:
+                raise _BadLine(
+                    '`do` takes Link "A"[1] "B"[1], Guid "A" GUID, Baselid "A"[1] LID [LMC], '
+                    'and Unlink, Clear or ReLink "A"'
+                )
 
     _LINES: ClassVar[tuple[tuple[re.Pattern[str], Callable[["_Reader", re.Match[str]], None]], ...]] = (
         (_PORT_LINE, _port),
         (_NODE_LINE, _node),
+        (_ALIAS_LINE, _alias),
+        (_MODULE, _set_module),
         (_SETTING, _setting),
         (_INCLUDE, _include),
         (_COMMAND, _command),

@@ -85,6 +85,18 @@ def test_ibsims_includes_options_and_commands(fabric, saved):
     assert [port.state for port in b.device.ports.values()] == [PortState.DOWN, PortState.ACTIVE]
 
 
+def test_ibsims_modules_aliases_guids_and_lids(fabric, saved):
+    saved(SMALL.replace('[2] "b"[1]', '[2] "b"[1]\n@[8] "up"'), "rack.net")
+    lines = [f'module="{rack}"\ninclude "rack.net"' for rack in ("left", "right")]
+    lines += ['module=""', 'Switch 4 "top"', '[1] "left@up"', 'do Link "top"[2] "right@up"']
+    lines += ['do Guid "left#a" 0x500', 'do Guid "right#b"[1] 0x777', 'do Baselid "left#a"[1] 40 1']
+    first, *_, last = fabric.add_topology(saved("\n".join(lines)))
+    assert list(fabric.hosts) == ["left#a", "left#b", "right#a", "right#b"]
+    assert (first.device.guid, first.port.lid, first.port.query().lmc, last.port.guid) == (0x500, 40, 1, 0x777)
+    assert fabric.find_links("left#s:8") == fabric.find_links("top:1")
+    assert can_write(first, last)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -106,7 +118,9 @@ def test_ibsims_includes_options_and_commands(fabric, saved):
         ("\nHca 2", "spare cable\nHca 2", ":7: this is not a node"),
         ("\nHca 2", 'include "my.net"\nHca 2', ":7: my.net includes itself"),
         ("\nHca 2", 'include "gone"\nHca 2', ":7: there is no file"),
-        ("\nHca 2", 'do Error "s" 50\nHca 2', ":7: .* takes Link"),
+        ("\nHca 2", 'do Error "s" 50\nHca 2', ":7: Error acts on a running ibsim"),
+        ("\nHca 2", 'do Link "s"\nHca 2', ":7: .* takes Link"),
+        ('[2] "b"[1]', '[2] "rack@up"', ':3: no earlier line defines the alias "rack@up"'),
         (SMALL, "", " describes no node"),
     ],
 )
