@@ -118,6 +118,11 @@ class PacketFault(Fault):
     def matched(self) -> int:
         return self._matched + sum(lib.hca_rule_matched(self.plan.engine.actor, ref) for ref in self._refs[:1])
 
+    def complaint(self) -> str | None:
+        """A lossy link that happened to lose nothing has still done as it was asked."""
+        had_its_chance = self.options.get("chance", 1) < 1 and self.matched > skip_and_times(self.options)[0]
+        return None if had_its_chance else super().complaint()
+
     def _begin(self) -> None:
         for struct in self._structs:
             struct.id = self.plan.number_rule(self)

@@ -40,6 +40,11 @@ def test_loss_is_made_good_by_retransmission(run, flawed):
     assert run(flawed, "huge_write", options=["--loss", "0.001"]).stdout.split() == ["0", str(64 << 20)]
 
 
+def test_loss_needs_packets_but_need_not_hit_one(run, flawed):
+    run(flawed, "data_verbs", options=["--loss", "0.000000001"])
+    assert "never fired" in run("true", options=["--loss", "0.5"], status=1).stderr
+
+
 def test_a_config_file_is_read_as_options_that_the_command_line_adds_to_or_overrides(run, tmp_path):
     (tmp_path / "small.toml").write_text("format = 1\nmax_qp = 7")
     lines = ["format = 1", "Hosts = 5", 'profile = "small.toml"', 'device_name = "first"']
