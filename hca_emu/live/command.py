@@ -46,12 +46,17 @@ def _children() -> set[int]:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return set()
-    children = set()
+    return {pid for pid, parent in _parents().items() if parent == os.getpid()}
+
+
+def _parents(*, zombies: bool = True) -> dict[int, int]:
+    parents = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.add(int(pid))
-    return children
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
+            state, parent, *_ = stat.read().rpartition(b")")[2].split()
+            if zombies or state != b"Z":
+                parents[int(pid)] = int(parent)
+    return parents
 
 
 class Command:
@@ -112,6 +117,15 @@ class Command:
     def leftovers(self) -> set[int]:
         """Orphans come to us, so ending these again and again ends every descendant. Unreaped, no pid is reused."""
         return _children() - self._strangers
+
+    def processes(self) -> dict[int, int]:
+        """Every living process of the run, with its parent."""
+        parents = _parents(zombies=False)
+        found: dict[int, int] = {}
+        generation = {os.getpid()}
+        while generation := {pid for pid, parent in parents.items() if parent in generation} - self._strangers:
+            found |= {pid: parents[pid] for pid in generation}
+        return found
 
     def kill_leftovers(self) -> None:
         while killed := [pid for pid in self.leftovers() if send_signal(pid, signal.SIGKILL)]:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for processes that outlive COMMAND
 _SETTLING_SECONDS = 0.2
-_NOT_FOUND, _NOT_EXECUTABLE, _TIMED_OUT = 127, 126, 124
+_NOT_FOUND, _NOT_EXECUTABLE, TIMED_OUT = 127, 126, 124
 
 
 class Options(NamedTuple):
@@ -146,12 +146,21 @@ def _await_command(
     command: Command, loop: Loop, fabric: Fabric, seconds: float | None, witness: "Witness | None"
 ) -> int:
     limit = None if seconds is None else fabric.call_later(seconds, lambda: None)
-    loop.run_until(lambda: command.exit_code is not None or (limit is not None and limit.callback is None))
+    if witness:
+        witness.watch_for_idle_servers(command)
+
+    def is_overdue() -> bool:
+        return (limit is not None and limit.callback is None) or (witness is not None and witness.gave_up)
+
+    loop.run_until(lambda: command.exit_code is not None or is_overdue())
     if command.exit_code is not None:
         return command.exit_code
-    overdue = f"the command was still running after {seconds:g} s"
-    (witness.note_hang if witness else say)(overdue)
-    return _TIMED_OUT
+    overdue = f"the command was still running after {seconds or 0:g} s"
+    if witness:
+        witness.note_hang(overdue, command)
+    else:
+        say(overdue)
+    return TIMED_OUT
 
 
 def _raise_descriptor_limit() -> None:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..faults.census import Point
 from .places import describe
+from .supervisor import TIMED_OUT
 from .trials import Trial, Trials, Unsearchable, fails_by_itself
 from .witness import Problem
 
@@ -60,7 +61,7 @@ class Sweep:
             return
         self.found.update((problem.kind, problem.identity) for problem in problems)
         options, failed = [*self._trials.options, "--check"], "no call"
-        if self._trials.timeout and any(problem.kind == "hang" for problem in problems):
+        if self._trials.timeout and trial.exit_code == TIMED_OUT:
             options += ["--timeout", f"{self._trials.timeout:g}"]
         if point is not None:
             options += ["--fault", *trial.faults]

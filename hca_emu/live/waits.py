@@ -13,13 +13,13 @@ from ..errors import Refusal
 from ..fabric import Host
 from ..host import Process, owner_number
 from ..verbs import BaseQP, Call
+from .listeners import rdma_cm_listeners, tcp_listeners
 
 if TYPE_CHECKING:
     from .session import Kernel, Session
 
 _LOOK_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
 _THREADS_FIELD = 16  # after the state. A process lives on if only its first thread has ended
-_TCP_LISTEN = "0A"
 
 
 class NotYet(Exception):
@@ -131,11 +131,11 @@ class Waits:
         if tcp and port is None:
             raise Refusal("wait for a TCP listener", "no port was given", "give the one that the program listens on")
         hosts = self._hosts(host)
-        ports = _tcp_listeners() if tcp else [number for host in hosts for number in _rdma_cm_listeners(host)]
+        ports = tcp_listeners() if tcp else [number for host in hosts for number in rdma_cm_listeners(host)]
         if found := [number for number in ports if port in (None, number)]:
             return found[0]
         kind, hint = ("TCP", "") if tcp else ("rdma_cm", "; there is a TCP listener, which --tcp waits for")
-        raise NotYet(f"no {kind} listener has come{f' on port {port}' * bool(port)}{hint * (port in _tcp_listeners())}")
+        raise NotYet(f"no {kind} listener has come{f' on port {port}' * bool(port)}{hint * (port in tcp_listeners())}")
 
     def _fault(self, number: int, count: int) -> int:
         fault = self._kernel.fabric.faults.numbered(number)
@@ -157,17 +157,3 @@ def _choose(noun: str, name: str, states: type[QPState] | type[PortState]) -> st
     from ..faults.options import choose
 
     return choose("wait", noun, name, states.__members__)
-
-
-def _rdma_cm_listeners(host: Host) -> list[int]:
-    from ..subnet.rdmacm import Stage
-
-    return [found.local.port for found in host.rdma_cm.ids if found.stage is Stage.LISTEN and found.local]
-
-
-def _tcp_listeners() -> list[int]:
-    rows: list[list[str]] = []
-    for table in ("tcp", "tcp6"):
-        with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as file:
-            rows += map(str.split, file)
-    return [int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _TCP_LISTEN]

@@ -13,6 +13,8 @@ from ..faults.census import Census
 from ..faults.names import CLOSING_VERBS, DATA_CALLS
 from ..verbs import Call, Context, Resource
 from .command import Command
+from .explanations import say
+from .listeners import awaits_a_client
 from .places import describe, innermost_module, places
 from .session import Kernel, Session
 
@@ -28,6 +30,7 @@ _NAMES = {
 }
 _KEPT_BY_LIBRDMACM = ("open_device", "alloc_pd")
 _REPORT_LINES = 12
+_LOOKS, _LOOK_SECONDS = 3, 0.3
 _DATA_CALLS_LISTED = 2000  # of each verb. After that a long transfer goes on at full speed
 
 
@@ -63,9 +66,11 @@ class _Account:
         self.held: dict[object, _Made] = {}
         self.abandoned: list[_Made] = []  # still there when it closed their context
         self.tidied = False  # it has destroyed the oldest thing that it held, and made nothing since
+        self.was_refused = False
         self.last_call = "", ""
 
     def note_end(self, call: Call, stack: str) -> None:
+        self.was_refused |= call.error is not None
         if call.name in _CLOSING:
             self.tidied |= call.target is next(iter(self.held), None)
             if call.error is None:
@@ -113,6 +118,7 @@ class Witness:
         self._accounts: dict[Session, _Account] = {}
         self._counts: Counter[str] = Counter()
         self._hangs: list[Problem] = []
+        self.gave_up = False  # on waiting for the command
         self._refused: dict[object, str] = {}  # the stacks of calls that failed
         wanted: dict[str, Any] = {"calls": [], "per_site": 1}
         if survey is not None:
@@ -152,7 +158,27 @@ class Witness:
 
         call.on_end.append(note_end)
 
-    def note_hang(self, overdue: str) -> None:
+    def _only_servers_remain(self, command: Command) -> bool:
+        """A process has given up over an injected failure, and the command waits for servers that have no client."""
+        refused = {session.pid for session, account in self._accounts.items() if account.was_refused}
+        if not (refused and any(getattr(fault, "refusal", None) for fault in self._kernel.fabric.faults)):
+            return False
+        parents, hosts = command.processes(), self._kernel.fabric.hosts.values()
+        workers = parents.keys() - (set(parents.values()) - {session.pid for session in self._accounts})
+        return bool(workers) and not refused <= parents.keys() and all(awaits_a_client(pid, hosts) for pid in workers)
+
+    def watch_for_idle_servers(self, command: Command, looks: int = 0) -> None:
+        """So that a sweep need not sit out its timeout. `looks` counts those in a row that found only servers."""
+        if self._survey is not None and command.exit_code is None:
+            looks = looks + 1 if self._only_servers_remain(command) else 0
+            self.gave_up = looks == _LOOKS
+            if not self.gave_up:
+                self._kernel.fabric.call_later(_LOOK_SECONDS, self.watch_for_idle_servers, command, looks)
+
+    def note_hang(self, overdue: str, command: Command) -> None:
+        if self.gave_up or self._only_servers_remain(command):
+            say("ending the run: a client has given up, and only servers that wait for one are left")
+            return
         stuck = [account for session, account in self._accounts.items() if session in self._kernel.sessions]
         lines = [f"{one.who} last called {one.last_call[0]} at {describe(one.last_call[1])}" for one in stuck]
         text = "\n  ".join([overdue, *lines])

@@ -1,10 +1,13 @@
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from hca_emu.live.trials import Trials
 
 SOURCE = Path(__file__).with_name("programs") / "flawed.c"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ctest"
@@ -74,6 +77,22 @@ def test_a_command_that_cannot_be_swept_is_no_pass_and_no_finding(hca_emu, comma
 
 def test_a_bad_option_is_no_finding_either(hca_emu):
     assert "perhaps reg_mr was meant" in hca_emu("sweep", "--also", "regmr", "--", "true", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("server", "wait", "client"),
+    [
+        ("rdma_server", "", "rdma_client -s 127.0.10.1"),
+        ("ibv_rc_pingpong -p {0}", "--tcp {0}", "ibv_rc_pingpong -p {0} localhost"),
+    ],
+)
+def test_waiting_for_a_server_whose_client_gave_up_is_no_hang(server, wait, client):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    script = f"{server} & hca-emu ctl wait listener {wait}; HCA_EMU_HOST=node1 {client}; wait".format(port)
+    with Trials([], ["sh", "-c", script], timeout=1000) as trials:
+        trial = trials.run(["fail create_cq host=node1"])
+    assert (trial.problems, "only servers that wait" in trial.output) == ([], True)
 
 
 def cmake(directory, *options):
