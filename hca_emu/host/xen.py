@@ -59,7 +59,7 @@ class XenDom0:
     def _fault(self, process: Process) -> None:
         self.faults += 1
         self._host.fabric.trace.note(
-            f"{process.name} stores to its doorbell page and faults: Xen cannot translate the BAR at {self._bar:#x}",
+            f"{process.name} rings its doorbell and faults: Xen cannot translate the BAR at {self._bar:#x}",
             self._host,
         )
         victim = self._host.memory.out_of_memory(caller=Caller(process.name, process.pid, _FAULT_PATH))

@@ -226,6 +226,16 @@ def test_a_big_fabric_scrolls_to_the_host_in_trouble(browser, page):
     assert browser.text("#subject").startswith(f"port 1 at {host}")
 
 
+def test_a_failed_request_opens_on_its_advice_with_the_qp_in_err(browser, page):
+    with hca.Fabric(timeline=page) as fabric:
+        pair = Pair(fabric)
+        pair.server.host.link.down()
+        write(pair)
+    assert "RETRY_EXC_ERR" in browser.open(page).text(SELECTED)
+    assert "Fix:" in browser.text("#details")
+    assert browser.text(CURRENT_STATE) == "ERR"
+
+
 def test_an_empty_trace_says_so(browser, page):
     hca.write_timeline([], page)
     browser.open(page).press("j", "k", "n", "q", "3", Keys.ENTER, Keys.END, Keys.PAGE_DOWN, "/", "x", Keys.ENTER)
@@ -244,8 +254,8 @@ def test_real_programs_and_their_saved_trace_give_the_same_chart(browser, page, 
     script = f"rdma_server -s 0.0.0.0 & {wait}; HCA_EMU_HOST=node1 rdma_client -s 127.0.10.1 && wait $!"
     options = ["--timeline", page, "--trace", tmp_path / "t.jsonl", "--fault", "drop mad=cm.RTU nth=1"]
     subprocess.run([*command, "run", *options, "--", "sh", "-c", script], check=True, capture_output=True)
-    labels = browser.open(page).texts(".label")
-    assert {"CM REP", "dropped CM RTU"} <= set(labels)
+    browser.open(page).press("1")
+    assert "dropped CM RTU" in browser.texts(".label")
     hca_emu("timeline", tmp_path / "t.jsonl")
     charts = {re.search(r'text/plain">(.+?)<', path.read_text())[1] for path in (page, tmp_path / "t.html")}
     assert len(charts) == 1

@@ -16,7 +16,8 @@ from ...trace.events import Event
 from ..states import ANY, Machine, Move, State, qp_machine, to_svg
 from .reading import read_chart
 
-_SCRIPTS = ("dom", "data", "rows", "lanes", "drawing", "panel", "pools", "main")
+_SCRIPTS = ("dom", "data", "rows", "lanes", "drawing", "panel", "pools", "main")  # in order, as one module
+_STYLES = ("frame", "chart", "panel")
 
 
 def _source(name: str) -> str:
@@ -37,10 +38,12 @@ def _diagrams() -> dict[str, str]:
 
 
 def render(events: Sequence[Event], title: str, story: str | Sequence[str]) -> str:
-    # Packed, the data is a twentieth of the size, and no user's text in it can be taken for markup.
+    # Packed, the data is small, and no user's text in it can be taken for markup.
     chart = json.dumps(read_chart(events).for_script(), separators=(",", ":"), check_circular=False)
     packed = base64.b64encode(gzip.compress(chart.encode(), compresslevel=3, mtime=0)).decode()
-    script, style, diagrams = "\n".join(_source(f"{name}.js") for name in _SCRIPTS), _source("page.css"), _diagrams()
+    script = "\n".join(_source(f"{name}.js") for name in _SCRIPTS)
+    style = "\n".join(_source(f"{name}.css") for name in _STYLES)
+    diagrams = _diagrams()
     styles = [style, *(ElementTree.fromstring(svg).findtext("{*}style", "") for svg in diagrams.values())]
     policy = (
         f"default-src 'none'; script-src {_allowed([script])}; style-src {_allowed(styles)}; "

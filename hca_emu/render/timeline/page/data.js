@@ -36,18 +36,22 @@ function reasonOf(item) {
   return items.shape[item] === "log" ? "" : (/Why: (.*)/.exec(text)?.[1] ?? text);
 }
 
-/** A silence is long if it dwarfs the usual gap between events. A second always is. */
+/**
+ * A silence is long if it dwarfs the usual gap between events. A second always is. Where few events share an instant,
+ * the clock is a real one, and a few milliseconds are only the operating system at work.
+ */
 const longWait = (() => {
   const gaps = Float64Array.from({ length: Math.max(itemCount - 1, 0) }, (_, item) => between(item, item + 1));
   const sorted = gaps.filter((gap) => gap > 0).sort();
-  return clamp((sorted[sorted.length >> 2] ?? 0) * 100, 1e5, 1e9);
+  const least = sorted.length > 0.9 * gaps.length ? 5e7 : 1e5;
+  return clamp((sorted[sorted.length >> 2] ?? 0) * 100, least, 1e9);
 })();
 
-/** The first error, or else the first warning. A refusal says more than the log lines that come with it. */
+/** The first error, or else the first warning. Of those at one instant, the one that is explained in full. */
 function firstTrouble() {
   const first = items.level.includes(ERROR) ? items.level.indexOf(ERROR) : items.level.indexOf(WARNING);
   for (let item = first; item >= 0 && item < itemCount && !between(first, item); item++) {
-    if (items.level[item] === items.level[first] && reasonOf(item)) return item;
+    if (items.level[item] === items.level[first] && items.explanation[item].includes("Why: ")) return item;
   }
   return first;
 }

@@ -31,7 +31,14 @@ function chip(state, text) {
 const grouped = (number) => String(number).replace(/\B(?=(\d{3})+$)/g, ",");
 const counted = (number, noun) => `${grouped(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-const UNITS = [[86400e9, "days"], [3600e9, "h"], [1e9, "s"], [1e6, "ms"], [1e3, "µs"], [1, "ns"]];
+const UNITS = [
+  [86400e9, "days"],
+  [3600e9, "h"],
+  [1e9, "s"],
+  [1e6, "ms"],
+  [1e3, "µs"],
+  [1, "ns"],
+];
 
 function duration(ns) {
   const [size, name] = UNITS.find(([size]) => ns >= size) ?? UNITS.at(-1);

@@ -18,7 +18,8 @@ function arrow(style, x1, y1, x2, y2, isLost = false) {
 function endOf(sending, fate) {
   const [from, aim] = [lifelineOf(items.lane[sending]), items.aim[sending]];
   const isOnTheWay = items.shape[fate] === "drop" && items.lane[fate] !== aim;
-  if (isOnTheWay && layout.left.has(aim) && aim !== items.lane[sending]) return from + ((lifelineOf(aim) - from) * 2) / 3;
+  if (isOnTheWay && layout.left.has(aim) && aim !== items.lane[sending])
+    return from + ((lifelineOf(aim) - from) * 2) / 3;
   const x = lifelineOf(items.lane[fate]);
   return x === from ? from + 3 * STUB : x;
 }
@@ -70,7 +71,8 @@ function labelOf(item, where) {
   const label = html("span", "label", where, items.label[item]);
   const [track] = items.tracks[item].map((number) => tracks[number]);
   const aside = (text) => label.append(html("small", "", text));
-  if (items.repeats[item] && view.level === KEY && view.rowOf[item + 1] < 0) aside(`×${grouped(items.repeats[item] + 1)}`);
+  if (items.repeats[item] && view.level === KEY && view.rowOf[item + 1] < 0)
+    aside(`×${grouped(items.repeats[item] + 1)}`);
   if (items.shape[item] === "state") label.dataset.is = valueAt(track, item);
   if (items.shape[item] === "log" && items.explanation[item]) {
     aside(`+${counted(items.explanation[item].split("\n").length - 1, "line")}`);
@@ -80,7 +82,8 @@ function labelOf(item, where) {
 
 function gutterOf(row, above) {
   const isNewTime = !above || above.wait || between(above.item, row.item);
-  const fold = html("span", row.folded ? "fold" : "", row.folded ? `+${grouped(row.folded)}` : "");
+  const count = row.folded < 1000 ? row.folded : `${Math.floor(row.folded / 1000)}k`;
+  const fold = html("span", row.folded ? "fold" : "", row.folded ? `+${count}` : "");
   if (row.folded) fold.title = `Show ${counted(row.folded, "event")} folded above this one`;
   return placed(html("span", "gutter", fold, html("time", "", isNewTime ? timeOf(row.item) : "")), { width: GUTTER });
 }
@@ -116,7 +119,9 @@ function draw() {
   ];
   const elements = rows.map((row, offset) => rowElement(row, first + offset, !offset));
   const heads = lanes.map(([lane, bands]) => laneHead(lane, bands));
-  const clock = placed(html("div", "head clock", html("span", "", "folded"), html("span", "", "seconds")), { width: GUTTER });
+  const clock = placed(html("div", "head clock", html("span", "", "folded"), html("span", "", "seconds")), {
+    width: GUTTER,
+  });
   const scale = 1000 / Math.max(view.height, scroller.clientHeight);
   const sight = { y: scroller.scrollTop * scale, height: Math.max(scroller.clientHeight * scale, 6) };
   byId("rows").replaceChildren(...(rows.length ? elements : [html("p", "empty", "No events to show.")]));

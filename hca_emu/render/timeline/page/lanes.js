@@ -8,14 +8,18 @@ const GUTTER = 118 + 7 * String(items.seconds.at(-1) ?? 0).length;
 const scroller = byId("scroller");
 const layout = { lanes: [], left: new Map(), width: 0 };
 
-/** In a big fabric, or for one QP, only the hosts that take part get a lane. */
+/** In a big fabric, or for one QP, only the hosts that take part get a lane, and those that talk are neighbours. */
 function chooseLanes() {
   const all = chart.lanes.map((_, lane) => lane);
   if (view.qp < 0 && all.length <= FEW_LANES) return all;
-  const used = new Set();
-  for (const row of view.rows) if (!row.wait) used.add(items.lane[row.item]).add(items.aim[row.item]);
-  for (const row of view.rows) if (row.end >= 0) used.add(items.lane[row.end]);
-  return all.filter((lane) => used.has(lane));
+  const [used, talking] = [new Set(), new Set([SM_LANE])];
+  for (const { wait, item, end } of view.rows) {
+    if (wait) continue;
+    const [lane, aim] = [items.lane[item], items.aim[item]];
+    used.add(lane).add(aim).add(items.lane[end]);
+    if (aim > SM_LANE && lane > SM_LANE) talking.add(lane).add(aim);
+  }
+  return [...new Set(used.size > FEW_LANES ? [...talking, ...all] : all)].filter((lane) => used.has(lane));
 }
 
 function layOutLanes() {
@@ -43,9 +47,16 @@ function chooseBands(own, most, rows) {
   const [first, last] = [rows[0]?.item ?? 0, rows.at(-1)?.last ?? 0];
   const isAlive = (track) => track.starts[0] <= last && (track.values.at(-1) !== null || track.starts.at(-1) >= first);
   const isWanted = (track) => isAlive(track) && (track.number === view.qp || !isManagement(track));
-  const mentioned = [view.rows[view.selected], ...rows].flatMap((row) => (!row || row.wait ? [] : items.tracks[row.item]));
+  const mentioned = [view.rows[view.selected], ...rows].flatMap((row) =>
+    !row || row.wait ? [] : items.tracks[row.item],
+  );
   const isOwn = (track) => track && track.lane === own[0]?.lane && track.kind === own[0].kind;
-  const chosen = new Set([view.qp, ...mentioned].map((number) => tracks[number]).filter(isOwn).filter(isWanted));
+  const chosen = new Set(
+    [view.qp, ...mentioned]
+      .map((number) => tracks[number])
+      .filter(isOwn)
+      .filter(isWanted),
+  );
   for (let at = 0; at < own.length && chosen.size < most; at++) if (isWanted(own[at])) chosen.add(own[at]);
   return seated([...chosen].slice(0, most), most);
 }

@@ -23,7 +23,8 @@ function fieldTable(row) {
   const lead = leadOf(row);
   const own = flattened(fieldsOf(lead)).filter(([name]) => name !== "host");
   const names = new Set(["host", ...own.map(([name]) => name)]);
-  const more = items.origin[lead] < 0 ? [] : flattened(fieldsOf(items.origin[lead])).filter(([name]) => !names.has(name));
+  const more =
+    items.origin[lead] < 0 ? [] : flattened(fieldsOf(items.origin[lead])).filter(([name]) => !names.has(name));
   const fates = [row.end, ...(row.ends ?? [])].filter((fate) => fate >= 0 && fate !== lead).slice(0, 8);
   const endings = fates.map((fate) => [
     items.shape[fate] === "drop" ? "dropped" : "arrived",
@@ -37,10 +38,13 @@ function explanationOf(item) {
   const text = items.explanation[item];
   if (items.shape[item] === "log") return [html("pre", "", text || items.label[item])];
   if (items.shape[item] === "note") return [html("p", "", items.label[item])];
-  return text.split("\n").filter(Boolean).map((line) => {
-    const [, word, rest] = /^\s*(Why:|Fix:)?(.*)$/s.exec(line);
-    return html("p", "", html("b", "", word ?? ""), rest);
-  });
+  return text
+    .split("\n")
+    .filter(Boolean)
+    .map((line) => {
+      const [, word, rest] = /^\s*(Why:|Fix:)?(.*)$/s.exec(line);
+      return html("p", "", html("b", "", word ?? ""), rest);
+    });
 }
 
 function showDetails(row) {
@@ -72,7 +76,8 @@ function showStates(row) {
   byId("states").hidden = !track;
   if (!track) return;
   const state = valueAt(track, row.last);
-  const words = state ?? (state === null ? "destroyed" : track.starts.length ? "not made yet" : "state not in the trace");
+  const words =
+    state ?? (state === null ? "destroyed" : track.starts.length ? "not made yet" : "state not in the trace");
   byId("subject").replaceChildren(`${fullName(track)} at ${chart.lanes[track.lane]} `, chip(state ?? "", words));
   for (const diagram of byId("states").querySelectorAll("[data-diagram]")) {
     diagram.hidden = diagram.dataset.diagram !== (track.diagram || "RC");

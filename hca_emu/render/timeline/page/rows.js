@@ -58,17 +58,17 @@ function joinSending(item) {
 function buildRows() {
   const rows = (view.rows = []);
   view.rowOf.fill(-1);
-  let [folded, wait, waitFrom] = [0, 0, 0];
+  let [folded, lastShown, silence] = [0, 0, -1];
   for (let item = 0; item < itemCount; item++) {
-    const gap = item ? between(item - 1, item) : 0;
-    if (gap >= longWait) [wait, waitFrom] = [wait + gap, wait ? waitFrom : item - 1];
+    if (silence < 0 && item && between(item - 1, item) >= longWait) silence = item - 1;
     if (!passesFilter(item)) continue;
     if (!isShown(item)) {
       folded += items.shape[item] !== "arrival";
       continue;
     }
-    if (wait) rows.push({ item: waitFrom, last: waitFrom, end: -1, wait });
-    wait = 0;
+    const wait = silence < 0 ? 0 : between(lastShown, item);
+    if (wait > 0) rows.push({ item: silence, last: silence, end: -1, wait });
+    [lastShown, silence] = [item, -1];
     if (joinSending(item)) continue;
     view.rowOf[item] = rows.push({ item, last: item, end: -1, folded }) - 1;
     folded = 0;
@@ -86,7 +86,11 @@ function unfoldAbove(at) {
   for (let item = before?.item ?? 0; item < view.rows[at].item; item++) view.unfolded.add(item);
 }
 
-const rowAtHeight = (y) => Math.max(lastAtMost(view.rows.length, (at) => view.rows[at].top, y), 0);
+const rowAtHeight = (y) =>
+  Math.max(
+    lastAtMost(view.rows.length, (at) => view.rows[at].top, y),
+    0,
+  );
 
 /** The next row from `start` on, in the direction `step`, that passes the test; or -1. */
 function seekRow(start, step, test = () => true) {
