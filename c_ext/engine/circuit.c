@@ -14,6 +14,7 @@ static bool is_undisturbed(const struct fabric *fabric)
 
 static void count_along(struct hca_actor *actor, const uint32_t *exits, uint32_t hops, struct traffic run)
 {
+    run.multicasts = 0; /* which it is, but now the compiler knows */
     for (uint32_t hop = 0; hop < hops; hop++)
         count_traffic(actor, exits[hop], &run);
 }

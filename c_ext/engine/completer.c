@@ -13,7 +13,7 @@ static const uint32_t rnr_delays[32] = {
     256,   384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
 };
 
-static void complete(const struct end *end, enum hca_wc_status status, const struct hca_cause *cause)
+static NOINLINE void complete(const struct end *end, enum hca_wc_status status, const struct hca_cause *cause)
 {
     struct requester *requester = &end->life->requester;
     uint32_t position = requester->completed++;
@@ -107,7 +107,7 @@ void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, c
     unlock(&qp->lock);
 }
 
-void completer_flush(const struct end *end)
+NOINLINE void completer_flush(const struct end *end)
 {
     struct requester *requester = &end->life->requester;
     while (requester->completed != requester->posted)
@@ -177,7 +177,7 @@ static void retry(const struct end *end, enum hca_retry reason)
     rewind_to_oldest(end);
 }
 
-static void notice_loss(const struct end *end)
+static NOINLINE void notice_loss(const struct end *end)
 {
     if (!end->life->requester.rewound && is_sending(end))
         retry(end, HCA_RETRY_SEQUENCE);
@@ -193,7 +193,7 @@ void completer_check_timers(const struct end *end)
         retry(end, HCA_RETRY_TIMEOUT);
 }
 
-static void wait_for_receiver(const struct end *end, const struct packet *nak)
+static NOINLINE void wait_for_receiver(const struct end *end, const struct packet *nak)
 {
     struct requester *requester = &end->life->requester;
     uint32_t allowed = end->life->attr.rnr_retry;
@@ -227,7 +227,7 @@ COLD static bool has_lost_its_responder(struct hca_actor *actor, const struct pa
 }
 
 /* The answer that the oldest request is waiting for. */
-static void take_data(const struct end *end, const struct packet *answer)
+static NOINLINE void take_data(const struct end *end, const struct packet *answer)
 {
     struct requester *requester = &end->life->requester;
     struct send_wqe *wqe = send_wqe_at(end, requester->completed);

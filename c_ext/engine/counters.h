@@ -35,7 +35,8 @@ static inline void count_traffic(struct hca_actor *actor, uint32_t exit, const s
     struct traffic *total = (struct traffic *)at(actor, block) + exit % PORTS_PER_TRAFFIC_BLOCK;
     tally(&total->words, run->words);
     tally(&total->packets, run->packets);
-    tally(&total->multicasts, run->multicasts);
+    if (run->multicasts)
+        tally(&total->multicasts, run->multicasts);
 }
 
 void count_error(struct hca_actor *actor, const struct port *port, enum hca_counter counter, uint32_t amount);

@@ -46,7 +46,7 @@ COLD static void see_promise_kept(struct hca_actor *actor, struct cq *cq, uint64
             ring(actor, cq, promise);
 }
 
-static void raise_completion_event(struct hca_actor *actor, struct cq *cq, bool solicited)
+static NOINLINE void raise_completion_event(struct hca_actor *actor, struct cq *cq, bool solicited)
 {
     struct channel *channel = at(actor, cq->attr.channel);
     uint64_t word = load(&cq->notification);
@@ -63,7 +63,7 @@ static void raise_completion_event(struct hca_actor *actor, struct cq *cq, bool 
         see_promise_kept(actor, cq, word);
 }
 
-uint32_t hca_cq_pending(struct hca_actor *actor, hca_ref ref)
+NOINLINE uint32_t hca_cq_pending(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
     uint32_t settled = load(&cq->settled_count); /* first, so that an entry on its way there is not counted twice */

@@ -80,7 +80,7 @@ bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *turns)
     return false;
 }
 
-void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock)
+NOINLINE void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock)
 {
     for (uint32_t turns = 0; !try_lock(actor, lock);) {
         uint32_t holder = load(lock);
@@ -90,7 +90,7 @@ void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock)
     }
 }
 
-void notify_driver(struct hca_actor *actor, struct hca_notice notice)
+NOINLINE void notify_driver(struct hca_actor *actor, struct hca_notice notice)
 {
     notice.time_ns = now(actor);
     if (mailbox_send(actor, &actor->fabric->notices, &notice, sizeof(notice)) && actor->live)

@@ -66,7 +66,7 @@ static struct lane *own_lane(struct hca_actor *actor, struct mailbox *mailbox)
 }
 
 /* The next chunk of the ring if the consumer has left it, or else a new one put before it. */
-static hca_ref following_chunk(struct hca_actor *actor, struct lane *lane, hca_ref chunk)
+static NOINLINE hca_ref following_chunk(struct hca_actor *actor, struct lane *lane, hca_ref chunk)
 {
     hca_ref next = *link_of(actor, chunk);
     if (next != chunk_of(load(&lane->head)))

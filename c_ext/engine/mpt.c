@@ -285,8 +285,8 @@ bool key_bind(struct hca_actor *actor, const struct key_user *user, uint32_t opc
     return true;
 }
 
-bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32_t key, bool remote,
-                    struct hca_cause *why)
+NOINLINE bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32_t key, bool remote,
+                             struct hca_cause *why)
 {
     struct mpt *mpt = mpt_find(actor, user->node, key);
     if (!mpt || (key != mpt->attr.rkey && (remote || is_window(mpt) || key != mpt->attr.lkey)))

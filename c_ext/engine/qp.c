@@ -165,7 +165,7 @@ void qp_blame(const struct end *end, const struct hca_cause *cause, enum hca_wc_
     end->life->first_error.status = status;
 }
 
-bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status)
+NOINLINE bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status)
 {
     uint32_t state = load(&end->life->state);
     do {
@@ -179,25 +179,25 @@ bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_
     return true;
 }
 
-void qp_raise(const struct end *end, enum hca_event event, const struct hca_cause *cause)
+NOINLINE void qp_raise(const struct end *end, enum hca_event event, const struct hca_cause *cause)
 {
     raise_event(end->actor, end->node, event, end->qp->init.number, end->qp->init.cookie, cause);
 }
 
-void qp_break_with_event(const struct end *end, const struct hca_cause *cause, enum hca_event event)
+NOINLINE void qp_break_with_event(const struct end *end, const struct hca_cause *cause, enum hca_event event)
 {
     if (qp_break(end, cause, HCA_WC_SUCCESS))
         qp_raise(end, event, cause);
 }
 
-void qp_overran(const struct end *end, const struct cq *cq)
+NOINLINE void qp_overran(const struct end *end, const struct cq *cq)
 {
     qp_break_with_event(end, &CAUSE_AT(end, CQ_OVERRUN, cq->attr.size, cq->attr.number), HCA_EVENT_QP_FATAL);
 }
 
 /* A Python program has the cause in hand. One in another process has only the status, so the driver is told. */
-void qp_report_failure(const struct end *end, enum hca_notice_kind kind, uint32_t code, uint64_t wr_id,
-                       const struct hca_cause *cause)
+NOINLINE void qp_report_failure(const struct end *end, enum hca_notice_kind kind, uint32_t code, uint64_t wr_id,
+                                const struct hca_cause *cause)
 {
     if (end->qp->init.space != HCA_DRIVER_SPACE)
         notify_driver(end->actor, (struct hca_notice){ .kind = kind,

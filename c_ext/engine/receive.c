@@ -53,7 +53,7 @@ uint32_t hca_srq_available(struct hca_actor *actor, hca_ref ref)
 }
 
 /* The claim is written down before it is made, so that a flush can find the slot if the sender never comes back. */
-bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim)
+NOINLINE bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim)
 {
     uint64_t mark = claim_mark(end->life->serial, end->actor->number, end->actor->tenancy);
     for (bool won = false; !won;) {
@@ -176,7 +176,7 @@ void receive_abandon_claim(const struct end *end, uint32_t dead_seat)
 
 /* A receive counts as taken only once its CQE is in, so this also flushes one that a stopped or dead sender has begun.
  */
-void receive_flush(const struct end *end)
+NOINLINE void receive_flush(const struct end *end)
 {
     struct life *life = end->life;
     if (end->qp->init.srq || end->qp->init.type == HCA_QPT_XRC_RECV) {

@@ -32,7 +32,7 @@ struct buffer wqe_buffer(const struct end *end, struct send_wqe *wqe)
                             .user = key_user_of(end, end->qp->init.pd) };
 }
 
-static enum hca_wc_status execute_locally(const struct end *end, struct send_wqe *wqe, struct hca_cause *why)
+static NOINLINE enum hca_wc_status execute_locally(const struct end *end, struct send_wqe *wqe, struct hca_cause *why)
 {
     struct key_user user = key_user_of(end, end->qp->init.pd);
     bool done = wqe->opcode == HCA_WR_LOCAL_INV ? key_invalidate(end->actor, &user, wqe->imm_data, false, why)
@@ -187,7 +187,7 @@ static void transmit(const struct end *end, struct send_wqe *wqe)
  * In virtual time a run is read, carried and delivered at the moment its last byte would arrive. A READ is charged
  * here for the time that its answer takes on the wire.
  */
-static bool has_arrived(const struct end *end, const struct send_wqe *wqe, bool is_started)
+static NOINLINE bool has_arrived(const struct end *end, const struct send_wqe *wqe, bool is_started)
 {
     struct requester *requester = &end->life->requester;
     int64_t time = now(end->actor);

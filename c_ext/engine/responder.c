@@ -2,54 +2,14 @@
  * The responder of a connected QP: RC, UC or XRC.
  *
  * It runs in the sender's thread. A request is placed in the sequence, then executed, and only then answered, with the
- * responder's lock given up. Each check returns a verdict; conclude() turns that into an answer and, if it must, breaks
- * the QP. A small SEND from another process rides in its CQE, which spares a system call.
+ * responder's lock given up. Each check returns a verdict; record() breaks the QP if it must, and answer.c tells
+ * the sender. A small SEND from another process rides in its CQE, which spares a system call.
  */
-#include "qp.h"
+#include "responder.h"
 
 #define MAX_STAGED_BYTES 4096
 
-enum verdict {
-    EXECUTED,
-    DUPLICATE,
-    AHEAD,
-    NOT_READY,
-    INVALID_REQUEST,
-    ACCESS_DENIED,
-    RECEIVE_TOO_SHORT,
-    RECEIVE_UNUSABLE,
-    RECEIVE_DOOMED,
-    UNREADABLE, /* the sender's own buffer */
-    IGNORED,
-};
-
-struct request {
-    const struct end *end;
-    const struct packet *packet;
-    struct responder *responder;
-    struct srq *srq;
-    uint32_t pd;
-    uint64_t old_value;
-    struct hca_cause why;
-};
-
 #define VERDICT(verdict, code, ...) (request->why = CAUSE_AT(request->end, code, __VA_ARGS__), verdict)
-
-static bool is_atomic(const struct packet *packet)
-{
-    return packet->kind == HCA_PACKET_COMPARE_SWAP || packet->kind == HCA_PACKET_FETCH_ADD;
-}
-
-static uint32_t path_mtu(const struct end *end)
-{
-    return mtu_bytes(end->life->attr.path_mtu);
-}
-
-static struct buffer remote_buffer(const struct request *request, const struct hca_sge *range, uint32_t access)
-{
-    return (
-        struct buffer){ .sges = range, .num_sge = 1, .access = access, .user = key_user_of(request->end, request->pd) };
-}
 
 static enum verdict check_remote_access(struct request *request, const struct buffer *target)
 {
@@ -164,7 +124,7 @@ static enum verdict execute_send(struct request *request)
     return finish_completion(request, &completion);
 }
 
-static enum verdict execute_write(struct request *request)
+static NOINLINE enum verdict execute_write(struct request *request)
 {
     const struct end *end = request->end;
     const struct packet *packet = request->packet;
@@ -342,52 +302,6 @@ static NOINLINE enum verdict take_unreliably(struct request *request)
     return IGNORED;
 }
 
-static void prepare_answer(const struct request *request, struct packet *answer, enum hca_packet_kind kind,
-                           uint32_t psn)
-{
-    const struct hca_qp_attr *attr = &request->end->life->attr;
-    answer->kind = kind;
-    answer->traits = 0;
-    answer->psn = psn & PSN_MASK;
-    answer->count = 1;
-    answer->length = 0;
-    answer->compare_add = request->old_value;
-    answer->origin = request->packet->origin;
-    answer->why = NULL;
-    packet_address(answer, request->end, &attr->av, attr->pkey_index);
-}
-
-static void answer_read(struct request *request)
-{
-    const struct packet *read = request->packet;
-    uint32_t mtu = path_mtu(request->end), limit = run_limit(request->end->actor, mtu), offset = 0;
-    do {
-        struct packet answer;
-        prepare_answer(request, &answer, HCA_PACKET_READ_RESPONSE, read->psn + offset / mtu);
-        answer.mtu = (uint16_t)mtu;
-        answer.length = MIN(read->remote.length - offset, limit);
-        answer.count = packets_in(answer.length, mtu);
-        answer.payload = remote_buffer(request, &read->remote, HCA_ACCESS_REMOTE_READ);
-        answer.payload.offset = offset;
-        answer.traits |= offset ? 0 : PACKET_FIRST;
-        offset += answer.length;
-        answer.traits |= offset == read->remote.length ? PACKET_LAST : 0;
-        if (!wire_send(request->end->actor, &answer, &request->why))
-            return;
-    } while (offset < read->remote.length);
-}
-
-static void answer(struct request *request, enum hca_packet_kind kind, uint32_t psn, uint8_t syndrome, bool with_reason)
-{
-    struct packet answer;
-    if (!is_reliable(request->end->qp->init.type))
-        return;
-    prepare_answer(request, &answer, kind, psn);
-    answer.syndrome = syndrome;
-    answer.why = with_reason ? &request->why : NULL;
-    wire_send(request->end->actor, &answer, NULL);
-}
-
 /* The part of a verdict that changes the responder, and so needs its lock. Returns the verdict that stands. */
 static NOINLINE enum verdict record(struct request *request, enum verdict verdict)
 {
@@ -414,40 +328,6 @@ static NOINLINE enum verdict record(struct request *request, enum verdict verdic
         qp_break(end, &request->why, status);
     }
     return verdict;
-}
-
-static NOINLINE void conclude(struct request *request, enum verdict verdict, uint32_t expected_psn)
-{
-    static const uint8_t statuses[] = { [INVALID_REQUEST] = HCA_WC_REM_INV_REQ_ERR,
-                                        [ACCESS_DENIED] = HCA_WC_REM_ACCESS_ERR,
-                                        [RECEIVE_TOO_SHORT] = HCA_WC_REM_INV_REQ_ERR,
-                                        [RECEIVE_UNUSABLE] = HCA_WC_REM_OP_ERR,
-                                        [RECEIVE_DOOMED] = HCA_WC_REM_OP_ERR };
-    const struct packet *packet = request->packet;
-    switch (verdict) {
-    case EXECUTED:
-    case DUPLICATE:
-        if (packet->kind == HCA_PACKET_READ)
-            answer_read(request);
-        else if (is_atomic(packet))
-            answer(request, HCA_PACKET_ATOMIC_ACK, packet->psn, 0, false);
-        else
-            answer(request, HCA_PACKET_ACK, expected_psn - 1, 0, verdict == DUPLICATE);
-        break;
-    case AHEAD:
-        answer(request, HCA_PACKET_SEQUENCE_NAK, expected_psn, 0, true);
-        break;
-    case NOT_READY:
-        answer(request, HCA_PACKET_RNR_NAK, packet->psn, (uint8_t)request->end->life->attr.min_rnr_timer, true);
-        break;
-    case IGNORED:
-        packet_drop(request->end->actor, packet, request->why);
-        break;
-    case UNREADABLE:
-        break;
-    default:
-        answer(request, HCA_PACKET_FATAL_NAK, packet->psn, statuses[verdict], true);
-    }
 }
 
 /*
@@ -502,7 +382,7 @@ bool responder_receive(const struct end *end, const struct packet *packet, const
     if (likely(circuit && verdict == EXECUTED))
         circuit_acknowledge(circuit, end, expected_psn - 1);
     else
-        conclude(&request, verdict, expected_psn);
+        answer_request(&request, verdict, expected_psn);
     if (unlikely(verdict == UNREADABLE))
         *why = request.why;
     return verdict != UNREADABLE;

@@ -59,7 +59,7 @@ static int64_t deadline_of(const struct hca_actor *actor, const struct timer *ti
     return timer->position ? heap_of(actor)[timer->position].time_ns : HCA_NEVER;
 }
 
-void timer_set(struct hca_actor *actor, struct timer *timer, int64_t deadline_ns)
+NOINLINE void timer_set(struct hca_actor *actor, struct timer *timer, int64_t deadline_ns)
 {
     struct fabric *fabric = actor->fabric;
     uint32_t position = timer->position;
@@ -97,7 +97,7 @@ static bool raise_alarm(struct hca_actor *actor, struct alarm alarm)
     return true;
 }
 
-void alarm_for_qp(struct hca_actor *actor, struct qp *qp, int64_t deadline_ns)
+NOINLINE void alarm_for_qp(struct hca_actor *actor, struct qp *qp, int64_t deadline_ns)
 {
     raise_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .node = qp->node, .qp_key = qp->key });
 }

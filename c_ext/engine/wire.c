@@ -11,7 +11,7 @@ struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
     return qp && end_of(actor, qp).life->serial == origin->serial ? qp : NULL;
 }
 
-void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause)
+NOINLINE void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause)
 {
     TRACE(actor, drop, actor, packet, &cause);
     struct qp *qp = origin_qp(actor, &packet->origin);
