@@ -1,8 +1,10 @@
 """Turning a Topology into hosts, switches and links."""
 
+import contextlib
 import functools
+import gc
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ..device import Device, Profile
@@ -12,6 +14,18 @@ from .topology import NodePlan, Topology
 
 if TYPE_CHECKING:
     from .fabric import Fabric
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A fabric's nodes are no garbage, yet the collector would go over them again and again as they are made."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def build(

@@ -179,11 +179,12 @@ class Fabric:
         **settings: object,
     ) -> list[Host]:
         """Build a Topology, or what a file describes. `latency` is each link's, and the rest is as for add_host."""
-        from .building import build
+        from .building import build, collector_paused
 
-        plan = topology if isinstance(topology, Topology) else Topology.read(topology)
-        new_host = functools.partial(Host, self, memory=memory, memlock=memlock)
-        return build(self, plan, new_host, load_profile(profile, **settings), device_name, latency_ns(latency))
+        with collector_paused():
+            plan = topology if isinstance(topology, Topology) else Topology.read(topology)
+            new_host = functools.partial(Host, self, memory=memory, memlock=memlock)
+            return build(self, plan, new_host, load_profile(profile, **settings), device_name, latency_ns(latency))
 
     def find_links(self, name: str, *, to: str | None = None) -> list[Link]:
         """The links of "HOST", "HOST/DEVICE" or "SWITCH", or with ":PORT" of one port. `to` names their other end."""

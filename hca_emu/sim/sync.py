@@ -1,6 +1,6 @@
 """Conditions, events, locks and queues that block in virtual time."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -72,11 +72,14 @@ class Lock:
     def __init__(self, scheduler: "Scheduler", name: str) -> None:
         self.name = name
         self._scheduler = scheduler
-        self._line: list[Task[object]] = []  # the first holds the lock
-        self._released = Condition(scheduler)
+        self._line: OrderedDict[Task[object], Condition] = OrderedDict()  # each with its turn; the first holds the lock
+
+    @property
+    def _holder(self) -> "Task[object] | None":
+        return next(iter(self._line), None)
 
     def __str__(self) -> str:
-        return f"{self.name}, held by {self._line[0].name}" if self._line else self.name
+        return f"{self.name}, held by {self._holder.name}" if self._holder else self.name
 
     def locked(self) -> bool:
         return bool(self._line)
@@ -86,22 +89,23 @@ class Lock:
         if task in self._line:
             raise RuntimeError(f"{task.name} already holds {self.name}")
         self._scheduler.preempt("takes a lock")
-        self._line.append(task)
+        self._line[task] = turn = Condition(self._scheduler)
         try:
-            self._released.wait_for(lambda: self._line[0] is task, self, timeout)
+            turn.wait_for(lambda: self._holder is task, self, timeout)
         except BaseException:
             self._leave(task)
             raise
 
     def release(self) -> None:
         task = self._scheduler.current
-        if self._line[:1] != [task]:
+        if self._holder is not task:
             raise RuntimeError(f"{task.name} does not hold {self}")
         self._leave(task)
 
     def _leave(self, task: "Task[object]") -> None:
-        self._line.remove(task)
-        self._released.notify_all()
+        del self._line[task]
+        if self._holder:
+            self._line[self._holder].notify_all()
 
     def __enter__(self) -> None:
         self.acquire()

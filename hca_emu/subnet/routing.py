@@ -26,6 +26,7 @@ class Routing:
         self._home: Port | None = None
         self._indexes: dict[Node, int] = {}
         self._refs: list[int] = []
+        self._exits: dict[Port, tuple[int, int]] = {}  # each new switch needs those of all the end ports again
 
     def explore(self, home: Port) -> None:
         first = _switch_port_of(home)
@@ -39,7 +40,9 @@ class Routing:
                     found.append(far.node)
         self._home, self.uplinks = home, uplinks
         self._indexes = {switch: index for index, switch in enumerate(found)}
-        self._refs = [switch.ref for switch in found]
+        before, self._refs = self._refs, [switch.ref for switch in found]
+        if self._refs[: len(before)] != before:
+            self._exits.clear()
 
     def is_near(self, port: Port) -> bool:
         """Whether an SMP from the SM could get to the port, if its own link is up."""
@@ -50,7 +53,9 @@ class Routing:
         """Tell every switch in sight the way to these ports, and have it forget the LIDs that were released."""
         gone = [(*_NOWHERE, *block) for block in lids.released]
         heirs = [lids.owners[lid] for block in lids.released for lid in lid_block(*block) if lid in lids.owners]
-        destinations = gone + sorted({self._exit(end) + lids.of[end] for end in (*ends, *heirs)})
+        exits, blocks = self._exits, lids.of
+        places = [(exits.get(end) or self._exit(end)) + blocks[end] for end in dict.fromkeys((*ends, *heirs))]
+        destinations = gone + sorted(places)
         lids.released.clear()
         refs = self._refs
         if (
@@ -62,7 +67,10 @@ class Routing:
 
     def _exit(self, end: Port) -> tuple[int, int]:
         port = _switch_port_of(end)
-        return (self._indexes[port.node], port.number) if port and port.node in self._indexes else _NOWHERE
+        if port is None or port.node not in self._indexes:
+            return _NOWHERE
+        self._exits[end] = self._indexes[port.node], port.number
+        return self._exits[end]
 
     def branch(self, end: Port) -> list[Port]:
         """The switch ports, in both directions, that join an end port in sight to the root of the tree."""

@@ -20,7 +20,6 @@ def milliseconds(prefix, command, **environment):
     """This file, run inside the fabric, holds the stopwatch."""
     with tempfile.TemporaryDirectory() as directory:
         environment |= os.environ | {"OSM_CACHE_DIR": directory, "OSM_TMP_DIR": directory}
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or the supervisor compiles its MAD layer each time
         argv = [*prefix, sys.executable, "-S", Path(__file__).resolve(), *command]
         figure = float(subprocess.check_output(argv, cwd=directory, env=environment, timeout=300))
         done = Path(directory, "log").read_text().count("SUBNET UP") == 1 if OPENSM[0] in command else None

@@ -1,27 +1,30 @@
 """Figures from the Python API in virtual time, and their references. A ping and its pong are two messages."""
 
+import runpy
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import simpy
 
 import hca_emu as hca
+from hca_emu.testing import explore
 
 MESSAGES = 100_000
 MIB = 1 << 20
 
 
-def connected(fabric, size=8):
+def connected(fabric, size=8, kind=hca.QPType.RC, has_channels=False, **sizes):
     ends = []
     for _ in range(2):
         ctx = fabric.add_host().open()
-        pd, cq = ctx.alloc_pd(), ctx.create_cq(16)
+        pd, cq = ctx.alloc_pd(), ctx.create_cq(16, channel=ctx.create_comp_channel() if has_channels else None)
         mr = pd.reg_mr(bytearray(b"x") * size, hca.Access.LOCAL_WRITE | hca.Access.REMOTE_WRITE)
-        ends.append((pd.create_qp(hca.QPType.RC, send_cq=cq), cq, mr))
+        ends.append((pd.create_qp(kind, send_cq=cq, **sizes), cq, mr))
     fabric.connect(ends[0][0], ends[1][0])
     return ends
 
@@ -117,12 +120,12 @@ def new_fabric():
     return timeit.timeit(once, setup="gc.enable()", number=300) / 300 * 1e6
 
 
-def fat_tree(hosts):
-    """Microseconds for each host, from the plan to ACTIVE."""
-    start = time.process_time()
-    with hca.Fabric() as fabric:
-        fabric.add_topology(hca.Topology.fat_tree(hosts))[-1].port.wait_active()
-        return (time.process_time() - start) / hosts * 1e6
+def explored_schedule():
+    """The race with the fix, so that every schedule runs to its end."""
+    case = runpy.run_path(str(Path(__file__).parents[1] / "corpus/cases/ehca_late_sm.py"))
+    start = time.perf_counter()
+    coverage = explore(partial(case["run"], fixed=True), 300, fabric=case["FABRIC"])
+    return (time.perf_counter() - start) / coverage.schedules * 1e6
 
 
 def empty_test():

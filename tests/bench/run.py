@@ -1,7 +1,12 @@
-"""Time the emulator beside each reference, in turns, and print medians and ratios. Run it on an idle machine."""
+"""Time the emulator beside each reference, in turns, and print medians and ratios. Run it on an idle machine.
+
+If the first word is "wide", time every feature at two sizes instead.
+"""
 
 import argparse
+import os
 import statistics
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +15,7 @@ import fat_tree
 import in_process
 import in_python
 import programs
+import wide
 
 
 class Row(NamedTuple):
@@ -52,32 +58,38 @@ ROWS = [
     Row("Python WRITE, 1 MiB", "MiB/s", in_python.write, "memcpy", in_python.memcpy, ">= 0.8"),
     Row("pyverbs ping-pong, two tasks", "k/s", in_process.two_tasks, "SimPy", in_python.simpy_ping_pong, "none"),
     Row("pyverbs WRITE, 1 MiB", "MiB/s", in_process.write, "memcpy", in_python.memcpy, "none"),
-    Row("new fabric, one message", "us", in_python.new_fabric, "an empty pytest test", in_python.empty_test, "<= 1"),
-    Row(
-        "fat tree of 10,000, a host",
-        "us",
-        partial(in_python.fat_tree, 10_000),
-        "one of 1,000",
-        partial(in_python.fat_tree, 1000),
-        "<= 1.2",
-    ),
+    Row("new fabric, one message", "us", in_python.new_fabric, "an empty test", in_python.empty_test, "<= 1"),
+    Row("an explored schedule", "us", in_python.explored_schedule, "an empty test", in_python.empty_test, "<= 3"),
     Row("hca-emu run -- true", "ms", programs.empty_run, "python -c pass", programs.empty_python, "<= 6"),
 ]
+
+
+HEADINGS = ["Work", "Ours", "Reference", "Its figure", "Ratio", "Target"]
+ROUNDS = 5
+
+
+def cells(row, rounds):
+    pairs = [(row.ours(), row.reference()) for _ in range(rounds)]
+    ours, theirs = (statistics.median(figures) for figures in zip(*pairs, strict=True))
+    shown = [f"{figure:,.{0 if figure >= 100 else 2}f} {row.unit}" for figure in (ours, theirs)]
+    return [row.name, shown[0], row.reference_name, shown[1], f"{ours / theirs:.2f}", row.target]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the rows whose names contain one of these")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
-    print("| Work | Ours | Reference | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
-    for row in ROWS:
-        if not options.words or any(word in row.name for word in options.words):
-            rounds = [(row.ours(), row.reference()) for _ in range(options.rounds)]
-            ours, theirs = (statistics.median(figures) for figures in zip(*rounds, strict=True))
-            shown = [f"{figure:,.{0 if figure >= 100 else 2}f} {row.unit}" for figure in (ours, theirs)]
-            cells = [row.name, shown[0], row.reference_name, shown[1], f"{ours / theirs:.2f}", row.target]
-            print("|", " | ".join(cells), "|", flush=True)
+    table, words = sys.modules[__name__], options.words
+    if words[:1] == ["wide"]:
+        table, words = wide, words[1:]
+    rows = [row for row in table.ROWS if not words or any(word in row.name for word in words)]
+    if not rows:
+        parser.error(f"no row's name contains {' or '.join(words)}")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles the package anew
+    print("|", " | ".join(table.HEADINGS), f"|\n{'|---' * len(table.HEADINGS)}|")
+    for row in rows:
+        print("|", " | ".join(table.cells(row, options.rounds or table.ROUNDS)), "|", flush=True)
 
 
 if __name__ == "__main__":
