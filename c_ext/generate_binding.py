@@ -19,6 +19,7 @@ HEADERS = [
     "scalar.h",
     "trace.h",
     "audit.h",
+    "ethernet.h",
 ]
 HEADERS += ["embed.h"]
 

@@ -4,21 +4,13 @@
  * Many senders deliver to such a QP at once and none may hold up another, so they share no lock. Each only checks that
  * a receive is left, and puts the whole datagram in its CQE. The poller matches it with the next receive.
  */
-#include "qp.h"
-#include <endian.h>
+#include "network.h"
+#include <hca/trace.h>
 
-#define GRH_VERSION 6u
-#define GRH_NEXT_HEADER 0x1b
 #define TRANSPORT_BYTES 24 /* BTH, DETH and ICRC */
 
-struct grh {
-    uint32_t version_class_flow;
-    uint16_t payload_length;
-    uint8_t next_header;
-    uint8_t hop_limit;
-    uint64_t sgid[2];
-    uint8_t dgid[16];
-};
+/* An untagged frame has no SL. ConnectX gives the kind of header in its place, and UCX relies on that. */
+static const uint8_t packet_types[] = { [HCA_NETWORK_ROCE_V1] = 0, [HCA_NETWORK_IPV4] = 0xa, [HCA_NETWORK_IPV6] = 0x9 };
 
 struct attachment {
     _Atomic hca_ref next;
@@ -26,20 +18,12 @@ struct attachment {
     uint8_t mgid[16];
 };
 
-static void write_grh(unsigned char *place, const struct packet *packet)
+static void write_grh(const struct hca_actor *actor, unsigned char *place, const struct packet *packet)
 {
-    const struct hca_av *av = packet->av;
-    uint32_t payload = TRANSPORT_BYTES + (packet->traits & PACKET_IMMEDIATE ? 4 : 0) + ((packet->length + 3) & ~3u);
-    struct grh grh = {
-        .version_class_flow =
-            htobe32(GRH_VERSION << 28 | (uint32_t)av->traffic_class << 20 | (av->flow_label & 0xfffff)),
-        .payload_length = htobe16((uint16_t)payload),
-        .next_header = GRH_NEXT_HEADER,
-        .hop_limit = av->hop_limit,
-        .sgid = { htobe64(packet->source->info.settings.gid_prefix), htobe64(packet->source->info.guid) },
-    };
-    memcpy(grh.dgid, av->dgid, sizeof(grh.dgid));
-    memcpy(place, &grh, HCA_GRH_SIZE);
+    uint8_t sgid[16];
+    uint32_t bytes = TRANSPORT_BYTES + (packet->traits & PACKET_IMMEDIATE ? 4 : 0) + ((packet->length + 3) & ~3u);
+    packet_sgid(actor, packet, sgid);
+    hca_network_header(place, packet->av, sgid, bytes);
 }
 
 static bool has_receive(const struct end *end, struct srq *srq)
@@ -78,14 +62,14 @@ bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_in
     if (!receive_begin(end, srq, 0, &completion))
         return true;
     if (is_global)
-        write_grh(completion.data, packet);
+        write_grh(actor, completion.data, packet);
     struct buffer stage = { .bytes = completion.data, .offset = is_global ? HCA_GRH_SIZE : 0 };
     if (dma_copy(actor, &stage, &packet->payload, packet->length, NULL, why) != COPIED)
         return false;
     completion.details->src_qp = packet->src_qp;
-    completion.details->slid = packet->slid;
+    completion.details->slid = packet->av->network ? 0 : packet->slid;
     completion.details->pkey_index = (uint16_t)pkey_index;
-    completion.details->sl = packet->av->sl & 0xf;
+    completion.details->sl = packet->av->network ? packet_types[packet->av->network] : packet->av->sl & 0xf;
     completion.details->dlid_path_bits = (uint8_t)(packet->av->dlid & port_path_bits(port));
 
     if (unlikely(packet->traits & PACKET_DOOMED)) {
@@ -124,7 +108,8 @@ bool multicast_receive(struct hca_actor *actor, struct port *port, const struct 
         if (!deliver_to_qp(&end, port, packet, why))
             return false;
     }
-    if (!is_member && port != packet->source)
+    /* An Ethernet port that wants one group is sent them all. */
+    if (!is_member && port != packet->source && !packet->av->network)
         packet_drop(actor, packet, CAUSE(node->config.id, HCA_MULTICAST_QPN, NO_SUCH_QP));
     return true;
 }

@@ -35,7 +35,8 @@ void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_re
             near->first_trunk = ends[i]->number;
         }
         ends[i]->latency_ns = cable->latency_ns;
-        ends[i]->info.active_mtu = MIN(ends[0]->info.active_mtu, ends[1]->info.active_mtu);
+        if (!near->config.is_ethernet) /* which does not negotiate that */
+            ends[i]->info.active_mtu = MIN(ends[0]->info.active_mtu, ends[1]->info.active_mtu);
         port_offer(ends[i], cable->width, cable->speed);
     }
     actor->fabric->is_uneven |= cable->latency_ns > 0;
@@ -73,15 +74,14 @@ static bool go_down(struct hca_actor *actor, struct port *port)
 
 static bool come_up(struct hca_actor *actor, struct port *port, struct link_modes mode)
 {
-    uint8_t down = HCA_PORT_DOWN;
-    if (!__atomic_compare_exchange_n(&port->info.state, &down, HCA_PORT_INIT, false, __ATOMIC_SEQ_CST,
-                                     __ATOMIC_SEQ_CST))
+    uint8_t down = HCA_PORT_DOWN, up = port_node(actor, port)->config.is_ethernet ? HCA_PORT_ACTIVE : HCA_PORT_INIT;
+    if (!__atomic_compare_exchange_n(&port->info.state, &down, up, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
         return false;
     port->info.phys_state = HCA_PHYS_LINK_UP;
     port_run_at(port, mode.widths, mode.speeds);
     if (port->info.rate_mbps != actor->fabric->rate_mbps)
         actor->fabric->is_uneven = true;
-    port_announce(actor, port, HCA_PORT_INIT);
+    port_announce(actor, port, up);
     return true;
 }
 

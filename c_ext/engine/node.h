@@ -28,6 +28,10 @@ struct port {
     _Atomic bool is_disabled;
     struct link_modes supported, enabled;
     int64_t latency_ns;
+
+    /* An Ethernet HCA's. */
+    hca_ref gids;
+    uint16_t max_payload;
 };
 
 /* What only management looks at. It is all zeroes to begin with, and so costs no memory until then. */

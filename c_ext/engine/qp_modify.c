@@ -36,7 +36,7 @@ static int check_av(const struct end *end, uint32_t bit, const struct hca_av *av
     const struct hca_node_config *config = &end->node->config;
     if (av->port_num < 1 || av->port_num > config->num_ports)
         return REFUSE(EINVAL, BAD_AV_PORT, bit, av->port_num, config->num_ports);
-    if (av->is_global && av->sgid_index)
+    if (av->is_global && av->sgid_index && !av->network)
         return REFUSE(av->sgid_index < config->gid_table_size ? ENODATA : EINVAL, BAD_GID_INDEX, bit, av->sgid_index,
                       config->gid_table_size);
     return 0;
@@ -153,6 +153,8 @@ void hca_qp_query(struct hca_actor *actor, hca_ref ref, struct hca_qp_attr *attr
 {
     struct life *life = end_of(actor, at(actor, ref)).life;
     *attr = life->attr;
+    if (attr->av.network)
+        attr->av.dlid = 0;
     attr->state = attr->cur_state = load(&life->state);
     attr->sq_psn = life->requester.free_psn & PSN_MASK;
     attr->rq_psn = life->responder.expected_psn;

@@ -1,6 +1,7 @@
 /* What goes into each record of the trace. Nothing here changes the fabric. */
 #include "trace.h"
 #include "management.h"
+#include "network.h"
 
 static void record(struct hca_actor *actor, const struct hca_record *content)
 {
@@ -147,9 +148,7 @@ static struct hca_record of_packet(const struct hca_actor *actor, enum hca_recor
                                    const struct packet *packet)
 {
     struct hca_record made = { .kind = kind, .node = port_node(actor, packet->source)->config.id };
-    made.packet = (struct hca_packet_record){ .gid_prefix = packet->source->info.settings.gid_prefix,
-                                              .guid = packet->source->info.guid,
-                                              .number = packet->origin.number,
+    made.packet = (struct hca_packet_record){ .number = packet->origin.number,
                                               .source = made.node,
                                               .src_qp = packet->src_qp,
                                               .dest_qp = packet->dest_qp,
@@ -168,6 +167,7 @@ static struct hca_record of_packet(const struct hca_actor *actor, enum hca_recor
                                               .migrated = packet->traits & PACKET_MIGRATED,
                                               .av = *packet->av };
     struct hca_packet_record *fields = &made.packet;
+    packet_sgid(actor, packet, fields->sgid);
     if (packet->kind >= HCA_PACKET_RNR_NAK)
         fields->syndrome = packet->syndrome;
     if (packet->kind == HCA_PACKET_ATOMIC_ACK)
@@ -285,5 +285,5 @@ void trace_port_state(struct hca_actor *actor, const struct port *port, enum hca
                                         .node = port_node(actor, port)->config.id,
                                         .qp = port->number,
                                         .a = state,
-                                        .b = port->info.settings.lid });
+                                        .b = port->gids ? 0 : port->info.settings.lid });
 }

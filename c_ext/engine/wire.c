@@ -2,8 +2,8 @@
 #include "audit.h"
 #include "counters.h"
 #include "management.h"
+#include "network.h"
 #include "trace.h"
-#include <endian.h>
 
 struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
 {
@@ -109,6 +109,8 @@ bool deliver_to_qp(const struct end *end, struct port *port, const struct packet
         __atomic_fetch_add(&port->info.bad_pkey_count, 1, __ATOMIC_RELAXED);
         return DROP(end->node, number, PKEY_MISMATCH, packet->pkey, port_pkey(actor, port, pkey_index));
     }
+    if (unlikely(attr->av.network) && !ethernet_is_peer(end, packet))
+        return true;
     if (unlikely(packet->slid != attr->av.dlid) && !is_datagram(type))
         return DROP(end->node, number, WRONG_SLID, packet->slid, attr->av.dlid);
     TRACE(actor, arrival, actor, packet, end->node, number);
@@ -124,13 +126,6 @@ bool deliver_to_qp(const struct end *end, struct port *port, const struct packet
         actor->survey->hops_out = actor->survey->hops;
     }
     return responder_receive(end, packet, NULL, why);
-}
-
-static uint64_t gid_half(const uint8_t *gid, int half)
-{
-    uint64_t value;
-    memcpy(&value, gid + half * sizeof(value), sizeof(value));
-    return be64toh(value);
 }
 
 bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)
@@ -163,11 +158,13 @@ static bool arrive(struct hca_actor *actor, struct port *entry, const struct pac
     const struct hca_av *av = packet->av;
     if (unlikely(!port_owns_lid(port, av->dlid))) {
         if (is_multicast(av->dlid) && packet->dest_qp == HCA_MULTICAST_QPN)
-            return deliver_to_port(actor, port, packet, why);
+            return (av->network ? ethernet_receive : deliver_to_port)(actor, port, packet, why);
         if (av->dlid != HCA_PERMISSIVE_LID || packet->transport != HCA_QPT_SMI)
             return DROP(node, packet->dest_qp, WRONG_DLID, av->dlid, port->info.settings.lid);
     }
     if (av->is_global) {
+        if (av->network)
+            return ethernet_receive(actor, port, packet, why);
         uint64_t prefix = gid_half(av->dgid, 0), guid = gid_half(av->dgid, 1);
         if (guid != port->info.guid || (prefix != port->info.settings.gid_prefix && prefix != DEFAULT_GID_PREFIX))
             return DROP(node, packet->dest_qp, WRONG_DGID, guid, port->info.guid);

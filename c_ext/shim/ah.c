@@ -1,5 +1,4 @@
 /* Address handles. The driver checks and counts them; each send carries a copy of the address. */
-#include <endian.h>
 #include <stdio.h>
 
 #include "shim.h"
@@ -72,6 +71,9 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
         return NULL;
     TAKE(&message, ah, id);
     ah->av = address_vector(attr);
+    TAKE(&message, &ah->av, dlid); /* On RoCE the driver has resolved these. */
+    TAKE(&message, &ah->av, hop_limit);
+    TAKE(&message, &ah->av, network);
     ah->verbs = (struct ibv_ah){ .context = pd->context, .pd = pd, .handle = ah->id };
     return &ah->verbs;
 }
@@ -81,15 +83,7 @@ int ibv_destroy_ah(struct ibv_ah *ah)
     return destroy_and_free(ah, ID_OF(ah, ah));
 }
 
-static int index_of_gid(struct ibv_context *context, uint8_t port_num, const union ibv_gid *gid)
-{
-    union ibv_gid entry;
-    for (int index = 0; !ibv_query_gid(context, port_num, index, &entry); index++)
-        if (!memcmp(&entry, gid, sizeof entry))
-            return index;
-    return -1;
-}
-
+/* The driver reads the header, since it has the GID table. */
 int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ibv_wc *wc, struct ibv_grh *grh,
                         struct ibv_ah_attr *attr)
 {
@@ -99,16 +93,16 @@ int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ib
     if (!(wc->wc_flags & IBV_WC_GRH))
         return 0;
 
-    int sgid_index = index_of_gid(context, port_num, &grh->dgid);
-    if (sgid_index < 0)
+    struct message message;
+    message_begin(&message, "route_back context=" ID " port_num=%u\n", context_id(context), port_num);
+    for (size_t i = 0; i < sizeof *grh; i++)
+        message_add(&message, "%02x", ((const uint8_t *)grh)[i]);
+    if (call(&message))
         return -1;
-    uint32_t first_word = be32toh(grh->version_tclass_flow);
+    struct ibv_ah_attr back;
+    reply_address(&message, "av", &back);
     attr->is_global = true;
-    attr->grh = (struct ibv_global_route){ .dgid = grh->sgid,
-                                           .flow_label = first_word & IB_GRH_FLOWLABEL_MASK,
-                                           .sgid_index = sgid_index,
-                                           .hop_limit = grh->hop_limit,
-                                           .traffic_class = first_word >> 20 };
+    attr->grh = back.grh;
     return 0;
 }
 

@@ -106,6 +106,7 @@ static int query_port(struct ibv_context *context, uint8_t port_num, struct ibv_
     TAKE(&reply, &attr, active_speed);
     TAKE(&reply, &attr, phys_state);
     TAKE(&reply, &attr, link_layer);
+    TAKE(&reply, &attr, flags);
     copy_out(out, size, &attr, sizeof attr);
     return 0;
 }
@@ -129,6 +130,7 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port_num, uint32_t g
     struct ibv_gid_entry entry = { .gid_index = gid_index, .port_num = port_num };
     reply_gid(&reply, "gid", entry.gid.raw);
     TAKE(&reply, &entry, gid_type);
+    TAKE(&reply, &entry, ndev_ifindex);
     if (!memcmp(&entry.gid, &empty, sizeof empty))
         return fail(ENODATA);
     copy_out(out, size, &entry, sizeof entry);

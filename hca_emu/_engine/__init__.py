@@ -59,6 +59,7 @@ class Engine:
             raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}. {hint}")
         self.actor = ffi.gc(actor, lib.hca_close)
         self.live = live
+        self.ethernet: Any = None  # on RoCE, the fabric's network
         self.closed = False
         self.thread = 0
         self.claim()

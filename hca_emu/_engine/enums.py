@@ -21,6 +21,16 @@ class QPType(_Named):
     XRC_RECV = 10
 
 
+class GIDType(_Named):
+    IB = 0
+    ROCE_V1 = 1
+    ROCE_V2 = 2
+
+    @property
+    def label(self) -> str:
+        return ("InfiniBand", "RoCE v1", "RoCE v2")[self]
+
+
 class QPState(_Named):
     RESET = 0
     INIT = 1

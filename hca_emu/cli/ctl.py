@@ -39,6 +39,23 @@ def sm(action: str, on: str | None, reassign_lids: bool) -> None:
 
 
 @ctl.command()
+@click.argument("name")
+@click.argument("action", type=click.Choice(["add", "remove"], case_sensitive=False))
+@click.argument("ip")
+def address(name: str, action: str, ip: str) -> None:
+    """On RoCE: add an IP address to NAME's first port, or remove one. Its GIDs follow."""
+    Client().change("address", name=name, add=action == "add", address=ip)
+
+
+@ctl.command()
+@click.argument("name")
+@click.argument("size", type=int, metavar="BYTES")
+def mtu(name: str, size: int) -> None:
+    """On RoCE: set the Ethernet MTU of NAME's first port."""
+    Client().change("mtu", name=name, mtu=size)
+
+
+@ctl.command()
 @click.argument("host")
 @click.argument("action", type=click.Choice(["fail", "remove"], case_sensitive=False))
 def device(host: str, action: str) -> None:
@@ -64,7 +81,10 @@ def _show_host(host: dict[str, Any]) -> None:
     for hca in host["devices"]:
         click.echo(f"  {hca['name']} ({hca['profile']}{', failed' if hca['failed'] else ''})")
         for port in hca["ports"]:
-            click.echo(f"    port {port['number']}: {port['state']}, LID {port['lid']}")
+            link = f"Ethernet, MTU {port['mtu']}" if "mtu" in port else f"LID {port['lid']}"
+            click.echo(f"    port {port['number']}: {port['state']}, {link}")
+            for entry in port.get("gids", ()):
+                click.echo(f"      GID {entry['index']}: {entry['gid']}, {entry['type']}")
     for process in host["processes"]:
         held = ", ".join(f"{count} {kind}" for kind, count in process["objects"].items())
         click.echo(f"  {process['name']}[{process['pid']}]: {held or 'nothing'}")
@@ -73,7 +93,10 @@ def _show_host(host: dict[str, Any]) -> None:
 
 
 def _show_qp(qp: dict[str, Any]) -> None:
-    peer = f", to QP {qp['peer']['qp_num']:#x} at LID {qp['peer']['lid']}" if qp["peer"] else ""
+    peer = ""
+    if far := qp["peer"]:
+        where = far.get("gid") or f"LID {far['lid']}"
+        peer = f", to QP {far['qp_num']:#x} at {where}"
     click.echo(f"    {qp['type']} QP {qp['qp_num']:#x}: {qp['state']}{peer}")
     sends = f"sends {qp['sends_queued']} of {qp['max_send_wr']} ({qp['sends_unfinished']} unfinished)"
     counts = [f", {qp[key]} {key.replace('_', ' ')}" for key in ("retransmissions", "rnr_naks") if qp[key]]

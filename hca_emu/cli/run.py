@@ -44,6 +44,10 @@ def _failure(text: str) -> str:
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting of the profile.")
 @click.option("--device-name", default="hca0", metavar="NAME", help="What each host's device is called (hca0).")
 @click.option(
+    "--link", type=click.Choice(["ib", "roce"], case_sensitive=False), default="ib", help="The link layer (ib)."
+)
+@click.option("--mtu", type=int, metavar="BYTES", help="With --link roce, the MTU of the Ethernet (1500).")
+@click.option(
     "--sm",
     type=click.Choice(["builtin", "none"], case_sensitive=False),
     default="builtin",
@@ -76,6 +80,8 @@ def run(
     profile: str,
     settings: tuple[str, ...],
     device_name: str,
+    link: str,
+    mtu: int | None,
     sm: str,
     sm_delay: float | None,
     memlock: str | None,
@@ -96,11 +102,18 @@ def run(
     verbose: bool,
     command: tuple[str, ...],
 ) -> None:
-    """Run COMMAND on an emulated InfiniBand fabric, and exit with its status.
+    """Run COMMAND on an emulated InfiniBand or RoCE fabric, and exit with its status.
 
     The hosts are node0, node1 and so on, or those of a topology file. A process is on the first
     unless HCA_EMU_HOST names another.
     """
+    if link == "roce" and (sm == "none" or sm_delay is not None):
+        option = "--sm none" if sm == "none" else "--sm-delay"
+        raise click.UsageError(
+            f"{option} is for a subnet manager, and RoCE has none: to hold a port back, use `hca-emu ctl link`"
+        )
+    if link == "ib" and mtu is not None:
+        raise click.UsageError("--mtu is that of an Ethernet: add --link roce, or use --set max_mtu=BYTES")
     if sm == "none" and sm_delay is not None:
         raise click.UsageError("--sm-delay delays the built-in subnet manager, which --sm none leaves out")
     options = Options(
@@ -108,6 +121,8 @@ def run(
         topology=None if topology is None else _topology(topology, hosts),
         profile=load_profile(profile, **parse_settings(settings)),
         device_name=device_name,
+        link=link,
+        mtu=mtu,
         sm_delay=None if sm == "none" else sm_delay or 0,
         memlock=memlock,
         host_state=host_state,

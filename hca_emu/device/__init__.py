@@ -1,6 +1,7 @@
 """Devices as the driver sees them: profiles, ports, and the pools that objects are allocated from."""
 
 from .device import Device, DMAMapping
+from .gids import GIDEntry
 from .node import Identity, Node, Port, PortAttributes, PortCounters
 from .pools import BootLease, Lease, PoolUse
 from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names, read_toml
@@ -10,6 +11,7 @@ __all__ = [
     "BootLease",
     "DMAMapping",
     "Device",
+    "GIDEntry",
     "Identity",
     "Lease",
     "Node",

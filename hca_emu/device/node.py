@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._engine import ffi, lib
-from .._engine.enums import MTU, PhysState, PortState
-from ..errors import ExhaustedError, Refusal, check_range
+from .._engine.enums import MTU, GIDType, PhysState, PortState
+from ..errors import ExhaustedError, Refusal, check_range, require_infiniband
 from ..sim import Condition, Scheduler
+from .gids import GIDEntry
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES
 
 if TYPE_CHECKING:
     from ..fabric import Link
+    from ..subnet.roce import NetDevice
 
 _WIDTHS = {code: lanes for lanes, code in LINK_WIDTH_CODES.items()}
 _SPEEDS = {code: name for name, (_, code) in LANE_SPEEDS.items()}
@@ -77,6 +79,7 @@ class Node:
         self.id = len(engine.nodes) + 1
         struct = ffi.new("struct hca_node_config *", model[0])
         struct.id, struct.guid = self.id, 0x02E3_CA00_0000_0000 | self.id << 8
+        struct.is_ethernet = engine.ethernet is not None
         if identity is not None:
             description = identity.description or description
             for name in ("guid", "system_guid", "vendor_id", "device_id", "is_router"):
@@ -100,6 +103,8 @@ class Node:
 
 
 class Port:
+    netdev: "NetDevice | None" = None  # an HCA's, on RoCE
+
     def __init__(self, node: Node, number: int) -> None:
         self.node = node
         self.number = number
@@ -114,7 +119,8 @@ class Port:
         """As it stands: looking must not start a subnet manager."""
         if self.node.engine.closed:
             return f"<{self}, closed>"
-        return f"<{self}: {PortState(self.raw_info.state)}, LID {self.raw_info.settings.lid}>"
+        address = "Ethernet" if self.node.engine.ethernet else f"LID {self.raw_info.settings.lid}"
+        return f"<{self}: {PortState(self.raw_info.state)}, {address}>"
 
     def _repr_html_(self) -> str:
         from ..render.notebook import fact_table
@@ -145,7 +151,9 @@ class Port:
 
     @property
     def lid(self) -> int:
-        """0 until a subnet manager assigns one."""
+        """0 until a subnet manager assigns one, and always on RoCE."""
+        if self.netdev is not None:
+            return 0
         lid: int = self._info().settings.lid
         if not lid:
             self.node.engine.auditor.paths.read_lid_zero(self)
@@ -159,6 +167,14 @@ class Port:
     def gid(self) -> bytes:
         info = self._info()
         return int(info.settings.gid_prefix << 64 | info.guid).to_bytes(16)
+
+    @property
+    def gids(self) -> list[GIDEntry]:
+        """The filled slots of its GID table. `gid` is that of slot 0."""
+        return [GIDEntry(0, self.gid, GIDType.IB)] if self.netdev is None else self.netdev.gids
+
+    def find_gid(self, gid: bytes, kind: GIDType) -> GIDEntry | None:
+        return next((entry for entry in self.gids if (entry.gid, entry.type) == (gid, kind)), None)
 
     @property
     def pkeys(self) -> list[int]:
@@ -207,6 +223,7 @@ class Port:
     def set_pkeys(self, pkeys: Sequence[int]) -> None:
         """Replace the P_Key table, as a subnet manager would. The remaining slots are emptied."""
         what, size = f"set the P_Keys of {self}", self.node.pkey_table_size
+        require_infiniband(self.node.engine, what, "partitions")
         if len(pkeys) > size:
             raise Refusal(
                 what, f"{len(pkeys)} were given, and the table holds {size}", "raise max_pkeys in the profile"

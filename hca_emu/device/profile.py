@@ -28,6 +28,7 @@ class Profile(NamedTuple):
     lane_speed: str
     max_pkeys: int
     gid_tbl_len: int
+    roce_gid_tbl_len: int
     local_ca_ack_delay: int
     num_comp_vectors: int
     max_msg_sz: int
@@ -132,6 +133,7 @@ RANGES = {
     "phys_port_cnt": (1, 2),
     "max_pkeys": (1, 1024),
     "gid_tbl_len": (1, 256),
+    "roce_gid_tbl_len": (0, 256),
     "local_ca_ack_delay": (0, 31),
     "num_comp_vectors": (1, 1024),
     "max_msg_sz": (1, 2**31),

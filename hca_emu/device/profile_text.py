@@ -91,12 +91,15 @@ def from_devinfo(listing: str, device: str | None = None) -> str:
     settings: dict[str, object] = {"description": f"Made from the ibv_devinfo listing of {name}"}
     if "fw_ver" in fields:
         settings["fw_ver"] = fields["fw_ver"]
-    notes = [] if "ethernet" not in fields.get("link_layer", "") else ["The port is Ethernet; this one is InfiniBand."]
+    is_roce = "ethernet" in fields.get("link_layer", "")
+    notes = ["The port is Ethernet: use this profile with --link roce."] * is_roce
     for key in (key for key in (*_NUMBERS.split(), "max_dm_size") if key in fields):
         listed, (lowest, highest) = _number(fields, key), RANGES[key]
         settings[key] = min(max(listed, lowest), highest)
         if settings[key] != listed:
             notes.append(f"The card's {key} is {listed}; the emulator takes {lowest} to {highest}.")
+    if is_roce:
+        settings["roce_gid_tbl_len"] = settings["gid_tbl_len"]
     family = _family(fields)
     profile = load_profile(family, **settings, **_features(fields))
     changed = {

@@ -1,7 +1,7 @@
 """Refusals, and the words for what the engine reports."""
 
 from .._engine import ClosedError
-from .causes import explain_completion, explain_event, refusal_from, word
+from .causes import explain_completion, explain_event, refusal_from, require_infiniband, word
 from .refusals import (
     BusyError,
     Cancelled,
@@ -42,6 +42,7 @@ __all__ = [
     "explain_completion",
     "explain_event",
     "refusal_from",
+    "require_infiniband",
     "word",
 ]
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from .._engine import Cause, Engine, ffi, lib
 from .._engine.enums import MASK_KEYWORDS, Access, Opcode, PortState, QPState, QPType, WCStatus
-from .refusals import Refusal, TransitionError
-from .wording import WORDING
+from .refusals import Refusal, TransitionError, UnsupportedError
+from .wording import ON_ETHERNET, WORDING
 
 R = TypeVar("R", bound=Refusal)
 
@@ -31,6 +31,23 @@ def listed(names: Sequence[str]) -> str:
 
 def counted(noun: str, count: int) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def gid_text(gid: bytes) -> str:
+    import ipaddress
+
+    address = ipaddress.IPv6Address(gid)
+    return f"::ffff:{address.ipv4_mapped}" if address.ipv4_mapped else str(address)
+
+
+def mac_of(station: int) -> bytes:
+    """The MAC address that the engine's number for an Ethernet port stands for."""
+    return b"\x02\xe3\xca" + station.to_bytes(3)
+
+
+def require_infiniband(engine: Engine, what: str, lacking: str, fix: str = "") -> None:
+    if engine.ethernet:
+        raise UnsupportedError(what, f"the link layer is Ethernet, and RoCE has no {lacking}", fix)
 
 
 def _keywords(mask: int) -> tuple[str, ...]:
@@ -74,6 +91,19 @@ def _attribute_phrases(cause: Cause, from_python: bool) -> dict[str, str]:
     }
 
 
+def _ethernet_phrases(engine: Engine, cause: Cause) -> dict[str, str]:
+    def station(number: int) -> str:
+        port = engine.ethernet.port_at(number)
+        return "a multicast group" if number == lib.HCA_FIRST_MULTICAST_LID else str(port or "an unknown MAC address")
+
+    return {
+        "station_a": station(cause.a),
+        "station_b": station(cause.b),
+        "gid_ab": gid_text((cause.a << 64 | cause.b).to_bytes(16)),
+        "gid_cd": gid_text((cause.c << 64 | cause.d).to_bytes(16)),
+    }
+
+
 def word(engine: Engine, cause: Cause) -> tuple[str, str]:
     """Why it happened, and the fix."""
     name = ffi.typeof("enum hca_cause_code").elements[cause.code].removeprefix("HCA_WHY_")
@@ -82,7 +112,11 @@ def word(engine: Engine, cause: Cause) -> tuple[str, str]:
         fields |= _attribute_phrases(cause, from_python=not engine.live)
     elif lib.HCA_WHY_DROPPED_BY_RULE <= cause.code <= lib.HCA_WHY_FAILED_BY_RULE:
         fields["fault"] = str(engine.rules[cause.a])
-    why, fix = (_Formatter().format(template, **fields) for template in WORDING[name])
+    templates = WORDING[name]
+    if engine.ethernet:
+        fields |= _ethernet_phrases(engine, cause)
+        templates = ON_ETHERNET.get(name, templates)
+    why, fix = (_Formatter().format(template, **fields) for template in templates)
     return why, fix
 
 

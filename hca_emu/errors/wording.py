@@ -195,6 +195,22 @@ WORDING: dict[str, tuple[str, str]] = {
     "RESPONDER_BUSY": ("{qp} at {node} was held by another thread or process", "let that process run"),
     "PROCESS_GONE": ("the process that owned {qp} at {node} has gone", "find out why the peer exited"),
     "LINK_LOSS": ("the link lost the packet with PSN {a}", "raise retry_cnt, or lower the loss"),
+    "FRAME_TOO_LONG": (
+        "a packet of {b:byte} did not fit the Ethernet MTU of port {a} of {node}, whose active MTU is {c}",
+        "keep path_mtu within the active MTU of both ports, or raise the Ethernet MTU of both",
+    ),
+    "NO_SUCH_GID": (
+        "the packet was for {gid_ab}, which was not in the GID table of port {c} of {node}",
+        "after a GID_CHANGE, look the GIDs up again and reconnect",
+    ),
+    "WRONG_SGID": (
+        "the packet came from {gid_ab}, and {qp} at {node} is connected to {gid_cd}",
+        "give each QP, as its dgid, the GID in the slot that the other has as sgid_index",
+    ),
+    "WRONG_ROCE_VERSION": (
+        "the packet was RoCE {a:v2|v1}, and {qp} at {node} uses RoCE {a:v1|v2}",
+        "choose an sgid_index of the same GID type at both ends",
+    ),
     "DROPPED_BY_RULE": ("the fault `{fault}` dropped it", ""),
     "BAD_CRC": ("the fault `{fault}` corrupted it, so it failed its CRC check", ""),
     "HELD": ("the fault `{fault}` held it", "release it before the retries run out"),
@@ -206,4 +222,16 @@ WORDING: dict[str, tuple[str, str]] = {
     ),
     "DEVICE_FAILED": ("the device at {node} failed or was removed", "close the context and open a working device"),
     "SRQ_FAILED": ("SRQ {a:#x} at {node} failed", "close its QPs and the SRQ, and create them anew"),
+}
+
+# In place of those that speak of LIDs.
+ON_ETHERNET: dict[str, tuple[str, str]] = {
+    "PORT_STATE": (WORDING["PORT_STATE"][0], "wait for PORT_ACTIVE, and then for the GIDs to return"),
+    "NO_ROUTE": ("{node} had no way to {station_a}", "check the dgid, and that the links to it are up"),
+    "WRONG_DLID": ("the frame was for {station_a}, and reached {node}", "check the dgid"),
+    "WRONG_SLID": (
+        "the frame came from {station_a}, and {qp} at {node} found its peer's address at {station_b}",
+        "reconnect the QPs after an address has moved",
+    ),
+    "MISDIRECTED": ("{qp} at {node} sends its answers to QP {a:#x} at {station_b}", WORDING["MISDIRECTED"][1]),
 }

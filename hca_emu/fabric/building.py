@@ -54,7 +54,7 @@ def build(
         )
     for plan, node in zip(plans, nodes, strict=True):
         for number, (lid, lmc) in plan.lids.items():
-            fabric.sm.suggest_lid(node.port(number), lid, lmc)
+            fabric.network.suggest_lid(node.port(number), lid, lmc)
     return list(hosts.values())
 
 

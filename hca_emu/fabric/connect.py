@@ -49,10 +49,12 @@ def _check(what: str, fabric: "Fabric", qp: BaseQP, peer: BaseQP, overrides: QPC
 
 def _await_port(what: str, fabric: "Fabric", port: Port) -> None:
     if port.state is not PortState.ACTIVE:
-        if port.state is PortState.DOWN or not fabric.sm.on_its_way:
+        if port.state is PortState.DOWN or not fabric.network.on_its_way:
             fix = "bring its link up" if port.state is PortState.DOWN else "call fabric.sm.start()"
             raise Refusal(what, f"{port} is {port.state}, and nothing will activate it", fix, errno=errno.ENETDOWN)
         port.wait_active()
+    if port.netdev:
+        port.netdev.wait_configured()
 
 
 def _attributes(qp: BaseQP, port: Port, peer: BaseQP, peer_port: Port, overrides: QPChanges) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def _attributes(qp: BaseQP, port: Port, peer: BaseQP, peer_port: Port, overrides
         "port_num": port.number,
         "access": _REMOTE_ACCESS,
         "qkey": {QPType.SMI: 0, QPType.GSI: _GSI_QKEY}.get(qp.type, DEFAULT_QKEY),
-        "av": AddressVector(peer_port.lid, port.number),
+        "av": AddressVector.between(port, peer_port),
         "path_mtu": MTU(min(port.raw_info.active_mtu, peer_port.raw_info.active_mtu)),
         "dest_qp_num": peer.qp_num,
         "rq_psn": psn,

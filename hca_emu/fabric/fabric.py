@@ -5,11 +5,11 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from .._engine import ClosedError, Engine, ffi, lib
 from ..device import Device, Profile, load_profile
-from ..errors import Refusal, check_range, check_type
+from ..errors import Refusal, check_range, check_type, require_infiniband
 from ..findings import Auditor, Findings
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ..faults import Faults
     from ..sim.explored import Chooser
     from ..subnet.directory import Directory
+    from ..subnet.roce import Ethernet
     from ..subnet.sa import SubnetAdministrator
     from ..subnet.sm import Place
 
@@ -50,10 +51,22 @@ def _read_mad(raw: bytes) -> tuple[Any, ...]:
     return describe_mad(raw)
 
 
+def _is_roce(link: str, mtu: int | None, sm: bool) -> bool:
+    what, layer = "make a fabric", str(link).lower()
+    if layer not in ("ib", "roce"):
+        raise Refusal(what, f"there is no link layer {link!r}", "use 'ib' or 'roce'")
+    if layer == "ib" and mtu is not None:
+        raise Refusal(what, "mtu is that of an Ethernet", "add link='roce', or give the hosts a max_mtu")
+    if layer == "roce" and not sm:
+        raise Refusal(what, "RoCE has no subnet manager to leave out", "to hold a port back, take its link down")
+    return layer == "roce"
+
+
 class Fabric:
     """Hosts, switches and links, in virtual time. Times are in seconds, and the same seed gives the same run.
 
     With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
+    link="roce" makes every link Ethernet, with frames of `mtu` bytes (1500) and no SM.
     `trace` is True or a file of JSON lines to write, `pcap` a file to capture packets in, and `timeline` a page.
     `chooser` is for the explorer.
     With `strict`, findings that `silence` does not name fail the fabric's `with` block.
@@ -63,6 +76,8 @@ class Fabric:
         self,
         *,
         seed: int = 0,
+        link: str = "ib",
+        mtu: int | None = None,
         sm: bool = True,
         latency: float = 1e-6,
         live: bool = False,
@@ -74,9 +89,17 @@ class Fabric:
         chooser: "Chooser | None" = None,
     ) -> None:
         self.seed = check_range("make a fabric", "seed", seed, 0, 2**64 - 1)
+        is_roce = _is_roce(link, mtu, sm)
         self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, latency_ns(latency))
         make_scheduler = Scheduler if chooser is None else chooser.scheduler
         self.scheduler = make_scheduler(self.engine, Monitor(self), self.seed)
+        self.network: SubnetManager | Ethernet  # whichever brings ports up and sets routes
+        if is_roce:
+            from ..subnet import roce
+
+            self.network = self.engine.ethernet = roce.Ethernet(self, 1500 if mtu is None else mtu)
+        else:
+            self.network = SubnetManager(self.scheduler, running=sm)
         self.engine.callers = Callers(self.scheduler)
         self.findings = Findings(self.scheduler)
         self.findings.strict = strict
@@ -90,7 +113,6 @@ class Fabric:
             self.trace.stream_to(TimelineWriter(timeline))
         for watcher in _watchers:
             watcher(self)
-        self.sm = SubnetManager(self.scheduler, running=sm)
         self.hosts: dict[str, Host] = {}
         self.wiring = Wiring(self)
         self.switches = self.wiring.switches
@@ -143,7 +165,7 @@ class Fabric:
         """Give a host another device. The keywords are those of add_host."""
         check_type("add a device", "host", host, Host)
         check_type("add a device", "name", name, str)
-        what, profile = f"add {name} to {host}", load_profile(profile, **settings)
+        what, profile = f"add {name} to {host}", self._profile(profile, settings)
         if host.fabric is not self:
             raise Refusal(what, "the host belongs to another fabric")
         if any(device.name == name for device in host.devices):
@@ -154,6 +176,10 @@ class Fabric:
         for port in device.ports.values() if cabled else ():
             self.wiring.plug_in(port, profile)
         return device
+
+    def _profile(self, name: str | os.PathLike[str] | Profile, settings: dict[str, object]) -> Profile:
+        profile = load_profile(name, **settings)
+        return profile if isinstance(self.network, SubnetManager) else self.network.fit(profile)
 
     def add_switch(self, name: str | None = None, *, ports: int = 36) -> Switch:
         return self.wiring.add_switch(name, ports)
@@ -184,7 +210,7 @@ class Fabric:
         with collector_paused():
             plan = topology if isinstance(topology, Topology) else Topology.read(topology)
             new_host = functools.partial(Host, self, memory=memory, memlock=memlock)
-            return build(self, plan, new_host, load_profile(profile, **settings), device_name, latency_ns(latency))
+            return build(self, plan, new_host, self._profile(profile, settings), device_name, latency_ns(latency))
 
     def find_links(self, name: str, *, to: str | None = None) -> list[Link]:
         """The links of "HOST", "HOST/DEVICE" or "SWITCH", or with ":PORT" of one port. `to` names their other end."""
@@ -193,6 +219,11 @@ class Fabric:
     def connect(self, qp: BaseQP, peer: BaseQP, **overrides: Unpack[QPChanges]) -> None:
         """Bring two QPs from RESET or INIT to RTS, waiting for their ports. Keywords are modify's, for both ends."""
         connect(self, qp, peer, overrides)
+
+    @property
+    def sm(self) -> SubnetManager:
+        require_infiniband(self.engine, "use the SM", "subnet manager", "a port is ACTIVE as soon as its link is up")
+        return cast(SubnetManager, self.network)
 
     @functools.cached_property
     def faults(self) -> "Faults":
@@ -206,6 +237,7 @@ class Fabric:
         """The SA beside the built-in SM. It can be made slow, busy or silent."""
         from ..subnet.sa import SubnetAdministrator
 
+        require_infiniband(self.engine, "use the SA", "subnet administrator")
         return SubnetAdministrator(self)
 
     @functools.cached_property

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from .._engine import DRIVER_SPACE
 from ..device import Device, DMAMapping, Identity, Port, Profile
-from ..errors import Refusal, check_type
+from ..errors import Refusal, check_type, require_infiniband
 from ..errors.places import is_users
 from ..host import Buffer, KernelLog, Process, parse_memlock
 from ..sim import Task
@@ -130,6 +130,7 @@ class Host:
     def sa(self) -> "SAClient":
         from ..subnet.sa import SAClient
 
+        require_infiniband(self.fabric.engine, "query the SA", "subnet administrator", "rdma_cm finds paths and groups")
         return SAClient(self)
 
     @functools.cached_property
@@ -152,7 +153,9 @@ class Host:
     def install(self, name: str, profile: Profile, identity: Identity | None = None) -> Device:
         """For the fabric: put in a device, with no cables."""
         device = Device(self.fabric.scheduler, self, name, profile, identity)
-        device.before_use = self.fabric.sm.catch_up
+        device.before_use = self.fabric.network.catch_up
+        if ethernet := self.fabric.engine.ethernet:
+            ethernet.install(device)
         self.devices.append(device)
         return device
 

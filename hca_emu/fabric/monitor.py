@@ -49,8 +49,8 @@ class Monitor:
         elif kind == lib.HCA_NOTICE_PORT_STATE:
             if port := self._engine.nodes[notice.node].ports.get(notice.object):
                 port.wake_waiters()
-                if notice.code <= _INIT:
-                    self._fabric.sm.link_changed(port)
+                if notice.code <= _INIT or self._engine.ethernet:
+                    self._fabric.network.link_changed(port)
         elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:
             self._engine.rules[notice.cookie].take_notice(notice)
         elif kind == lib.HCA_NOTICE_FINDING:
@@ -95,7 +95,7 @@ class Monitor:
 
     def hints(self) -> list[str]:
         fabric = self._fabric
-        no_sm = "" if fabric.sm.on_its_way else ", and no SM is running"
+        no_sm = "" if fabric.network.on_its_way else ", and no SM is running"
         ports = (
             f"Port {port.number} of {device} is {port.state}{no_sm}."
             for host in fabric.hosts.values()

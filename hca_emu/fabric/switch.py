@@ -40,7 +40,7 @@ class Switch(Node):
         self.name = name
         self.num_ports = num_ports
         self.ports[0] = Port(self, 0)
-        self.before_use = fabric.sm.catch_up
+        self.before_use = fabric.network.catch_up
         self._fabric = fabric
         self._processor: Device | None = None
         self._first_free = 1
@@ -112,7 +112,10 @@ class Link:
         return self.ends[0].speed
 
     def up(self, training: Delay = 0) -> None:
-        """After `training` seconds both ends go to INIT, and from there to ACTIVE if an SM can reach them."""
+        """After `training` seconds both ends go to INIT, and from there to ACTIVE if an SM can reach them.
+
+        On RoCE they go straight to ACTIVE.
+        """
         for end in self.ends:
             if isinstance(end.node, Device) and end.node.failed:
                 raise end.node.failure(f"bring up {end}")

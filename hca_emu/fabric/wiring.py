@@ -40,7 +40,7 @@ class Wiring:
             raise Refusal(what, f"there is a host or switch named {name!r}", "choose another", errno=errno.EEXIST)
 
     def require_room(self, what: str, *, switches: int, lids: int, ports: int) -> None:
-        self._fabric.sm.require_lids(what, lids)
+        self._fabric.network.require_lids(what, lids)
         if len(self.switches) + switches > MAX_SWITCHES:
             raise ExhaustedError(what, f"a fabric has at most {MAX_SWITCHES} switches", errno=errno.ENOSPC)
         if ports > lib.hca_ports_left(self._fabric.engine.actor):
@@ -75,13 +75,13 @@ class Wiring:
         for name, value, choices in (("width", width, LINK_WIDTH_CODES), ("speed", speed, LANE_SPEEDS)):
             if value not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
-        self._fabric.sm.require_lids(what, sum(not end.node.is_switch or not _is_cabled(end.node) for end in ends))
+        self._fabric.network.require_lids(what, sum(not end.node.is_switch or not _is_cabled(end.node) for end in ends))
         return self.lay(*ends, width, speed, latency_ns(latency))
 
     def lay(self, one: Port, other: Port, width: int, speed: str, delay_ns: int = 0, *, up: bool = True) -> Link:
         link = Link(one, other, width, speed, delay_ns)
         self.links.append(link)
-        self._fabric.sm.adopt(one, other)
+        self._fabric.network.adopt(one, other)
         if up:
             link.plug(True)
         return link

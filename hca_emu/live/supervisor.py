@@ -34,6 +34,8 @@ class Options(NamedTuple):
     topology: Topology | None  # in place of `hosts`
     profile: Profile
     device_name: str
+    link: str
+    mtu: int | None  # of an Ethernet
     sm_delay: float | None  # None for no subnet manager
     memlock: str | None
     host_state: str | None  # the path of a kernel log
@@ -56,7 +58,13 @@ def _build_fabric(options: Options) -> Fabric:
 
         memory = MemoryState.from_log(options.host_state)
     fabric = Fabric(
-        seed=options.seed, sm=options.sm_delay == 0, live=True, strict=options.strict, silence=options.silence
+        seed=options.seed,
+        link=options.link,
+        mtu=options.mtu,
+        sm=options.sm_delay == 0,
+        live=True,
+        strict=options.strict,
+        silence=options.silence,
     )
     each: dict[str, Any] = {
         "profile": options.profile,

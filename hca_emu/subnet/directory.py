@@ -1,14 +1,18 @@
 """Who has which LID, GID and IP address."""
 
 import ipaddress
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from .._engine.enums import QPType
 from ..device import Device, Port
+from ..device.gids import gid_of
+from ..verbs import AddressVector
 
 if TYPE_CHECKING:
     from ..fabric import Fabric, Host
+    from .roce import NetDevice
 
 _HOSTS_PER_OCTET = 254
 _FIRST_OCTET = 10
@@ -45,12 +49,19 @@ class Directory:
         return self._find(lid, lambda port: lid in _lids(port))
 
     def by_gid(self, gid: bytes) -> Port | None:
+        if ethernet := self._fabric.engine.ethernet:
+            ethernet.catch_up()
+            owner: NetDevice | None = ethernet.owners.get(gid)
+            return owner.port if owner and not owner.device.removed else None
         return self._find(gid[8:], lambda port: True)
 
-    def rouse(self, lid: int, *, is_sm: bool) -> None:
+    def rouse(self, av: AddressVector, *, is_sm: bool) -> None:
         """A real host's QP1 is always there. Ours is made just before the first MAD is sent to it."""
-        sm = self._fabric.sm
-        port = sm.port if lid and is_sm and sm.running else self.by_lid(lid)
+        if self._fabric.engine.ethernet:
+            port = None if av.dgid is None else self.by_gid(av.dgid)
+        else:
+            sm = self._fabric.sm
+            port = sm.port if av.dlid and is_sm and sm.running else self.by_lid(av.dlid)
         if port is None or not isinstance(device := port.node, Device):
             return
         if (port.number, QPType.GSI) not in device.special_qps:
@@ -63,9 +74,10 @@ class Directory:
             device.host.mad.prepare(sm.port, QPType.SMI)
 
     def _catch_up(self) -> None:
-        if len(self._hosts) != len(self._fabric.hosts):
-            self._hosts = list(self._fabric.hosts.values())
-            self._numbers = {host: number for number, host in enumerate(self._hosts)}
+        hosts = self._fabric.hosts
+        for host in reversed(list(itertools.islice(reversed(hosts.values()), len(hosts) - len(self._hosts)))):
+            self._numbers[host] = len(self._hosts)
+            self._hosts.append(host)
 
     def _addressed_ports(self, host: "Host") -> list[Port]:
         known = self._ports.setdefault(host, [])
@@ -73,12 +85,20 @@ class Directory:
         return known
 
     def address(self, host: "Host", port: Port | None = None) -> ipaddress.IPv4Address:
+        """On RoCE, where addresses can be changed, the first IPv4 one that the port has now."""
+        netdev = (port or host.port).netdev if host.devices else None
+        present = (ip for ip in (netdev.addresses if netdev else ()) if isinstance(ip, ipaddress.IPv4Address))
+        return next(present, None) or self.first_address(host, port)
+
+    def first_address(self, host: "Host", port: Port | None = None) -> ipaddress.IPv4Address:
         self._catch_up()
         high, low = divmod(self._numbers[host], _HOSTS_PER_OCTET)
         place = 0 if port is None else self._addressed_ports(host).index(port)
         return ipaddress.IPv4Address(bytes([127, place, _FIRST_OCTET + high, low + 1]))
 
     def by_address(self, address: ipaddress.IPv4Address) -> Port | None:
+        if self._fabric.engine.ethernet:
+            return self.by_gid(gid_of(address))
         self._catch_up()
         network, place, high, low = address.packed
         number = (high - _FIRST_OCTET) * _HOSTS_PER_OCTET + low - 1

@@ -30,17 +30,26 @@ class Routing:
 
     def explore(self, home: Port) -> None:
         first = _switch_port_of(home)
-        found = [first.node] if first is not None and home.raw_info.state != _DOWN else []
-        uplinks: dict[Node, Port | None] = dict.fromkeys(found)
-        for switch in found:
-            for port in self.trunks[switch]:
-                far = port.peer
-                if far is not None and far.node not in uplinks and port.raw_info.state != _DOWN:
-                    uplinks[far.node] = far
-                    found.append(far.node)
-        self._home, self.uplinks = home, uplinks
-        self._indexes = {switch: index for index, switch in enumerate(found)}
-        before, self._refs = self._refs, [switch.ref for switch in found]
+        self._home = home
+        self._span([first.node] if first is not None and home.raw_info.state != _DOWN else [])
+
+    def explore_all(self) -> None:
+        """With no SM, every switch is in sight, and each part of a split fabric has its own tree."""
+        self._span(self.trunks)
+
+    def _span(self, roots: Iterable[Node]) -> None:
+        uplinks: dict[Node, Port | None] = {}
+        for root in (root for root in roots if root not in uplinks):
+            uplinks[root], found = None, [root]
+            for switch in found:
+                for port in self.trunks[switch]:
+                    far = port.peer
+                    if far is not None and far.node not in uplinks and port.raw_info.state != _DOWN:
+                        uplinks[far.node] = far
+                        found.append(far.node)
+        self.uplinks = uplinks
+        self._indexes = {switch: index for index, switch in enumerate(uplinks)}
+        before, self._refs = self._refs, [switch.ref for switch in uplinks]
         if self._refs[: len(before)] != before:
             self._exits.clear()
 

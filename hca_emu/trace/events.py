@@ -190,10 +190,11 @@ class PacketSent(Packet):
     first: bool
     last: bool
     retry: bool
+    dgid: str | None = None  # on RoCE, whose LIDs are 0
 
     @property
     def summary(self) -> str:
-        way = f"QP {self.src_qp:#x} to LID {self.dlid} QP {self.dest_qp:#x}"
+        way = f"QP {self.src_qp:#x} to {self.dgid or f'LID {self.dlid}'} QP {self.dest_qp:#x}"
         return f"{'resent' if self.retry else 'sent'} {self._label()}, {self.length} bytes, {way}"
 
 

@@ -4,15 +4,16 @@ import struct
 import zlib
 from typing import Any
 
-from .._engine import lib
+from .._engine import ffi, lib
 from .._engine.enums import QPType, WCStatus
+from ..errors.causes import mac_of
 
 _BTH = struct.Struct(">BBHII")
 _TWO_WORDS = struct.Struct(">II")
 _RETH = struct.Struct(">QII")
 _ATOMIC_ETH = struct.Struct(">QIQQ")
 _LRH = struct.Struct(">BBHHH")
-_GRH = struct.Struct(">IHBBQQ")
+_UDP = struct.Struct(">HHHH")
 
 _RC, _UC, _UD, _XRC = 0x00, 0x20, 0x60, 0xA0
 _SERVICES: dict[int, int] = {QPType.RC: _RC, QPType.UC: _UC, QPType.XRC_SEND: _XRC, QPType.XRC_RECV: _XRC}
@@ -36,8 +37,9 @@ _NAK_CODES: dict[int, int] = {WCStatus.REM_INV_REQ_ERR: 1, WCStatus.REM_ACCESS_E
 _SOLICITED, _MIGRATED, _ACK_REQUEST = 0x80, 0x40, 1 << 31
 _MANAGEMENT_VL = 15
 _NEXT_IS_BTH, _NEXT_IS_GRH = 2, 3
-_GRH_VERSION, _GRH_NEXT_HEADER = 6, 0x1B
-_ICRC_BYTES = 4
+_ICRC_BYTES, _IPV4_BYTES = 4, 20
+_ROCE_PORT = 4791
+_ETHER_TYPES = {lib.HCA_NETWORK_ROCE_V1: 0x8915, lib.HCA_NETWORK_IPV4: 0x0800, lib.HCA_NETWORK_IPV6: 0x86DD}
 
 
 def _opcode(packet: Any) -> int:
@@ -99,23 +101,58 @@ def icrc(invariant_headers: bytes, transport: bytes) -> bytes:
     return zlib.crc32(invariant_headers + transport[:4] + b"\xff" + transport[5:]).to_bytes(_ICRC_BYTES, "little")
 
 
-def _grh(packet: Any, transport_length: int) -> bytes:
-    av = packet.av
-    first_word = _GRH_VERSION << 28 | av.traffic_class << 20 | av.flow_label & 0xFFFFF
-    head = _GRH.pack(first_word, transport_length, _GRH_NEXT_HEADER, av.hop_limit, packet.gid_prefix, packet.guid)
-    return head + bytes(av.dgid)
+def _network_header(packet: Any, transport: bytes) -> bytes:
+    header = ffi.new("uint8_t[]", lib.HCA_GRH_SIZE)
+    lib.hca_network_header(header, ffi.addressof(packet, "av"), packet.sgid, len(transport) + _ICRC_BYTES)
+    return bytes(header)[-_IPV4_BYTES:] if packet.av.network == lib.HCA_NETWORK_IPV4 else bytes(header)
+
+
+def _invariant(header: bytes) -> bytes:
+    """A router replaces the link's header, and may change the class, the flow label and the hop limit."""
+    if len(header) == _IPV4_BYTES:
+        masked = header[:1] + b"\xff" + header[2:8] + b"\xff" + header[9:10] + b"\xff\xff" + header[12:]
+    else:
+        masked = b"\x6f\xff\xff\xff" + header[4:7] + b"\xff" + header[8:]
+    return b"\xff" * _LRH.size + masked
 
 
 def infiniband_frame(packet: Any, payload: bytes) -> bytes:
     av, transport = packet.av, transport_bytes(packet, payload)
-    grh = _grh(packet, len(transport) + _ICRC_BYTES) if av.is_global else b""
+    grh = _network_header(packet, transport) if av.is_global else b""
     words = (_LRH.size + len(grh) + len(transport) + _ICRC_BYTES) // 4
     lane = _MANAGEMENT_VL if packet.transport == QPType.SMI else 0
     level = (av.sl & 0xF) << 4 | (_NEXT_IS_GRH if grh else _NEXT_IS_BTH)
     # A directed route begins at the permissive LID, whatever the port's own is.
     slid = av.dlid if av.dlid == lib.HCA_PERMISSIVE_LID else packet.slid
     lrh = _LRH.pack(lane << 4, level, av.dlid, words, slid)
-    # A switch may change the VL. A router replaces the LRH, and may change the class, flow label and hop limit.
-    invariant = b"\xff" * 8 + b"\x6f\xff\xff\xff" + grh[4:7] + b"\xff" + grh[8:] if grh else b"\xf0" + lrh[1:]
+    invariant = _invariant(grh) if grh else b"\xf0" + lrh[1:]  # a switch may change the VL
     frame = lrh + grh + transport + icrc(invariant, transport)
     return frame + int(lib.hca_vcrc(frame, len(frame))).to_bytes(2, "little")
+
+
+def _udp_header(packet: Any, transport: bytes) -> bytes:
+    """The source port spreads flows over paths. The checksum is left at 0, since the ICRC covers the packet."""
+    label = packet.av.flow_label & 0xFFFFF
+    if not label:
+        product = packet.src_qp * packet.dest_qp
+        product ^= product >> 20
+        label = (product ^ product >> 40) & 0xFFFFF
+    port = 0xC000 | (label ^ label >> 14) & 0x3FFF
+    return _UDP.pack(port, _ROCE_PORT, _UDP.size + len(transport) + _ICRC_BYTES, 0)
+
+
+def _destination_mac(av: Any) -> bytes:
+    if av.dlid != lib.HCA_FIRST_MULTICAST_LID:
+        return mac_of(av.dlid)
+    group = bytes(av.dgid)
+    return b"\x33\x33" + group[12:] if group[0] else b"\x01\x00\x5e" + bytes([group[13] & 0x7F]) + group[14:]
+
+
+def ethernet_frame(packet: Any, payload: bytes) -> bytes:
+    """Without its FCS, as a capture on a host has it."""
+    av, transport = packet.av, transport_bytes(packet, payload)
+    header = _network_header(packet, transport)
+    udp = b"" if av.network == lib.HCA_NETWORK_ROCE_V1 else _udp_header(packet, transport)
+    invariant = _invariant(header) + (udp and udp[:-2] + b"\xff\xff")
+    link = _destination_mac(av) + mac_of(packet.slid) + _ETHER_TYPES[av.network].to_bytes(2)
+    return link + header + udp + transport + icrc(invariant, transport)

@@ -8,6 +8,7 @@ from typing import Any
 from .._engine import Cause, Engine, ffi, lib
 from .._engine.enums import Opcode, PortState, QPState, QPType, WCOpcode, WCStatus
 from ..errors import PostError, explain_completion, refusal_from, word
+from ..errors.causes import gid_text
 from . import events
 from .callers import Site, place_of
 
@@ -132,8 +133,7 @@ class Decoder:
         what = packet.number, self._host(packet.source), _PACKETS[packet.kind], _TRANSPORTS[packet.transport]
         return (
             *what,
-            packet.slid,
-            packet.av.dlid,
+            *((0, 0) if packet.av.network else (packet.slid, packet.av.dlid)),
             packet.src_qp,
             packet.dest_qp,
             packet.psn,
@@ -144,6 +144,7 @@ class Decoder:
     def _sent(self, record: Any, time_ns: int, host: str) -> events.Event:
         packet = record.packet
         traits: tuple[Any, ...] = packet.first, packet.last, packet.is_retry
+        traits += (gid_text(bytes(packet.av.dgid)) if packet.av.network else None,)
         return events.PacketSent(time_ns, host, *self._packet(packet) + traits)
 
     def _delivered(self, record: Any, time_ns: int, host: str) -> events.Event:

@@ -137,6 +137,7 @@ class Trace:
 
     def capture_with(self, writer: "CaptureWriter") -> None:
         self.flush()
+        writer.begin(self._engine.ethernet is not None)
         self._captures.append(writer)
         self.start()
 

@@ -4,10 +4,14 @@ import errno
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._engine import ffi, lib
-from .._engine.enums import WCFlags
+from .._engine.enums import GIDType, WCFlags
+from ..device import Port
+from ..device.gids import IPV4_PREFIX, is_group, is_ipv4
 from ..errors import Refusal, check_range
+from ..errors.causes import gid_text
 from ..host import Buffer
 from .completion import WorkCompletion
+from .neighbours import resolve
 from .resource import Resource
 
 if TYPE_CHECKING:
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 GRH_SIZE: int = lib.HCA_GRH_SIZE
 MULTICAST_QPN: int = lib.HCA_MULTICAST_QPN
 
+_GRH_VERSION, _UDP = 6, 17
 _FIELD_LIMITS = {
     "dlid": 0xFFFF,
     "port_num": 0xFF,
@@ -51,9 +56,9 @@ def check_gid(what: str, name: str, gid: bytes) -> bytes:
 
 
 class AddressVector(NamedTuple):
-    """A path to a port. With a `dgid`, packets carry a GRH."""
+    """A path to a port. With a `dgid`, packets carry a GRH. RoCE needs one, and ignores `dlid`."""
 
-    dlid: int
+    dlid: int = 0
     port_num: int = 1
     sl: int = 0
     dgid: bytes | None = None
@@ -78,19 +83,48 @@ class AddressVector(NamedTuple):
     def from_struct(cls, av: Any) -> Self:
         return cls(dgid=bytes(av.dgid) if av.is_global else None, **{name: getattr(av, name) for name in _FIELD_LIMITS})
 
+    @property
+    def destination(self) -> str:
+        return f"LID {self.dlid}" if self.dlid or self.dgid is None else gid_text(self.dgid)
+
     @classmethod
-    def back_to(cls, wc: WorkCompletion, grh: Buffer, port_num: int) -> Self:
+    def between(cls, port: Port, peer: Port) -> Self:
+        """On either link layer. RoCE gets v2, over IPv4 if both ports have such an address."""
+        if port.netdev is None:
+            return cls(peer.lid, port.number)
+        own, theirs = ([entry for entry in end.gids if entry.type is GIDType.ROCE_V2] for end in (port, peer))
+        ipv4 = [[entry for entry in entries if is_ipv4(entry.gid)] for entries in (own, theirs)]
+        own, theirs = ipv4 if all(ipv4) else (own, theirs)
+        return cls(port_num=port.number, dgid=theirs[0].gid, sgid_index=own[0].slot)
+
+    @classmethod
+    def back_to(cls, wc: WorkCompletion, grh: Buffer, port: Port) -> Self:
         """The way back to the sender of a datagram."""
-        path = cls(wc.slid, port_num, wc.sl, src_path_bits=wc.dlid_path_bits)
         if not wc.flag_bits & WCFlags.GRH:
-            return path
+            return cls(wc.slid, port.number, wc.sl, src_path_bits=wc.dlid_path_bits)
         header = b"" if grh is None else bytes(memoryview(grh)[:GRH_SIZE])
         if len(header) < GRH_SIZE:
             raise Refusal("answer a datagram", "it came with a GRH", "pass its receive buffer as grh")
-        first_word = int.from_bytes(header[:4])
-        return path._replace(
-            dgid=header[8:24], hop_limit=0xFF, traffic_class=first_word >> 20 & 0xFF, flow_label=first_word & 0xFFFFF
-        )
+        path = cls.reversing(header, port, any_dgid=port.netdev is None)
+        sl = 0 if port.netdev else wc.sl
+        return path._replace(dlid=wc.slid, sl=sl, src_path_bits=wc.dlid_path_bits, hop_limit=0xFF)
+
+    @classmethod
+    def reversing(cls, header: bytes, port: Port, *, any_dgid: bool = False) -> Self:
+        """The global part of the way back, from the 40 bytes in front of a datagram."""
+        if port.netdev is not None and header[0] >> 4 != _GRH_VERSION:
+            kind, traffic_class, flow_label, hop_limit = GIDType.ROCE_V2, header[21], 0, header[28]
+            sgid, dgid = IPV4_PREFIX + header[32:36], IPV4_PREFIX + header[36:40]
+        else:
+            version = GIDType.ROCE_V2 if header[6] == _UDP else GIDType.ROCE_V1
+            kind, first_word = GIDType.IB if port.netdev is None else version, int.from_bytes(header[:4])
+            traffic_class, flow_label, hop_limit = first_word >> 20 & 0xFF, first_word & 0xFFFFF, header[7]
+            sgid, dgid = header[8:24], header[24:40]
+        own = None if any_dgid else port.find_gid(dgid, kind)
+        if own is None and not any_dgid:
+            why = f"it was sent to {gid_text(dgid)}, which is not in the GID table of {port}"
+            raise Refusal("answer a datagram", why, errno=errno.EINVAL if is_group(dgid) else errno.ENOENT)
+        return cls(0, port.number, 0, sgid, own.slot if own else 0, hop_limit, traffic_class, flow_label)
 
 
 def as_vector(av: AddressVector | int) -> AddressVector:
@@ -108,7 +142,11 @@ class AddressHandle(Resource):
         self.av = av
         self.struct = ffi.new("struct hca_av *", av.to_fields(what))
         check_range(what, "port_num", av.port_num, 1, len(device.ports), "port count")
-        if av.dgid is not None and av.sgid_index:
+        port = device.ports[av.port_num]
+        if port.netdev is not None:
+            resolve(what, port.netdev, self.struct, for_mads=self.context.from_boot)
+            self.gid_slot = port, av.sgid_index
+        elif av.dgid is not None and av.sgid_index:
             slots = device.profile.gid_tbl_len
             why = (
                 f"sgid_index is {av.sgid_index}, and of this InfiniBand port's {slots} GID slots only slot 0 is filled"
@@ -117,11 +155,11 @@ class AddressHandle(Resource):
         self._begin(what).take(device.pools.ah)
         self._publish(pd if device.profile.ah_holds_pd else None)
         self.engine.auditor.paths.new_path(self, av)
-        if av.dlid == device.ports[av.port_num].raw_info.settings.sm_lid and not self.context.from_boot:
-            device.host.fabric.directory.rouse(av.dlid, is_sm=True)  # any UD QP may query the SA
+        if av.dlid == port.raw_info.settings.sm_lid and not (self.context.from_boot or port.netdev):
+            device.host.fabric.directory.rouse(av, is_sm=True)  # any UD QP may query the SA
 
     def __str__(self) -> str:
-        return f"AH to LID {self.av.dlid}"
+        return f"AH to {self.av.destination}"
 
     def remote(self, qp_num: int, qkey: int) -> "Destination":
         return Destination(self, qp_num, qkey)

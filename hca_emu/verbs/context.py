@@ -6,7 +6,7 @@ from typing import Self
 
 from .._engine import Cause, ClosedError, lib
 from .._engine.enums import EventType
-from ..device import Device, Port, PortAttributes, Profile
+from ..device import Device, GIDEntry, Port, PortAttributes, Profile
 from ..errors import check_range
 from ..host import Process
 from ..sim import Condition
@@ -76,11 +76,17 @@ class Context:
 
     @verb()
     def query_gid(self, port_num: int = 1, index: int = 0) -> bytes:
-        """Slot 0 holds the port's GID. The others are empty, which reads as zeros."""
+        """An empty slot reads as zeros. On InfiniBand only slot 0 is filled."""
         self.require_open("query a GID")
-        gid = self.device.port(port_num).gid
-        last = self.device.profile.gid_tbl_len - 1
-        return bytes(16) if check_range("query a GID", "index", index, 0, last, "last GID slot") else gid
+        gids = self.device.port(port_num).gids
+        index = check_range("query a GID", "index", index, 0, self.device.profile.gid_tbl_len - 1, "last GID slot")
+        return next((entry.gid for entry in gids if entry.slot == index), bytes(16))
+
+    @verb("query_gid")
+    def query_gid_table(self, port_num: int = 1) -> list[GIDEntry]:
+        """The filled slots."""
+        self.require_open("query the GID table")
+        return self.device.port(port_num).gids
 
     @verb()
     def query_pkey(self, port_num: int = 1, index: int = 0) -> int:

@@ -121,7 +121,7 @@ class ProtectionDomain(Resource):
     def create_ah_from_wc(self, wc: WorkCompletion, grh: Buffer = None, port_num: int = 1) -> AddressHandle:
         """An address handle that leads back to a datagram's sender. `grh` is the buffer that received it."""
         check_type("answer a datagram", "wc", wc, WorkCompletion)
-        return AddressHandle(self, AddressVector.back_to(wc, grh, port_num))
+        return AddressHandle(self, AddressVector.back_to(wc, grh, self.device.port(port_num)))
 
     @verb()
     def create_srq(

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from .._engine import Cause, ffi, lib
 from .._engine.enums import Access, Opcode, QPType
 from ..device import Lease, take_queue_memory
+from ..device.gids import is_group
 from ..device.node import require_room
-from ..errors import BusyError, PostError, Refusal, UnsupportedError, check_range, refusal_from
+from ..errors import BusyError, PostError, Refusal, UnsupportedError, check_range, refusal_from, require_infiniband
 from ..host import owner_number
 from .address import SGE, Destination, RemoteAddress, check_gid
 from .calls import verb
@@ -75,6 +76,8 @@ class QueuePair(BaseQP):
             fix = "use RC, UC, UD, XRC_SEND, SMI or GSI; an XRC_RECV QP comes from its XRC domain"
             raise UnsupportedError(what, f"a PD cannot make a QP of type {request.type}", fix)
         self.type = _TYPES[request.type]
+        if self.type is QPType.SMI:
+            require_infiniband(self.engine, what, "subnet management, and so no QP0")
         self.send_cq: CompletionQueue = self.sibling(what, "send_cq", request.send_cq, CompletionQueue)
         self.recv_cq: CompletionQueue | None = None
         self.srq: SharedReceiveQueue | None = None
@@ -319,32 +322,42 @@ class QueuePair(BaseQP):
     # Multicast
 
     @verb()
-    def attach_mcast(self, mgid: bytes, mlid: int) -> None:
-        """Take the group's packets that reach the port. They reach it only after a join: see SubnetManager.join."""
+    def attach_mcast(self, mgid: bytes, mlid: int = 0) -> None:
+        """Take the group's packets that reach the port. They reach it only after a join: see SubnetManager.join.
+
+        RoCE needs no join, and ignores `mlid`.
+        """
         what, groups = f"attach {self} to a multicast group", self.device.pools.mcast
         self.require_open(what)
         self.device.require_feature(what, "max_mcast_grp")
         if self.type is not QPType.UD:
             raise Refusal(what, "only UD QPs take multicast", "use a UD QP")
-        if check_gid(what, "mgid", mgid)[0] != 0xFF:
+        if not is_group(check_gid(what, "mgid", mgid)):
             raise Refusal(what, f"the GID {mgid.hex()} is not a multicast GID", "use one that begins with 0xff")
-        mlid = check_range(what, "mlid", mlid, lib.HCA_FIRST_MULTICAST_LID, lib.HCA_PERMISSIVE_LID - 1)
+        ethernet = self.engine.ethernet
+        if not ethernet:
+            mlid = check_range(what, "mlid", mlid, lib.HCA_FIRST_MULTICAST_LID, lib.HCA_PERMISSIVE_LID - 1)
         if mgid in self._groups:
             return
         groups.require_room(what, mgid)
         require_room(lib.hca_attach_mcast(self._actor, self.ref, mgid), what)
         groups.attach(mgid, self)
         self._groups[mgid] = mlid
+        for port in self.device.ports.values() if ethernet else ():
+            ethernet.listen(port)
 
-    def detach_mcast(self, mgid: bytes, mlid: int) -> None:
+    def detach_mcast(self, mgid: bytes, mlid: int = 0) -> None:
         what = f"detach {self} from a multicast group"
         if self.closed:
             raise self.closed_error(what)
-        if self._groups.get(check_gid(what, "mgid", mgid), -1) != mlid:
+        ethernet = self.engine.ethernet
+        if check_gid(what, "mgid", mgid) not in self._groups or not (ethernet or self._groups[mgid] == mlid):
             raise Refusal(what, f"it is not attached to {mgid.hex()} with MLID {mlid:#x}")
         lib.hca_detach_mcast(self._actor, self.ref, mgid)
         self.device.pools.mcast.detach(mgid, self)
         del self._groups[mgid]
+        for port in self.device.ports.values() if ethernet else ():
+            ethernet.stop_listening(port)
 
     # Closing
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 from .._engine import Cause, Engine, ffi, lib
 from .._engine.enums import MTU, MTU_BY_BYTES, Access, MigrationState, QPState, QPType
 from .._engine.rules import MASK_BITS, transition_keywords
-from ..errors import TransitionError, check_range, refusal_from, word
+from ..errors import Refusal, TransitionError, check_range, refusal_from, word
 from ..errors.causes import listed, name_in
 from .address import AddressVector, as_vector
 from .calls import verb
+from .neighbours import resolve
 from .resource import Resource
 
 _STATES = tuple(QPState)
@@ -156,6 +157,8 @@ class BaseQP(Resource):
         start = self.state
         end = attributes.state if mask & lib.HCA_QP_STATE else start
         code = 0
+        if engine.ethernet and mask & (lib.HCA_QP_AV | lib.HCA_QP_ALT_PATH):
+            attributes = self._resolved(start, end, attributes, mask)
         if (
             self.device.driver.checks_modifies
             and end not in (QPState.RESET, QPState.ERR)
@@ -169,9 +172,24 @@ class BaseQP(Resource):
             note = f"Nothing changed: the QP is still in {start}"
             raise refusal_from(TransitionError, engine, self._move(start, end), code, Cause.read(engine.why), note)
         engine.auditor.paths.modified(self, attributes, mask)
+        if engine.ethernet and mask & lib.HCA_QP_AV:
+            self.gid_slot = self.device.ports[attributes.av.port_num], attributes.av.sgid_index
         if end == QPState.RESET:
             self._discard_completions()
         self.context.scheduler.take_notices()
+
+    def _resolved(self, start: QPState, end: int, attributes: Any, mask: int) -> Any:
+        """A copy whose address leads to a station. A port that does not exist is left for the engine to refuse."""
+        what, copy = self._move(start, end), ffi.new("struct hca_qp_attr *", attributes[0])
+        try:
+            if mask & lib.HCA_QP_ALT_PATH:
+                raise Refusal(what, "the link layer is Ethernet, and RoCE has no alternate paths", "leave alt_path out")
+            if (port := self.device.ports.get(copy.av.port_num)) and port.netdev:
+                resolve(what, port.netdev, copy.av)
+        except Refusal as refusal:
+            note = f"Nothing changed: the QP is still in {start}"
+            raise TransitionError(what, refusal.why, refusal.fix, errno=refusal.errno, note=note) from None
+        return copy
 
     def _move(self, start: QPState, end: int) -> str:
         return f"modify {self} in {start}" if start == end else f"move {self} from {start} to {name_in(QPState, end)}"

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from .._engine import Cause, ClosedError
 from .._engine.enums import EventType
-from ..device import BootLease, Lease
+from ..device import BootLease, Lease, Port
 from ..errors import BusyError, Refusal, check_type
 from .calls import verb
 
@@ -18,6 +18,7 @@ class Resource:
     """close() refuses with EBUSY while others use the object. Leaving a `with` block closes those others first."""
 
     closing_verb: str
+    gid_slot: tuple[Port, int] | None = None  # on RoCE, the one that its address keeps taken
 
     def __init__(self, context: "Context") -> None:
         self.context = context

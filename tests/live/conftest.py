@@ -14,6 +14,7 @@ import pytest
 from live.ordinary_user import CHECKOUT, NOBODY, STARTED_AS_ROOT, acting_as, checkout_within_reach, prepare
 
 PROGRAMS = Path(__file__).with_name("programs")
+RECEIVED_WORDS = "/sys/class/infiniband/hca0/ports/1/counters/port_rcv_data"
 
 
 @pytest.fixture(scope="session")
@@ -103,6 +104,23 @@ def run(start):
         return subprocess.CompletedProcess(command, status, stdout, stderr)
 
     return run
+
+
+@pytest.fixture
+def between(run):
+    """Returns the client's output, and how many bytes the server's port received. Both programs must succeed."""
+
+    def between(server, client, ready="listener", **keywords):
+        script = f"""set -e
+            {server} >&2 &
+            hca-emu ctl wait {ready} >&2
+            env HCA_EMU_HOST=node1 {client}
+            wait $!
+            cat {RECEIVED_WORDS}"""
+        *lines, words = run("sh", "-c", script, **keywords).stdout.splitlines()
+        return "\n".join(lines), 4 * int(words)
+
+    return between
 
 
 @pytest.fixture(scope="session")

@@ -7,24 +7,6 @@ from live.pair import free_port
 
 SERVER = "127.0.10.1"
 SERVER_GID = "$(cat /sys/class/infiniband/hca0/ports/1/gids/0)"
-RECEIVED_WORDS = "/sys/class/infiniband/hca0/ports/1/counters/port_rcv_data"
-
-
-@pytest.fixture
-def between(run):
-    """Returns the client's output, and how many bytes the server's port received. Both programs must succeed."""
-
-    def between(server, client, ready="listener", **keywords):
-        script = f"""set -e
-            {server} >&2 &
-            hca-emu ctl wait {ready} >&2
-            env HCA_EMU_HOST=node1 {client}
-            wait $!
-            cat {RECEIVED_WORDS}"""
-        *lines, words = run("sh", "-c", script, **keywords).stdout.splitlines()
-        return "\n".join(lines), 4 * int(words)
-
-    return between
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,10 @@ def test_the_pyverbs_example_moves_data(run):
     assert result.stdout == "node1 received b'hello from node0'\n"
 
 
-def test_the_pyverbs_suite_of_rdma_core(run, tmp_path):
-    result = run(sys.executable, "-X", "faulthandler", HERE / "pyverbs_suite.py", tmp_path, options=["--strict"])
+@pytest.mark.parametrize("link", ["ib", "roce"])
+def test_the_pyverbs_suite_of_rdma_core(run, tmp_path, link):
+    options = ["--strict", "--link", link]
+    result = run(sys.executable, "-X", "faulthandler", HERE / "pyverbs_suite.py", tmp_path, options=options)
     assert "Fatal Python error" not in result.stderr  # its rdma_cm tests take a child's crash for success
     outcomes = json.loads(result.stdout.splitlines()[-1])
     assert outcomes["failed"] == {}

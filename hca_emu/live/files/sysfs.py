@@ -4,8 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from ..._engine.enums import GIDType
 from ...device import Device, Port
 from ...device.profile import LANE_SPEEDS
+from ...errors import require_infiniband
 from ...fabric import Host
 from .device_file import Caller, DeviceFile
 from .tree import Directory, Link, Node, Special, directory
@@ -64,6 +66,7 @@ def _open_umad(host: Host, port: Port, caller: Caller, flags: int) -> DeviceFile
     from ..umad import UmadFile
 
     caller.session.process_on(host)
+    require_infiniband(port.node.engine, "open a umad file", "management agents", "sysfs has the ports' counters")
     return UmadFile(host, port)
 
 
@@ -82,7 +85,8 @@ def _specials(host: Host) -> dict[str, Special]:
         specials[f"uverbs{index}"] = Special(_IB_MAJOR, _FIRST_UVERBS + index, inert)
     for index, (_, port) in enumerate(_ports(host)):
         specials[f"umad{index}"] = Special(_IB_MAJOR, index, partial(_open_umad, host, port))
-        specials[f"issm{index}"] = Special(_IB_MAJOR, _FIRST_ISSM + index, partial(_open_issm, host, port))
+        if port.netdev is None:
+            specials[f"issm{index}"] = Special(_IB_MAJOR, _FIRST_ISSM + index, partial(_open_issm, host, port))
     return specials
 
 
@@ -106,7 +110,7 @@ def _verbs_class(host: Host, specials: Mapping[str, Special]) -> Entries:
 def _mad_class(host: Host, specials: Mapping[str, Special]) -> Entries:
     entries: Entries = {"abi_version": _MAD_ABI}
     for index, (device, port) in enumerate(_ports(host)):
-        for name in (f"umad{index}", f"issm{index}"):
+        for name in filter(specials.__contains__, (f"umad{index}", f"issm{index}")):
             entries[name] = _class_device(name, specials, port=port.number, **_owned_by(device))
     return entries
 
@@ -153,15 +157,14 @@ def _numbered(values: list[str]) -> Entries:
 
 def _port(device: Device, port: Port) -> Entries:
     now = port.query()
-    gids = [now.gid, *[bytes(16)] * (device.profile.gid_tbl_len - 1)]
     return {
         "cap_mask": f"{port.raw_info.capabilities:#010x}",
         "counters": Directory(partial(_counters, port), is_steady=False),
-        "gid_attrs": directory({"ndevs": directory({}), "types": directory({"0": "IB/RoCE v1"})}),
-        "gids": Directory(lambda: _numbered([gid.hex(":", 2) for gid in gids])),
+        "gid_attrs": Directory(partial(_gid_attributes, port)),
+        "gids": Directory(partial(_gids, device, port)),
         "lid": f"{now.lid:#x}",
         "lid_mask_count": now.lmc,
-        "link_layer": "InfiniBand",
+        "link_layer": "Ethernet" if port.netdev else "InfiniBand",
         "phys_state": f"{now.phys_state:d}: {_PHYS_STATES[now.phys_state]}",
         "pkeys": Directory(lambda: _numbered([f"{pkey:#06x}" for pkey in port.pkeys])),
         "rate": _rate(port),
@@ -169,6 +172,18 @@ def _port(device: Device, port: Port) -> Entries:
         "sm_sl": now.sm_sl,
         "state": f"{now.state:d}: {now.state.name}",
     }
+
+
+def _gids(device: Device, port: Port) -> Entries:
+    filled = {entry.slot: entry.gid for entry in port.gids}
+    return _numbered([filled.get(slot, bytes(16)).hex(":", 2) for slot in range(device.profile.gid_tbl_len)])
+
+
+def _gid_attributes(port: Port) -> Entries:
+    """Linux has files for the empty slots too, which cannot be read."""
+    types = {str(entry.slot): "RoCE v2" if entry.type is GIDType.ROCE_V2 else "IB/RoCE v1" for entry in port.gids}
+    ndevs = dict.fromkeys(types, port.netdev.name) if port.netdev else {}
+    return {"ndevs": directory(ndevs), "types": directory(types)}
 
 
 def _rate(port: Port) -> str:

@@ -3,14 +3,19 @@
 import os
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...device import Device
+from ...device import Device, Port
 from ...errors import Refusal
+from ...errors.causes import gid_text
 from ...host import Process
+from ...subnet.sm import ports_at
 from ...verbs import BaseQP, QueuePair
 from ..session import Kernel, Session, handles
 from ..wire import Reply
+
+if TYPE_CHECKING:
+    from ...subnet.roce import NetDevice
 
 _STATUS_FORMAT = 1
 
@@ -35,18 +40,42 @@ def _sm(kernel: Kernel, action: str, on: str | None = None, reassign_lids: bool 
         sm.start(port=port)
 
 
+def _netdev(kernel: Kernel, name: str, what: str) -> "NetDevice":
+    netdev = ports_at(kernel.fabric.wiring.find_place(name))[0].netdev
+    if netdev is None:
+        raise Refusal(what, f"{name} has no Ethernet interface", "name a host or one of its ports, under --link roce")
+    return netdev
+
+
+def _address(kernel: Kernel, name: str, add: bool, address: str) -> None:
+    netdev = _netdev(kernel, name, "change an address")
+    (netdev.add_address if add else netdev.remove_address)(address)
+
+
+def _mtu(kernel: Kernel, name: str, mtu: int) -> None:
+    _netdev(kernel, name, "set an MTU").mtu = mtu
+
+
 def _device(kernel: Kernel, host: str, remove: bool) -> None:
     device = kernel.host(host).device
     (device.remove if remove else device.fail)()
 
 
 def _settling(kernel: Kernel) -> bool:
-    """Whether the SM is still bringing a port up."""
-    return kernel.fabric.sm.busy
+    """Whether a port is still being brought up."""
+    return kernel.fabric.network.busy
+
+
+def _describe_port(port: Port) -> dict[str, Any]:
+    view: dict[str, Any] = {"number": port.number, "state": port.state.name, "lid": port.lid}
+    if port.netdev:
+        gids = [{"index": entry.slot, "gid": gid_text(entry.gid), "type": entry.type.label} for entry in port.gids]
+        view |= {"mtu": port.netdev.mtu, "gids": gids}
+    return view
 
 
 def _describe_device(device: Device) -> dict[str, Any]:
-    ports = [{"number": port.number, "state": port.state.name, "lid": port.lid} for port in device.ports.values()]
+    ports = [_describe_port(port) for port in device.ports.values()]
     return {"name": device.name, "profile": device.profile.name, "failed": device.failed, "ports": ports}
 
 
@@ -55,6 +84,8 @@ def _describe_qp(qp: BaseQP) -> dict[str, Any]:
     view["peer"] = None
     if not qp.device.failed and (attributes := qp.query_struct()).dest_qp_num:
         view["peer"] = {"lid": attributes.av.dlid, "qp_num": attributes.dest_qp_num}
+        if attributes.av.network:
+            view["peer"]["gid"] = gid_text(bytes(attributes.av.dgid))
     caps = qp.cap if isinstance(qp, QueuePair) else None
     view |= {"max_send_wr": caps.max_send_wr if caps else 0, "max_recv_wr": caps.max_recv_wr if caps else 0}
     status = qp.status()._asdict()
@@ -73,12 +104,19 @@ def _describe_process(process: Process) -> dict[str, Any]:
     }
 
 
-def _status(kernel: Kernel) -> dict[str, Any]:
+def _sm_state(kernel: Kernel) -> str:
+    if kernel.fabric.engine.ethernet:
+        return "none"
     sm = kernel.fabric.sm
+    return "running" if sm.running else "starting" if sm.on_its_way else "stopped"
+
+
+def _status(kernel: Kernel) -> dict[str, Any]:
     processes = [process for session in kernel.sessions for process in session.processes.values()]
     return {
         "format": _STATUS_FORMAT,
-        "sm": "running" if sm.running else "starting" if sm.on_its_way else "stopped",
+        "link": "roce" if kernel.fabric.engine.ethernet else "ib",
+        "sm": _sm_state(kernel),
         "hosts": [
             {
                 "name": host.name,
@@ -115,6 +153,8 @@ def _remove_fault(kernel: Kernel, number: int | None, count: int | None = None, 
 _COMMANDS: dict[str, Callable[..., object]] = {
     "link": _link,
     "sm": _sm,
+    "address": _address,
+    "mtu": _mtu,
     "device": _device,
     "settling": _settling,
     "status": _status,

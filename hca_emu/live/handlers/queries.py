@@ -27,7 +27,8 @@ _ODP_WITH_IMPLICIT = 0b11
 _ATOMIC_HCA = 1
 _CLOCK_KHZ = 1_000_000  # timestamps are in nanoseconds
 _ONE_DATA_VL = 1
-_LINK_LAYER_INFINIBAND = 1
+_INFINIBAND, _ETHERNET = 1, 2
+_GRH_REQUIRED = 1
 
 _AS_IN_THE_PROFILE = (
     *("vendor_id", "vendor_part_id", "hw_ver", "phys_port_cnt", "local_ca_ack_delay", "max_pkeys", "page_size_cap"),
@@ -82,7 +83,7 @@ def query_device(session: Session, context: Context) -> Reply:
 @handles
 def query_port(session: Session, context: Context, port_num: int) -> Reply:
     port, device = context.query_port(port_num), context.device
-    info = device.ports[port_num].raw_info
+    info, is_roce = device.ports[port_num].raw_info, device.ports[port_num].netdev is not None
     same = ("state", "phys_state", "active_mtu", "lid", "lmc", "sm_lid", "sm_sl", "subnet_timeout")
     return Reply(
         {name: getattr(port, name) for name in same}
@@ -97,7 +98,8 @@ def query_port(session: Session, context: Context, port_num: int) -> Reply:
             "max_vl_num": _ONE_DATA_VL,
             "active_width": info.width,
             "active_speed": info.speed,
-            "link_layer": _LINK_LAYER_INFINIBAND,
+            "link_layer": _ETHERNET if is_roce else _INFINIBAND,
+            "flags": _GRH_REQUIRED * is_roce,
             "rate_mbps": info.rate_mbps,
         }
     )
@@ -105,7 +107,10 @@ def query_port(session: Session, context: Context, port_num: int) -> Reply:
 
 @handles
 def query_gid(session: Session, context: Context, port_num: int, index: int) -> Reply:
-    return Reply({"gid": context.query_gid(port_num, index)})
+    gid, netdev = context.query_gid(port_num, index), context.device.ports[port_num].netdev
+    if netdev and (entry := netdev.gid_in(index)):
+        return Reply({"gid": gid, "gid_type": entry.type, "ndev_ifindex": netdev.ifindex})
+    return Reply({"gid": gid})
 
 
 @handles

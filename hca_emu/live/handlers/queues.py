@@ -233,4 +233,12 @@ def detach_mcast(session: Session, qp: QueuePair, gid: int, lid: int) -> Reply:
 
 @handles
 def create_ah(session: Session, pd: ProtectionDomain, av: dict[str, int]) -> Reply:
-    return Reply(session.adopt(pd.create_ah(_address(**av))))
+    ah = pd.create_ah(_address(**av))
+    return Reply(session.adopt(ah, dlid=ah.struct.dlid, hop_limit=ah.struct.hop_limit, network=ah.struct.network))
+
+
+@handles
+def route_back(session: Session, context: Context, port_num: int, body: str) -> Reply:
+    """`body` is the 40 bytes in front of a datagram, in hex."""
+    av = AddressVector.reversing(bytes.fromhex(body), context.device.port(port_num))
+    return Reply({f"av.{name}": value for name, value in av._asdict().items()})

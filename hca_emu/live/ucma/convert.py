@@ -90,7 +90,7 @@ def _device_of(cm_id: CMID) -> dict[str, int]:
 
 
 def _gids(cm_id: CMID) -> tuple[bytes, bytes]:
-    return cm_id.port.gid if cm_id.port else bytes(16), cm_id.dgid
+    return cm_id.sgid, cm_id.dgid
 
 
 def addresses(cm_id: CMID, *, as_gids: bool) -> bytes:

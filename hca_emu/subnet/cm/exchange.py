@@ -68,7 +68,7 @@ class Exchange:
         self._repeating: Send | None = None
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.local_id:#x} from {self.port} to LID {self._to.av.dlid}: {self.state}>"
+        return f"<{type(self).__name__} {self.local_id:#x} from {self.port} to {self._to.av.destination}: {self.state}>"
 
     def _require(self, what: str, *states: State) -> None:
         if self.state not in states or self.closed:

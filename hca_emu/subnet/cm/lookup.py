@@ -11,7 +11,7 @@ class Lookup(Exchange):
 
     @property
     def key(self) -> tuple[object, ...]:
-        return self.port, self._to.av.dlid, self.remote_id
+        return self.port, self._to.av.destination, self.remote_id
 
     def _enter(self, state: State) -> None:
         super()._enter(state)

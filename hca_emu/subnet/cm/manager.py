@@ -5,7 +5,7 @@ import errno
 import itertools
 from typing import TYPE_CHECKING, Self
 
-from ..._engine.enums import MTU, QPType
+from ..._engine.enums import MTU, GIDType, QPType
 from ...device import Port
 from ...errors import Refusal, check_function, check_range, check_type
 from ..directory import ports_of
@@ -32,6 +32,10 @@ from .terms import CM_RETRIES, RESPONSE_TIMEOUT, ConnParam, Terms, passive_type,
 
 if TYPE_CHECKING:
     from ...fabric import Host
+
+
+def _is_own(port: Port, gid: bytes) -> bool:
+    return port.find_gid(gid, GIDType.ROCE_V2) is not None if port.netdev else gid[8:] == port.gid[8:]
 
 
 class Listener:
@@ -209,7 +213,7 @@ class ConnectionManager:
             reason = RejectReason.INVALID_TRANSPORT_TYPE
         elif not MTU.MTU_256 <= req.mtu <= port.query().active_mtu:
             reason = RejectReason.INVALID_MTU
-        elif req.remote_gid[8:] != port.gid[8:] or find_pkey(port, req.pkey) is None:
+        elif not _is_own(port, req.remote_gid) or find_pkey(port, req.pkey) is None:
             reason = RejectReason.INVALID_GID
         else:
             connection = Connection(self, self._terms(port, path_back(req), qp_type), listener.handler)

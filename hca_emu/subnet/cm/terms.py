@@ -7,6 +7,7 @@ from ..._engine.enums import MTU, Access, QPState, QPType
 from ...device import Device, Port
 from ...errors import Refusal
 from ...verbs import QPChanges
+from ..mad.datagram import PERMISSIVE_LID
 from ..sa.records import PathRecord, Selector, find_pkey
 from .messages import REP, REQ
 
@@ -118,8 +119,8 @@ class Terms:
             extended_transport=extended,
             starting_psn=self.rq_psn,
             retry_count=offer.retry_count,
-            local_lid=path.slid,
-            remote_lid=path.dlid,
+            local_lid=PERMISSIVE_LID if self.port.netdev else path.slid,
+            remote_lid=PERMISSIVE_LID if self.port.netdev else path.dlid,
             local_gid=path.sgid,
             remote_gid=path.dgid,
             subnet_local=path.hop_limit <= 1,

@@ -61,7 +61,7 @@ class Send:
         self._ended = Condition(self._scheduler)
 
     def __str__(self) -> str:
-        return f"{self.mad} from {self.agent.port.port} to LID {self.to.av.dlid}"
+        return f"{self.mad} from {self.agent.port.port} to {self.to.av.destination}"
 
     def transmit(self) -> None:
         self.tries += 1

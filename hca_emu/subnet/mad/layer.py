@@ -79,7 +79,7 @@ class MadLayer:
             try:
                 if port not in self.ports:
                     self.ports[port] = MadPort(self, self.watch(port), port, from_boot=False)
-                self.ports[port].queues.open([QPType.SMI, QPType.GSI])
+                self.ports[port].queues.open([QPType.GSI] if port.netdev else [QPType.SMI, QPType.GSI])
             except Refusal as refusal:
                 device.log.write(f"ib_mad: Couldn't open {device.name} port {port.number}")
                 self._closed[device] = "ib_mad failed to open the device, and nothing retries that"

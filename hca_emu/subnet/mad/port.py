@@ -86,7 +86,7 @@ class MadPort:
             return
         kind = _qp_for(mad.mgmt_class)
         if kind is QPType.GSI and to.qp_num in (None, kind) and mad.mgmt_class != MgmtClass.PERFORMANCE:
-            self._layer.host.fabric.directory.rouse(to.av.dlid, is_sm=to.av.dlid == self.port.raw_info.settings.sm_lid)
+            self._layer.host.fabric.directory.rouse(to.av, is_sm=to.av.dlid == self.port.raw_info.settings.sm_lid)
         elif kind is QPType.SMI and mad.attribute == SMInfo.attribute:
             self._layer.host.fabric.directory.rouse_sm()
         self.queues.post(kind, bytes(mad), to)
@@ -124,12 +124,12 @@ class MadPort:
 
     def _serve_unclaimed(self, mad: Mad, sender: MadAddress) -> None:
         """The CM and the built-in SA claim no method, so that a user's agent or a real SM can take their place."""
-        host = self._layer.host
+        host, has_sm = self._layer.host, self.port.netdev is None
         if mad.mgmt_class == MgmtClass.CM:
             host.cm.receive(self.port, mad)
-        elif mad.mgmt_class == MgmtClass.SA:
+        elif mad.mgmt_class == MgmtClass.SA and has_sm:
             host.fabric.sa.receive(self, mad)
-        elif mad.mgmt_class in SMP_CLASSES and mad.method == Method.GET and (info := self._sm_info(mad)):
+        elif has_sm and mad.mgmt_class in SMP_CLASSES and mad.method == Method.GET and (info := self._sm_info(mad)):
             self.post(mad.response(info), sender)
         elif mad.method in (Method.GET, Method.SET):
             self.post(mad.response(mad.data, Status.UNSUPPORTED_ATTRIBUTE), sender)

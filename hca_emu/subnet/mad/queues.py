@@ -140,6 +140,8 @@ class SpecialQueues:
                 destination = Destination(self.handle_for(to.av), qp_num, to.qkey if qp_num else 0, to.pkey_index)
                 ring.qp.post_send(ring.piece(slot, MAD_SIZE), wr_id=2 * slot + own, to=destination)
                 ring.free.pop()
+            if self._port.netdev and to.av in self._handles:  # the next must find its neighbour anew
+                self._handles.pop(to.av).close_with_users()
 
     def _reap(self) -> None:
         if not self._rings:  # it is closing
@@ -161,5 +163,8 @@ class SpecialQueues:
         with contextlib.suppress(Refusal):
             ring.post_receive(slot)
         if len(received) == _SLOT_BYTES:
-            av = AddressVector.back_to(wc, received, self._port.number)
+            try:
+                av = AddressVector.back_to(wc, received, self._port)
+            except Refusal:  # the address that it came to has gone since
+                return
             self._on_datagram(received[GRH_SIZE:], MadAddress(av, wc.src_qp, pkey_index=wc.pkey_index))

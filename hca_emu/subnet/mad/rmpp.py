@@ -24,7 +24,7 @@ _RECEIVE_TIMEOUT = 40
 _LINGER = 10  # a finished receive stays, to acknowledge repeats
 
 # The peer's LID, then the class, the transaction and whether its data is a response.
-Key = tuple[int, int, int, bool]
+Key = tuple[str, int, int, bool]
 
 
 class _Type(enum.IntEnum):
@@ -45,7 +45,7 @@ class Transfer:
 
     def __init__(self, rmpp: "RMPP", mad: Mad, to: MadAddress, on_end: Callable[[str | None], None]) -> None:
         self._rmpp, self._mad, self._to, self._on_end = rmpp, mad, to, on_end
-        self.key: Key = (to.av.dlid, mad.mgmt_class, mad.tid, mad.is_response)
+        self.key: Key = (to.av.destination, mad.mgmt_class, mad.tid, mad.is_response)
         self._count = max(1, -(-len(mad.data) // mad.capacity))
         self._acknowledged = self._sent = self._silences = 0
         self._window = 1
@@ -127,7 +127,7 @@ class RMPP:
     def take_control(self, mad: Mad, sender: MadAddress) -> bool:
         """Pass an ACK, STOP or ABORT to the transfer that it concerns, if there is one."""
         header = RMPPHeader.unpack(mad.class_header)
-        transfer = self.sending.get((sender.av.dlid, mad.mgmt_class, mad.tid, not mad.is_response))
+        transfer = self.sending.get((sender.av.destination, mad.mgmt_class, mad.tid, not mad.is_response))
         if header.type == _Type.DATA or transfer is None:
             return False
         transfer.hear(header)
@@ -135,7 +135,10 @@ class RMPP:
 
     def assemble(self, mad: Mad, sender: MadAddress) -> Mad | None:
         """Take a segment. Returns the whole MAD when that completes it."""
-        header, key = RMPPHeader.unpack(mad.class_header), (sender.av.dlid, mad.mgmt_class, mad.tid, mad.is_response)
+        header, key = (
+            RMPPHeader.unpack(mad.class_header),
+            (sender.av.destination, mad.mgmt_class, mad.tid, mad.is_response),
+        )
         number, assembly = header.segment, self._receiving.get(key)
         if header.type != _Type.DATA or header.version != 1 or header.first != (number == 1):
             return None

@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from ..._engine import ClosedError
 from ..._engine.enums import PortState, QPState, QPType
 from ...device import Device, Port
+from ...device.gids import gid_of
 from ...errors import Refusal, check_range, check_type
 from ...sim import Timer, to_ns
 from ...verbs import BaseQP, CompletionQueue, ProtectionDomain, QPChanges, QueuePair
+from ...verbs.neighbours import find_neighbour
 from ..mad import Method
 from ..sa import PathRecord, Query
 from ..sa.records import IPOIB_QKEY, find_pkey
 from .addresses import IP, UDP_QKEY, Address, PortSpace, service_id
 from .calls import rdma_call
 from .events import CMError, CMEvent, CMEventType, EventChannel
+from .roce import path_between
 
 if TYPE_CHECKING:
     from .id import CMID
@@ -49,6 +52,17 @@ class Options:
     tos: int | None = None
     ack_timeout: int | None = None
     min_rnr_timer: int | None = None
+
+
+def _require_answer(port: Port, peer: Port | None, remote: Address) -> None:
+    what = f"reach {remote.ip}"
+    if port.netdev and not remote.plain_ip.is_multicast:
+        find_neighbour(what, port.netdev, gid_of(remote.ip))
+    for end in (port, peer):
+        if end is None or end.state is not PortState.ACTIVE:
+            raise Refusal(what, f"{end} is {end.state}" if end else "no host has that address", errno=errno.ETIMEDOUT)
+    if port.netdev and port.netdev in port.netdev.network.awaiting_addresses:
+        raise Refusal(what, f"{port} has yet to get its addresses back", errno=errno.ETIMEDOUT)
 
 
 class Endpoint:
@@ -86,6 +100,14 @@ class Endpoint:
     @property
     def device(self) -> Device | None:
         return cast(Device, self.port.node) if self.port else None
+
+    @property
+    def sgid(self) -> bytes:
+        if self.port is None or self.port.netdev is None or self.local is None:
+            return self.port.gid if self.port else bytes(16)
+        if not self.local.is_any:
+            return gid_of(self.local.ip)
+        return self.dgid if any(self.dgid) else self.port.gid  # it talks to its own host
 
     def _require(self, what: str, *stages: Stage) -> None:
         if self.closed or self.host.fabric.engine.closed:
@@ -192,22 +214,23 @@ class Endpoint:
         assert self.local is not None
         try:
             port, peer = self._stack.route(self.port, remote)
-            waiting = [end for end in (port, peer) if end is None or end.state is not PortState.ACTIVE]
-            if waiting and not (remote.is_any or remote.is_gid):
-                if (left_ns := deadline_ns - self.host.fabric.now_ns) > 0:
-                    self._later(min(_ARP_INTERVAL, left_ns / 1e9), lambda: self._find_peer(remote, deadline_ns))
-                    return
-                why = f"{waiting[0]} is {waiting[0].state}" if waiting[0] else "no host has that address"
-                raise Refusal(f"reach {remote.ip}", why, errno=errno.ETIMEDOUT)
+            if not (remote.is_any or remote.is_gid):
+                _require_answer(port, peer, remote)
+            source = self._stack.source_ip(port, remote) if self.local.is_any else self.local.ip
+            if port.netdev:
+                self.dgid = port.netdev.source_gid(gid_of(remote.ip)) if remote.is_any else gid_of(remote.ip)
+            else:
+                self.dgid = remote.ip.packed if peer is None else peer.gid
             if self.port is None:
                 self._attach(port, remote.pkey)
         except Refusal as refusal:
-            self.stage = Stage.BOUND
-            self.report_error(CMEventType.ADDR_ERROR, refusal)
+            if refusal.errno == errno.ETIMEDOUT and (left_ns := deadline_ns - self.host.fabric.now_ns) > 0:
+                self._later(min(_ARP_INTERVAL, left_ns / 1e9), lambda: self._find_peer(remote, deadline_ns))
+            else:
+                self.stage = Stage.BOUND
+                self.report_error(CMEventType.ADDR_ERROR, refusal)
             return
-        self.dgid = remote.ip.packed if peer is None else peer.gid
-        if self.local.is_any:
-            self.local = self.local._replace(ip=self._stack.source_ip(port, remote))
+        self.local = self.local._replace(ip=source)
         if remote.is_gid and remote.is_any:
             self.remote = remote._replace(ip=self.local.ip)
         self.stage = Stage.ADDR_RESOLVED
@@ -215,28 +238,31 @@ class Endpoint:
 
     @rdma_call("resolve_route")
     def resolve_route(self, timeout: float = 2) -> None:
-        """Ask the SA for a path."""
+        """Ask the SA for a path. On RoCE there is nobody to ask, and it cannot fail."""
         self._require("resolve a route", Stage.ADDR_RESOLVED)
         assert self.port is not None
         assert self.remote is not None
         service = service_id(self.port_space, self.remote.port)
         record = PathRecord(
-            sgid=self.port.gid, dgid=self.dgid, pkey=self.pkey, num_paths=1, reversible=1, service_id=service
+            sgid=self.sgid, dgid=self.dgid, pkey=self.pkey, num_paths=1, reversible=1, service_id=service
         )
         if self.options.tos is not None:
             record = record.replace(
                 **{"qos_class" if self.remote.ip.version == 4 else "traffic_class": self.options.tos}
             )
-        self._resolving = self.host.sa.query(
-            Method.GET, record, port=self.port, timeout=timeout, on_done=self._routed, patient=True
-        )
+        if self.port.netdev:
+            path = path_between(self.port.netdev, record, self.options.tos or 0, self.options.ack_timeout)
+            self._later(0, lambda: self._take_path(path))
+        else:
+            self._resolving = self.host.sa.query(
+                Method.GET, record, port=self.port, timeout=timeout, on_done=self._routed, patient=True
+            )
         self.stage = Stage.ROUTE_QUERY
         self._complete(CMEventType.ROUTE_RESOLVED)
 
     def _routed(self, query: Query[PathRecord]) -> None:
         if query.error is None:
-            self.path, self.stage = query.records[0], Stage.ROUTE_RESOLVED
-            self.report(CMEventType.ROUTE_RESOLVED)
+            self._take_path(query.records[0])
         else:
             self.stage = Stage.ADDR_RESOLVED
             self.report_error(CMEventType.ROUTE_ERROR, query.error)
@@ -245,9 +271,12 @@ class Endpoint:
         """Use this path instead of asking the SA."""
         self._require("set a path", Stage.ADDR_RESOLVED)
         check_type("set a path", "path", path, PathRecord)
+        self._take_path(path)
+        self._complete(CMEventType.ROUTE_RESOLVED)
+
+    def _take_path(self, path: PathRecord) -> None:
         self.path, self.stage = path, Stage.ROUTE_RESOLVED
         self.report(CMEventType.ROUTE_RESOLVED)
-        self._complete(CMEventType.ROUTE_RESOLVED)
 
     def set_option(self, **options: int) -> None:
         """reuse_address and af_only, which come before binding and listening; tos; ack_timeout and min_rnr_timer."""

@@ -17,6 +17,7 @@ from .calls import rdma_call
 from .endpoint import Endpoint, Stage, Where
 from .events import CMEventType, EventChannel
 from .group import Group
+from .roce import OwnMembership
 
 if TYPE_CHECKING:
     from .stack import RdmaCM
@@ -269,18 +270,18 @@ class CMID(Endpoint):
             self.report(CMEventType.UNREACHABLE, rep.status, why, private_data=rep.private_data)
             return
         try:
+            av = self.path.av(self.port)
             self._settle_qkey(rep.qkey)
         except Refusal as refusal:
             self.report_error(CMEventType.ADDR_ERROR, refusal)
         else:
-            av = self.path.av(self.port)
             self.report(CMEventType.ESTABLISHED, private_data=rep.private_data, av=av, qp_num=rep.qp_num, qkey=rep.qkey)
 
     # Multicast
 
     @rdma_call("join_multicast")
     def join_multicast(self, address: Where, *, send_only: bool = False, context: object = None) -> None:
-        """Join through the SA, and attach the id's QP. MULTICAST_ERROR may also come later, after a port event."""
+        """Join, and attach the id's QP. With an SA, MULTICAST_ERROR may also come later, after a port event."""
         what, group_address = "join a multicast group", Address.of(address)
         self._require(what, Stage.ADDR_RESOLVED, Stage.BOUND)
         port = self._bound_port(what)
@@ -296,7 +297,10 @@ class CMID(Endpoint):
             **dict.fromkeys(("sl", "flow_label", "traffic_class"), 0),
         )
         group = Group(self, context, attaches=not send_only)
-        group.membership = self.host.sa.join(record, group.changed, port=port)
+        if port.netdev:
+            group.membership = OwnMembership(port.netdev, group_address, record, group.changed)
+        else:
+            group.membership = self.host.sa.join(record, group.changed, port=port)
         self._groups[group_address] = group
         self._complete(CMEventType.MULTICAST_JOIN)
 

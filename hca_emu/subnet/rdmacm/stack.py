@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._engine.enums import EventType, PortState, QPType
 from ...device import Device, Port
+from ...device.gids import gid_of
 from ...errors import ExhaustedError, Refusal, check_type
 from ...host import Process
 from ..cm import Connection, Listener, Notification, RejectReason, SIDRStatus
@@ -135,11 +136,14 @@ class RdmaCM:
         return port, port if remote.is_any or remote.plain_ip.is_multicast else peer
 
     def source_ip(self, port: Port, remote: Address) -> IP:
-        """A port's IPv6 address is its GID."""
+        """An InfiniBand port's IPv6 address is its GID."""
         if remote.is_any and not remote.is_gid:
             return (
                 remote.ip if int(remote.ip) else ipaddress.ip_address("127.0.0.1" if remote.ip.version == 4 else "::1")
             )
+        if port.netdev:
+            source = ipaddress.IPv6Address(port.netdev.source_gid(gid_of(remote.ip)))
+            return source.ipv4_mapped or source if remote.ip.version == 4 else source
         if remote.plain_ip.version == 6:
             return ipaddress.IPv6Address(port.gid)
         own = self._directory.address(self.host, port)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from ..._engine.enums import EventType
 from ...device import Device, Port
 from ...errors import Refusal, Timeout, check_function, check_type
+from ...errors.causes import gid_text
 from ...verbs import AddressVector
 from ..mad import Mad, MadAddress, MadError, Method, MgmtClass, Record, Send, Status
 from .multicast import Groups, Membership
-from .records import MCMemberRecord, PathRecord, find_pkey, gid_text
+from .records import MCMemberRecord, PathRecord, find_pkey
 
 if TYPE_CHECKING:
     from ...fabric import Host

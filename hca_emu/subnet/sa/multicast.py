@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Self
 from ..._engine.enums import EventType, PortState
 from ...device import Port
 from ...errors import Refusal, Timeout
+from ...errors.causes import gid_text
 from ...sim import Condition
 from ..mad import Method
-from .records import JoinState, MCMemberRecord, find_pkey, gid_text, mismatch
+from .records import JoinState, MCMemberRecord, find_pkey, mismatch
 
 if TYPE_CHECKING:
     from .client import Query, SAClient

@@ -1,10 +1,13 @@
 """The SA's records. The order of the fields, reserved ones included, is that of the component mask."""
 
 import enum
-import ipaddress
+import errno
 from typing import Any, TypeVar
 
+from ..._engine.enums import GIDType
 from ...device import Port
+from ...errors import Refusal
+from ...errors.causes import gid_text
 from ...verbs import AddressVector
 from ..mad.attributes import ClassPortInfo, NodeDescription, NodeInfo, PortInfo
 from ..mad.datagram import MgmtClass, Status
@@ -52,10 +55,6 @@ class JoinState(enum.IntFlag):
 def broadcast_mgid(pkey: int = 0xFFFF) -> bytes:
     """The IPoIB broadcast group of a partition."""
     return b"\xff\x12\x40\x1b" + (pkey | FULL_MEMBER).to_bytes(2) + bytes(6) + b"\xff" * 4
-
-
-def gid_text(gid: bytes) -> str:
-    return str(ipaddress.IPv6Address(gid))
 
 
 def find_pkey(port: Port, pkey: int) -> int | None:
@@ -115,6 +114,8 @@ class PathRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x35):
 
     def av(self, port: Port) -> AddressVector:
         """A path that may cross a router needs a GRH."""
+        if port.netdev:
+            return _with_grh(_from_gid(port, self.sgid), self.dgid, self)
         path_bits = self.slid & (1 << port.query().lmc) - 1
         local = AddressVector(
             self.dlid, port.number, self.sl, hop_limit=0, src_path_bits=path_bits, static_rate=self.rate
@@ -144,6 +145,8 @@ class MCMemberRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x38):
     _1 = Reserved(55)
 
     def av(self, port: Port) -> AddressVector:
+        if port.netdev:
+            return _with_grh(_from_gid(port, self.port_gid), self.mgid, self)
         return _with_grh(AddressVector(self.mlid, port.number, self.sl, static_rate=self.rate), self.mgid, self)
 
 
@@ -160,6 +163,13 @@ def fit(query: Routed, record: Routed, mtu: int, rate: int) -> Routed:
         rate = next((one for one in slower if _satisfies(query, given, "rate", one)), rate)
     exactly = dict.fromkeys(("mtu_selector", "rate_selector", "packet_life_selector"), Selector.EXACTLY)
     return record.replace(mtu=mtu, rate=rate, **exactly)
+
+
+def _from_gid(port: Port, gid: bytes) -> AddressVector:
+    if (entry := port.find_gid(gid, GIDType.ROCE_V2)) is None:
+        why, fix = f"it is not in the GID table of {port}", "wait for PORT_ACTIVE and GID_CHANGE"
+        raise Refusal(f"send from {gid_text(gid)}", why, fix, errno=errno.EADDRNOTAVAIL)
+    return AddressVector(port_num=port.number, sgid_index=entry.slot)
 
 
 def _with_grh(av: AddressVector, dgid: bytes, record: PathRecord | MCMemberRecord) -> AddressVector:

@@ -28,7 +28,7 @@ from ... import (
     rdmacm,
     sa,
 )
-from ...errors import check_range
+from ...errors import check_range, require_infiniband
 from ...subnet.sa.records import FULL_MEMBER, find_pkey
 from ..channel import Channel, describe, queue_sizes
 from ..kernel import ib_modify_qp, return_code
@@ -83,6 +83,7 @@ class Interface(Module):
         behaviour: Behaviour = TODAY,
     ) -> None:
         what = "make an IPoIB interface"
+        require_infiniband(host.fabric.engine, what, "IPoIB", "its ports carry IP themselves: see port.netdev")
         if mode not in ("datagram", "connected"):
             raise Refusal(what, f"there is no mode {mode!r}", "use 'datagram' or 'connected'")
         if mode == "connected" and not behaviour.has_connected_mode:

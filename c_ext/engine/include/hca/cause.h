@@ -84,6 +84,12 @@ enum hca_cause_code {
     HCA_WHY_PROCESS_GONE,     /* - */
     HCA_WHY_LINK_LOSS,        /* PSN */
 
+    /* Likewise, on Ethernet only. There the LIDs above are station numbers. A GID takes two fields. */
+    HCA_WHY_FRAME_TOO_LONG,     /* port, payload bytes, its active MTU in bytes */
+    HCA_WHY_NO_SUCH_GID,        /* DGID, port */
+    HCA_WHY_WRONG_SGID,         /* SGID, the GID that the QP is connected to */
+    HCA_WHY_WRONG_ROCE_VERSION, /* whether it is the QP that uses v1 */
+
     /* A fault rule acted. a is its id. */
     HCA_WHY_DROPPED_BY_RULE,
     HCA_WHY_BAD_CRC,

@@ -119,6 +119,7 @@ struct hca_quirks {
 struct hca_node_config {
     uint32_t id; /* the driver's name for the node, given back in causes and notices */
     bool is_switch;
+    bool is_ethernet;  /* its ports need no subnet manager to become ACTIVE; see ethernet.h */
     uint8_t num_ports; /* numbered from 1; a switch also has the management port 0 */
     uint8_t max_mtu;   /* 1 to 5 */
     uint64_t guid;     /* port n of an HCA has guid + n */

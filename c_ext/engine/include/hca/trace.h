@@ -50,8 +50,7 @@ struct hca_packet_record {
     uint64_t remote_addr;
     uint64_t compare_add; /* ATOMIC_ACK: the old value */
     uint64_t swap;
-    uint64_t gid_prefix; /* the sender's */
-    uint64_t guid;
+    uint8_t sgid[16];
     uint32_t number; /* the same in every record of one run; 0 if it was sent before the trace began */
     uint32_t source; /* node */
     uint32_t src_qp;
@@ -106,6 +105,9 @@ bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t 
 
 /* Answer that notice without reading. */
 void hca_trace_trim(struct hca_actor *actor);
+
+/* Write the HCA_GRH_SIZE bytes that a UD receive begins with. `transport_bytes` counts from the BTH to the ICRC. */
+void hca_network_header(uint8_t *place, const struct hca_av *av, const uint8_t *sgid, uint32_t transport_bytes);
 
 /* The variant CRC of a packet, whose low byte goes first on the wire. */
 uint16_t hca_vcrc(const uint8_t *bytes, uint32_t length);

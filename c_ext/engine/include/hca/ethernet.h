@@ -1,0 +1,24 @@
+/*
+ * RoCE, for the driver.
+ *
+ * An Ethernet port has a station number, which stands for its MAC address. It takes the place of a LID in forwarding
+ * tables and in address vectors, so both link layers share one way across the fabric. No verb shows it.
+ */
+#pragma once
+#include "driver.h"
+
+/* Once for each port of an HCA that is_ethernet. False if the arena is full. */
+bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t port, uint16_t station, uint64_t guid);
+
+/* `max_payload` is what a frame has room for, and `active_mtu` the code of the largest MTU within that. */
+void hca_ethernet_set_mtu(struct hca_actor *actor, hca_ref node, uint8_t port, uint8_t active_mtu,
+                          uint16_t max_payload);
+
+/* A slot that is not listed takes no packets, but the QPs and address handles that name it still send from it. */
+struct hca_gid_slot {
+    uint8_t gid[16];
+    uint8_t network; /* enum hca_network */
+    bool is_listed;
+};
+void hca_ethernet_set_gid(struct hca_actor *actor, hca_ref node, uint8_t port, uint32_t index,
+                          const struct hca_gid_slot *slot);
