@@ -36,6 +36,7 @@ def test_an_example_prints_what_it_promises(name, capsys, recwarn):
         "../README.md",
         "verbs.md",
         "subnet.md",
+        "roce.md",
         "exploration.md",
         "topology.md",
         "simulation.md",

@@ -93,7 +93,7 @@ def _attribute_phrases(cause: Cause, from_python: bool) -> dict[str, str]:
 
 def _ethernet_phrases(engine: Engine, cause: Cause) -> dict[str, str]:
     def station(number: int) -> str:
-        port = engine.ethernet.port_at(number)
+        port = engine.ethernet and engine.ethernet.port_at(number)
         return "a multicast group" if number == lib.HCA_FIRST_MULTICAST_LID else str(port or "an unknown MAC address")
 
     return {
@@ -112,10 +112,9 @@ def word(engine: Engine, cause: Cause) -> tuple[str, str]:
         fields |= _attribute_phrases(cause, from_python=not engine.live)
     elif lib.HCA_WHY_DROPPED_BY_RULE <= cause.code <= lib.HCA_WHY_FAILED_BY_RULE:
         fields["fault"] = str(engine.rules[cause.a])
-    templates = WORDING[name]
-    if engine.ethernet:
+    templates = (engine.ethernet and ON_ETHERNET.get(name)) or WORDING[name]
+    if engine.ethernet or lib.HCA_WHY_NO_SUCH_GID <= cause.code <= lib.HCA_WHY_WRONG_SGID:
         fields |= _ethernet_phrases(engine, cause)
-        templates = ON_ETHERNET.get(name, templates)
     why, fix = (_Formatter().format(template, **fields) for template in templates)
     return why, fix
 
