@@ -47,6 +47,17 @@ static hca_ref take_from_top(struct fabric *fabric, uint64_t lines)
     return (hca_ref)start;
 }
 
+static uint64_t oldest_entry(struct hca_actor *actor)
+{
+    uint64_t oldest = UINT64_MAX;
+    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
+        uint64_t entered = load(&seat_at(actor, number)->entered);
+        if (entered)
+            oldest = MIN(oldest, entered);
+    }
+    return oldest;
+}
+
 hca_ref arena_alloc_raw(struct hca_actor *actor, uint64_t bytes, uint64_t zeroed)
 {
     unsigned class = size_class(bytes);
@@ -55,6 +66,9 @@ hca_ref arena_alloc_raw(struct hca_actor *actor, uint64_t bytes, uint64_t zeroed
     hca_ref block = pop_free(actor, class);
     if (!block)
         return take_from_top(actor->fabric, UINT64_C(1) << class);
+#ifdef __SANITIZE_THREAD__
+    oldest_entry(actor); /* The driver looked at the seats before freeing it, but in another process, unseen. */
+#endif
     memset(at(actor, block), 0, zeroed);
     return block;
 }
@@ -68,17 +82,6 @@ void arena_free(struct hca_actor *actor, hca_ref block, uint64_t bytes)
     do
         store((_Atomic hca_ref *)at(actor, block), (hca_ref)head);
     while (!atomic_compare_exchange_weak(stack, &head, next_head(head, block)));
-}
-
-static uint64_t oldest_entry(struct hca_actor *actor)
-{
-    uint64_t oldest = UINT64_MAX;
-    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
-        uint64_t entered = load(&seat_at(actor, number)->entered);
-        if (entered)
-            oldest = MIN(oldest, entered);
-    }
-    return oldest;
 }
 
 static void dispose(struct hca_actor *actor, const struct retired *retired)

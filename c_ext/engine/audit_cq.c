@@ -56,8 +56,11 @@ void audit_withdraw(struct hca_actor *actor, struct qp *qp)
     }
 }
 
+/* Counting reads other threads' queues without their locks, since a count that is a moment old will do. */
+#define UNLOCKED __attribute__((no_sanitize_thread))
+
 /* The completions that a QP's side is sure to bring, or has brought and not had polled. */
-static uint32_t demand_of(const struct end *end, enum side side, uint64_t *work)
+UNLOCKED static uint32_t demand_of(const struct end *end, enum side side, uint64_t *work)
 {
     struct life *life = end->life;
     uint32_t posted = side == SENDS ? life->requester.posted : load(&life->receives_posted), signalled = 0;
@@ -70,7 +73,7 @@ static uint32_t demand_of(const struct end *end, enum side side, uint64_t *work)
     return signalled;
 }
 
-void audit_demand(struct hca_actor *actor, struct cq *cq)
+UNLOCKED void audit_demand(struct hca_actor *actor, struct cq *cq)
 {
     struct cq_audit *audit = &cq->audit;
     uint64_t demand[2] = { 0 }, budget = actor->fabric->audits_everything ? FULL_COUNTING_BUDGET : COUNTING_BUDGET;

@@ -31,7 +31,11 @@
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)
 #define NOINLINE __attribute__((noinline))
+#ifdef __SANITIZE_ADDRESS__
+#define FLATTEN /* which would take minutes to compile */
+#else
 #define FLATTEN __attribute__((flatten))
+#endif
 #define COLD __attribute__((cold, noinline))
 
 #define load(p) atomic_load_explicit(p, memory_order_acquire)

@@ -1,6 +1,7 @@
 """One run, from building its fabric to the end of its last process."""
 
 import errno
+import gc
 import os
 import re
 import resource
@@ -111,6 +112,7 @@ def supervise(argv: Sequence[str], options: Options) -> int:
             return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
         try:
             _raise_descriptor_limit()
+            _collect_garbage_promptly()
             exit_code = _await_command(command, loop, fabric, options.timeout, witness)
             if exit_code:
                 explanations.print_latest()
@@ -175,6 +177,12 @@ def _raise_descriptor_limit() -> None:
     """The supervisor holds a few for each process, context and channel. COMMAND keeps the limit that it was given."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _collect_garbage_promptly() -> None:
+    """What a dead process held is old and cyclic, and Python would let some 15 MB of it gather before looking."""
+    gc.freeze()
+    gc.set_threshold(700, 2, 2)
 
 
 def _let_leftovers_settle(command: Command, loop: Loop, fabric: Fabric) -> None:

@@ -21,7 +21,8 @@ def stress(run, build, is_long):
 def under_tsan(run, build, is_long, request):
     """With --tsan-shim, the engine and the shim are instrumented too."""
     shim = request.config.getoption("--tsan-shim")
-    prefix = ["env", f"LD_PRELOAD={shim}"] if shim else []
+    # Naming a report's frames opens files, and an instrumented open() can deadlock there. addr2line names them.
+    prefix = ["env", f"LD_PRELOAD={shim}", "TSAN_OPTIONS=symbolize=0"] if shim else []
     if "libasan" in os.environ.get("LD_PRELOAD", ""):
         pytest.skip("a process can have only one of the two sanitizers")
     rounds = "20000" if is_long else "2000" if shim else "200"
@@ -54,4 +55,4 @@ def test_thread_sanitizer_reports_nothing_of_ours(under_tsan):
 
 
 def test_thread_sanitizer_still_finds_the_programs_own_race(under_tsan):
-    assert "global 'unguarded'" in under_tsan("make_a_race_of_its_own", status=66).stderr
+    assert under_tsan("make_a_race_of_its_own", status=66).stderr.count("WARNING: ThreadSanitizer") == 1

@@ -66,7 +66,7 @@ void await_last_wqe(struct ibv_qp *qp)
 
 void use_every_kind_of_object(struct ibv_context *context)
 {
-    static char buffer[8192];
+    char buffer[8192] = "";
     struct endpoint end = { .context = context, .buffer = buffer, .pd = ibv_alloc_pd(context) };
     struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
     CHECK(end.pd && channel && (end.cq = ibv_create_cq(context, 16, NULL, channel, 0)));
