@@ -8,11 +8,13 @@
  * A process that was not allowed to open its descriptor is reached by pid alone.
  *
  * Either way the local vector is in the actor's seat. The kernel refuses a vector with a negative length, so one store
- * revokes a copy whose actor was stopped on its way into the call.
+ * revokes a copy whose actor was stopped on its way into the call. The calls bypass libc, where a sanitizer would read
+ * the vector again afterwards and take a spoilt one for an overflow.
  */
 #include "process.h"
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -78,9 +80,8 @@ static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *
     struct iovec *vector = actor->seat->vector;
     int count = take_pieces(vector, near, MIN(bytes, far->pieces[0].iov_len));
     off_t address = (off_t)(uintptr_t)far->pieces[0].iov_base;
-    ssize_t result = is_revoked(actor->seat) ? -1
-                     : is_write              ? pwritev(fd, vector, count, address)
-                                             : preadv(fd, vector, count, address);
+    long call = is_write ? SYS_pwritev : SYS_preadv;
+    ssize_t result = is_revoked(actor->seat) ? -1 : syscall(call, (long)fd, vector, (long)count, address, 0L);
     int error = errno;
     fd_put(process_of(actor));
     if (result <= 0)
@@ -103,8 +104,8 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
         return MOVED;
     if (load(&slot->id) != far->space)
         return GONE;
-    ssize_t result =
-        (is_write ? process_vm_writev : process_vm_readv)(pid, local, local_count, remote, remote_count, 0);
+    long call = is_write ? SYS_process_vm_writev : SYS_process_vm_readv;
+    ssize_t result = syscall(call, (long)pid, local, local_count, remote, remote_count, 0L);
     if (result < 0 && (errno == EPERM || errno == ENOSYS))
         store(&process_of(actor)->lacks_process_vm, true);
     if (result < 1)

@@ -1,5 +1,6 @@
 /* Protection, thread, parent and XRC domains. */
 #include <stdalign.h>
+#include <sys/param.h>
 
 #include "shim.h"
 
@@ -57,6 +58,7 @@ void *queue_alloc(struct ibv_pd *verbs, enum queue_kind kind, size_t size, struc
     if (!pd || !pd->parent.alloc)
         return calloc(1, size);
 
+    size = roundup(size, alignof(max_align_t)); /* as aligned_alloc requires */
     void *queue = pd->parent.alloc(verbs, pd->parent.pd_context, size, alignof(max_align_t), kind);
     if (queue == IBV_ALLOCATOR_USE_DEFAULT)
         return calloc(1, size);

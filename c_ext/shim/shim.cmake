@@ -16,6 +16,9 @@ target_link_options(hca_verbs PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_L
 set_property(TARGET hca_verbs APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/versions.map)
 # dlopen.c relies on a tail call, in debug builds too.
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/dlopen.c PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+# Where a program gives libc a null pointer, the hooks pass it on.
+file(GLOB libc_hooks CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/libc/*.c)
+set_source_files_properties(${libc_hooks} PROPERTIES COMPILE_OPTIONS -fno-sanitize=nonnull-attribute)
 
 hca_library(hca_witness ${CMAKE_CURRENT_LIST_DIR}/../witness/witness.c ${CMAKE_CURRENT_LIST_DIR}/stack.c)
 target_link_libraries(hca_witness PRIVATE ${CMAKE_DL_LIBS})
