@@ -24,16 +24,23 @@ static struct hca_actor *no_actor(object_id id)
     return NULL;
 }
 
+static int no_task(bool has_failed, const char *how)
+{
+    (void)has_failed, (void)how;
+    return 0;
+}
+
 /* NULL says that the interpreter is ending. Objects may still be destroyed after that. */
 void hca_shim_embed(const struct hca_embedder *driver)
 {
-    static const struct hca_embedder departed = { answer_nothing, hold_nothing, no_actor, NULL, false, false };
+    static const struct hca_embedder departed = { answer_nothing, hold_nothing, no_actor, NULL, no_task, false, false };
     embedder = driver ?: &departed;
     observe_in_process();
 }
 
 int exchange_in_process(struct message *message)
 {
+    catch_exits();
     int err = embedder->answer(message->text, &message->length, message->fds, &message->fd_count);
     message->text[err ? 0 : message->length] = '\0';
     return err;

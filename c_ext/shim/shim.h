@@ -153,6 +153,11 @@ static inline void *fail_null(int err)
 int connection_fd(void);
 pid_t supervisor_pid(void);
 
+/* ---- exits.c ---- */
+
+/* In the libraries that have been loaded since the last call. */
+void catch_exits(void);
+
 /* ---- embed.c ---- */
 
 /* NULL in a live run. With one, the driver owns every descriptor, so that they all go when its fabric does. */

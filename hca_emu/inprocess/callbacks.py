@@ -188,6 +188,13 @@ def _idle(cq: CompletionQueue) -> int:
     return 0
 
 
+def _end_task(has_failed: bool, how: Any) -> int:
+    if (program := this_thread.program) is None:
+        return 0
+    text = ffi.string(how).decode(errors="replace")
+    program.exit(RuntimeError(f"task {program.task.name} {text}") if has_failed else None)
+
+
 def _keep(kind: type[BaseException], error: BaseException, traceback: TracebackType) -> None:
     """For what arrives between two lines, as Ctrl-C does."""
     if this_thread.program is not None:
@@ -204,6 +211,7 @@ _CALLBACKS = {
         ("holds", _holds, True),
         ("actor_for", _actor_for, ffi.NULL),
         ("polled", _polled, errno.EIO),
+        ("end_task", _end_task, errno.EINTR),
     )
 }
 EMBEDDER = ffi.new("struct hca_embedder *", _CALLBACKS)

@@ -100,6 +100,15 @@ class Program:
         self.task.end(self.error)
         self.guest.baton.hand_to(None)
 
+    def exit(self, error: Exception | None) -> NoReturn:
+        """Its C code meant to end the process. If that is its answer to being told to stop, it is no failure."""
+        with self.ending:
+            self.in_own_code = False
+        if error is not None and self.error is None and not self.lost:
+            self._explain(error)
+            self.error = error
+        self.park_for_good()
+
     def park_for_good(self) -> NoReturn:
         if not self.lost:
             self.give_up()

@@ -1,4 +1,6 @@
 /* What a user's C library might do. Tasks meet through the two endpoints. */
+#include <assert.h>
+#include <err.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -107,6 +109,22 @@ void poll_and_ignore_errors(int side)
 {
     while (poll_once(side) < 1)
         ;
+}
+
+void exit_when_a_poll_fails(int side)
+{
+    next_status(ends[side].cq);
+    exit(1);
+}
+
+void end_the_process(int how)
+{
+    assert(how != 1);
+    if (how == 2)
+        abort();
+    if (how == 3)
+        errx(3, "giving up");
+    exit(how);
 }
 
 void spin_on_memory(volatile int *flag)

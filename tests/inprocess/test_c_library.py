@@ -57,3 +57,21 @@ def test_a_library_that_keeps_objects_past_their_fabric_gets_errors(fabric, host
     fabric.close()
     assert library.poll_once(0) == -errno.EINVAL
     assert library.destroy_queues(0) == 0
+
+
+def test_a_library_that_exits_when_its_task_is_cancelled_ends_only_that_task(fabric, hosts, library):
+    task = hosts[0].spawn(library.exit_when_a_poll_fails, 0)
+    fabric.sleep(0.001)
+    task.cancel()
+    assert task.join() is None
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [(1, r"failed assert\(how != 1\) at .*library.c:\d+"), (2, "called abort"), (3, r"exit\(3\)"), (4, r"exit\(4\)")],
+)
+def test_ending_the_process_fails_the_task(hosts, library, how, message):
+    with pytest.raises(RuntimeError, match=message):
+        hosts[0].run(library.end_the_process, how)
+    assert hosts[0].run(library.end_the_process, 0) is None
+    assert hosts[0].run(library.poll_once, 0) == 0

@@ -20,6 +20,9 @@ struct hca_embedder {
     /* After a poll that found nothing, other tasks run, and one of them may destroy the CQ. */
     int (*polled)(uint64_t cq, bool found);
 
+    /* In place of exit or abort. It does not return to a task, and gives 0 to any other thread. */
+    int (*end_task)(bool has_failed, const char *how);
+
     /* The driver keeps these current for the fabric that was last asked. */
     bool hooked; /* data verbs are to be announced */
     bool traced; /* every request is to carry its caller's stack */
