@@ -1,8 +1,8 @@
 /*
  * In the driver's own process, a library that calls exit or abort must end its task and not the interpreter.
  *
- * The shim is loaded after libc there, so it cannot hide those functions. Instead it rewrites the imports of each library
- * that is linked to libibverbs, and of libstdc++, which aborts for an exception that nothing catches.
+ * The shim is loaded after libc there, so it cannot hide those functions. Instead it rewrites the imports of each
+ * library that is linked to libibverbs, and of libstdc++, which aborts for an exception that nothing catches.
  */
 #include <err.h>
 #include <link.h>
@@ -78,8 +78,9 @@ static void *replacement_for(const char *name)
         const char *name;
         void *function;
     } replacements[] = {
-        { "exit", caught_exit },            { "_exit", caught_bare_exit }, { "abort", caught_abort },
-        { "__assert_fail", caught_assert }, { "err", caught_err },         { "errx", caught_errx },
+        { "exit", caught_exit },   { "_exit", caught_bare_exit },
+        { "abort", caught_abort }, { "__assert_fail", caught_assert },
+        { "err", caught_err },     { "errx", caught_errx },
     };
     for (size_t i = 0; i < sizeof replacements / sizeof *replacements; i++)
         if (!strcmp(name, replacements[i].name))

@@ -123,6 +123,20 @@ def between(run):
     return between
 
 
+@pytest.fixture
+def perftest_on_rdma_cm(between):
+    """perftest connects twice, and the second time without waiting for its server to listen. So that request is held."""
+
+    def perftest_on_rdma_cm(command, options=()):
+        request = "cm.SIDR_REQ" if "-c UD" in command else "cm.REQ after=1"
+        server = f"{command} -R -F -n 20"
+        release = "(hca-emu ctl wait call rdma_listen --count 2; hca-emu ctl fault release 1)"
+        options = ["--fault", f"hold mad={request} optional", *options]
+        return between(f"{release} >&2 & {server}", f"{server} 127.0.10.1", options=options)
+
+    return perftest_on_rdma_cm
+
+
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     """Compile programs/NAME.c with the rig, and return the program."""

@@ -36,8 +36,8 @@ def test_mckey(between):
 
 
 @pytest.mark.parametrize("command", ["ib_send_bw", "ib_send_bw -c UD", "ib_write_lat", "ib_read_bw", "ib_atomic_bw"])
-def test_perftest_with_rdma_cm(between, command):
-    output, _ = between(f"{command} -R -F -n 20", f"{command} -R -F -n 20 {SERVER}")
+def test_perftest_with_rdma_cm(perftest_on_rdma_cm, command):
+    output, _ = perftest_on_rdma_cm(command, ["--fault", "pause rdma_listen 0.2 nth=2"])
     assert re.search(r"rdma_cm QPs\s+: ON.*^ *\d+\s+20\s+\d", output, re.MULTILINE | re.DOTALL)
 
 

@@ -36,8 +36,14 @@ def test_a_late_sm_leaves_the_port_in_init_at_first(run):
     assert "PORT_INIT" in run("ibv_devinfo", options=["--sm-delay", "600"]).stdout
 
 
+def test_a_late_sm_activates_the_port_in_the_end(run):
+    script = "hca-emu ctl wait port ACTIVE && ibv_devinfo"
+    assert "PORT_ACTIVE" in run("sh", "-c", script, options=["--sm-delay", "0.5"]).stdout
+
+
 def test_asyncwatch_reports_the_port_that_a_late_sm_activates(start):
-    watcher = start("ibv_asyncwatch", options=["--sm-delay", "2"])
+    script = "(hca-emu ctl wait call open_device; hca-emu ctl sm start) & exec ibv_asyncwatch"
+    watcher = start("sh", "-c", script, options=["--sm", "none"])
     assert any("IBV_EVENT_PORT_ACTIVE (9), port 1" in line for line in watcher.stdout)
     watcher.terminate()
     watcher.wait()

@@ -59,13 +59,18 @@ def test_perftest(run, command):
     [
         ("rping -s -S 4000", f"rping -c -a {SERVER} -C 5 -S 4000 -Vv", "rdma-ping-4", 20_000),
         ("udaddy -S 999", f"udaddy -S 999 -s {SERVER}", "return status 0", 9990),
-        ("ib_write_bw -R -F -n 20", f"ib_write_bw -R -F -n 20 {SERVER}", r"rdma_cm QPs\s+: ON", 20 * 65536),
     ],
 )
 def test_programs_on_rdma_cm(between, server, client, success, payload):
     output, received = between(server, client, options=ROCE)
     assert re.search(success, output)
     assert received > payload
+
+
+def test_perftest_with_rdma_cm(perftest_on_rdma_cm):
+    output, received = perftest_on_rdma_cm("ib_write_bw", ROCE)
+    assert re.search(r"rdma_cm QPs\s+: ON", output)
+    assert received > 20 * 65536
 
 
 def test_mckey(between):

@@ -126,10 +126,67 @@ static void lid_unassigned(void)
     CHECK(ibv_create_ah(a.pd, &(struct ibv_ah_attr){ .dlid = lid_of(b.context), .port_num = 1 })); /* lid-unassigned */
 }
 
+static void lid_stale(void)
+{
+    pair_up();
+    struct ibv_ah_attr remembered = { .dlid = lid_of(b.context), .port_num = 1 };
+    ctl("sm restart --reassign-lids");
+    CHECK(ibv_create_ah(a.pd, &remembered)); /* lid-stale */
+}
+
+/* What a needs to match b, which the rig brings up. */
+static struct ibv_qp_attr agreed(void)
+{
+    struct ibv_qp_attr attr;
+    pair_up();
+    bring_up(&b, address_of(&a));
+    CHECK(!ibv_query_qp(b.qp, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
+    attr.ah_attr.dlid = lid_of(b.context);
+    attr.dest_qp_num = b.qp->qp_num;
+    return attr;
+}
+
+static void bring_up_with(struct ibv_qp_attr attr)
+{
+    int to_rtr = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+    int to_rts =
+        IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+    attr.qp_state = IBV_QPS_INIT;
+    CHECK(!ibv_modify_qp(a.qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    attr.qp_state = IBV_QPS_RTR;
+    CHECK(!ibv_modify_qp(a.qp, &attr, to_rtr)); /* mtu-mismatch */
+    attr.qp_state = IBV_QPS_RTS;
+    CHECK(!ibv_modify_qp(a.qp, &attr, to_rts)); /* psn-mismatch read-depth-mismatch */
+}
+
+static void mtu_mismatch(void)
+{
+    struct ibv_qp_attr attr = agreed();
+    attr.path_mtu = IBV_MTU_256;
+    bring_up_with(attr);
+}
+
+static void psn_mismatch(void)
+{
+    struct ibv_qp_attr attr = agreed();
+    attr.sq_psn++;
+    bring_up_with(attr);
+}
+
+static void read_depth_mismatch(void)
+{
+    struct ibv_qp_attr attr = agreed();
+    attr.max_rd_atomic = attr.max_dest_rd_atomic + 1;
+    bring_up_with(attr);
+}
+
 const struct test_case cases[] = {
-    CASE(buffer_changed),  CASE(buffer_deregistered),
-    CASE(send_before_rtr), CASE(cq_too_small),
-    CASE(asleep_on_cq),    CASE(events_unacknowledged),
-    CASE(region_unmapped), CASE(region_unmapped__by_free),
-    CASE(lid_unassigned),  { 0 },
+    CASE(buffer_changed),      CASE(buffer_deregistered),
+    CASE(send_before_rtr),     CASE(cq_too_small),
+    CASE(asleep_on_cq),        CASE(events_unacknowledged),
+    CASE(region_unmapped),     CASE(region_unmapped__by_free),
+    CASE(lid_unassigned),      CASE(lid_stale),
+    CASE(mtu_mismatch),        CASE(psn_mismatch),
+    CASE(read_depth_mismatch), { 0 },
 };
