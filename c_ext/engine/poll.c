@@ -306,6 +306,9 @@ static bool settle_next(struct hca_actor *actor, struct cq *cq)
 void hca_cq_settle(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
+    /* Most are idle, when a deregistration goes through all those of its context. */
+    if (is_empty(actor, cq) && !load(&cq->has_stale))
+        return;
     enter(actor);
     lock(actor, &cq->lock);
     if (load(&cq->has_stale) && atomic_exchange(&cq->has_stale, false))

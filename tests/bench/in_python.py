@@ -1,5 +1,6 @@
-"""Figures from the Python API in virtual time, and their references. A ping and its pong are two messages."""
+"""Figures from the Python API and their references, by CPU time. A ping and its pong are two messages."""
 
+import resource
 import runpy
 import subprocess
 import sys
@@ -30,7 +31,7 @@ def connected(fabric, size=8, kind=hca.QPType.RC, has_channels=False, **sizes):
 
 
 def thousands_a_second(run):
-    return MESSAGES / timeit.timeit(run, number=1) / 1e3
+    return MESSAGES / timeit.timeit(run, timer=time.process_time, number=1) / 1e3
 
 
 def exchange(sender, receiver):
@@ -101,7 +102,7 @@ def write():
     with hca.Fabric() as fabric:
         (qp, cq, mr), (_, _, peer_mr) = connected(fabric, MIB)
         target = peer_mr.remote()
-        return 3000 / timeit.timeit(once, number=3000)
+        return 3000 / timeit.timeit(once, timer=time.process_time, number=3000)
 
 
 def memcpy():
@@ -109,7 +110,7 @@ def memcpy():
         target[:] = source
 
     source, target = (memoryview(bytearray(b"x") * MIB) for _ in range(2))
-    return 3000 / timeit.timeit(once, number=3000)
+    return 3000 / timeit.timeit(once, timer=time.process_time, number=3000)
 
 
 def new_fabric():
@@ -117,26 +118,30 @@ def new_fabric():
         with hca.Fabric() as fabric:
             exchange(*connected(fabric))
 
-    return timeit.timeit(once, setup="gc.enable()", number=300) / 300 * 1e6
+    return timeit.timeit(once, setup="gc.enable()", timer=time.process_time, number=300) / 300 * 1e6
 
 
 def explored_schedule():
     """The race with the fix, so that every schedule runs to its end."""
     case = runpy.run_path(str(Path(__file__).parents[1] / "corpus/cases/ehca_late_sm.py"))
-    start = time.perf_counter()
+    start = time.process_time()
     coverage = explore(partial(case["run"], fixed=True), 300, fabric=case["FABRIC"])
-    return (time.perf_counter() - start) / coverage.schedules * 1e6
+    return (time.process_time() - start) / coverage.schedules * 1e6
+
+
+def children_seconds():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def empty_test():
-    """What one more test adds to a run of pytest."""
+    """The CPU time that one more test adds to a run of pytest."""
 
     def seconds_for(count):
         with tempfile.TemporaryDirectory() as directory:
             tests = "".join(f"def test_{number}(): pass\n" for number in range(count))
             Path(directory, "test_empty.py").write_text(tests)
-            start = time.perf_counter()
+            start = children_seconds()
             subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=directory, check=True, capture_output=True)
-            return time.perf_counter() - start
+            return children_seconds() - start
 
     return (seconds_for(2001) - seconds_for(1)) / 2000 * 1e6

@@ -32,7 +32,7 @@ class Row(NamedTuple):
     name: str
     size: int
     work: Callable[[int], object]
-    prepare: Callable[[int], object] = lambda size: None  # writes its files, untimed
+    prepare: Callable[[int], object] | None = None  # writes its files, untimed
 
 
 class Cost(NamedTuple):
@@ -44,12 +44,12 @@ class Cost(NamedTuple):
         return f"{self.seconds:.2f} s, {self.mebibytes:,.0f} MiB"
 
 
-def python(name, size, work, **options):
+def python(name, size, work, prepare=None, **options):
     def on_new_fabric(size):
         with hca.Fabric(**options) as fabric:
             work(fabric, size)
 
-    return Row(f"Python: {name}", size, on_new_fabric)
+    return Row(f"Python: {name}", size, on_new_fabric, prepare)
 
 
 def pyverbs(name, size, work):
@@ -65,7 +65,7 @@ def perftest(name, size, command, options=""):
 
 
 def command(name, size, words, prepare):
-    return Row(f"command: {name}", size, lambda size: live.hca_emu(*words.split()), prepare)
+    return Row(f"command: {name}", size, lambda size: live.hca_emu(*words.format(size).split()), prepare)
 
 
 ROWS = [
@@ -89,6 +89,7 @@ ROWS = [
     python("hosts", 1000, api.hosts),
     python("hosts, each opened", 1000, api.opened_hosts),
     python("hosts of a fat tree", 1000, api.fat_tree),
+    python("hosts in a topology file", 1000, api.topology_file, live.write_topology),
     python("MAD round trips", 1000, api.round_trips),
     python("RMPP segments", 1000, api.rmpp_segments),
     python("path queries", 500, api.path_queries),
@@ -100,19 +101,19 @@ ROWS = [
     *pyverbs("QPs", 1000, wide_pyverbs.queue_pairs),
     *pyverbs("MRs and CQs", 1000, wide_pyverbs.regions_and_cqs),
     *pyverbs("KiB in a large MR", 100 << 10, wide_pyverbs.registrations),  # these pages are really brought in
-    Row("live: UD messages", 10_000, partial(live.pingpong, "ibv_ud_pingpong")),
-    Row("live: messages to an SRQ", 10_000, partial(live.pingpong, "ibv_srq_pingpong")),
-    perftest("atomics", 50_000, "ib_atomic_bw"),
-    perftest("messages with 1% loss", 20_000, "ib_write_bw -u 8", "--loss 0.01"),
-    perftest("messages, traced to a file", 3000, "ib_write_bw", "--trace trace.jsonl"),
-    perftest("messages, captured", 3000, "ib_write_bw", "--pcap capture.pcap"),
-    Row("live: pings in event mode", 2000, live.events),
+    Row("live: UD messages", 20_000, partial(live.pingpong, "ibv_ud_pingpong")),
+    Row("live: messages to an SRQ", 100_000, partial(live.pingpong, "ibv_srq_pingpong")),
+    perftest("atomics", 100_000, "ib_atomic_bw"),
+    perftest("messages with 1% loss", 100_000, "ib_write_bw -u 8", "--loss 0.01"),
+    perftest("messages, traced to a file", 5000, "ib_write_bw", "--trace trace.jsonl"),
+    perftest("messages, captured", 10_000, "ib_write_bw", "--pcap capture.pcap"),
+    Row("live: messages in event mode", 20_000, partial(live.pingpong, "ibv_rc_pingpong")),
     Row("live: CM connections", 30, live.connections),
-    Row("live: processes", 7, live.processes),
+    Row("live: processes", 8, live.processes),
     Row("live: hosts that ibnetdiscover finds", 1000, partial(live.on_fat_tree, "/usr/sbin/ibnetdiscover")),
-    command("hosts in a topology file", 1000, "run --topology topology true", live.write_topology),
-    command("dumps to diagnose", 100, "diagnose log", live.write_log),
-    command("messages in a timeline", 1000, "timeline trace.jsonl", live.write_trace),
+    Row("command: hosts of a run", 1000, partial(live.on_fat_tree, "true")),
+    command("dumps to diagnose", 100, "diagnose {}.log", live.write_log),
+    command("messages in a timeline", 1000, "timeline {}.jsonl", live.write_trace),
 ]
 
 
@@ -135,18 +136,23 @@ def _cost(number, size):
     return Cost(seconds, max(own - own_before, children, LEAST_MIB), seconds - collecting)
 
 
-def _prepare(number, size):
-    ROWS[number].prepare(size)
+def _prepare(number, sizes):
+    for size in sizes:
+        ROWS[number].prepare(size)
+
+
+def _apart(method, function, *arguments):
+    """In a process of its own, since a peak never falls."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as child:
+        return child.submit(function, *arguments).result()
 
 
 def cost(row, size):
-    """Each step has a process of its own, since a peak never falls."""
     method = "spawn" if row.name.startswith("pyverbs") else "fork"  # the shim does not serve a forked child
     with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
-        for step in (_prepare, _cost):
-            with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as child:
-                result = child.submit(step, ROWS.index(row), size).result()
-    return result
+        if row.prepare:
+            _apart(method, _prepare, ROWS.index(row), (WARM_UP_SIZE, size))
+        return _apart(method, _cost, ROWS.index(row), size)
 
 
 def cells(row, rounds):

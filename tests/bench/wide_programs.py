@@ -33,21 +33,19 @@ def pyverbs(work, size):
     hca_emu("run", "--", sys.executable, programs.HERE / "wide_pyverbs.py", work.__name__, size)
 
 
-def _with_server(server, clients):
-    script = f"{server} & {HCA_EMU} ctl wait listener && export HCA_EMU_HOST=node1 && {clients}"
-    hca_emu("run", "--", "sh", "-c", script)
-
-
-def events(count):
-    _with_server("rping -s", f"rping -c -a {SERVER} -C {count}")
+def _with_servers(servers, clients, count=1):
+    ready = f"{HCA_EMU} ctl wait call rdma_listen --count {count}"
+    hca_emu("run", "--", "sh", "-c", f"{servers} & {ready} && export HCA_EMU_HOST=node1 && {clients}")
 
 
 def connections(count):
-    _with_server(f"ucmatose -C 1 -c {count}", f"ucmatose -C 1 -c {count} -s {SERVER}")
+    _with_servers(f"ucmatose -C 1 -c {count}", f"ucmatose -C 1 -c {count} -s {SERVER}")
 
 
 def processes(count):
-    _with_server("rping -s -P", f"seq {count} | xargs -P {count} -I N rping -c -a {SERVER} -C 200")
+    """In pairs, which connect and exchange a message."""
+    each = f"seq 7001 {7000 + count // 2} | xargs -P 0 -I PORT"
+    _with_servers(f"{each} rdma_server -p PORT", f"{each} rdma_client -p PORT -s {SERVER}", count // 2)
 
 
 def on_fat_tree(command, hosts):
@@ -55,13 +53,13 @@ def on_fat_tree(command, hosts):
 
 
 def write_topology(hosts):
-    Path("topology").write_text(on_fat_tree("/usr/sbin/ibnetdiscover", hosts))
+    Path(f"{hosts}.topology").write_text(on_fat_tree("/usr/sbin/ibnetdiscover", hosts))
 
 
 def write_trace(messages):
-    with hca.Fabric(trace="trace.jsonl") as fabric:
+    with hca.Fabric(trace=f"{messages}.jsonl") as fabric:
         wide_python.messages(fabric, messages)
 
 
 def write_log(dumps):
-    Path("log").write_text((programs.HERE.parent / "host/logs/numa-6.1.txt").read_text() * dumps)
+    Path(f"{dumps}.log").write_text((programs.HERE.parent / "host/logs/numa-6.1.txt").read_text() * dumps)

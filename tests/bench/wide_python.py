@@ -137,6 +137,10 @@ def fat_tree(fabric, count):
     fabric.add_topology(hca.Topology.fat_tree(count))[-1].port.wait_active()
 
 
+def topology_file(fabric, count):
+    fabric.add_topology(f"{count}.topology")[-1].port.wait_active()
+
+
 # Management
 
 
