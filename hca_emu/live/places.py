@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..errors.places import Place
 
@@ -31,7 +31,8 @@ def places(stack: str, most: int = 3) -> list[str]:
     return lines[:most] or [f"{address} (no line numbers: build with -g)" for address in addresses[:1]]
 
 
-class Stack(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Stack:
     """Calling it gives the innermost line of the user's. `around` is the Python line that called in, if in process."""
 
     text: str
