@@ -227,7 +227,7 @@ def read_toml(path: str, expected: int, refusal: type[ValueError] = ValueError) 
             raise refusal(f"{path} is larger than the 1 MiB that such a file may have")
         with open(path, encoding="utf-8-sig") as file:
             table = tomllib.loads(file.read())
-    except (OSError, ValueError) as error:
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise refusal(f"{path} cannot be read as UTF-8 TOML: {error}") from None
     except RecursionError:
         raise refusal(f"{path} has brackets nested too deeply") from None

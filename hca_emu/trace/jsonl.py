@@ -14,6 +14,7 @@ from .output import Output
 
 FORMAT = "hca-emu-trace"
 VERSION = 1
+_MAX_LINE = 16 << 20
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _COLUMNS = {kind: ("type", *kind.__match_args__) for kind in TYPES.values()}
@@ -76,11 +77,19 @@ def _event(place: str, fields: dict[str, Any] | None) -> Event:
     return kind(*(fields[name] for name in kind.__match_args__))
 
 
+def _numbered_lines(name: str, file: io.TextIOBase) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE + 1), ""), 1):
+        if len(line) > _MAX_LINE:
+            raise ValueError(f"line {number} of {name} is over the {_MAX_LINE >> 20} MiB that a trace's line may have")
+        if line.strip():
+            yield number, line
+
+
 def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
     """The events of a trace file, one at a time. If the file was cut short, the last is a Lost."""
     name, time_ns, has_ended = os.fspath(path), 0, False
     with open(path, "rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "replace") as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        lines = _numbered_lines(name, file)
         _check_header(name, _object(next(lines, (0, ""))[1]))
         for number, line in lines:
             fields = _object(line)

@@ -53,3 +53,11 @@ def test_the_seeds_are_good(attempt, name):
 @pytest.mark.parametrize("path", sorted(KEPT.iterdir()), ids=lambda path: path.name)
 def test_inputs_that_once_failed(attempt, path):
     attempt(TARGETS[path.name.partition("-")[0]], path.read_bytes())
+
+
+@pytest.mark.parametrize("name", ["config", "kernel_log", "profile", "topology", "trace"])
+def test_a_huge_file_is_refused_unread(tmp_path, name):
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(ValueError, match=r"MiB|not UTF-8"):
+        TARGETS[name].use(tmp_path / "huge")
