@@ -66,11 +66,9 @@ class _Account:
         self.held: dict[object, _Made] = {}
         self.abandoned: list[_Made] = []  # still there when it closed their context
         self.tidied = False  # it has destroyed the oldest thing that it held, and made nothing since
-        self.was_refused = False
         self.last_call = "", ""
 
     def note_end(self, call: Call, stack: str) -> None:
-        self.was_refused |= call.error is not None
         if call.name in _CLOSING:
             self.tidied |= call.target is next(iter(self.held), None)
             if call.error is None:
@@ -159,13 +157,15 @@ class Witness:
         call.on_end.append(note_end)
 
     def _only_servers_remain(self, command: Command) -> bool:
-        """A process has given up over an injected failure, and the command waits for servers that have no client."""
-        refused = {session.pid for session, account in self._accounts.items() if account.was_refused}
-        if not (refused and any(getattr(fault, "refusal", None) for fault in self._kernel.fabric.faults)):
+        """After an injected failure a process has ended, and the command waits for servers that have no client."""
+        fabric, users = self._kernel.fabric, {session.pid for session in self._accounts}
+        if not any(getattr(fault, "refusal", None) for fault in fabric.faults):
             return False
-        parents, hosts = command.processes(), self._kernel.fabric.hosts.values()
-        workers = parents.keys() - (set(parents.values()) - {session.pid for session in self._accounts})
-        return bool(workers) and not refused <= parents.keys() and all(awaits_a_client(pid, hosts) for pid in workers)
+        parents = command.processes()
+        workers = parents.keys() - (set(parents.values()) - users)  # all but the scripts that wait for them
+        return bool(workers and users - parents.keys()) and all(
+            awaits_a_client(pid, fabric.hosts.values()) for pid in workers
+        )
 
     def watch_for_idle_servers(self, command: Command, looks: int = 0) -> None:
         """So that a sweep need not sit out its timeout. `looks` counts those in a row that found only servers."""
@@ -179,7 +179,8 @@ class Witness:
         if self.gave_up or self._only_servers_remain(command):
             say("ending the run: a client has given up, and only servers that wait for one are left")
             return
-        stuck = [account for session, account in self._accounts.items() if session in self._kernel.sessions]
+        running = command.processes()
+        stuck = [account for session, account in self._accounts.items() if session.pid in running]
         lines = [f"{one.who} last called {one.last_call[0]} at {describe(one.last_call[1])}" for one in stuck]
         text = "\n  ".join([overdue, *lines])
         self._hangs.append(Problem("hang", "\n".join(sorted(lines)), text))

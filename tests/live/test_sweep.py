@@ -79,19 +79,20 @@ def test_a_bad_option_is_no_finding_either(hca_emu):
     assert "perhaps reg_mr was meant" in hca_emu("sweep", "--also", "regmr", "--", "true", status=2).stderr
 
 
+RDMA_CM = "rdma_server & hca-emu ctl wait listener; HCA_EMU_HOST=node1 rdma_client -s 127.0.10.1; wait"
+TCP = "ibv_rc_pingpong -p {0} & hca-emu ctl wait listener --tcp {0}; HCA_EMU_HOST=node1 ibv_rc_pingpong; wait"
+
+
 @pytest.mark.parametrize(
-    ("server", "wait", "client"),
-    [
-        ("rdma_server", "", "rdma_client -s 127.0.10.1"),
-        ("ibv_rc_pingpong -p {0}", "--tcp {0}", "ibv_rc_pingpong -p {0} localhost"),
-    ],
+    ("script", "fault"),
+    [(TCP, "create_cq host=node1"), (RDMA_CM, "create_cq host=node1"), (RDMA_CM, "open_device host=node0")],
+    ids=["tcp", "rdma_cm", "the server rejects and listens on"],
 )
-def test_waiting_for_a_server_whose_client_gave_up_is_no_hang(server, wait, client):
+def test_waiting_for_a_server_whose_client_gave_up_is_no_hang(script, fault):
     with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    script = f"{server} & hca-emu ctl wait listener {wait}; HCA_EMU_HOST=node1 {client}; wait".format(port)
+        script = script.format(unused.getsockname()[1])
     with Trials([], ["sh", "-c", script], timeout=1000) as trials:
-        trial = trials.run(["fail create_cq host=node1"])
+        trial = trials.run([f"fail {fault}"])
     assert (trial.problems, "only servers that wait" in trial.output) == ([], True)
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ..._engine.enums import GIDType
 from ...device import Port
-from ...errors import Refusal
+from ...errors import Refusal, check_type
 from ...errors.causes import gid_text
 from ...verbs import AddressVector
 from ..mad.attributes import ClassPortInfo, NodeDescription, NodeInfo, PortInfo
@@ -116,6 +116,7 @@ class PathRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x35):
         """A path that may cross a router needs a GRH."""
         if port.netdev:
             return _with_grh(_from_gid(port, self.sgid), self.dgid, self)
+        check_type("use a path", "port", port, Port)
         path_bits = self.slid & (1 << port.query().lmc) - 1
         local = AddressVector(
             self.dlid, port.number, self.sl, hop_limit=0, src_path_bits=path_bits, static_rate=self.rate
@@ -147,6 +148,7 @@ class MCMemberRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x38):
     def av(self, port: Port) -> AddressVector:
         if port.netdev:
             return _with_grh(_from_gid(port, self.port_gid), self.mgid, self)
+        check_type("address a group", "port", port, Port)
         return _with_grh(AddressVector(self.mlid, port.number, self.sl, static_rate=self.rate), self.mgid, self)
 
 
