@@ -189,10 +189,10 @@ def _idle(cq: CompletionQueue) -> int:
 
 
 def _end_task(has_failed: bool, how: Any) -> int:
-    if (program := this_thread.program) is None:
-        return 0
-    text = ffi.string(how).decode(errors="replace")
-    program.exit(RuntimeError(f"task {program.task.name} {text}") if has_failed else None)
+    if program := this_thread.program:
+        text = ffi.string(how).decode(errors="replace")
+        program.exit(RuntimeError(f"task {program.task.name} {text}") if has_failed else None)
+    return 0
 
 
 def _keep(kind: type[BaseException], error: BaseException, traceback: TracebackType) -> None:

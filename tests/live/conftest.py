@@ -125,7 +125,7 @@ def between(run):
 
 @pytest.fixture
 def perftest_on_rdma_cm(between):
-    """perftest connects twice, and the second time without waiting for its server to listen. So that request is held."""
+    """perftest connects twice, the second time without waiting for its server to listen. So that request is held."""
 
     def perftest_on_rdma_cm(command, options=()):
         request = "cm.SIDR_REQ" if "-c UD" in command else "cm.REQ after=1"
