@@ -42,6 +42,15 @@ static bool append_bus_range(const struct hca_actor *actor, struct node *node, s
     return true;
 }
 
+/* How many of these entries, from the first, name pages that follow one another. */
+static uint64_t count_adjoining(const uint64_t *entries, uint64_t most, uint64_t page_size)
+{
+    uint64_t count = 1;
+    for (uint64_t next = entries[0] + page_size; count < most && entries[count] == next; next += page_size)
+        count++;
+    return count;
+}
+
 static void append_pages(const struct hca_actor *actor, struct node *node, struct spans *spans,
                          const struct mpt *region, uint64_t offset, uint64_t length)
 {
@@ -49,14 +58,17 @@ static void append_pages(const struct hca_actor *actor, struct node *node, struc
     uint64_t page_size = UINT64_C(1) << shift, within = (region->attr.page_offset + offset) & (page_size - 1);
     uint64_t page = (region->attr.page_offset + offset) >> shift;
     bool is_pinned = region->attr.kind == HCA_MR_PINNED;
-    for (const uint64_t *entry = NULL; length && (is_pinned || page < region->pages); page++, entry++, within = 0) {
-        uint64_t index = mtt_index(node, region, page), piece = MIN(length, page_size - within);
-        if (!entry || index % ENTRIES_PER_LEAF == 0)
-            entry = page_entry(actor, &node->mtt, index);
+    while (length && (is_pinned || page < region->pages)) {
+        uint64_t index = mtt_index(node, region, page), wanted = (within + length + page_size - 1) >> shift;
+        const uint64_t *entry = page_entry(actor, &node->mtt, index);
+        uint64_t most = is_pinned ? MIN(wanted, ENTRIES_PER_LEAF - index % ENTRIES_PER_LEAF) : 1;
+        uint64_t pages = count_adjoining(entry, most, page_size), piece = MIN(length, (pages << shift) - within);
         if (is_pinned ? !append(spans, *entry + within, piece)
                       : !append_bus_range(actor, node, spans, *entry + within, piece))
             return;
         length -= piece;
+        page += pages;
+        within = 0;
     }
 }
 
