@@ -14,17 +14,15 @@ ASAN_TESTS := tests/api tests/fabric tests/faults tests/fuzz tests/inprocess tes
 	tests/live/test_programs.py tests/live/test_stress.py
 
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
-TEST_PACKAGES := $(BUILD_PACKAGES) tshark ibverbs-utils perftest python3-pyverbs iproute2 librdmacm-dev rdmacm-utils cmake qperf \
-	libfabric-bin ucx-utils graphviz tshark ibsim-utils opensm infiniband-diags libibumad-dev chromium chromium-driver \
-	gdb valgrind libcap2-bin libnl-route-3-dev
-BENCH_PACKAGES := $(TEST_PACKAGES)
-
+TEST_PACKAGES := $(BUILD_PACKAGES) librdmacm-dev libibumad-dev libnl-route-3-dev python3-pyverbs \
+	ibverbs-utils perftest rdmacm-utils qperf libfabric-bin ucx-utils infiniband-diags ibsim-utils \
+	tshark graphviz chromium chromium-driver cmake gdb valgrind iproute2 libcap2-bin
 .PHONY: demo test stress fuzz sanitize corpus bench lint format build cross images clean
 
 demo: build
 	$(BIN)/hca-emu repro ehca-port-race
 
-test: build $(VENV)/.test
+test: build $(VENV)/.test $(BIN)/opensm
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/pytest -n 2 $(ARGS)
 
@@ -46,8 +44,8 @@ corpus: build $(VENV)/.test
 	@scripts/need-packages $(TEST_PACKAGES)
 	cd tests && ../$(BIN)/python -m corpus $(ARGS)
 
-bench: build $(VENV)/.bench
-	@scripts/need-packages $(BENCH_PACKAGES)
+bench: build $(VENV)/.bench $(BIN)/opensm
+	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/python tests/bench/run.py $(ARGS)
 
 lint: build $(VENV)/.lint
@@ -92,6 +90,12 @@ $(VENV)/.tools:
 $(VENV)/.build: $(VENV)/.tools $(BUILD_INPUTS)
 	PATH="$(abspath $(BIN)):$$PATH" SKBUILD_BUILD_DIR=build $(BIN)/pip install --quiet --no-build-isolation --editable .
 	@touch $@
+
+# Only the program: installing its package would start a subnet manager on any real card in this machine.
+$(BIN)/opensm: | $(VENV)/.tools
+	@scripts/need-packages libopensm9 libosmcomp5 libosmvendor5 libwrap0
+	cd $(VENV) && apt-get download -qq opensm && dpkg-deb --extract opensm_*.deb opensm && rm opensm_*.deb
+	ln -sf ../opensm/usr/sbin/opensm $@
 
 # A second venv, which has its own build of the package and borrows everything else from the first.
 build/asan/.build: $(VENV)/.tools $(BUILD_INPUTS)

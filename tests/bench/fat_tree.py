@@ -12,7 +12,7 @@ from subprocess import PIPE, STDOUT
 
 RUN = [Path(sys.executable).with_name("hca-emu"), "run", "--topology", "fat-tree", "--hosts", "648"]
 RUN += ["--sm", "none", "--"]
-OPENSM = ["/usr/sbin/opensm", "-o", "-f", "log"]
+OPENSM = [str(Path(sys.executable).with_name("opensm")), "-o", "-f", "log"]
 IBNETDISCOVER = ["/usr/sbin/ibnetdiscover"]
 
 

@@ -11,12 +11,12 @@ from live.ordinary_user import CHECKOUT
 from live.pair import free_port
 
 PAGE = (CHECKOUT / "docs" / "running-programs.md").read_text()
-PACKAGES = "ibverbs-utils perftest rdmacm-utils qperf libfabric-bin ucx-utils opensm infiniband-diags"
+PACKAGES = "ibverbs-utils perftest rdmacm-utils qperf libfabric-bin ucx-utils infiniband-diags"
 
 
 def packaged_programs():
     files = map(Path, subprocess.check_output(["dpkg-query", "--listfiles", *PACKAGES.split()], text=True).split("\n"))
-    return {file.name for file in files if file.parent.name in ("bin", "sbin")}
+    return {file.name for file in files if file.parent.name in ("bin", "sbin")} | {"opensm"}
 
 
 def texts_of(file):
