@@ -18,17 +18,18 @@ class Between:
     def __repr__(self) -> str:
         return f"Between({self.low:g}, {self.high:g})"
 
-    def __ge__(self, other: object) -> bool:
-        raise TypeError(f"this takes a number of seconds, not {self}: pass fabric.pick({self})")
-
 
 Delay: TypeAlias = float | Between
 
 
 def to_ns(seconds: float) -> int:
-    if not 0 <= seconds <= 1e9:
-        raise ValueError(f"a duration must be between 0 and 1e9 seconds, not {seconds}")
-    return round(seconds * SECOND)
+    try:
+        if 0 <= seconds <= 1e9:
+            return round(seconds * SECOND)
+    except TypeError:
+        fix = f": pass fabric.pick({seconds})" * isinstance(seconds, Between)
+        raise TypeError(f"this takes a number of seconds, not {seconds!r}{fix}") from None
+    raise ValueError(f"a duration must be between 0 and 1e9 seconds, not {seconds}")
 
 
 def check_delay(delay: Delay) -> Delay:

@@ -1,6 +1,7 @@
 """A task: a plain blocking function that takes turns with the others."""
 
 from collections.abc import Callable
+from types import CoroutineType
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 from ..errors import Cancelled
@@ -62,7 +63,10 @@ class Task(Generic[T_co]):
         try:
             if self.interrupts:
                 raise self.interrupts.pop(0)
-            self._result = function()
+            self._result = result = function()
+            if isinstance(result, CoroutineType):
+                result.close()
+                raise TypeError(f"task {self.name} never ran: a task is a plain function that blocks, not an async one")
         except BaseException as error:
             self.end(error)
         else:

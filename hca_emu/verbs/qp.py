@@ -26,7 +26,7 @@ from .requests import (
     Payload,
     RecvWR,
     SendWR,
-    out_of_range,
+    bad_number,
     post_receives,
     post_sends,
 )
@@ -73,6 +73,8 @@ class QueuePair(BaseQP):
     def _check(self, what: str, request: QPRequest) -> None:
         self.pd.require_open(what)
         if request.type not in _TYPES:
+            if not isinstance(request.type, int):
+                raise TypeError(f"cannot {what}: type must be a QPType, such as QPType.RC, not {request.type!r}")
             fix = "use RC, UC, UD, XRC_SEND, SMI or GSI; an XRC_RECV QP comes from its XRC domain"
             raise UnsupportedError(what, f"a PD cannot make a QP of type {request.type}", fix)
         self.type = _TYPES[request.type]
@@ -149,8 +151,8 @@ class QueuePair(BaseQP):
             self.engine.callers.note()
         try:
             code = _post_recv_one(self._actor, self.ref, wr_id, address, length, lkey)
-        except OverflowError as error:
-            raise out_of_range(f"post a receive to {self}", error) from None
+        except (OverflowError, TypeError) as error:
+            raise bad_number(f"post a receive to {self}", error) from None
         if code:
             raise self._refusal("receive", code)
 
@@ -241,8 +243,8 @@ class QueuePair(BaseQP):
             code = _post_send_one(
                 self._actor, self.ref, wr_id, opcode, flags, address, length, lkey, remote_address, rkey, imm
             )
-        except OverflowError as error:
-            raise out_of_range(f"post a send to {self}", error) from None
+        except (OverflowError, TypeError) as error:
+            raise bad_number(f"post a send to {self}", error) from None
         if code:
             raise self._refusal("send", code)
 

@@ -54,7 +54,9 @@ class RecvWR(NamedTuple):
     wr_id: int = 0
 
 
-def out_of_range(what: str, error: OverflowError) -> PostError:
+def bad_number(what: str, error: OverflowError | TypeError) -> PostError | TypeError:
+    if isinstance(error, TypeError):
+        return TypeError(f"cannot {what}: wr_id, imm, addresses, lengths and keys must be integers")
     fix = "wr_id and addresses are unsigned 64-bit numbers; lengths, keys and immediate data have 32 bits"
     return PostError(what, f"a number in the request is out of range ({error})", fix)
 
@@ -140,8 +142,10 @@ def _post(
     keep: list[Any] = []  # what the structs point at
     try:
         structs = structs or ffi.new(ctype, [translate(queue, what, wr, keep) for wr in wrs])
-    except OverflowError as error:
-        raise out_of_range(what, error) from None
+    except (OverflowError, TypeError) as error:
+        if what in str(error):  # one of our own, which says more
+            raise
+        raise bad_number(what, error) from None
     posted = ffi.new("uint32_t *")
     engine.callers.note()
     if wrs and (code := post(engine.actor, queue.ref, structs, len(wrs), posted, engine.why)):

@@ -167,9 +167,19 @@ def test_every_cause_of_the_engine_has_words(fabric, number):
         ("record", lambda host: host.sa.get("NodeRecord")),
         ("path", lambda host: host.cm.connect(host, 1, hca.cm.ConnParam(), print)),
         ("handler", lambda host: host.cm.listen(1, None)),
+        ("type", lambda host: (ctx := host.open()).alloc_pd().create_qp("RC", send_cq=ctx.create_cq(1))),
         ("mad", lambda host: host.mad.register(0x30).request(b"ping", 1)),
     ],
 )
 def test_an_argument_of_the_wrong_type_is_named(fabric, name, call):
     with pytest.raises(TypeError, match=f": {name} must be a"):
         call(fabric.add_host())
+
+
+def test_text_in_place_of_a_number_is_explained(fabric, pair):
+    end, _ = pair
+    for data in (end.mr, b"inline"):
+        with pytest.raises(TypeError, match=r"wr_id, .* must be integers"):
+            end.qp.post_send(data, wr_id="first")
+    with pytest.raises(TypeError, match="a number of seconds, not '1'"):
+        fabric.sleep("1")

@@ -141,3 +141,7 @@ host.open().alloc_pd().reg_mr(64)
 assert "hca_emu.host.pages" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_memory_may_be_a_size_with_a_unit(fabric):
+    assert fabric.add_host(memory="16G").memory.state == fabric.add_host(memory=16 << 30).memory.state

@@ -21,6 +21,14 @@ def test_tasks_interleave_by_time_and_then_by_order(fabric):
     assert seen == [(15, "quick"), (30, "slow"), (30, "quick"), (60, "slow")]
 
 
+def test_an_async_function_is_refused_and_not_skipped(fabric):
+    async def server():
+        pass
+
+    with pytest.raises(TypeError, match="task server never ran"):
+        fabric.spawn(server).join()
+
+
 def test_join_gives_the_result_or_the_exception(fabric):
     assert fabric.spawn(lambda: fabric.sleep(1) or 7).join() == 7
     with pytest.raises(ZeroDivisionError):

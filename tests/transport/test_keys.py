@@ -146,3 +146,11 @@ def test_the_mtt_is_a_buddy_table_that_fragments_and_merges(fabric):
     for mr in singles:
         mr.close()
     assert register(128).length == 128 * 4096
+
+
+def test_the_implicit_region_covers_what_is_mapped_and_nothing_else(fabric):
+    a, b = pair(fabric)
+    mapping = b.qp.device.dma_map(buffer := bytearray(4))
+    rkey = b.qp.pd.reg_implicit_mr(Access.ALL).rkey
+    assert (write(a, RemoteAddress(mapping.address, rkey)).ok, buffer) == (True, b"data")
+    assert not write(a, RemoteAddress(mapping.address + 4096, rkey)).ok

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..pinning import parse_size
 from .gfp import GFP
 from .kernel import Kernel
 from .oom import OOMTask
@@ -156,9 +157,11 @@ class MemoryState:
 
     @classmethod
     def of(cls, source: "MemoryState | int | str | os.PathLike[str]") -> "MemoryState":
-        """A state as it is, a fresh host of so many bytes, or the state in a kernel log's file."""
+        """A state as it is, a fresh host of so many bytes or of `16G`, or the state in a kernel log's file."""
         if isinstance(source, MemoryState):
             return source
+        if isinstance(source, str) and (size := parse_size(source)) is not None:
+            return cls.fresh(size)
         if isinstance(source, str | os.PathLike):
             return cls.from_log(source)
         return cls.fresh(source)
