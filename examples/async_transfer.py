@@ -4,11 +4,11 @@ pytest examples/async_transfer.py
 """
 
 import asyncio
-import hashlib
+import contextlib
 import os
 import random
 
-from pyverbs.cm_enums import RAI_PASSIVE, RDMA_PS_TCP
+from pyverbs.cm_enums import RAI_PASSIVE, RDMA_CM_EVENT_CONNECT_REQUEST, RDMA_PS_TCP
 from pyverbs.cmid import CMID, AddrInfo, CMEvent, CMEventChannel, ConnParam
 from pyverbs.cq import CQ
 from pyverbs.enums import IBV_QPT_RC
@@ -16,6 +16,7 @@ from pyverbs.pyverbs_error import PyverbsRDMAError
 from pyverbs.qp import QPCap, QPInitAttr
 
 PORT, CHUNK, CHUNKS = "7471", 1 << 16, 8
+MESSAGE = 1 + CHUNK
 
 
 class Events:
@@ -54,25 +55,35 @@ async def completion(cq):
         raise ConnectionError(f"a request ended with status {found[0].status}")
 
 
+class Incoming:
+    """An accepted connection, with room for the whole transfer."""
+
+    def __init__(self, request, listener):
+        self.cm_id = CMID(creator=request, listen_id=listener)
+        self.cq = give_qp(self.cm_id, listener.context)
+        self.regions = [self.cm_id.reg_msgs(MESSAGE) for _ in range(CHUNKS)]
+        self.next_region = iter(self.regions)
+        for region in self.regions:
+            self.cm_id.post_recv(region)
+        self.cm_id.accept(ConnParam())
+
+    def new_messages(self):
+        return [next(self.next_region).read(MESSAGE, 0) for wc in self.cq.poll(CHUNKS)[1] if not wc.status]
+
+
 async def receive(address):
-    events, digest = Events(), hashlib.sha256()
+    """Returns the data, and how many connections it took."""
+    events, connections, chunks = Events(), [], {}
     listener = CMID(creator=events.channel)
     listener.bind_addr(AddrInfo(src=address, src_service=PORT, port_space=RDMA_PS_TCP, flags=RAI_PASSIVE))
     listener.listen()
-    request = await events.next()
-    peer = CMID(creator=request, listen_id=listener)
-    request.ack_cm_event()
-    cq = give_qp(peer, listener.context)
-    regions = [peer.reg_msgs(CHUNK) for _ in range(CHUNKS)]
-    for region in regions:
-        peer.post_recv(region)
-    peer.accept(ConnParam())
-    await events.expect("ESTABLISHED")
-    for region in regions:
-        await completion(cq)
-        digest.update(region.read(CHUNK, 0))
-    await events.expect("DISCONNECTED")
-    return digest.hexdigest()
+    while len(chunks) < CHUNKS:
+        event = await events.next()
+        if event.event_type == RDMA_CM_EVENT_CONNECT_REQUEST:
+            connections.append(Incoming(event, listener))
+        event.ack_cm_event()
+        chunks |= {message[0]: message[1:] for one in connections for message in one.new_messages()}
+    return b"".join(chunks[number] for number in range(CHUNKS)), len(connections)
 
 
 async def reach(events, address):
@@ -90,28 +101,42 @@ async def reach(events, address):
             await asyncio.sleep(0.05)
 
 
-async def send(address, data):
+async def send_while_connected(address, messages):
     events = Events()
     cm_id = await reach(events, address)
-    cq, region = give_qp(cm_id, cm_id.context), cm_id.reg_msgs(CHUNK)
-    cm_id.connect(ConnParam(retry=7))
+    cq, region = give_qp(cm_id, cm_id.context), cm_id.reg_msgs(MESSAGE)
+    cm_id.connect(ConnParam(retry=1))
     await events.expect("ESTABLISHED")
-    for start in range(0, len(data), CHUNK):
-        region.write(data[start : start + CHUNK], CHUNK)
-        cm_id.post_send(region)
-        await completion(cq)
-    cm_id.disconnect()
+    try:
+        while messages:
+            region.write(messages[0], MESSAGE)
+            cm_id.post_send(region)
+            await completion(cq)
+            del messages[0]
+    finally:
+        cm_id.disconnect()
+
+
+async def send(address, data):
+    """Messages are numbered, since one whose ACK was lost is sent again."""
+    messages = [bytes([number]) + data[number * CHUNK :][:CHUNK] for number in range(CHUNKS)]
+    while messages:
+        with contextlib.suppress(ConnectionError):
+            await send_while_connected(address, messages)
 
 
 def test_a_transfer_survives_a_late_port_and_a_flap(live_fabric):
     data = random.Random(1).randbytes(CHUNK * CHUNKS)
     receiver = live_fabric.spawn(receive, "127.0.10.1", host="node0")
     live_fabric.wait_listener(int(PORT))
-    live_fabric.fault(f"flap node1 50ms at_byte={len(data) // 2 + 1000}")
+    live_fabric.fault(f"flap node1 at_byte={len(data) // 2 + 1000}")
 
     with live_fabric.hold_sm("node1"):
         sender = live_fabric.spawn(send, "127.0.10.1", data, host="node1")
         live_fabric.wait_call("rdma_resolve_addr", 2, host="node1")  # it has tried, failed, and is trying again
 
+    live_fabric.wait_call("rdma_disconnect", host="node1")  # the link has been down for longer than its retries last
+    live_fabric.link("node1", up=True)
+
     sender.result()
-    assert receiver.result() == hashlib.sha256(data).hexdigest()
+    assert receiver.result() == (data, 2)

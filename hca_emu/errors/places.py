@@ -29,6 +29,10 @@ def is_users(file: str) -> bool:
     return not file.startswith(_PLUMBING)
 
 
+def is_test_runners(file: str) -> bool:
+    return any(f"/{package}/" in file for package in ("_pytest", "pluggy", "unittest"))
+
+
 def caller(frame: FrameType | None = None) -> Place | None:
     """The innermost line outside this package, from `frame` or the caller outwards. None in the library's own tasks."""
     frame = frame or sys._getframe(1)

@@ -8,7 +8,8 @@ from typing import Any
 from .._engine import DRIVER_SPACE, Cause, Engine, ffi, lib
 from ..errors import word
 from ..errors.causes import counted
-from ..trace.callers import Site
+from ..errors.places import is_test_runners
+from ..trace.callers import Site, place_of
 from ..verbs import BaseQP, CompletionQueue, Keyed, QueuePair, Resource, SharedReceiveQueue
 from .paths import PathAudit
 from .report import Findings
@@ -74,6 +75,11 @@ class Auditor:
             request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
             text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
             site = self._engine.callers.here()
+            if not self._engine.live and (place := place_of(site)) and is_test_runners(place.file):
+                site, text = (
+                    self._sites[queue],
+                    f"{text}. Python freed it as the test returned; the queue was made here",
+                )
             report = functools.partial(self.findings.add, "buffer-deregistered", region.context, site, text)
             if use.is_unfinished:
                 report()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors.causes import counted
-from ..errors.places import Place, is_users
+from ..errors.places import Place, is_test_runners, is_users
 from ..fabric import Fabric
 from ..sim.explored import LIBRARY_TIMER, Kind, Point
 from ..trace import events
@@ -22,7 +22,6 @@ _UNITS = ((10**9, "s"), (10**6, "ms"), (10**3, "µs"), (1, "ns"))
 _MINOR = ("starts", "wakes up", "calls wait_cq", "takes a lock")
 _NEWS = (events.PortStateChange, events.AsyncEventRaised, events.KernelLogLine)
 _CLOSING = ("close_", "destroy_", "dealloc_", "dereg_", "free_")
-_HIDDEN_FILES = ("_pytest", "pluggy", "unittest")
 
 
 class _Step(NamedTuple):
@@ -100,7 +99,7 @@ def _ending(error: BaseException) -> Iterator[str]:
     frames = [
         Place(frame.filename, frame.lineno or 0, frame.name)
         for frame in traceback.extract_tb(error.__traceback__)
-        if is_users(frame.filename) and not any(f"/{hidden}" in frame.filename for hidden in _HIDDEN_FILES)
+        if is_users(frame.filename) and not is_test_runners(frame.filename)
     ]
     yield f"Then {first}"
     yield from (f"   {line.strip()}" for line in rest)

@@ -25,3 +25,10 @@ def test_a_race_that_100_plain_runs_miss_is_found_shrunk_and_saved(hca_emu, reco
 def test_the_mended_program_survives(hca_emu, reconnect, tmp_path):
     result = hca_emu("explore", "--runs", 4, "--max-delay", 0.01, "--", reconnect, "--fixed", status=0)
     assert (result.stdout.startswith("no failure in 4 runs"), list(tmp_path.iterdir())) == (True, [])
+
+
+def test_a_race_between_two_threads_is_found_at_its_line(hca_emu, flawed):
+    command = flawed, "initialises_lazily_without_a_lock"
+    report = hca_emu("explore", "--max-delay", 0.6, "--replays", 1, "--", *command, status=1).stdout
+    line = re.search(r"It needs 1 of .*\n  \d+ ms before .*alloc_pd.*flawed.c:(\d+)", report)[1]
+    assert "the race" in (Path(__file__).with_name("programs") / "flawed.c").read_text().splitlines()[int(line) - 1]

@@ -107,6 +107,7 @@ def test_a_program_written_for_lids_is_told_what_it_lacks(run):
         ([*ROCE, "--sm", "none"], "true", "RoCE has none"),
         (["--mtu", "9000"], "true", "add --link roce"),
         (ROCE, "hca-emu ctl sm restart", "RoCE has no subnet manager"),
+        (ROCE, "perfquery", "sysfs has the ports' counters"),
         ([], "hca-emu ctl address node0 add 10.0.0.1", "no Ethernet interface"),
     ],
 )

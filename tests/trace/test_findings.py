@@ -212,6 +212,19 @@ def test_pyverbs_code_in_virtual_time_gets_its_line(fabric):
     assert fabric.trace.of(hca.events.FindingReported)[0].name == "buffer-changed"
 
 
+@pytest.mark.filterwarnings("default::hca_emu.FindingWarning")
+def test_a_region_that_goes_with_a_tests_variables_is_not_blamed_on_pytest(pytester):
+    pytester.makepyfile("""
+        from pyverbs_endpoint import connected_pair
+
+        def test_it(fabric):
+            a, b = connected_pair(fabric)
+            a.post_send(b"never polled")
+    """)
+    result = pytester.runpytest_inprocess()
+    result.stdout.fnmatch_lines(["*buffer-deregistered*as the test returned*", "*At: *pyverbs_endpoint.py:*QP(*"])
+
+
 def test_a_filter_that_makes_errors_of_warnings_is_not_strictness():
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("error")

@@ -71,6 +71,33 @@ def test_rc_messages_are_cut_into_their_packets(path):
     check_crcs(path)
 
 
+def test_uc_has_its_own_opcodes_and_no_acks(path):
+    with hca.Fabric(pcap=path) as fabric:
+        a, b = connected(fabric, hca.QPType.UC, path_mtu=256, sq_psn=9)
+        b.qp.post_recv(b.mr), b.qp.post_recv()
+        a.qp.post_send(a.mr[:600])
+        a.qp.post_write(a.mr[:300], b.mr.remote(8), imm=5)
+        b.cq.wait(2)
+    rows = tshark(path, BTH + "opcode", BTH + "psn", BTH + "a", "infiniband.reth.dmalen")
+    assert rows == [(32, 9, 0, ""), (33, 10, 0, ""), (34, 11, 0, ""), (38, 12, 0, 300), (41, 13, 0, "")]
+    check_crcs(path)
+
+
+def test_xrc_requests_name_their_srq(path):
+    """tshark knows XRC's opcodes, and not the header that follows the BTH."""
+    with hca.Fabric(pcap=path) as fabric:
+        a, b = End(fabric, "a", hca.QPType.XRC_SEND), End(fabric, "b")
+        xrcd = b.ctx.open_xrcd()
+        srq = b.pd.create_srq(4, xrcd=xrcd, cq=b.cq)
+        fabric.connect(a.qp, xrcd.create_qp(), sq_psn=9)
+        a.qp.post_write(b"rdma", b.mr.remote(), srq_num=srq.number)
+        assert a.cq.wait()[0].ok
+        after_bth = struct.pack(">IQII", srq.number, b.mr.iova, b.mr.rkey, 4) + b"rdma"
+    assert tshark(path, BTH + "opcode", BTH + "psn") == [(0xAA, 9), (0xB1, 9)]
+    assert after_bth in path.read_bytes()
+    check_crcs(path)
+
+
 def test_naks_carry_their_syndromes(path):
     with hca.Fabric(pcap=path) as fabric:
         a, b = connected(fabric, min_rnr_timer=3)

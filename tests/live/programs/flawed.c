@@ -158,7 +158,31 @@ static void overtakes_a_paused_thread(void)
     CHECK(pthread_tryjoin_np(thread, NULL) == EBUSY);
 }
 
+static struct ibv_pd *shared_pd;
+static atomic_int pds_made;
+
+static void *need_the_shared_pd(void *context)
+{
+    if (!shared_pd) {
+        shared_pd = ibv_alloc_pd(context); /* the race */
+        pds_made++;
+    }
+    return NULL;
+}
+
+static void initialises_lazily_without_a_lock(void)
+{
+    pthread_t thread;
+    struct ibv_context *context = open_or_give_up();
+    pthread_create(&thread, NULL, need_the_shared_pd, context);
+    usleep(200000);
+    need_the_shared_pd(context);
+    pthread_join(thread, NULL);
+    CHECK(pds_made == 1);
+}
+
 const struct test_case cases[] = {
+    CASE(initialises_lazily_without_a_lock),
     CASE(loops_and_gives_up_cleanly),
     CASE(trusts_the_result),
     CASE(waits_for_ever),
