@@ -143,7 +143,10 @@ def _reply_to(data: bytes, fds: list[int]) -> Reply:
     program = _own_turn(guest)
     with guest.called_from(stack):
         if program is None or request.startswith(_DESTRUCTIONS):
-            return _at_once(guest, request, fds)
+            reply = _at_once(guest, request, fds)
+            if program is not None and request.startswith(b"destroy ") and "errno" not in reply.fields:
+                program.note_progress()
+            return reply
         return _in_turn(program, _serve, program, request, fds) or _FAILED
 
 

@@ -11,6 +11,8 @@ import time
 
 import pytest
 from pyverbs.cmid import CMEventChannel
+from pyverbs.device import Context
+from pyverbs.pd import PD
 from pyverbs.pyverbs_error import PyverbsRDMAError
 from pyverbs_endpoint import Endpoint, connected_pair
 
@@ -96,6 +98,17 @@ def test_a_socket_wait_for_a_peer(fabric, hasty):
 def test_a_wait_for_a_channels_descriptor(hosts, library, hasty):
     with needs_live_fabric("descriptor"):
         hosts[0].run(library.wait_for_the_descriptor, 0, 30_000)
+
+
+def test_a_long_teardown_is_progress(fabric):
+    def tear_down_slowly(context):
+        for pd in [PD(context) for _ in range(30)]:
+            time.sleep(0.05)
+            pd.close()
+        return "done"
+
+    fabric.patience = 1
+    assert fabric.add_host().run(lambda: tear_down_slowly(Context(name="hca0"))) == "done"
 
 
 def test_sleeping_between_polls_for_long(fabric):
