@@ -122,7 +122,7 @@ RDS_REFILL_FMR = Incident(
     name="rds-refill-fmr",
     summary="Under rds-stress, one pair of hosts crashes in an FMR map; another fails a refill and loses a message",
     knobs={
-        "tasks": Knob(8, "tasks on each side (-t); the work grows with its square, and 64 take minutes", (1, 64)),
+        "tasks": Knob(8, "tasks on each side (-t); the work grows with the square of this", (1, 64)),
         "depth": Knob(4, "requests outstanding between two tasks (-d)", (1, 16)),
         "rdma_size": Knob(65536, "bytes of RDMA for each request (-D), or 0 for none", (0, 1 << 20)),
         "num_mtt": Knob(
