@@ -140,6 +140,9 @@ def explain_completion(engine: Engine, subject: str, status: int, cause: Cause) 
     elif status == WCStatus.RNR_RETRY_EXC_ERR:
         why = f"{attempts} got an RNR NAK: {why}"
         fix += ", or raise rnr_retry (7 retries for ever)"
+    elif status == WCStatus.RETRY_EXC_ERR and (cause.code, cause.a) == (lib.HCA_WHY_QP_NOT_READY, lib.HCA_QPS_ERR):
+        why = f"{attempts} went unanswered: {why}"
+        fix = "find out why that QP stopped. It may have received this request first, if the ACK was lost"
     elif status == WCStatus.RETRY_EXC_ERR:
         dropped = "went unanswered" if cause.on_answer else f"{'was' if cause.attempts == 1 else 'were'} dropped"
         why = f"{attempts} {dropped}: {why}"

@@ -33,6 +33,18 @@ def test_one_sided_operations_act_in_order(pair):
     assert list(memoryview(a.buffer).cast("Q")[:3]) == [40, 42, 7]
 
 
+def test_a_send_that_arrived_before_its_peer_stopped_is_not_said_to_have_been_dropped(fabric, pair):
+    a, b = pair
+    fabric.faults.drop(kind="ack", nth=1)
+    b.qp.post_recv(b.mr)
+    a.qp.post_send(b"bye")
+    assert b.cq.wait()[0].ok
+    b.qp.modify(state=QPState.ERR)
+    explanation = a.cq.wait()[0].explain()
+    assert f"8 attempts went unanswered: QP {b.qp.qp_num:#x} at b was in ERR" in explanation
+    assert "may have received this request" in explanation
+
+
 def test_a_failed_request_and_the_flush_after_it_explain_themselves(fabric, pair):
     a, b = pair
     b.qp.modify(state=QPState.RESET)
