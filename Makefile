@@ -48,7 +48,7 @@ bench: build $(VENV)/.bench $(BIN)/opensm
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/python tests/bench/run.py $(ARGS)
 
-lint: build $(VENV)/.lint
+lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
