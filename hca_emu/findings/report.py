@@ -84,6 +84,7 @@ class Findings:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._engine = scheduler.engine
+        self.already_warned: set[object] | None = None  # shared by the fabrics of one search
         self._strict = False
         self._silenced: set[str] = set()
         self._found: dict[tuple[str, str, Site], tuple[Callable[[], str], Finding]] = {}
@@ -168,6 +169,10 @@ class Findings:
             self.check()
         for finding in self:
             place = finding.place or Place("hca_emu", 0, "")
+            if self.already_warned is not None:
+                if (finding.name, place) in self.already_warned:
+                    continue
+                self.already_warned.add((finding.name, place))
             try:
                 warnings.warn_explicit(str(finding), FindingWarning, place.file, place.line)
             except FindingWarning as warning:  # only `strict` makes an error of it

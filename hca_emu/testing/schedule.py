@@ -25,6 +25,7 @@ class Schedule(Chooser):
 
     def __init__(self, plan: Iterable[Departure] = (), max_steps: int = PLAIN_STEP_LIMIT) -> None:
         self.max_steps = max_steps
+        self.already_warned: set[object] | None = None  # of findings, within a search
         self.points: list[Point] = []
         self.departures: list[Departure] = []
         self._plan = {(point.who, point.nth): delay_ns for point, delay_ns, _ in plan}

@@ -1,6 +1,7 @@
 """The search for a failing schedule: the plain one, then all the nearest while they are few, then PCT."""
 
 import dataclasses
+import itertools
 import random
 import sys
 import time
@@ -17,6 +18,7 @@ from .schedule import PLAIN_STEP_LIMIT, Schedule
 from .shrink import Shrinker
 
 _SPARE_STEPS = 50_000
+_SECOND_LOOK = 1000  # schedules
 _PROGRESS_SECONDS = 5
 
 
@@ -79,11 +81,13 @@ class Search:
     """`fails` runs the test once, on a fresh fabric that follows the given schedule."""
 
     def __init__(self, fails: Callable[[Schedule], bool], settings: Settings) -> None:
-        self._fails, self._settings = fails, settings
+        self._run_once, self._settings = fails, settings
+        self._already_warned: set[object] = set()
         index, shards = settings.shard
         self._total = len(range(index, settings.schedules - 1, shards)) + 1
         self._done = self._by_pct = 0
         self._exhaustive: Exhaustive | None = None
+        self._start: tuple[Schedule, Bounds] | None = None
 
     @property
     def coverage(self) -> Coverage:
@@ -101,15 +105,37 @@ class Search:
         for schedule in self._schedules():
             self._done += 1
             if self._fails(schedule):
-                return Shrinker(schedule, self._fails, to_ns(self._settings.max_delay)).shrink()
+                return self._fewest(schedule)
             if progress is not None:
                 progress(self._done, self._total)
         return None
+
+    def _fails(self, schedule: Schedule) -> bool:
+        schedule.already_warned = self._already_warned
+        return self._run_once(schedule)
+
+    def _fewest(self, failing: Schedule) -> Schedule:
+        """Shrinking only takes departures away, and fewer may do at quite other points."""
+        best = self._shrunk(failing)
+        if self._start is None or len(best.departures) <= self.coverage.depth + 1:
+            return best
+        plain, bounds = self._start
+        nearest = Exhaustive(bounds, 10 * _SECOND_LOOK, (0, 1))  # Here a part of a round is worth running.
+        for schedule in itertools.islice(nearest.schedules(plain), _SECOND_LOOK):
+            if nearest.depth + 1 >= len(best.departures):
+                break
+            if self._fails(schedule):
+                return self._shrunk(schedule)
+        return best
+
+    def _shrunk(self, failing: Schedule) -> Schedule:
+        return Shrinker(failing, self._fails, to_ns(self._settings.max_delay)).shrink()
 
     def _schedules(self) -> Iterator[Schedule]:
         settings = self._settings
         yield (plain := Schedule((), settings.max_steps or PLAIN_STEP_LIMIT))
         bounds = Bounds(to_ns(settings.max_delay), settings.max_steps or _SPARE_STEPS + 4 * len(plain.points))
+        self._start = plain, bounds
         survey = Survey(bounds)
         survey.add(plain)
         has_range = any(point.kind is Kind.RANGE for point in plain.points)

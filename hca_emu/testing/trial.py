@@ -20,6 +20,7 @@ class Trial:
 
     def __init__(self, schedule: Schedule | None = None, *, check_leaks: bool = True, **options: Any) -> None:
         self.fabric = Fabric(chooser=schedule, **options)
+        self.fabric.findings.already_warned = schedule.already_warned if schedule else None
         self._check_leaks = check_leaks
         self._is_reported = schedule is None or schedule.reported
         note_origins(self.fabric, of_contexts_only=not self._is_reported)

@@ -196,6 +196,18 @@ def test_a_failure_of_the_plain_schedule_is_called_that():
     assert failure.story.startswith("It fails on the plain schedule.\nThen Deadlock")
 
 
+def test_a_search_warns_of_each_finding_once():
+    def test(fabric):
+        end = Pair(fabric).server
+        with end.pd.reg_mr(8) as mr:
+            end.qp.post_recv(mr)
+        three_tasks(fabric)
+
+    with pytest.warns(hca.FindingWarning) as warned:
+        assert explore(test).schedules > 1
+    assert len(warned) == 1
+
+
 def test_a_long_search_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(search, "_PROGRESS_SECONDS", 0)
     explore(three_tasks, 4)
