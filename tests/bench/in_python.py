@@ -1,8 +1,6 @@
 """Figures from the Python API and their references, by CPU time. A ping and its pong are two messages."""
 
-import resource
 import runpy
-import subprocess
 import sys
 import tempfile
 import time
@@ -11,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import simpy
+from programs import cpu_seconds_to_run
 
 import hca_emu as hca
 from hca_emu.testing import explore
@@ -129,10 +128,6 @@ def explored_schedule():
     return (time.process_time() - start) / coverage.schedules * 1e6
 
 
-def children_seconds():
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
 def empty_test():
     """The CPU time that one more test adds to a run of pytest."""
 
@@ -140,8 +135,6 @@ def empty_test():
         with tempfile.TemporaryDirectory() as directory:
             tests = "".join(f"def test_{number}(): pass\n" for number in range(count))
             Path(directory, "test_empty.py").write_text(tests)
-            start = children_seconds()
-            subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=directory, check=True, capture_output=True)
-            return children_seconds() - start
+            return cpu_seconds_to_run(sys.executable, "-m", "pytest", "-q", cwd=directory)
 
     return (seconds_for(2001) - seconds_for(1)) / 2000 * 1e6

@@ -1,11 +1,11 @@
 """Figures from real programs: ours under `hca-emu run`, and the references on shared memory."""
 
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -64,13 +64,15 @@ def process_vm_latency():
         return float(subprocess.check_output([program]))
 
 
-def milliseconds_to_run(*command):
-    def once():
-        start = time.perf_counter()
-        subprocess.run(command, check=True)
-        return (time.perf_counter() - start) * 1e3
+def cpu_seconds_to_run(*command, cwd=None):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(command, cwd=cwd, check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
-    return statistics.median(once() for _ in range(5))
+
+def milliseconds_to_run(*command):
+    return statistics.median(cpu_seconds_to_run(*command) for _ in range(5)) * 1e3
 
 
 def empty_run():
