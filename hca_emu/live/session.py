@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from .._engine import lib
 from ..errors import Postponed, Refusal
 from ..errors.causes import listed
+from ..errors.places import Place
 from ..fabric import Fabric, Host
 from ..host import Process
+from ..trace.callers import Site
 from ..verbs import (
     BaseQP,
     CompletionChannel,
@@ -27,7 +29,6 @@ from ..verbs import (
 )
 from .events import EventFile
 from .explanations import Explanations
-from .places import Stack
 from .waits import Waits
 from .wire import Reply, parse_request, split_preamble
 
@@ -71,6 +72,12 @@ def _handlers() -> dict[str, Callable[..., Reply]]:
     return _HANDLERS
 
 
+def _site(stack: str, around: Place | None = None) -> Site:
+    from .places import Stack
+
+    return Stack(stack, around)
+
+
 class Kernel:
     """What the sessions of a run share."""
 
@@ -84,7 +91,7 @@ class Kernel:
         self.asking: Session | None = None  # whose request is being answered
         self.device_was_opened = False
         fabric.engine.has_programs = True
-        fabric.engine.callers.read_stack = lambda stack: Stack(os.fsdecode(stack))
+        fabric.engine.callers.read_stack = lambda stack: _site(os.fsdecode(stack))
         if fabric.engine.live:  # its hook would slow a simulation's data verbs
             self.waits = Waits(self)
 
@@ -145,7 +152,7 @@ class Session:
     def called_from(self, stack: str) -> Iterator[None]:
         """Findings and the trace take their place from here."""
         task, callers = self.kernel.fabric.scheduler.current, self.kernel.fabric.engine.callers
-        callers.requests[task] = Stack(stack, callers.python_line()) if stack else None
+        callers.requests[task] = _site(stack, callers.python_line()) if stack else None
         try:
             yield
         finally:
