@@ -1,4 +1,4 @@
-"""A software InfiniBand HCA. Start from Fabric."""
+"""A software InfiniBand and RoCE HCA. Start from Fabric."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -9,3 +9,8 @@ def pytest_addoption(parser):
 @pytest.fixture
 def is_long(request):
     return request.config.getoption("--long")
+
+
+@pytest.fixture
+def hosts(fabric):
+    return fabric.add_host("a"), fabric.add_host("b")

@@ -88,11 +88,6 @@ uint32_t hca_mr_windows(struct hca_actor *actor, hca_ref mr)
     return load(&((struct mpt *)at(actor, mr))->windows);
 }
 
-uint32_t hca_mr_rkey(struct hca_actor *actor, hca_ref mr)
-{
-    return ((struct mpt *)at(actor, mr))->attr.rkey;
-}
-
 struct hca_walk hca_mr_walk(struct hca_actor *actor, hca_ref mr, uint64_t offset)
 {
     struct mpt *region = at(actor, mr);

@@ -31,4 +31,4 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="hca-emu")
 def main() -> None:
-    """A software InfiniBand HCA: test RDMA code with no hardware, root or kernel module."""
+    """A software InfiniBand and RoCE HCA: test RDMA code with no hardware, root or kernel module."""

@@ -6,11 +6,10 @@ Run PROGRAM as a server on one CPU and, once that listens, as its client on anot
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
-from live.pair import free_port, listening
+from live.pair import await_listening, free_port
 
 server_option, client_option, *command = sys.argv[1:]
 server_cpu, client_cpu = sorted(os.sched_getaffinity(0))[:2]
@@ -19,10 +18,7 @@ server = subprocess.Popen(
     ["taskset", "-c", str(server_cpu), *command, server_option, str(port)], stdout=subprocess.DEVNULL
 )
 try:
-    while not listening(port):
-        if server.poll() is not None:
-            sys.exit("the server ended before it listened")
-        time.sleep(0.005)
+    await_listening(server, port)
     client = ["taskset", "-c", str(client_cpu), *command, client_option, str(port), "127.0.0.1"]
     subprocess.run(client, env=os.environ | {"HCA_EMU_HOST": "node1"}, check=True)
     server.wait(10)

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from live.pair import PAIR
 
 HERE = Path(__file__).parent
-PAIR = (sys.executable, "-S", HERE / "pair.py")
 
 # What the pyverbs suite may skip, because it needs something that the device or the machine does not have.
 OUT_OF_REACH = r"roce|raw_qp|test_flow|rss|tag_matching|dmabuf|huge|import|flush"

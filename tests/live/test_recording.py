@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from live.pair import PAIR
 
 import hca_emu as hca
 
@@ -48,7 +49,7 @@ def test_a_run_that_opens_no_device_says_so_and_fails_under_strict(run):
 
 def test_a_program_that_outruns_the_supervisor_loses_no_event(run, tmp_path):
     trace, pcap = tmp_path / "t.jsonl", tmp_path / "t.pcap"
-    command = sys.executable, "-S", HERE / "pair.py", "ibv_rc_pingpong", "-n", "700", "-s", "2048", "-m", "1024"
+    command = *PAIR, "ibv_rc_pingpong", "-n", "700", "-s", "2048", "-m", "1024"
     run(*command, options=["--trace", trace, "--pcap", pcap])
     events = list(hca.read_trace(trace))
     counts = Counter((event.type, getattr(event, "kind", None) or getattr(event, "opcode", None)) for event in events)

@@ -1,14 +1,11 @@
 """Debian's programs with --link roce."""
 
 import re
-import sys
-from pathlib import Path
 
 import pytest
-from live.pair import free_port
+from live.pair import PAIR, free_port
 
 ROCE = ["--link", "roce"]
-PAIR = (sys.executable, "-S", Path(__file__).with_name("pair.py"))
 PORT = "/sys/class/infiniband/hca0/ports/1"
 SERVER = "127.0.10.1"
 

@@ -6,7 +6,7 @@ import pytest
 from endpoints import End, connected
 
 import hca_emu as hca
-from hca_emu.testing.pair import Endpoint
+from hca_emu.testing import Endpoint
 
 EVENT = hca.EventType
 

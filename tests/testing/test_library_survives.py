@@ -14,11 +14,6 @@ pytestmark = [pytest.mark.hca_explore(40), pytest.mark.hca_fabric(check_leaks=Tr
 VENDOR_CLASS = 0x30
 
 
-@pytest.fixture
-def hosts(fabric):
-    return fabric.add_host("a"), fabric.add_host("b")
-
-
 def mistreat_mads(fabric):
     fabric.faults.drop(mad=True, maybe=True, times=2)
     fabric.faults.duplicate(1e-3, mad=True, maybe=True)

@@ -1,9 +1,10 @@
 """One end of a connection, with everything that a transport test needs."""
 
+from endpoints import EVERYTHING, OpenHost
+
 import hca_emu as hca
 from hca_emu import Access, QPState, QPType
 
-EVERYTHING = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ | Access.REMOTE_ATOMIC | Access.MW_BIND
 REMOTE = Access.REMOTE_WRITE | Access.REMOTE_READ | Access.REMOTE_ATOMIC
 BLANK = 0xEE
 
@@ -12,16 +13,15 @@ def pattern(length, seed=0):
     return (bytes((seed + i) % 199 for i in range(199)) * (length // 199 + 1))[:length]
 
 
-class End:
+class End(OpenHost):
+    """It has a CQ for each direction, and lets the fabric fall idle before it looks at them."""
+
     def __init__(self, host, qp_type=QPType.RC, *, size=16384, cqe=256, srq=None, **qp_options):
-        self.host, self.fabric = host, host.fabric
-        self.ctx = host.open()
-        self.pd = self.ctx.alloc_pd()
-        self.channel = self.ctx.create_comp_channel()
+        super().__init__(host)
         self.send_cq = self.ctx.create_cq(cqe)
         self.recv_cq = self.ctx.create_cq(cqe, channel=self.channel)
         self.memory = bytearray([BLANK]) * size
-        self.mr = self.pd.reg_mr(self.memory, EVERYTHING if host.device.profile.max_mw else REMOTE | Access.LOCAL_WRITE)
+        self.mr = self.pd.reg_mr(self.memory, EVERYTHING if host.device.profile.max_mw else Access.ALL)
         self.srq = self.pd.create_srq(srq) if srq else None
         self.qp = self.new_qp(qp_type, **qp_options)
 
@@ -46,7 +46,7 @@ class End:
 
     def events(self):
         self.fabric.run_until_idle()
-        return [(event.type, event.element) for event in self.ctx.take_async_events()]
+        return super().events()
 
     def to(self, peer, qkey=hca.DEFAULT_QKEY, **path):
         return self.pd.create_ah(hca.AddressVector(peer.host.port.lid, **path)).remote(peer.qp.qp_num, qkey)

@@ -3,7 +3,7 @@
 import pytest
 
 import hca_emu as hca
-from hca_emu.testing.pair import Endpoint
+from hca_emu.testing import Endpoint
 
 
 def reconnect_elsewhere(fabric, near, far):

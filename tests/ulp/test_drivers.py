@@ -8,11 +8,6 @@ from hca_emu.testing import explore, sweep
 from hca_emu.ulp import ipoib, o2ib, rds, srp
 
 
-@pytest.fixture
-def hosts(fabric):
-    return fabric.add_host("a"), fabric.add_host("b")
-
-
 def test_srp_moves_blocks_for_more_tasks_than_it_has_credits(fabric, hosts):
     with srp.Target(hosts[0], srq_size=64) as target, srp.Initiator(hosts[1], target.address) as initiator:
         initiator.login()

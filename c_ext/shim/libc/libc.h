@@ -103,11 +103,6 @@ static inline unsigned following(int at_flags)
     return at_flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW;
 }
 
-static inline bool in_tree(enum kind kind)
-{
-    return kind != ELSEWHERE && kind != PARENT;
-}
-
 /* The end of `real` that is its path as programs know it. */
 const char *shown_path(const char *real);
 

@@ -53,9 +53,6 @@ void hca_req_notify_cq(struct hca_actor *actor, hca_ref cq, bool solicited_only)
 /* Take the channel's oldest event and give its CQ's cookie. False if there is none. */
 bool hca_channel_take(struct hca_actor *actor, hca_ref channel, uint64_t *cookie);
 
-/* The key that a window or fast-registration region has now. */
-uint32_t hca_mr_rkey(struct hca_actor *actor, hca_ref mr);
-
 /* The address of device memory in the calling process. */
 void *hca_dm_address(struct hca_actor *actor, hca_ref dm);
 
