@@ -20,9 +20,8 @@ HEADERS = [
     "trace.h",
     "audit.h",
     "ethernet.h",
+    "embed.h",
 ]
-HEADERS += ["embed.h"]
-
 
 ANY_THREAD = {"hca_claim", "hca_close"}  # the collector closes a fabric that was dropped
 REFUSE_OTHER_THREADS = """\

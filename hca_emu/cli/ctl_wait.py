@@ -10,7 +10,7 @@ _timeout = click.option("--timeout", type=click.FloatRange(0, 1e9), default=30, 
 _while = click.option(
     "--while", "pids", type=click.IntRange(1), multiple=True, metavar="PID", help="Give up if it ends."
 )
-_host = click.option("--host", help="Only on this host.")
+_host = click.option("--host", metavar="NAME", help="Only on this host.")
 _program = click.option("--program", metavar="NAME", help="Only in processes of this name.")
 _count = click.option("--count", type=click.IntRange(min=1), default=1, metavar="N", help="How many (1).")
 

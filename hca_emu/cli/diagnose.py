@@ -12,7 +12,7 @@ from ..host import dumps
 @click.argument("kernel_log", type=click.File("rb"))
 @click.option("--json", "as_json", is_flag=True, help="Print a list with one object for each dump.")
 def diagnose(kernel_log: BinaryIO, as_json: bool) -> None:
-    """Explain the page allocation failures and OOM kills in KERNEL_LOG, zone by zone.
+    """Explain a kernel log's page allocation failures and OOM kills.
 
     It reads dmesg, syslog or journal output, also as quoted and rewrapped in mail. Give - for standard input.
     """

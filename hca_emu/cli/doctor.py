@@ -15,7 +15,7 @@ _MARGIN = 9
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[PROGRAM [ARGUMENT]...]")
 def doctor(command: tuple[str, ...]) -> None:
-    """Check that this machine can run programs on a fabric, and that PROGRAM would not escape it.
+    """Check this machine, and that PROGRAM would not escape a run.
 
     PROGRAM is only read, never run. The status is 1 if there is a problem.
     """

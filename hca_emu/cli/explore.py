@@ -38,9 +38,10 @@ def _save(path: str, trials: Trials, delays: list[Delay], failed: Trial) -> None
 @click.option("--replays", type=click.IntRange(min=1), default=10, metavar="N", help="Runs that test the file (10).")
 @click.option("--save", type=click.Path(dir_okay=False), metavar="FILE.toml", help="Where to (hca-emu-race.toml).")
 def explore(runs: int, max_delay: float, replays: int, save: str | None, **given: Any) -> None:
-    """Run COMMAND under seeded delays at verb calls, CM messages, completions and port events, to find a race.
+    """Look for a race in COMMAND, by running it under seeded delays.
 
-    Shrinks a failing set of delays, saves it as a --config file for `hca-emu run`, and exits with 1.
+    They are put at verb calls, CM messages, completions and port events. A failing set is shrunk and saved as a
+    --config file for `hca-emu run`, and the status is then 1. It is 2 if COMMAND fails by itself.
     """
     if not os.access(os.path.dirname(save or "") or os.curdir, os.W_OK):
         raise click.BadParameter(f"cannot write {save or 'to this directory'}", param_hint="--save")

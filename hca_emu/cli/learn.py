@@ -15,7 +15,11 @@ _MAX_ANSWER_BYTES = 1 << 20
 @click.option("--no-hints", is_flag=True, help="Turn off the commands hint and answer.")
 @click.option("--check", "answers", type=click.File("rb"), metavar="FILE", help="Grade a file of answers, as JSON.")
 @click.option(
-    "--timeout", type=click.FloatRange(0, 86400, min_open=True), default=30, help="Seconds that --check may take."
+    "--timeout",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=30,
+    metavar="SECONDS",
+    help="How long --check may take (30).",
 )
 @click.pass_context
 def learn(context: click.Context, name: str | None, no_hints: bool, answers: BinaryIO | None, timeout: float) -> None:

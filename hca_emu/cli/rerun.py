@@ -1,6 +1,7 @@
 """What `sweep` and `explore` share: they take the options of `run`, and run its command many times."""
 
 import contextlib
+import copy
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -39,9 +40,16 @@ class _Rerunning(Configurable):
             return super().invoke(ctx)
 
 
+def _for_trials(option: click.Parameter) -> click.Parameter:
+    if isinstance(option, click.Option) and option.name == "timeout":
+        option = copy.copy(option)
+        option.help = "When a run counts as hung (5 s more than ten times the first)."
+    return option
+
+
 def rerunning_command(function: Callable[..., None]) -> click.Command:
     command = click.command(cls=_Rerunning, context_settings=run.context_settings)(function)
-    command.params += [option for option in run.params if option.name not in ("check", "survey")]
+    command.params += [_for_trials(option) for option in run.params if option.name not in ("check", "survey")]
     return command
 
 

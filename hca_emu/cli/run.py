@@ -63,7 +63,10 @@ def _failure(text: str) -> str:
 @click.option("--loss", type=click.FloatRange(0, 1), default=0, metavar="FRACTION", help="Lose packets by chance.")
 @click.option("--check", is_flag=True, help="Fail on a crash, a sanitizer report or a leak in any process.")
 @click.option(
-    "--timeout", type=click.FloatRange(0, 1e9, min_open=True), metavar="SECONDS", help="End COMMAND after this."
+    "--timeout",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    metavar="SECONDS",
+    help="End COMMAND after this, with status 124.",
 )
 @click.option("--private-network", is_flag=True, help="Give the run its own loopback, and so its own TCP ports.")
 @click.option("--config", multiple=True, expose_value=False, metavar="FILE.toml", help="Read options from a file.")
@@ -102,7 +105,7 @@ def run(
     verbose: bool,
     command: tuple[str, ...],
 ) -> None:
-    """Run COMMAND on an emulated InfiniBand or RoCE fabric, and exit with its status.
+    """Run COMMAND on an emulated fabric, and exit with its status.
 
     The hosts are node0, node1 and so on, or those of a topology file. A process is on the first
     unless HCA_EMU_HOST names another.

@@ -19,9 +19,10 @@ from .rerun import clear_progress, rerunning_command, show_progress, trials_of
 @click.option("--persistent", is_flag=True, help="Once a process's verb has failed, it keeps failing.")
 @click.option("-j", "--jobs", type=click.IntRange(1, 1024), default=1, metavar="N", help="Runs at once (1).")
 def sweep(also: tuple[str, ...], errno: str, per_site: int, persistent: bool, jobs: int, **given: Any) -> None:
-    """Run COMMAND again and again, failing each of its creating verbs and rdma_cm calls in turn.
+    """Fail each of COMMAND's creating verbs and rdma_cm calls in turn.
 
-    Reports crashes, sanitizer reports, hangs and leaks in any process, and exits with 1 if there are any.
+    Runs it once for each, and reports crashes, sanitizer reports, hangs and leaks in any process. The status is 1 if
+    there are any, and 2 if COMMAND cannot be swept.
     """
     errno_from("sweep", errno)
     calls = swept_calls(also)

@@ -1,1 +1,1 @@
-"""Things to look at: diagrams, tables, captures and the timeline page."""
+"""Things to look at: diagrams, tables and the timeline page."""

@@ -1,4 +1,4 @@
-"""Subnet management."""
+"""The subnet manager, the kernel's management stack, and RoCE's network."""
 
 from .sm import SubnetManager
 
