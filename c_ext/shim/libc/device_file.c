@@ -6,6 +6,7 @@
 #include "libc.h"
 
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 static _Atomic pid_t opener; /* not a child, which may share our memory and close all that it inherited */
 
@@ -49,7 +50,7 @@ static bool await_readable(int fd)
     return peeked > 0;
 }
 
-long call_device_file(int fd, const char *operation, const void *address, size_t size)
+static long call_until_done(int fd, const char *operation, const void *address, size_t size)
 {
     struct message message;
     do {
@@ -66,6 +67,26 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
         }
     } while (await_readable(fd));
     return -1;
+}
+
+static void let_go(void *held)
+{
+    int saved = errno;
+    syscall(SYS_close, *(int *)held);
+    errno = saved;
+}
+
+/* As in the kernel, a call that has begun keeps its file, even if another thread closes the descriptor. */
+long call_device_file(int fd, const char *operation, const void *address, size_t size)
+{
+    int held = (int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, fd);
+    if (held < 0) /* no descriptor to spare */
+        return call_until_done(fd, operation, address, size);
+    long result;
+    pthread_cleanup_push(let_go, &held);
+    result = call_until_done(held, operation, address, size);
+    pthread_cleanup_pop(true);
+    return result;
 }
 
 static __attribute__((noinline)) void flush(int fd)

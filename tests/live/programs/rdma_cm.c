@@ -2,9 +2,11 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <infiniband/sa.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 
 #include "rig.h"
@@ -256,6 +258,29 @@ static void a_port_event_ends_a_membership(void)
     CHECK(!rdma_leave_multicast(id, at("239.1.2.3", 0)) && !rdma_destroy_id(id));
 }
 
+static _Atomic pid_t waiter;
+
+static void *await_address(void *id)
+{
+    waiter = gettid();
+    expect(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
+    return NULL;
+}
+
+/* rping closes its channel under its event thread. The stopped supervisor keeps that thread at the start of its call.
+ */
+static void a_call_outlives_its_descriptor(void)
+{
+    struct rdma_cm_id *id = id_on("node1", RDMA_PS_TCP);
+    int spare = dup(id->channel->fd);
+    pthread_t thread;
+    CHECK(!kill(getppid(), SIGSTOP) && !pthread_create(&thread, NULL, await_address, id));
+    await_asleep(&waiter);
+    CHECK(!syscall(SYS_close, id->channel->fd) && !kill(getppid(), SIGCONT));
+    id->channel->fd = spare;
+    CHECK(!rdma_resolve_addr(id, NULL, at(SERVER, SERVICE), 2000) && !pthread_join(thread, NULL));
+}
+
 const struct test_case cases[] = {
     CASE(a_connection_carries_its_terms_and_ends_at_both_sides),
     CASE(no_listener_and_a_reject_have_their_own_statuses),
@@ -267,6 +292,7 @@ const struct test_case cases[] = {
     CASE(a_channel_is_readable_just_while_it_has_events),
     CASE(a_signal_interrupts_a_wait),
     CASE(a_channel_lasts_until_its_last_descriptor_closes),
+    CASE(a_call_outlives_its_descriptor),
     CASE(a_port_event_ends_a_membership),
     { 0 },
 };
