@@ -82,12 +82,11 @@ static void report_unmapped(object_id id, bool is_now)
     errno = error;
 }
 
-/* This catches free, whose munmap stays inside libc. msync would do, but valgrind takes it for a read. */
+/* This catches free, whose munmap stays inside libc. */
 void check_still_mapped(struct mr *mr)
 {
-    uintptr_t address = (uintptr_t)mr->verbs.addr, offset = address & (getpagesize() - 1);
     if (is_pinned(mr) && !mr->was_unmapped && !inherited(mr->id) &&
-        madvise((void *)(address - offset), mr->verbs.length + offset, MADV_WILLNEED) && errno == ENOMEM)
+        has_hole((uintptr_t)mr->verbs.addr, mr->verbs.length))
         report_unmapped(mr->id, false);
 }
 

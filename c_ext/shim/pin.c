@@ -11,13 +11,22 @@
 #define WRITING_ACCESS                                                                                                 \
     (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)
 
-static bool populate(uintptr_t start, size_t length, bool for_writing)
+static int advise(uintptr_t start, size_t length, int advice)
 {
     size_t offset = start & (getpagesize() - 1);
-    void *first = (void *)(start - offset);
-    /* madvise carries on past a hole, so a wild length would fill every later mapping. msync only looks for holes. */
-    return !msync(first, length + offset, MS_ASYNC) &&
-           !madvise(first, length + offset, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+    return madvise((void *)(start - offset), length + offset, advice) ? errno : 0;
+}
+
+/* msync would do, but valgrind takes it for a read. */
+bool has_hole(uintptr_t start, size_t length)
+{
+    return advise(start, length, MADV_WILLNEED) == ENOMEM;
+}
+
+/* madvise carries on past a hole, so a wild length would fill every later mapping. */
+static bool populate(uintptr_t start, size_t length, bool for_writing)
+{
+    return !has_hole(start, length) && !advise(start, length, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
 }
 
 /* The first address from `start` on that lacks the access, and whether something is mapped there. */

@@ -299,6 +299,7 @@ void queue_free(void *queue, struct allocation allocation);
 
 /* Fault a range in, and tell whether all of it allows the access. */
 bool accessible(uintptr_t start, size_t length, bool for_writing);
+bool has_hole(uintptr_t start, size_t length);
 
 /* Fault a range in. If it cannot be, add to the request where it first lacks the access, for the driver to refuse. */
 void pin_range(struct message *request, const void *addr, size_t length, unsigned access);

@@ -62,9 +62,8 @@ class PathAudit:
             self._findings.add("lid-stale", user.context, site, text)
 
     def new_path(self, user: Resource, av: Any) -> None:
-        if av.dlid in self._former_lids:
-            self.use_lid(user, av.dlid, user.engine.callers.here())
-        elif not av.dlid and self._early_read:
+        """A stale LID is no fault until it is sent to: correct code may make a path just as the LID changes."""
+        if not av.dlid and self._early_read:
             port, read_at = self._early_read
             text = f"the LID of {port} was read{{}} before the SM had set it, and {user} at {user.device} got that 0"
             self._findings.add("lid-unassigned", user.context, user.engine.callers.here(), text, read_at)

@@ -164,7 +164,7 @@ def test_a_mad_shows_its_decoded_fields(browser, page):
     browser.open(page).click(".label", "SA GetResp(PathRecord)")
     assert fields(browser)["pkey"] == "0xffff"
     assert fields(browser)["dgid"].startswith("fe80")
-    assert fields(browser)["arrived"].startswith("at client, 50.0")
+    assert fields(browser)["arrived"].startswith("at client0, 50.0")
 
 
 def test_it_follows_the_systems_theme_until_told_otherwise(lost_ack, page):

@@ -129,9 +129,11 @@ static void lid_unassigned(void)
 static void lid_stale(void)
 {
     pair_up();
-    struct ibv_ah_attr remembered = { .dlid = lid_of(b.context), .port_num = 1 };
+    bring_up(&a, address_of(&b));
+    bring_up(&b, address_of(&a));
     ctl("sm restart --reassign-lids");
-    CHECK(ibv_create_ah(a.pd, &remembered)); /* lid-stale */
+    struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_SEND };
+    CHECK(!ibv_post_send(a.qp, &wr, &bad)); /* lid-stale */
 }
 
 /* What a needs to match b, which the rig brings up. */
