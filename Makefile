@@ -33,11 +33,12 @@ stress: build $(VENV)/.test
 fuzz: build $(VENV)/.test
 	$(BIN)/pytest tests/fuzz --long --timeout 0 -n 2 $(ARGS)
 
-# Python frees little when it exits, so leaks are left to the stress runs.
+# Python frees little when it exits, so leaks are left to the stress runs. ASan must find the C++ runtime,
+# which greenlet uses, when it starts.
 sanitize: build $(VENV)/.test build/asan/.build build/tsan/.build
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/pytest tests/live/test_stress.py -k thread_sanitizer --tsan-shim $(abspath build/tsan/libhca_verbs.so)
-	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so):libstdc++.so.6 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		build/asan/bin/python -P -m pytest -n 2 --capture=sys $(or $(ARGS),$(ASAN_TESTS))
 
 corpus: build $(VENV)/.test
