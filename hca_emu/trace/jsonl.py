@@ -74,6 +74,8 @@ def _event(place: str, fields: dict[str, Any] | None) -> Event:
     for name, allowed in _FIELD_TYPES[kind]:
         if not isinstance(fields[name], allowed):
             raise ValueError(f"{place}, a {kind.type} event, cannot have {fields[name]!r} as its {name}")
+    if not -(2**63) <= fields["time_ns"] < 2**63:
+        raise ValueError(f"{place} has a time_ns that does not fit in 64 bits")
     return kind(*(fields[name] for name in kind.__match_args__))
 
 

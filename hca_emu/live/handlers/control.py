@@ -170,6 +170,7 @@ def control(session: Session, body: str) -> Reply:
     import json
 
     command, arguments = json.loads(body)
+    os.fsencode(json.dumps([command, arguments], ensure_ascii=False))  # JSON can spell text that no reply could quote
     if command == "wait":
         return Reply(fds=[session.kernel.waits.begin(**arguments)], gives_fds=True)
     answer = json.dumps(_COMMANDS[command](session.kernel, **arguments))
