@@ -13,10 +13,12 @@ static inline uint32_t take(struct hca_actor *actor, struct cq *cq, uint32_t max
 {
     static _Thread_local uint32_t empty_polls;
     uint32_t count = hca_poll_cq(actor, cq->ref, max, wcs);
+    if (!count && unlikely(++empty_polls % EMPTY_POLLS_PER_YIELD == 0)) {
+        sched_yield();
+        count = hca_poll_cq(actor, cq->ref, max, wcs); /* or "empty" would be a time slice old */
+    }
     if (count)
         empty_polls = 0;
-    else if (unlikely(++empty_polls % EMPTY_POLLS_PER_YIELD == 0))
-        sched_yield();
     return count;
 }
 
