@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 DEFAULT_QKEY = 0x11111111
 _GSI_QKEY = 0x80010000
-_PEER_TYPES = {QPType.XRC_SEND: QPType.XRC_RECV, QPType.XRC_RECV: QPType.XRC_SEND}
+PEER_TYPES = {QPType.XRC_SEND: QPType.XRC_RECV, QPType.XRC_RECV: QPType.XRC_SEND}
 _REMOTE_ACCESS = int(Access.REMOTE_WRITE | Access.REMOTE_READ | Access.REMOTE_ATOMIC)
 _SET_BY_CONNECT = {"state", "cur_state", "dest_qp_num", "av"}
 
@@ -40,7 +40,7 @@ def _check(what: str, fabric: "Fabric", qp: BaseQP, peer: BaseQP, overrides: QPC
             raise Refusal(what, f"{end} belongs to another fabric")
         if end.state not in (QPState.RESET, QPState.INIT):
             raise Refusal(what, f"{end} at {end.device} is in {end.state}", "move it to RESET first")
-    if peer.type is not _PEER_TYPES.get(qp.type, qp.type):
+    if peer.type is not PEER_TYPES.get(qp.type, qp.type):
         raise Refusal(what, "their types do not match", "connect QPs of one type, or XRC_SEND to XRC_RECV")
     taken = {name for end in (qp, peer) for _, needs, accepts in _ladder(end.type) for name in needs + accepts}
     if unusable := [name for name in overrides if name not in taken or name in _SET_BY_CONNECT]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from .._engine import lib
-from .._engine.enums import PortState, QPState, QPType
+from .._engine.enums import PortState, QPType
 from ..fabric import Fabric, Host
 from ..render.states import ANY, Machine, Move, State
 from ..verbs import GRH_SIZE, QueuePair
@@ -14,16 +14,9 @@ from ..verbs import GRH_SIZE, QueuePair
 _ANSWER = bytes([1, 1, 1, 0x81]).ljust(256, b"\0")
 
 
-def _ready_qp(host: Host, qp_type: QPType) -> QueuePair:
+def _new_qp(host: Host, qp_type: QPType) -> QueuePair:
     context = host.open()
-    qp = context.alloc_pd().create_qp(qp_type, send_cq=context.create_cq(4))
-    if qp_type is QPType.UD:
-        qp.modify(state=QPState.INIT, pkey_index=0, qkey=0, port_num=1)
-    else:
-        qp.modify(state=QPState.INIT, pkey_index=0, qkey=0)
-    qp.modify(state=QPState.RTR)
-    qp.modify(state=QPState.RTS, sq_psn=0)
-    return qp
+    return context.alloc_pd().create_qp(qp_type, send_cq=context.create_cq(4))
 
 
 class _Trial:
@@ -32,9 +25,10 @@ class _Trial:
     def __init__(self, fabric: Fabric, state: PortState, profile: str) -> None:
         self._fabric = fabric
         self.near, self._far = (fabric.add_host(name, profile=profile) for name in ("near", "far"))
-        self._far.port.wait_active()
-        kinds = itertools.product((self.near, self._far), (QPType.UD, QPType.SMI))
-        self._qps = {kind: _ready_qp(*kind) for kind in kinds}
+        qp_types = (QPType.UD, QPType.SMI)
+        self._qps = {kind: _new_qp(*kind) for kind in itertools.product((self.near, self._far), qp_types)}
+        for qp_type in qp_types:
+            fabric.connect(self._qps[self.near, qp_type], self._qps[self._far, qp_type], qkey=0)
         fabric.sm.stop()
         self.cut()
         if state >= PortState.INIT:

@@ -8,7 +8,7 @@ from .._engine.enums import QPState, QPType, WCStatus
 from .._engine.rules import transition_keywords
 from ..errors import PostError
 from ..fabric import Fabric
-from ..fabric.connect import DEFAULT_QKEY
+from ..fabric.connect import DEFAULT_QKEY, PEER_TYPES
 from ..render.states import Machine, Move, State, qp_machine
 from ..verbs import SGE, BaseQP, Context, Destination, QueuePair
 
@@ -49,7 +49,7 @@ class _Trial:
     """A QP in a given state, whose peer is ready."""
 
     def __init__(self, fabric: Fabric, qp_type: QPType, state: QPState, profile: str) -> None:
-        peer_type = {QPType.XRC_SEND: QPType.XRC_RECV, QPType.XRC_RECV: QPType.XRC_SEND}.get(qp_type, qp_type)
+        peer_type = PEER_TYPES.get(qp_type, qp_type)
         self._settle = fabric.run_until_idle
         self.near = _End(fabric.add_host("near", profile=profile).open(), qp_type)
         self._far = _End(fabric.add_host("far", profile=profile).open(), peer_type)
