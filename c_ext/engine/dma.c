@@ -228,7 +228,35 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
     return spans->bytes || refuse_unmapped(buffer, done, why);
 }
 
-/* memmove, because a QP may send a buffer onto itself. */
+/* memmove, because a QP may send a buffer onto itself. With a constant `tail`, the last memcpy is a single store. */
+static inline void move_with_tail(char *to, const char *from, size_t length, size_t tail)
+{
+    uint64_t last;
+    size_t body = length - tail;
+    memcpy(&last, from + body, tail);
+    if (body)
+        memmove(to, from, body);
+    atomic_thread_fence(memory_order_release);
+    memcpy(to + body, &last, tail);
+}
+
+static void move_tail_last(char *to, const char *from, size_t length)
+{
+    switch (tail_length(length)) {
+    case 8:
+        move_with_tail(to, from, length, 8);
+        break;
+    case 4:
+        move_with_tail(to, from, length, 4);
+        break;
+    case 2:
+        move_with_tail(to, from, length, 2);
+        break;
+    case 1:
+        move_with_tail(to, from, length, 1);
+    }
+}
+
 void copy_directly(const struct spans *to, const struct spans *from)
 {
     const struct iovec *source = from->pieces;
@@ -240,7 +268,7 @@ void copy_directly(const struct spans *to, const struct spans *from)
                 taken = 0;
             }
             size_t piece = MIN(target->iov_len - filled, source->iov_len - taken);
-            memmove((char *)target->iov_base + filled, (const char *)source->iov_base + taken, piece);
+            move_tail_last((char *)target->iov_base + filled, (const char *)source->iov_base + taken, piece);
             filled += piece;
             taken += piece;
         }
@@ -314,7 +342,7 @@ enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, cons
     if ((guard && actor->live) || !(target = near_address(actor, to, length)) ||
         !(source = near_address(actor, from, length)))
         return copy_in_batches(actor, to, from, length, guard, why);
-    memmove(target, source, length);
+    move_tail_last(target, source, length);
     return COPIED;
 }
 

@@ -19,6 +19,7 @@
 #define ARENA_BYTES ((uint64_t)HCA_ARENA_GIB << 30)
 #define SIZE_CLASSES 29
 #define MAX_SPANS HCA_MAX_SGE
+#define MAX_IOVECS (MAX_SPANS + 2) /* with a guard byte and a tail; see world_copy.c */
 #define MAX_QPS (1u << 21)
 #define MAX_FLIGHTS (1u << 21)
 #define TRAFFIC_BLOCKS (HCA_MAX_PORTS / PORTS_PER_TRAFFIC_BLOCK)
@@ -111,7 +112,7 @@ struct seat {
     _Atomic uint32_t copies; /* odd during a guarded copy */
     _Atomic uint32_t copy_spaces[2];
     _Atomic bool revoked;
-    struct iovec vector[MAX_SPANS + 1]; /* shared, so that a copy can be spoilt before the kernel reads it */
+    struct iovec vector[MAX_IOVECS]; /* shared, so that a copy can be spoilt before the kernel reads it */
 
     _Atomic hca_ref traffic[TRAFFIC_BLOCKS]; /* see counters.h */
 };
@@ -271,6 +272,15 @@ static inline void unlock(_Atomic uint32_t *lock)
 
 /* One turn of waiting for the actor in seat `number`. True if it cannot be expected to move. */
 bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *turns);
+
+/*
+ * Programs poll the last 1, 4 or 8 bytes of a message, but memmove and the kernel's copies store in any order. So the
+ * tail of each copy, which is this many bytes, is stored last and in one piece.
+ */
+static inline size_t tail_length(size_t length)
+{
+    return length >= 8 ? 8 : length >= 4 ? 4 : length >= 2 ? 2 : length;
+}
 
 /* Copy to->bytes between spans of the actor's own process. */
 void copy_directly(const struct spans *to, const struct spans *from);

@@ -53,13 +53,19 @@ __attribute__((no_sanitize_thread)) void revoke_copy(struct seat *seat)
     __atomic_store_n(&seat->vector[0].iov_len, SIZE_MAX, __ATOMIC_SEQ_CST);
 }
 
-/* Copy pieces for up to `bytes`, and return how many. */
+/* Copy pieces for `bytes`, and return how many. The kernel takes them in turn, so the tail gets one of its own. */
 static int take_pieces(struct iovec *vector, const struct spans *spans, uint64_t bytes)
 {
     int count = 0;
     for (; bytes; count++) {
         vector[count] = (struct iovec){ spans->pieces[count].iov_base, MIN(spans->pieces[count].iov_len, bytes) };
         bytes -= vector[count].iov_len;
+    }
+    struct iovec *last = &vector[count - 1];
+    size_t tail = tail_length(last->iov_len);
+    if (last->iov_len > tail) {
+        last->iov_len -= tail;
+        vector[count++] = (struct iovec){ (char *)last->iov_base + last->iov_len, tail };
     }
     return count;
 }
@@ -94,7 +100,7 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
                             bool is_write, uint64_t *moved)
 {
     struct space *slot = space_slot(actor, far->space);
-    struct iovec *local = actor->seat->vector, remote[MAX_SPANS + 1];
+    struct iovec *local = actor->seat->vector, remote[MAX_IOVECS];
     pid_t pid = slot->pid;
     local[0] = (struct iovec){ &((struct live_actor *)actor)->guard_byte, 1 };
     remote[0] = (struct iovec){ (void *)(uintptr_t)slot->guard, 1 };
