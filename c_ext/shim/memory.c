@@ -26,10 +26,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
     struct message request;
     message_begin(&request, "reg_mr address=%" PRIuPTR " iova=%" PRIu64, (uintptr_t)addr, iova);
     pin_range(&request, addr, length, access);
-    struct ibv_mr *mr = register_region(&request, pd, addr, length, access);
-    if (mr)
-        watch_region((struct mr *)mr, true);
-    return mr;
+    return register_region(&request, pd, addr, length, access);
 }
 
 struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, int access)
@@ -77,21 +74,16 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
         return IBV_REREG_MR_ERR_CMD;
     reclaim_memory(verbs->context);
     take_keys(&message, &changed);
-    changed.was_unmapped &= !moves;
-    watch_region(mr, false);
     *mr = changed;
-    watch_region(mr, true);
     return 0;
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
     struct message reply;
-    check_still_mapped((struct mr *)mr);
     int err = destroy_and_reclaim(&reply, mr->context, ID_OF(mr, mr));
     if (err)
         return err;
-    watch_region((struct mr *)mr, false);
     free(mr);
     return 0;
 }

@@ -89,9 +89,8 @@ static void sleep_for(uint64_t ns)
 
 static bool is_located(const struct message *request)
 {
-    static const char *const audited[] = { "modify_qp ",      "create_cq ",       "create_qp ",
-                                           "create_srq ",     "create_ah ",       "query_port ",
-                                           "destroy target=", "region_unmapped ", "awaiting_acks " };
+    static const char *const audited[] = { "modify_qp ", "create_cq ",  "create_qp ",      "create_srq ",
+                                           "create_ah ", "query_port ", "destroy target=", "awaiting_acks " };
     bool is_wanted = locates_all_requests || is_traced_in_process() || getenv(WITNESS_VARIABLE);
     for (size_t i = 0; i < sizeof audited / sizeof *audited && !is_wanted; i++)
         is_wanted = !strncmp(request->text, audited[i], strlen(audited[i]));

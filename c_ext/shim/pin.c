@@ -18,7 +18,7 @@ static int advise(uintptr_t start, size_t length, int advice)
 }
 
 /* msync would do, but valgrind takes it for a read. */
-bool has_hole(uintptr_t start, size_t length)
+static bool has_hole(uintptr_t start, size_t length)
 {
     return advise(start, length, MADV_WILLNEED) == ENOMEM;
 }

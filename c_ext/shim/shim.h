@@ -69,7 +69,7 @@ struct mr {
     hca_ref ref;
     unsigned access;
     bool in_device_memory;
-    bool was_unmapped;
+    struct pin *pin; /* NULL for a region that pins nothing */
 };
 
 struct mw {
@@ -262,9 +262,6 @@ static inline void note_send(struct hca_actor *actor, struct qp *qp)
     }
 }
 
-void watch_region(struct mr *mr, bool watched);
-void check_still_mapped(struct mr *mr);
-
 /* ---- device.c ---- */
 
 /* In the child of a fork, this first opens an inherited context anew. */
@@ -299,7 +296,6 @@ void queue_free(void *queue, struct allocation allocation);
 
 /* Fault a range in, and tell whether all of it allows the access. */
 bool accessible(uintptr_t start, size_t length, bool for_writing);
-bool has_hole(uintptr_t start, size_t length);
 
 /* Fault a range in. If it cannot be, add to the request where it first lacks the access, for the driver to refuse. */
 void pin_range(struct message *request, const void *addr, size_t length, unsigned access);

@@ -19,7 +19,7 @@ from .waits import let_others_run, poll_in_vain
 T = TypeVar("T")
 
 # pyverbs destroys objects whenever Python frees them, so these never let another task run, and never fail for long.
-_DESTRUCTIONS = (b"destroy ", b"close_device ", b"region_unmapped ")
+_DESTRUCTIONS = (b"destroy ", b"close_device ")
 # A loop of these may be waiting for the answer to change.
 _QUESTIONS = (b"query_", b"describe_device ", b"open_device ", b"close_device ")
 _FREE_QUESTIONS = 64

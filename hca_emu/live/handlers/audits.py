@@ -1,7 +1,7 @@
 """What a program tells the findings. `number` is the id of an object that may have gone."""
 
 from ...errors.causes import counted
-from ...verbs import MemoryRegion, Resource
+from ...verbs import Resource
 from ..session import Session, handles
 from ..wire import Reply
 
@@ -20,15 +20,4 @@ def awaiting_acks(session: Session, count: int) -> Reply:
     fabric.findings.add(
         "events-unacknowledged", next(iter(session.event_files), None), fabric.engine.callers.here(), text
     )
-    return Reply()
-
-
-@handles
-def region_unmapped(session: Session, number: int, is_now: int) -> Reply:
-    if isinstance(region := session.objects.get(number), MemoryRegion):
-        when = "while it was registered" if is_now else "before this deregistration"
-        text = (
-            f"memory of {region} at {region.device} was unmapped {when}; a real device would keep using the old pages"
-        )
-        session.kernel.fabric.findings.add("region-unmapped", region.context, region.engine.callers.here(), text)
     return Reply()

@@ -102,24 +102,6 @@ static void events_unacknowledged(void)
     get_event();
 }
 
-static void region_unmapped(void)
-{
-    pair_up();
-    char *pages = mmap(NULL, 1 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    CHECK(ibv_reg_mr(a.pd, pages, 1 << 19, 0));
-    munmap(pages + (1 << 19), 1 << 19);
-    munmap(pages + (1 << 18), 1 << 18); /* region-unmapped */
-}
-
-static void region_unmapped__by_free(void)
-{
-    pair_up();
-    char *volatile block = malloc(64 << 20);
-    struct ibv_mr *mr = ibv_reg_mr(a.pd, block, 4096, 0);
-    free(block);
-    ibv_dereg_mr(mr); /* region-unmapped */
-}
-
 static void lid_unassigned(void)
 {
     pair_up();
@@ -184,11 +166,7 @@ static void read_depth_mismatch(void)
 }
 
 const struct test_case cases[] = {
-    CASE(buffer_changed),      CASE(buffer_deregistered),
-    CASE(send_before_rtr),     CASE(cq_too_small),
-    CASE(asleep_on_cq),        CASE(events_unacknowledged),
-    CASE(region_unmapped),     CASE(region_unmapped__by_free),
-    CASE(lid_unassigned),      CASE(lid_stale),
-    CASE(mtu_mismatch),        CASE(psn_mismatch),
-    CASE(read_depth_mismatch), { 0 },
+    CASE(buffer_changed), CASE(buffer_deregistered),   CASE(send_before_rtr),     CASE(cq_too_small),
+    CASE(asleep_on_cq),   CASE(events_unacknowledged), CASE(lid_unassigned),      CASE(lid_stale),
+    CASE(mtu_mismatch),   CASE(psn_mismatch),          CASE(read_depth_mismatch), { 0 },
 };
