@@ -4,20 +4,20 @@
 
 /* By the position of a code's bit. */
 static const uint8_t lanes[8] = { 1, 4, 8, 12, 2 };
-static const uint32_t lane_mbps[8] = { 2000, 4000, 8000, 10000, 13636, 25000, 50000, 100000 };
+static const uint32_t lane_mbps[] = { 2000, 4000, 8000, 10000, 13636, 25000, 50000, 100000, 200000 };
 
-static void port_run_at(struct port *port, uint8_t width, uint8_t speed)
+static void port_run_at(struct port *port, uint8_t width, uint16_t speed)
 {
     port->info.width = width;
     port->info.speed = speed;
     port->info.rate_mbps = lanes[__builtin_ctz(width)] * lane_mbps[__builtin_ctz(speed)];
 }
 
-void port_offer(struct port *port, uint8_t width, uint8_t speed)
+void port_offer(struct port *port, uint8_t width, uint16_t speed)
 {
     assert(width && speed);
     port->supported.widths = width | WIDTH_1X | (width & (WIDTH_8X | WIDTH_12X) ? WIDTH_4X : 0);
-    port->supported.speeds = (uint8_t)(speed | ((speed - 1) & ~SPEED_FDR10));
+    port->supported.speeds = (uint16_t)(speed | ((speed - 1) & ~SPEED_FDR10));
     port->enabled = port->supported;
     port_run_at(port, width, speed);
 }
@@ -56,10 +56,11 @@ static uint8_t widest(uint8_t widths)
 /* All zeroes if the link cannot come up. */
 static struct link_modes negotiate(const struct port *near, const struct port *far)
 {
-    uint8_t widths = near->enabled.widths & far->enabled.widths, speeds = near->enabled.speeds & far->enabled.speeds;
+    uint8_t widths = near->enabled.widths & far->enabled.widths;
+    uint16_t speeds = near->enabled.speeds & far->enabled.speeds;
     if (!widths || !speeds || !near->is_plugged || near->is_disabled || far->is_disabled)
         return (struct link_modes){ 0 };
-    return (struct link_modes){ widest(widths), (uint8_t)(1u << (31 - __builtin_clz(speeds))) };
+    return (struct link_modes){ widest(widths), (uint16_t)(1u << (31 - __builtin_clz(speeds))) };
 }
 
 static bool go_down(struct hca_actor *actor, struct port *port)

@@ -12,7 +12,7 @@
 /* Width and speed codes are single bits, so these are sets of them. */
 struct link_modes {
     uint8_t widths;
-    uint8_t speeds;
+    uint16_t speeds;
 };
 
 struct port {
@@ -152,7 +152,7 @@ struct port_records *port_records(const struct hca_actor *actor, const struct po
 void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state);
 
 /* link.c */
-void port_offer(struct port *port, uint8_t width, uint8_t speed);
+void port_offer(struct port *port, uint8_t width, uint16_t speed);
 
 /* Bring the link into line with its cable and both its ports. `afresh` takes it down first. */
 void link_train(struct hca_actor *actor, struct port *port, bool afresh);

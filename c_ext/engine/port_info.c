@@ -37,6 +37,9 @@ enum {
     SUBNET_TIMEOUT = FIELD(411, 5),
     RESPONSE_TIME = FIELD(419, 5),
     ERROR_THRESHOLDS = FIELD(424, 8),
+    EXTENDED_2_SPEED = FIELD(449, 2),
+    EXTENDED_2_SPEEDS_SUPPORTED = FIELD(451, 2),
+    EXTENDED_2_SPEEDS_ENABLED = FIELD(453, 3),
     CAPABILITIES_2 = FIELD(480, 16),
     EXTENDED_SPEED = FIELD(496, 4),
     EXTENDED_SPEEDS_SUPPORTED = FIELD(500, 4),
@@ -50,13 +53,21 @@ static const field_t stored_fields[] = { M_KEY,         M_KEY_LEASE,      M_KEY_
 #define ONE_DATA_VL 1
 #define VL_ARBITRATION_ENTRIES 8
 #define RESPONSE_TIME_CODE 16
-#define KNOWS_2X_HDR_AND_NDR 0x0430
 #define UNDERSTANDS_EXTENDED_SPEEDS (1u << 31) /* in the modifier */
 
-/* A speed code has SDR to QDR in its low bits, and the extended speeds in its high ones. */
+/* A speed code has SDR to QDR in its low bits, FDR to NDR from bit 4, and XDR in bit 8. Each group has its own fields.
+ */
 #define PLAIN_SPEEDS 7
 #define EXTENDED_SHIFT 4
+#define EXTENDED_2_SHIFT 8
+#define SPEED_NDR 0x80
+#define SPEED_XDR 0x100
 #define NO_EXTENDED_SPEEDS 30
+
+static uint64_t extended_bits(uint16_t speeds)
+{
+    return (speeds & (SPEED_XDR - 1)) >> EXTENDED_SHIFT;
+}
 
 bool m_key_admits(struct query *query, uint64_t m_key)
 {
@@ -82,7 +93,7 @@ static void describe_addresses(const struct query *query, const struct port *por
     put(data, SM_SL, info->settings.sm_sl);
     put(data, SUBNET_TIMEOUT, info->settings.subnet_timeout);
     put(data, CAPABILITIES, info->capabilities);
-    put(data, CAPABILITIES_2, KNOWS_2X_HDR_AND_NDR);
+    put(data, CAPABILITIES_2, HCA_PORT_CAPABILITIES_2);
     put(data, P_KEY_VIOLATIONS, MIN(info->bad_pkey_count, UINT16_MAX));
     put(data, Q_KEY_VIOLATIONS, MIN(info->qkey_violation_count, UINT16_MAX));
     put(data, GUID_CAP, MIN(query->node->config.gid_table_size, UINT8_MAX));
@@ -108,9 +119,12 @@ static void describe(const struct query *query, struct port *port)
     put(data, SPEED, MIN(info->speed, SPEED_QDR));
     put(data, SPEEDS_SUPPORTED, port->supported.speeds & PLAIN_SPEEDS);
     put(data, SPEEDS_ENABLED, port->enabled.speeds & PLAIN_SPEEDS);
-    put(data, EXTENDED_SPEED, info->speed >> EXTENDED_SHIFT);
-    put(data, EXTENDED_SPEEDS_SUPPORTED, port->supported.speeds >> EXTENDED_SHIFT);
-    put(data, EXTENDED_SPEEDS_ENABLED, port->enabled.speeds >> EXTENDED_SHIFT);
+    put(data, EXTENDED_SPEED, extended_bits(MIN(info->speed, SPEED_NDR)));
+    put(data, EXTENDED_SPEEDS_SUPPORTED, extended_bits(port->supported.speeds));
+    put(data, EXTENDED_SPEEDS_ENABLED, extended_bits(port->enabled.speeds));
+    put(data, EXTENDED_2_SPEED, info->speed >> EXTENDED_2_SHIFT);
+    put(data, EXTENDED_2_SPEEDS_SUPPORTED, port->supported.speeds >> EXTENDED_2_SHIFT);
+    put(data, EXTENDED_2_SPEEDS_ENABLED, port->enabled.speeds >> EXTENDED_2_SHIFT);
     put(data, NEIGHBOR_MTU, info->active_mtu);
     put(data, MTU_CAP, query->node->config.max_mtu);
     put(data, VL_CAP, ONE_DATA_VL);
@@ -131,11 +145,16 @@ static struct link_modes chosen_modes(const uint8_t *data, const struct port *po
     struct link_modes enabled = port->enabled, supported = port->supported;
     uint64_t plain = chosen(data, SPEEDS_ENABLED, enabled.speeds & PLAIN_SPEEDS, supported.speeds & PLAIN_SPEEDS);
     uint64_t extended =
-        chosen(data, EXTENDED_SPEEDS_ENABLED, enabled.speeds >> EXTENDED_SHIFT, supported.speeds >> EXTENDED_SHIFT);
+        chosen(data, EXTENDED_SPEEDS_ENABLED, extended_bits(enabled.speeds), extended_bits(supported.speeds));
+    uint64_t extended_2 = chosen(data, EXTENDED_2_SPEEDS_ENABLED, enabled.speeds >> EXTENDED_2_SHIFT,
+                                 supported.speeds >> EXTENDED_2_SHIFT);
+    if (extended != NO_EXTENDED_SPEEDS && extended << EXTENDED_SHIFT >= SPEED_XDR)
+        return (struct link_modes){ .speeds = UINT16_MAX }; /* a reserved value, which no port supports */
     return (struct link_modes){
         (uint8_t)chosen(data, WIDTHS_ENABLED, enabled.widths, supported.widths),
-        (uint8_t)(plain | (plain & SPEED_QDR ? supported.speeds & SPEED_FDR10 : 0) |
-                  (extended == NO_EXTENDED_SPEEDS ? 0 : extended << EXTENDED_SHIFT)),
+        (uint16_t)(plain | (plain & SPEED_QDR ? supported.speeds & SPEED_FDR10 : 0) |
+                   (extended == NO_EXTENDED_SPEEDS ? 0 : extended << EXTENDED_SHIFT) |
+                   (extended_2 << EXTENDED_2_SHIFT & SPEED_XDR)),
     };
 }
 

@@ -107,7 +107,14 @@ static int query_port(struct ibv_context *context, uint8_t port_num, struct ibv_
     TAKE(&reply, &attr, phys_state);
     TAKE(&reply, &attr, link_layer);
     TAKE(&reply, &attr, flags);
+    TAKE(&reply, &attr, port_cap_flags2);
     copy_out(out, size, &attr, sizeof attr);
+
+    /* The oldest headers that we build on end before this field. */
+    uint32_t active_speed_ex = reply_field(&reply, "active_speed_ex");
+    size_t offset = offsetof(struct ibv_port_attr, port_cap_flags2) + sizeof(uint32_t);
+    if (size >= offset + sizeof active_speed_ex)
+        memcpy((char *)out + offset, &active_speed_ex, sizeof active_speed_ex);
     return 0;
 }
 

@@ -30,7 +30,7 @@ _SETTING = _pattern(r"(\w+) ([=+]) (.*?) (?:#.*)?")
 _GUID = _pattern(r"(0x[0-9a-f]{1,16}|\d{1,19}) (?:\( (?:0x)?([0-9a-f]{1,16}) \))?")
 _OPTION = _pattern(r"(\w+) = (\w+)")
 _OWN_LID = _pattern(r"lid (\d+) lmc (\d+)")
-_RATE = _pattern(r"\b(\d+|\?\?)x (\w+|\?\?\?)")
+_RATE = _pattern(r"(?<!\w)(\d+|\?\?)x (\w+|\?\?\?)")
 _INCLUDE = _pattern(r'include (?:"([^"]+)"|\s*([^\s"#]+)) (?:#.*)?')
 _COMMAND = _pattern(r"do\s (\w+) (.*)")
 _PLACE = _pattern(r'"([^"]+)" (?:\[ (\d+) \])?')
@@ -96,14 +96,14 @@ def _mask(name: str, text: str) -> int:
 
 
 def _mode_from_comment(remarks: str) -> Mode | None:
-    """ibnetdiscover writes ?? for what it does not know. XDR is beyond the engine, and runs as NDR."""
+    """ibnetdiscover writes ?? for what it does not know."""
     if not (rate := _RATE.search(remarks)):
         return None
-    width, speed = rate[1], rate[2].upper().replace("XDR", "NDR")
+    width, speed = rate[1], rate[2].upper()
     if width != "??" and int(width) not in LINK_WIDTH_CODES:
         raise _BadLine(f"a link has 1, 2, 4, 8 or 12 lanes, not {width}")
     if speed != "???" and speed not in LANE_SPEEDS:
-        raise _BadLine(f"the speed {rate[2]!r} is none of {', '.join(LANE_SPEEDS)} or XDR")
+        raise _BadLine(f"the speed {rate[2]!r} is none of {', '.join(LANE_SPEEDS)}")
     return Mode(None if width == "??" else int(width), None if speed == "???" else speed)
 
 

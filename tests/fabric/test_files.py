@@ -148,3 +148,9 @@ def test_a_damaged_file_is_refused_or_loads(tmp_path_factory, start, length, noi
         else:
             lids = [port.lid for port in fabric.sm.ports()]
             assert len(set(lids) - {0}) == len(lids) > 0
+
+
+@pytest.mark.parametrize(("rate", "mode"), [("2xXDR", (2, "XDR")), ("??xHDR", (4, "HDR"))])
+def test_a_link_has_the_rate_in_its_comment(fabric, saved, rate, mode):
+    _, b = fabric.add_topology(saved(SMALL.replace('[2] "b"[1]', f'[2] "b"[1] # "b" lid 1 {rate}')))
+    assert (b.link.width, b.link.speed) == mode

@@ -127,3 +127,14 @@ def test_the_pma_reads_and_clears_counters_one_by_one(fabric):
     assert (counters.rcv_data, counters.rcv_packets) == (0, 1)
     with pytest.raises(mad.MadError):
         hosts[0].mad.get(mad.PortCounters(port_select=37), lid)
+
+
+def test_xdr_has_its_own_fields_and_can_be_disabled(fabric):
+    a, b = fabric.add_host(lane_speed="XDR"), fabric.add_host(lane_speed="XDR")
+    assert (fabric.sm.path(a.port, b.port).rate_mbps, a.sa.path(b.port.gid).rate) == (800_000, 23)
+    info = a.mad.get(PortInfo, path=B)
+    assert (bytes(info)[56], info.link_speed_ext_active, info.capability_mask2 & 0x1800) == (0b0_01_01_001, 8, 0x1800)
+    for enabled, speed in ((0, "XDR"), (6, "NDR"), (7, "XDR")):
+        set_port(a, SWITCH, 2, phys_state=PhysState.POLLING, link_speed_ext2_enabled=enabled)
+        b.port.wait_active()
+        assert b.link.speed == speed

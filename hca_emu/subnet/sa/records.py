@@ -17,11 +17,8 @@ FULL_MEMBER = 0x8000
 IPOIB_QKEY = 0x0B1B
 PACKET_LIFE = 18  # a time code: 1 s
 # Gb/s by rate code.
-RATES = dict(
-    enumerate(
-        (2.5, 10, 30, 5, 20, 40, 60, 80, 120, 14, 56, 112, 168, 25, 100, 200, 300, 28, 50, 400, 600, 800, 1200), 2
-    )
-)
+_GBPS = (2.5, 10, 30, 5, 20, 40, 60, 80, 120, 14, 56, 112, 168, 25, 100, 200, 300, 28, 50, 400, 600, 800, 1200, 1600)
+RATES = dict(enumerate(_GBPS, 2))
 
 
 class Denial(Exception):

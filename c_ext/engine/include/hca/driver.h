@@ -130,7 +130,7 @@ struct hca_node_config {
     uint16_t device_id;
     bool is_router; /* in name only: it forwards nothing */
     uint8_t width;  /* what its ports report until they are cabled; see hca_cable */
-    uint8_t speed;
+    uint16_t speed;
     uint16_t pkey_table_size;
     uint16_t gid_table_size;
     uint32_t max_msg_size;
@@ -163,12 +163,15 @@ struct hca_port_settings {
     bool sends_traps; /* to sm_lid. The built-in SM hears of changes directly */
 };
 
+/* PortInfo's CapabilityMask2, the same on every port: 2X links, HDR, NDR, the second extended speeds, and XDR. */
+#define HCA_PORT_CAPABILITIES_2 0x1c30
+
 struct hca_port_info {
     uint8_t state;      /* enum hca_port_state */
     uint8_t phys_state; /* enum hca_phys_state */
     uint8_t active_mtu;
     uint8_t width;
-    uint8_t speed;
+    uint16_t speed;
     uint32_t rate_mbps;    /* of payload; sets how long a packet is on the wire in virtual time */
     uint32_t capabilities; /* PortInfo's CapabilityMask */
     struct hca_port_settings settings;
@@ -186,7 +189,7 @@ void hca_port_set_guid(struct hca_actor *actor, hca_ref node, uint8_t port, uint
 /* The best that a link can train to. Width and speed are the codes that ibv_query_port gives. */
 struct hca_cable {
     uint8_t width;
-    uint8_t speed;
+    uint16_t speed;
     int64_t latency_ns;
 };
 
