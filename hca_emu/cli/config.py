@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..device import read_toml
+from ..errors.inputs import read_toml
 
 FORMAT = 1
 _FILES = ("profile", "topology", "host-state")  # in a file, these are relative to it
@@ -51,8 +51,11 @@ def read_config(command: click.Command, path: str) -> Iterator[str]:
 
     options = _options(command)
     names = {name.replace("-", "_"): name for name in options} | _SYNONYMS
+    keys: dict[click.Option, str] = {}
     for key, value in read_toml(path, FORMAT).items():
         option = options[names[choose(f"read {path}", "option", key, names)]]
+        if keys.setdefault(option, key) != key and not option.multiple:
+            raise ValueError(f"{path}: {keys[option]} and {key} are the same option: keep one")
         try:
             yield from _words(option, _checked(option, value, os.path.dirname(path)))
         except click.BadParameter as error:

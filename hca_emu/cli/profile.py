@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TextIO
+from typing import BinaryIO
 
 import click
 
 from ..device import ProfileError, load_profile, parse_settings, profile_names
-
-_MAX_LISTING_CHARS = 16 << 20
+from ..errors.inputs import read_text
 
 
 @contextlib.contextmanager
@@ -46,17 +45,11 @@ def show(name: str, assignments: tuple[str, ...]) -> None:
 
 
 @profile.command("from-devinfo")
-@click.argument("listing", type=click.File(encoding="utf-8-sig"), default="-")
+@click.argument("listing", type=click.File("rb"), default="-")
 @click.option("--device", metavar="NAME", help="Which device, if the listing has several.")
-def from_devinfo(listing: TextIO, device: str | None) -> None:
+def from_devinfo(listing: BinaryIO, device: str | None) -> None:
     """Print a profile made from the output of `ibv_devinfo -v`, read from LISTING or standard input."""
-    from ..device import profile_text
+    from ..device import devinfo
 
-    try:
-        text = listing.read(_MAX_LISTING_CHARS + 1)
-    except UnicodeError as error:
-        raise click.ClickException(f"{listing.name} is not UTF-8 text: {error}") from None
-    if len(text) > _MAX_LISTING_CHARS:
-        raise click.ClickException(f"{listing.name} is larger than the 16 MiB that a listing may have")
     with _plain_errors():
-        click.echo(profile_text.from_devinfo(text, device), nl=False)
+        click.echo(devinfo.from_devinfo(read_text(listing, devinfo.MAX_LISTING_BYTES, ProfileError), device), nl=False)

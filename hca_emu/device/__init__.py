@@ -4,7 +4,7 @@ from .device import Device, DMAMapping
 from .gids import GIDEntry
 from .node import Identity, Node, Port, PortAttributes, PortCounters
 from .pools import BootLease, Lease, PoolUse
-from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names, read_toml
+from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names
 from .queue_memory import take_queue_memory
 
 __all__ = [
@@ -24,6 +24,5 @@ __all__ = [
     "load_profile",
     "parse_settings",
     "profile_names",
-    "read_toml",
     "take_queue_memory",
 ]

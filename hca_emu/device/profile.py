@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ..errors.inputs import read_toml
+
 FORMAT = 1
 _DIRECTORY = os.path.join(os.path.dirname(__file__), "profiles")
-_MAX_FILE_BYTES = 1 << 20
 
 
 class ProfileError(ValueError):
@@ -145,9 +146,7 @@ RANGES = {
     "max_sge": (1, 64),
     "max_inline_data": (0, 4096),
     "max_qp_rd_atom": (0, 128),
-    "XDR": (200000, 256),
     "max_qp_init_rd_atom": (0, 128),
-    "XDR": (200000, 256),
     "max_cq": (1, 2**24),
     "max_cqe": (1, 2**24),
     "max_mr": (1, 2**24),
@@ -221,27 +220,6 @@ def _parse(path: str) -> dict[str, Any]:
     return read_toml(path, FORMAT, ProfileError)
 
 
-def read_toml(path: str, expected: int, refusal: type[ValueError] = ValueError) -> dict[str, Any]:
-    """A file of the user's, less its `format` line, which must be the expected one."""
-    import tomllib
-
-    try:
-        if os.path.getsize(path) > _MAX_FILE_BYTES:
-            raise refusal(f"{path} is larger than the 1 MiB that such a file may have")
-        with open(path, encoding="utf-8-sig") as file:
-            table = tomllib.loads(file.read())
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
-        raise refusal(f"{path} cannot be read as UTF-8 TOML: {error}") from None
-    except RecursionError:
-        raise refusal(f"{path} has brackets nested too deeply") from None
-    version = table.pop("format", None)
-    if version != expected:
-        found = "has no format line" if version is None else f"has format {version!r}"
-        found += " in quotes" * isinstance(version, str)
-        raise refusal(f"{path} {found}; this version reads `format = {expected}`")
-    return table
-
-
 def _read(path: str, extending: tuple[str, ...]) -> Profile:
     table = _parse(path)
     base = _find(str(table.pop("extends", "generic")), os.path.dirname(path), extending)
@@ -250,10 +228,18 @@ def _read(path: str, extending: tuple[str, ...]) -> Profile:
 
 
 def _checked(settings: Mapping[str, Any], place: str) -> dict[str, Any]:
-    for key, value in settings.items():
+    checked = {key: _spelt_as_listed(key, value) for key, value in settings.items()}
+    for key, value in checked.items():
         if fault := _fault(key, value):
             raise ProfileError(place + fault)
-    return dict(settings)
+    return checked
+
+
+def _spelt_as_listed(key: str, value: Any) -> Any:
+    """Letter case does not matter in a choice, such as lane_speed=xdr."""
+    if not isinstance(value, str):
+        return value
+    return next((c for c in _CHOICES.get(key, ()) if isinstance(c, str) and c.lower() == value.lower()), value)
 
 
 def _fault(key: str, value: Any) -> str | None:

@@ -4,9 +4,11 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from .._engine import lib
 from ..device import Identity
 from ..device.profile import LANE_SPEEDS
 from .topology import CablePlan, NodePlan, Topology, TopologyError
+from .wiring import MAX_SWITCHES
 
 End = tuple[str, int]  # a node's id, and a port
 
@@ -51,10 +53,17 @@ class Survey:
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
         self._cables: dict[End, _Cable] = {}  # by both ends
+        self._switches = self._ports = 0
 
     def add_node(self, record: Record) -> None:
         if (first := self.records.setdefault(record.id, record)) is not record:
             raise TopologyError(f'{record.place}: "{record.id}" is described twice; the first is at {first.place}')
+        self._switches += record.kind == "switch"
+        self._ports += record.ports + 1  # the engine gives every node a port 0
+        if self._switches > MAX_SWITCHES:
+            raise TopologyError(f"{record.place}: a fabric has at most {MAX_SWITCHES} switches")
+        if self._ports > lib.HCA_MAX_PORTS:
+            raise TopologyError(f"{record.place}: a fabric has at most {lib.HCA_MAX_PORTS} ports")
 
     def add_cable(self, near: End, far: End, mode: Mode, place: str) -> None:
         """A file tells of a cable from each end, though one is enough."""

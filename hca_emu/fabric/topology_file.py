@@ -7,11 +7,13 @@ from typing import ClassVar
 
 from ..device import Identity
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
+from ..errors.inputs import read_text, split_lines
 from ..subnet.lids import MAX_LMC
 from .survey import End, Mode, Record, Survey
 from .topology import Topology, TopologyError
 
 _MAX_BYTES = 64 << 20
+_MAX_LINES = 1_000_000
 _MAX_FILES = 1000
 _MAX_LINE = 4096
 
@@ -56,16 +58,6 @@ def read_topology(path: str) -> Topology:
 
 class _BadLine(Exception):
     """The reader adds the place."""
-
-
-def _read_text(path: str) -> str:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(_MAX_BYTES + 1)
-    if "\0" in text:
-        raise TopologyError(f"{path} is not UTF-8 text: unpack it, or save it again as UTF-8")
-    if len(text) > _MAX_BYTES:
-        raise TopologyError(f"{path} is larger than the {_MAX_BYTES >> 20} MiB that a topology may have")
-    return text
 
 
 def _number(name: str, text: str, bits: int) -> int:
@@ -122,7 +114,7 @@ class _Reader:
     def __init__(self) -> None:
         self.survey = Survey()
         self._open_files: list[str] = []
-        self._files_read = 0
+        self._files_read = self._lines_read = self._characters_read = 0
         self._place = ""
         self._record: Record | None = None  # the one that port lines belong to
         self._fields: dict[str, int] = {}  # for the next node
@@ -135,8 +127,9 @@ class _Reader:
 
     def read(self, path: str) -> None:
         self._open_files.append(path)
-        self._files_read += 1
-        for number, line in enumerate(_read_text(path).split("\n"), 1):
+        text = read_text(path, _MAX_BYTES, TopologyError, errors="replace")
+        self._count_file(path, text)
+        for number, line in enumerate(split_lines(text), 1):
             self._place = f"{path}:{number}"
             try:
                 self._take(" ".join(line.split()) if not line.isascii() else line.strip())
@@ -144,6 +137,14 @@ class _Reader:
                 shown = "".join(c if c.isprintable() else " " for c in line.strip()[:200])
                 raise TopologyError(f"{path}:{number}: {fault}\n  {shown}") from None
         self._open_files.pop()
+
+    def _count_file(self, path: str, text: str) -> None:
+        self._files_read += 1
+        self._lines_read += text.count("\n") + text.count("\r") - text.count("\r\n")
+        self._characters_read += len(text)
+        if self._lines_read > _MAX_LINES or self._characters_read > _MAX_BYTES:
+            limit = f"{_MAX_LINES:,} lines and {_MAX_BYTES >> 20} MiB"
+            raise TopologyError(f"{path} is too long: a topology has at most {limit}, with the files that it includes")
 
     def _take(self, line: str) -> None:
         if not line or line[0] == "#":

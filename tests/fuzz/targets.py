@@ -17,7 +17,7 @@ import hca_emu as hca
 from hca_emu import mad, sa
 from hca_emu.cli.config import read_config
 from hca_emu.cli.run import run
-from hca_emu.device.profile_text import from_devinfo
+from hca_emu.device.devinfo import from_devinfo
 from hca_emu.host import dumps
 from hca_emu.live import handlers  # noqa: F401
 from hca_emu.live.explanations import Explanations

@@ -5,10 +5,10 @@ with single spaces, and prefixes are recognised by their shape wherever they sta
 """
 
 import html
-import os
 import quopri
 import re
-from typing import BinaryIO
+
+from ...errors.inputs import Source, read_text
 
 MAX_LOG_BYTES = 32 << 20
 
@@ -37,23 +37,14 @@ class LogError(ValueError):
     """A kernel log cannot be used."""
 
 
-def read_log(source: str | os.PathLike[str] | BinaryIO) -> str:
-    """The text of a file, given by path or open in binary mode."""
-    if isinstance(source, str | os.PathLike):
-        with open(source, "rb") as file:
-            return read_log(file)
-    data = source.read(MAX_LOG_BYTES + 1)
-    _check_size(len(data))
-    return data.decode(errors="replace")
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_LOG_BYTES:
-        raise LogError(f"the log is over the limit of {MAX_LOG_BYTES >> 20} MiB; cut out the part around the failure")
+def read_log(source: Source) -> str:
+    """The text of a file, given by path or open in binary mode. A crash leaves NULs and broken characters in a log."""
+    return read_text(source, MAX_LOG_BYTES, LogError, errors="replace", allow_nul=True)
 
 
 def flatten(text: str) -> str:
-    _check_size(len(text))
+    if len(text) > MAX_LOG_BYTES:
+        raise LogError(f"the log is over the limit of {MAX_LOG_BYTES >> 20} MiB; cut out the part around the failure")
     text = _COLOUR.sub("", text.replace("\0", ""))
     if "=3D" in text:
         text = quopri.decodestring(text.encode(errors="replace")).decode(errors="replace")
