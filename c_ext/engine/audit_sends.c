@@ -1,12 +1,15 @@
 /*
  * Audits of posted requests: buffers that change or go, and sends that come too early or go to nobody.
  *
- * A send's buffer is the device's until its completion is polled. But a program that has heard from its peer since may
- * know that the send has arrived, and the reply may even land in that buffer. So news from the peer ends the audit.
+ * A send's buffer is the device's until its completion, or a later one, is polled. It is compared with what was posted
+ * at that poll, and before then whenever the QP is given another request for the same memory.
+ *
+ * But a process that has heard from anyone since, on any QP, may know that the send has arrived, and the reply may even
+ * land in that buffer. So each process has a count of arrivals, and a send is audited only while that stands still.
  */
 #include "audit.h"
 
-#define CHUNK_BYTES 8192
+#define CHUNK_BYTES 4096
 
 void hca_audit_everything(struct hca_actor *actor, bool everything)
 {
@@ -60,40 +63,61 @@ static bool digest_of(const struct end *end, struct send_wqe *wqe, uint32_t *dig
     return is_read;
 }
 
-/* A number that moves whenever something comes from a peer. */
-static uint32_t news(const struct end *end)
+void audit_count_arrival(struct hca_actor *actor, uint32_t space)
 {
-    const struct responder *responder = &end->life->responder;
-    return responder->messages + load(&responder->taken) + load(&end->life->receives_polled);
+    _Atomic uint32_t *arrivals = arrivals_of(actor, space);
+    for (uint32_t seen = load(arrivals); seen & ARRIVAL_AWAITED;)
+        if (atomic_compare_exchange_weak(arrivals, &seen, seen + 1))
+            break;
 }
 
-static bool has_had_news(const struct end *end, const struct send_wqe *wqe)
+/* A QP leaves its own traffic out of its count: what it fetches, and what it sends to another QP of its process. */
+void audit_count_packet(const struct end *receiver, const struct packet *packet)
 {
-    const struct responder *responder = &end->life->responder;
-    bool leaves_no_count = is_datagram(end->qp->init.type) && end->qp->init.srq;
-    return leaves_no_count || load(&responder->lock) || responder->in_message || news(end) != wqe->news;
+    struct hca_actor *actor = receiver->actor;
+    uint32_t space = receiver->qp->init.space;
+    if (receiver->qp->init.type <= HCA_QPT_GSI)
+        return;
+    struct qp *sender = origin_qp(actor, &packet->origin);
+    bool is_own = sender && arrivals_of(actor, sender->init.space) == arrivals_of(actor, space);
+    if (is_own && (is_answer(packet) || sender != receiver->qp) && load(&sender->audits_left)) {
+        *arrivals_of(actor, space) += 2 * ARRIVAL_AWAITED;
+        sender->own_arrivals += 2 * ARRIVAL_AWAITED;
+    } else {
+        audit_count_arrival(actor, space);
+    }
+}
+
+static uint32_t arrivals_now(const struct end *end)
+{
+    return (load(arrivals_of(end->actor, end->qp->init.space)) | ARRIVAL_AWAITED) - load(&end->qp->own_arrivals);
+}
+
+/* Returns the count, as of the moment from which the next arrival is sure to move it. */
+static uint32_t await_arrival(const struct end *end)
+{
+    uint32_t arrivals = atomic_fetch_or(arrivals_of(end->actor, end->qp->init.space), ARRIVAL_AWAITED);
+    return (arrivals | ARRIVAL_AWAITED) - load(&end->qp->own_arrivals);
+}
+
+static bool is_being_delivered_to(const struct end *end)
+{
+    for (uint32_t number = load(&end->actor->fabric->last_seat); number; number--) {
+        const struct seat *seat = seat_at(end->actor, number);
+        if (seat != end->actor->seat && load(&seat->delivering_to) == end->qp->init.space && load(&seat->entered))
+            return true;
+    }
+    return false;
+}
+
+static bool may_have_had_reply(const struct end *end, const struct send_wqe *wqe)
+{
+    return is_being_delivered_to(end) || arrivals_now(end) != wqe->arrivals;
 }
 
 static bool has_own_memory(const struct send_wqe *wqe)
 {
     return wqe->num_sge && wqe->length && !(wqe->flags & HCA_SEND_INLINE);
-}
-
-void audit_posted(const struct end *end, uint32_t count)
-{
-    bool everything = end->actor->fabric->audits_everything;
-    for (; count && end->qp->audits_left; count--) {
-        struct send_wqe *wqe = send_wqe_at(end, end->life->requester.posted - count);
-        end->qp->audits_left -= !everything;
-        wqe->flags |= WQE_AUDITED;
-        wqe->place = end->actor->caller.place;
-        wqe->news = news(end);
-        wqe->is_sampled = !everything && wqe->length > 2 * HCA_AUDITED_BYTES;
-        /* What follows a fence may be sending what a READ is yet to fetch. */
-        if (has_own_memory(wqe) && !(opcodes[wqe->opcode].traits & OP_FETCHES) && !(wqe->flags & HCA_SEND_FENCE) &&
-            digest_of(end, wqe, &wqe->digest))
-            wqe->flags |= WQE_DIGESTED;
-    }
 }
 
 static bool has_changed(const struct end *end, struct send_wqe *wqe)
@@ -117,13 +141,73 @@ static bool is_followed_by_fetch(const struct end *end, uint32_t position)
     return false;
 }
 
+/* Another thread may poll the completion during the look, and a reply may land, so both are ruled out afterwards. */
 void audit_returning(const struct end *end, uint32_t position)
 {
     struct send_wqe *wqe = send_wqe_at(end, position);
-    /* News is looked for again afterwards, since a reply may land during the look. */
-    if (!(load(&end->life->findings) >> HCA_FINDING_BUFFER_CHANGED & 1) && !has_had_news(end, wqe) &&
-        has_changed(end, wqe) && !has_had_news(end, wqe) && !is_followed_by_fetch(end, position))
+    if (load(&end->life->findings) >> HCA_FINDING_BUFFER_CHANGED & 1 || arrivals_now(end) != wqe->arrivals ||
+        !has_changed(end, wqe))
+        return;
+    bool is_polled = (int32_t)(position - load(&end->life->sends_polled)) < 0;
+    if (!is_polled && !may_have_had_reply(end, wqe) && !is_followed_by_fetch(end, position))
         report(end, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = false });
+}
+
+/* A completion also gives back the buffers of the unsignalled sends before it. */
+void audit_polled(const struct end *end, uint32_t position)
+{
+    for (uint32_t next = load(&end->life->sends_polled); (int32_t)(position - next) >= 0; next++)
+        if (send_wqe_at(end, next)->flags & WQE_DIGESTED)
+            audit_returning(end, next);
+}
+
+static bool overlaps(const struct send_wqe *one, const struct send_wqe *other)
+{
+    for (const struct hca_sge *a = one->sges; a < one->sges + one->num_sge; a++)
+        for (const struct hca_sge *b = other->sges; b < other->sges + other->num_sge; b++)
+            if (a->addr < b->addr + b->length && b->addr < a->addr + a->length)
+                return true;
+    return false;
+}
+
+/* Looks at the last send from the same memory, whose completion may never be polled. It looked at the one before. */
+static void audit_reuse(const struct end *end, uint32_t position)
+{
+    const struct send_wqe *wqe = send_wqe_at(end, position);
+    uint32_t unpolled = position - load(&end->life->sends_polled);
+    for (uint32_t age = 1; age <= MIN(unpolled, HCA_AUDITED_SENDS); age++) {
+        const struct send_wqe *earlier = send_wqe_at(end, position - age);
+        if (!(earlier->flags & WQE_AUDITED) || earlier->arrivals != wqe->arrivals)
+            return;
+        if (earlier->flags & WQE_DIGESTED && overlaps(earlier, wqe)) {
+            /* One that has yet to start is looked at when it does. */
+            if ((int32_t)(position - age - end->life->requester.started) < 0)
+                audit_returning(end, position - age);
+            return;
+        }
+    }
+}
+
+void audit_posted(const struct end *end, uint32_t count)
+{
+    bool everything = end->actor->fabric->audits_everything;
+    uint32_t arrivals = await_arrival(end);
+    for (; count && load(&end->qp->audits_left); count--) {
+        uint32_t position = end->life->requester.posted - count;
+        struct send_wqe *wqe = send_wqe_at(end, position);
+        end->qp->audits_left -= !everything;
+        wqe->flags |= WQE_AUDITED;
+        wqe->place = end->actor->caller.place;
+        wqe->arrivals = arrivals;
+        wqe->is_sampled = !everything && wqe->length > 2 * HCA_AUDITED_BYTES;
+        /* What follows a fence may be sending what a READ is yet to fetch. */
+        if (!has_own_memory(wqe) || opcodes[wqe->opcode].traits & OP_FETCHES || wqe->flags & HCA_SEND_FENCE)
+            continue;
+        if (digest_of(end, wqe, &wqe->digest))
+            wqe->flags |= WQE_DIGESTED;
+        if (load(&end->life->state) == HCA_QPS_RTS)
+            audit_reuse(end, position);
+    }
 }
 
 void audit_drop(const struct end *sender, const struct packet *packet, const struct hca_cause *cause)
@@ -137,7 +221,7 @@ void audit_drop(const struct end *sender, const struct packet *packet, const str
     if (cause->code == HCA_WHY_QP_NOT_READY && cause->a < HCA_QPS_RTR && is_new && !packet->is_retry)
         report(sender, HCA_FINDING_SENT_EARLY, wqe, cause);
     if ((cause->code == HCA_WHY_NO_ROUTE || cause->code == HCA_WHY_WRONG_DLID) && !packet->is_retry)
-        report(sender, HCA_FINDING_LID_UNKNOWN, wqe, cause);
+        report(sender, HCA_FINDING_LID_UNKNOWN, wqe, &(struct hca_cause){ .a = cause->a, .b = packet->dest_qp });
 }
 
 static bool names_key(const struct hca_sge *sges, uint32_t count, uint32_t lkey)
@@ -159,7 +243,7 @@ static bool sends_use_key(const struct end *end, uint32_t lkey, struct hca_key_u
         bool is_finished = (int32_t)(position - requester->completed) < 0;
         bool is_audited = wqe->flags & WQE_AUDITED;
         *use = (struct hca_key_use){ wqe->wr_id, true, !is_finished };
-        if (is_audited ? (!is_finished || wqe->flags & HCA_SEND_SIGNALED) && !has_had_news(end, wqe)
+        if (is_audited ? (!is_finished || wqe->flags & HCA_SEND_SIGNALED) && !may_have_had_reply(end, wqe)
                        : (int32_t)(position - requester->started) >= 0)
             return true;
     }

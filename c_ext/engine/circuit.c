@@ -5,6 +5,7 @@
  * manager have set. So once a request and its ACK have made the whole trip, later ones skip the lookups until anything
  * of that kind changes anywhere. The responder and the completer are the same either way, and so are the counters.
  */
+#include "audit.h"
 #include "counters.h"
 
 static bool is_undisturbed(const struct fabric *fabric)
@@ -49,7 +50,10 @@ bool circuit_send(const struct end *end, const struct packet *packet, struct hca
     if (unlikely(!receives_in(load(&peer.life->state))))
         return wire_send(actor, packet, why);
     count_along(actor, circuit->exits, circuit->hops_out, traffic_of(packet));
-    return responder_receive(&peer, packet, end, why);
+    audit_delivering(&peer);
+    bool is_readable = responder_receive(&peer, packet, end, why);
+    audit_delivered(&peer, packet);
+    return is_readable;
 }
 
 void circuit_acknowledge(const struct end *end, const struct end *peer, uint32_t psn)

@@ -25,6 +25,7 @@
 #define TRAFFIC_BLOCKS (HCA_MAX_PORTS / PORTS_PER_TRAFFIC_BLOCK)
 #define PORTS_PER_TRAFFIC_BLOCK 4096
 #define PLACE_BUCKETS 256
+#define ARRIVAL_COUNTS 1024
 #define DRIVER_SEAT 1
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -79,6 +80,8 @@ struct fabric {
     _Atomic uint32_t place_count;
     _Atomic hca_ref places[PLACE_BUCKETS];
 
+    OWN_LINE _Atomic uint32_t arrivals[ARRIVAL_COUNTS]; /* by space; see audit_sends.c */
+
     struct mailbox notices;
     struct mailbox alarms; /* timers that programs ask the driver to set */
 
@@ -106,7 +109,8 @@ struct seat {
     _Atomic uint64_t entered; /* the epoch at which it entered the engine; 0 while outside */
     hca_ref visiting_node;    /* whose responder it is running, for cleaning up if it dies there */
     uint32_t visiting_qp;
-    struct claim datagram_claim; /* from an SRQ, until its CQE is in */
+    _Atomic uint32_t delivering_to; /* a space; see audit_delivering() */
+    struct claim datagram_claim;    /* from an SRQ, until its CQE is in */
     bool has_datagram_claim;
 
     _Atomic uint32_t copies; /* odd during a guarded copy */

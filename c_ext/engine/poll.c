@@ -205,8 +205,8 @@ void cq_free_settled(struct hca_actor *actor, struct cq *cq)
 
 static inline void release_sends(const struct end *end, uint32_t position, const struct hca_wc *wc)
 {
-    if (unlikely(send_wqe_at(end, position)->flags & WQE_DIGESTED) && !wc->status)
-        audit_returning(end, position);
+    if (unlikely(send_wqe_at(end, position)->flags & WQE_AUDITED) && !wc->status)
+        audit_polled(end, position);
     store(&end->life->sends_polled, position + 1);
 }
 
@@ -261,8 +261,9 @@ uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref ref, uint32_t max, struct 
     lock(actor, &cq->lock);
     if (unlikely(load(&cq->audit.sleeper)))
         audit_poll(actor, cq);
-    while (count < max && take(actor, cq, &wcs[count]))
-        count++;
+    for (; count < max && take(actor, cq, &wcs[count]); count++)
+        if (wcs[count].opcode & HCA_OP_RECV && wcs[count].qp_num > HCA_QPT_GSI)
+            audit_receive_polled(actor);
     unlock(&cq->lock);
     leave(actor);
     return count;

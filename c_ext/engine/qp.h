@@ -32,7 +32,7 @@ struct send_wqe {
     uint8_t num_sge;
     uint8_t status; /* set when it fails locally, though it completes only in its turn */
     uint32_t place; /* These four are set only if it is audited. */
-    uint32_t news;
+    uint32_t arrivals;
     uint32_t digest;
     bool is_sampled;
     union {
@@ -204,7 +204,8 @@ struct qp {
     struct qp_link on_cq[2]; /* among the queues of its send CQ and of its receive CQ */
 
     OWN_LINE _Atomic uint32_t lock;
-    uint32_t audits_left;
+    _Atomic uint32_t audits_left;
+    _Atomic uint32_t own_arrivals; /* see audit_count_packet() */
 };
 
 /* A QP in one of its lives, with what nearly every step needs. */

@@ -114,9 +114,9 @@ bool deliver_to_qp(const struct end *end, struct port *port, const struct packet
     if (unlikely(packet->slid != attr->av.dlid) && !is_datagram(type))
         return DROP(end->node, number, WRONG_SLID, packet->slid, attr->av.dlid);
     TRACE(actor, arrival, actor, packet, end->node, number);
-    if (is_datagram(type))
-        return datagram_receive(end, port, pkey_index, packet, why);
     if (is_answer(packet)) {
+        if (packet->kind == HCA_PACKET_READ_RESPONSE || packet->kind == HCA_PACKET_ATOMIC_ACK)
+            audit_packet(end, packet);
         hand_to_completer(end, packet);
         return true;
     }
@@ -125,7 +125,11 @@ bool deliver_to_qp(const struct end *end, struct port *port, const struct packet
         actor->survey->peer_life = ref_of(actor, end->life);
         actor->survey->hops_out = actor->survey->hops;
     }
-    return responder_receive(end, packet, NULL, why);
+    audit_delivering(end);
+    bool is_readable = is_datagram(type) ? datagram_receive(end, port, pkey_index, packet, why)
+                                         : responder_receive(end, packet, NULL, why);
+    audit_delivered(end, packet);
+    return is_readable;
 }
 
 bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)

@@ -86,6 +86,12 @@ const char *ibv_get_device_name(struct ibv_device *device)
 
 __be64 ibv_get_device_guid(struct ibv_device *device)
 {
+    static atomic_flag is_told = ATOMIC_FLAG_INIT;
+    struct message reply;
+    int saved = errno;
+    if (!embedder && !atomic_flag_test_and_set(&is_told))
+        ask(&reply, "device_inspected");
+    errno = saved;
     return htobe64(((struct device *)device)->guid);
 }
 

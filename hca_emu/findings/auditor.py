@@ -127,7 +127,7 @@ class Auditor:
             text = f"{send} on {where} was dropped, because {word(self._engine, cause)[0]}"
             add("send-before-rtr", queue.context, site, text)
         elif notice.code == lib.HCA_FINDING_LID_UNKNOWN:
-            self.paths.use_lid(queue, cause.a, site)
+            self.paths.sent_to_unknown_lid(queue, cause.a, cause.b, site)
         elif notice.code == lib.HCA_FINDING_CQ_TOO_SMALL:
             posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
             text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"

@@ -1,12 +1,13 @@
 """Audits of addresses and connections."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from .._engine import lib
+from .._engine import DRIVER_SPACE, lib
 from .._engine.enums import MTU, QPType
-from ..device import Port
+from ..device import Device, Port
 from ..trace.callers import Site
-from ..verbs import BaseQP, Resource
+from ..verbs import BaseQP, Context, Resource
 from .report import Findings
 
 _PSN_MASK = 0xFF_FFFF
@@ -34,10 +35,15 @@ class _End:
         return f"{self.qp} at {self.qp.device}"
 
 
+def _reader(context: Context) -> Hashable:
+    """Whose variables a LID is kept in: a program's, or those of a host's Python code."""
+    return context.device.host if context.process.space == DRIVER_SPACE else context.process.space
+
+
 class PathAudit:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self._early_read: tuple[Port, Site] | None = None
+        self._early_reads: dict[Hashable, dict[Port, Site]] = {}  # of LID 0, by reader, the latest last
         self._lids: dict[Port, int] = {}
         self._former_lids: dict[int, Port] = {}
         self._ends: dict[BaseQP, _End] = {}
@@ -45,8 +51,11 @@ class PathAudit:
 
     # LIDs
 
-    def read_lid_zero(self, port: Port) -> None:
-        self._early_read = port, port.node.engine.callers.here()
+    def read_lid_zero(self, port: Port, context: Context | None = None) -> None:
+        if isinstance(port.node, Device) and port.netdev is None:
+            reads = self._early_reads.setdefault(_reader(context) if context else port.node.host, {})
+            reads.pop(port, None)
+            reads[port] = port.node.engine.callers.here()
 
     def lid_changed(self, port: Port) -> None:
         settings, old = port.raw_info.settings, self._lids.get(port)
@@ -56,23 +65,42 @@ class PathAudit:
         for lid in range(settings.lid, settings.lid + (1 << settings.lmc)):
             self._former_lids.pop(lid, None)
 
-    def use_lid(self, user: Resource, lid: int, site: Site) -> None:
+    def sent_to_unknown_lid(self, user: Resource, lid: int, dest_qp_num: int, site: Site) -> None:
         if port := self._former_lids.get(lid):
             text = f"{user} at {user.device} uses LID {lid}, which {port} had before it got LID {self._lids[port]}"
             self._findings.add("lid-stale", user.context, site, text)
+        elif not lid and user not in self._ends and _reader(user.context) not in self._early_reads:
+            # An address handle names no QP, so only now is it known whose LID this was meant to be.
+            self._report_early_read(user, self._read_by_peer(dest_qp_num), site)
 
-    def new_path(self, user: Resource, av: Any) -> None:
+    def new_path(self, user: Resource, av: Any, dest_qp_num: int | None = None) -> None:
         """A stale LID is no fault until it is sent to: correct code may make a path just as the LID changes."""
-        if not av.dlid and self._early_read:
-            port, read_at = self._early_read
-            text = f"the LID of {port} was read{{}} before the SM had set it, and {user} at {user.device} got that 0"
-            self._findings.add("lid-unassigned", user.context, user.engine.callers.here(), text, read_at)
+        if av.dlid or not self._early_reads:
+            return
+        peers = None if dest_qp_num is None else self._read_by_peer(dest_qp_num)
+        own = next(reversed(self._early_reads.get(_reader(user.context), {}).items()), None)
+        self._report_early_read(user, peers or own, user.engine.callers.here())
+
+    def _read_by_peer(self, dest_qp_num: int) -> tuple[Port, Site] | None:
+        """Another's read counts only if it has the QP that is addressed, and so may have handed out both numbers."""
+        for reader, reads in reversed(self._early_reads.items()):
+            for port, site in reads.items():
+                contexts = port.node.contexts if isinstance(port.node, Device) else []
+                things = (thing for context in contexts if _reader(context) == reader for thing in context.resources)
+                if any(isinstance(qp, BaseQP) and qp.qp_num == dest_qp_num for qp in things):
+                    return port, site
+        return None
+
+    def _report_early_read(self, user: Resource, read: tuple[Port, Site] | None, site: Site) -> None:
+        if read is not None:
+            text = f"the LID of {read[0]} was read{{}} before the SM had set it, and {user} at {user.device} got that 0"
+            self._findings.add("lid-unassigned", user.context, site, text, read[1])
 
     # Connections
 
     def modified(self, qp: BaseQP, attributes: Any, mask: int) -> None:
         if mask & lib.HCA_QP_AV:
-            self.new_path(qp, attributes.av)
+            self.new_path(qp, attributes.av, attributes.dest_qp_num if mask & lib.HCA_QP_DEST_QPN else None)
         if qp.type not in _CONNECTED:
             return
         if mask & lib.HCA_QP_STATE and attributes.state in (lib.HCA_QPS_RESET, lib.HCA_QPS_ERR):

@@ -90,6 +90,7 @@ class Kernel:
         self.lent_fds: dict[tuple[int, int], int] = {}  # by enum hca_fd_kind and id
         self.asking: Session | None = None  # whose request is being answered
         self.device_was_opened = False
+        self.device_was_inspected = False  # its GUID or its sysfs attributes were read
         fabric.engine.has_programs = True
         fabric.engine.callers.read_stack = lambda stack: _site(os.fsdecode(stack))
         if fabric.engine.live:  # its hook would slow a simulation's data verbs

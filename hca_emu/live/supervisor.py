@@ -122,19 +122,21 @@ def supervise(argv: Sequence[str], options: Options) -> int:
         finally:
             command.kill_leftovers()
         complaints = witness.conclude(command) if witness else []
+        used_ip = os.path.exists(f"{socket_path}.ip")  # which the shim's socket() makes
     if "faults" in vars(fabric):
         complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
-    complaints += _report_findings(kernel, options)
+    complaints += _report_findings(kernel, options, used_ip)
     for complaint in complaints:
         say(complaint)
     return exit_code or int(bool(complaints))
 
 
-def _report_findings(kernel: Kernel, options: Options) -> list[str]:
+def _report_findings(kernel: Kernel, options: Options, used_ip: bool) -> list[str]:
     """Returns a complaint if they are to fail the run."""
     findings = kernel.fabric.findings
     kernel.fabric.engine.auditor.conclude()
-    if not kernel.device_was_opened:
+    is_inspection = kernel.device_was_inspected and not used_ip  # and not a fallback on TCP after a probe
+    if not (kernel.device_was_opened or is_inspection):
         findings.add("no-device-opened", None, None, "nothing in this run opened a device, so it tested no RDMA")
     found = list(findings)
     for paragraph in () if options.verbose else paragraphs(found):

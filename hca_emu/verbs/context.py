@@ -72,7 +72,11 @@ class Context:
     @verb()
     def query_port(self, port_num: int = 1) -> PortAttributes:
         self.require_open("query a port")
-        return self.device.port(port_num).query()
+        port = self.device.port(port_num)
+        attributes = port.query()
+        if not attributes.lid:
+            self.engine.auditor.paths.read_lid_zero(port, self)
+        return attributes
 
     @verb()
     def query_gid(self, port_num: int = 1, index: int = 0) -> bytes:

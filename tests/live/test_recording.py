@@ -22,6 +22,22 @@ def test_a_c_programs_mistake_is_found_at_its_line(run, build, case):
     assert name in SOURCE.splitlines()[int(re.search(r"At: \S*mistakes\.c:(\d+)", stderr)[1]) - 1]
 
 
+@pytest.mark.parametrize("case", ["by_send", "by_write"])
+def test_a_buffer_may_be_reused_after_a_reply_on_another_qp(run, build, case):
+    assert run(build("replies"), case, options=["--strict"]).stderr == ""
+
+
+def test_a_programs_early_read_of_its_lid_is_not_held_against_another(run):
+    script = """
+from pyverbs.addr import AH, AHAttr
+from pyverbs.device import Context
+from pyverbs.pd import PD
+AH(PD(Context(name="hca0")), attr=AHAttr(dlid=0))
+"""
+    command = "sh", "-ec", 'ibstat; ibv_devinfo; "$0" -c "$1"', sys.executable, script
+    assert run(*command, options=["--strict", "--sm", "none"]).stderr == ""
+
+
 def test_strict_fails_a_run_unless_its_findings_are_silenced(run, build):
     command = build("mistakes", "-g"), "buffer_changed"
     assert "--strict fails the run" in run(*command, options=["--strict"], status=1).stderr
@@ -45,6 +61,17 @@ def test_a_run_that_opens_no_device_says_so_and_fails_under_strict(run):
     assert "nothing in this run opened a device" in run("true", silence="").stderr
     run("true", options=["--strict"], silence="", status=1)
     assert run("ibv_devinfo", options=["--strict"], silence="").stderr == ""
+
+
+@pytest.mark.parametrize("look", ["ibv_devices", "cat /sys/class/infiniband/hca0/ports/1/state"])
+def test_looking_at_a_device_is_enough_unless_the_run_then_falls_back_on_tcp(run, look):
+    assert run("sh", "-c", look, options=["--strict"], silence="").stderr == ""
+    fall_back = f"{look}; {sys.executable} -c 'import socket; socket.socket()'"
+    assert "no-device-opened" in run("sh", "-c", fall_back, options=["--strict"], silence="", status=1).stderr
+
+
+def test_listing_the_devices_is_not_enough(run):
+    assert "no-device-opened" in run("ls", "/sys/class/infiniband", options=["--strict"], silence="", status=1).stderr
 
 
 def test_a_program_that_outruns_the_supervisor_loses_no_event(run, tmp_path):

@@ -40,6 +40,53 @@ def buffer_changed__unless_a_reply_came(fabric, wrong):
     a.cq.wait()
 
 
+def buffer_changed__unless_a_reply_came_on_another_qp(fabric, wrong):
+    a, b = connected(fabric)
+    back = b.pd.create_qp(hca.QPType.RC, send_cq=b.cq)
+    fabric.connect(back, a.pd.create_qp(hca.QPType.RC, send_cq=a.cq))
+    a.qp.post_write(a.mr[:8], b.mr.remote())  # here
+    fabric.run_until_idle()
+    if not wrong:
+        back.post_write(b"reply", a.mr.remote(64))
+        b.cq.wait()
+    a.buffer[7] = 1
+    a.cq.wait()
+
+
+def buffer_changed__unless_a_read_on_another_qp_saw_it_arrive(fabric, wrong):
+    a, b = connected(fabric)
+    cq = a.ctx.create_cq(1)
+    reader = a.pd.create_qp(hca.QPType.RC, send_cq=cq)
+    fabric.connect(reader, b.pd.create_qp(hca.QPType.RC, send_cq=b.cq))
+    a.qp.post_write(a.mr[:8], b.mr.remote())  # here
+    fabric.run_until_idle()
+    if not wrong:
+        reader.post_read(a.mr[64:72], b.mr.remote())
+        cq.wait()
+    a.buffer[7] = 1
+    a.cq.wait()
+
+
+def buffer_changed__before_a_later_completion(fabric, wrong):
+    a, b = connected(fabric)
+    a.qp.post_write(a.mr[:8], b.mr.remote(), signaled=False)  # here
+    a.qp.post_write(a.mr[8:16], b.mr.remote())
+    fabric.run_until_idle()
+    if not wrong:
+        a.cq.wait()
+    a.buffer[0] = 1
+    a.cq.poll()
+
+
+def buffer_changed__and_sent_again_with_no_poll(fabric, wrong):
+    a, b = connected(fabric)
+    a.qp.post_write(a.mr[:8], b.mr.remote())  # here
+    fabric.run_until_idle()
+    a.buffer[0 if wrong else 8] = 1
+    a.qp.post_write(a.mr[4:12], b.mr.remote())
+    fabric.run_until_idle()
+
+
 def buffer_changed__unless_fenced(fabric, wrong):
     a, b = connected(fabric)
     b.buffer[0] = 1
@@ -82,6 +129,31 @@ def lid_unassigned(fabric, wrong):
     lid = end.ctx.query_port().lid
     end.host.port.wait_active()
     end.pd.create_ah(lid if wrong else end.ctx.query_port().lid)  # here
+
+
+def told_its_lid_too_early(fabric, qp_type):
+    fabric.sm.start(after=5)
+    a, b = End(fabric, "a", qp_type), End(fabric, "b", qp_type)
+    lid = b.ctx.query_port().lid
+    fabric.sleep(3600)
+    rights = {"qkey": 1} if qp_type is hca.QPType.UD else {"access": 0}
+    a.qp.modify(state=QPState.INIT, port_num=1, pkey_index=0, **rights)
+    return a, b, lid
+
+
+def lid_unassigned__by_the_peer(fabric, wrong):
+    a, b, lid = told_its_lid_too_early(fabric, hca.QPType.UC)
+    path = {"av": lid if wrong else b.host.port.lid, "dest_qp_num": b.qp.qp_num}
+    a.qp.modify(state=QPState.RTR, path_mtu=1024, rq_psn=0, **path)  # here
+
+
+def lid_unassigned__by_a_datagrams_receiver(fabric, wrong):
+    a, b, lid = told_its_lid_too_early(fabric, hca.QPType.UD)
+    a.qp.modify(state=QPState.RTR)
+    a.qp.modify(state=QPState.RTS, sq_psn=0)
+    ah = a.pd.create_ah(lid if wrong else b.host.port.lid)
+    a.qp.post_send(b"x", to=ah.remote(b.qp.qp_num, 1))  # here
+    fabric.run_until_idle()
 
 
 def lid_stale(fabric, wrong):
@@ -159,11 +231,17 @@ CASES = [
     buffer_changed,
     buffer_changed__after_it_was_read,
     buffer_changed__unless_a_reply_came,
+    buffer_changed__unless_a_reply_came_on_another_qp,
+    buffer_changed__unless_a_read_on_another_qp_saw_it_arrive,
+    buffer_changed__before_a_later_completion,
+    buffer_changed__and_sent_again_with_no_poll,
     buffer_changed__unless_fenced,
     buffer_deregistered,
     buffer_deregistered__under_a_receive,
     send_before_rtr,
     lid_unassigned,
+    lid_unassigned__by_the_peer,
+    lid_unassigned__by_a_datagrams_receiver,
     lid_stale,
     mtu_mismatch,
     psn_mismatch,
@@ -188,6 +266,18 @@ def test_a_mistake_is_found_at_its_line_and_its_twin_is_not(case):
         case(fabric, wrong=True)
     with hca.Fabric(strict=True) as fabric:
         case(fabric, wrong=False)
+
+
+def test_one_host_is_not_blamed_for_anothers_early_read_of_its_lid():
+    with hca.Fabric(strict=True) as fabric:
+        fabric.sm.start(after=5)
+        bystander, a, b = (End(fabric, name, hca.QPType.UC) for name in ("bystander", "a", "b"))
+        assert bystander.ctx.query_port().lid == 0
+        fabric.sleep(3600)
+        a.pd.create_ah(0)
+        a.qp.modify(state=QPState.INIT, port_num=1, pkey_index=0, access=0)
+        a.qp.modify(state=QPState.RTR, av=0, dest_qp_num=b.qp.qp_num, path_mtu=1024, rq_psn=0)
+        assert list(fabric.findings) == []
 
 
 def test_strict_looks_at_every_byte_of_every_send():

@@ -25,6 +25,12 @@ def describe_device(session: Session, index: int, body: str = "") -> Reply:
 
 
 @handles
+def device_inspected(session: Session) -> Reply:
+    session.kernel.device_was_inspected = True
+    return Reply()
+
+
+@handles
 def join(session: Session, guard: int, fd: int | None = None) -> Reply:
     """`fd` is the process's /proc/self/mem."""
     kernel, engine = session.kernel, session.kernel.fabric.engine

@@ -16,9 +16,12 @@ def look_up(session: Session, follow: int, opening: int, body: str) -> Reply:
     name, _, path = body.partition("\n")
     host = session.kernel.host(name)
     try:
-        return session.kernel.files.mirror.look_up(host, path, follow=bool(follow), opening=bool(opening))
+        reply = session.kernel.files.mirror.look_up(host, path, follow=bool(follow), opening=bool(opening))
     except (FileNotFoundError, NotADirectoryError) as error:  # which need no explaining
         return Reply({"errno": error.errno or errno.ENOENT})
+    if any(f"/infiniband/{device.name}/" in reply.body for device in host.devices):
+        session.kernel.device_was_inspected = True
+    return reply
 
 
 @handles

@@ -15,15 +15,20 @@ static void pair_up(void)
     equip(&b, open_host("node1"));
 }
 
-static void write_eight_bytes(void)
+static void write_eight_bytes_with(unsigned flags)
 {
     struct ibv_sge sge = { (uintptr_t)a.buffer, 8, a.mr->lkey };
     struct ibv_send_wr *bad, wr = { .sg_list = &sge,
                                     .num_sge = 1,
                                     .opcode = IBV_WR_RDMA_WRITE,
-                                    .send_flags = IBV_SEND_SIGNALED,
+                                    .send_flags = flags,
                                     .wr.rdma = { (uintptr_t)b.buffer, b.mr->rkey } };
     CHECK(!ibv_post_send(a.qp, &wr, &bad)); /* buffer-changed, send-before-rtr */
+}
+
+static void write_eight_bytes(void)
+{
+    write_eight_bytes_with(IBV_SEND_SIGNALED);
 }
 
 static void connect_and_write(void)
@@ -43,6 +48,32 @@ static void buffer_changed(void)
     write_eight_bytes();
     a.buffer[0]++;
     next_completion(a.cq);
+}
+
+static void write_unsignalled(void)
+{
+    pair_up();
+    struct ibv_qp_init_attr_ex recipe = qp_recipe(&a, IBV_QPT_RC);
+    recipe.sq_sig_all = false;
+    CHECK(a.qp = ibv_create_qp_ex(a.context, &recipe));
+    connect_pair(&a, &b);
+    write_eight_bytes_with(0);
+}
+
+static void buffer_changed__under_an_unsignalled_send(void)
+{
+    write_unsignalled();
+    a.buffer[0]++;
+    struct ibv_send_wr *bad, empty = { .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED };
+    CHECK(!ibv_post_send(a.qp, &empty, &bad));
+    next_completion(a.cq);
+}
+
+static void buffer_changed__and_never_polled(void)
+{
+    connect_and_write();
+    a.buffer[0]++;
+    write_eight_bytes();
 }
 
 static void buffer_deregistered(void)
@@ -166,7 +197,18 @@ static void read_depth_mismatch(void)
 }
 
 const struct test_case cases[] = {
-    CASE(buffer_changed), CASE(buffer_deregistered),   CASE(send_before_rtr),     CASE(cq_too_small),
-    CASE(asleep_on_cq),   CASE(events_unacknowledged), CASE(lid_unassigned),      CASE(lid_stale),
-    CASE(mtu_mismatch),   CASE(psn_mismatch),          CASE(read_depth_mismatch), { 0 },
+    CASE(buffer_changed),
+    CASE(buffer_changed__under_an_unsignalled_send),
+    CASE(buffer_changed__and_never_polled),
+    CASE(buffer_deregistered),
+    CASE(send_before_rtr),
+    CASE(cq_too_small),
+    CASE(asleep_on_cq),
+    CASE(events_unacknowledged),
+    CASE(lid_unassigned),
+    CASE(lid_stale),
+    CASE(mtu_mismatch),
+    CASE(psn_mismatch),
+    CASE(read_depth_mismatch),
+    { 0 },
 };

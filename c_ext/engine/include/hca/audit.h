@@ -10,7 +10,7 @@
 enum hca_finding {
     HCA_FINDING_BUFFER_CHANGED, /* a: whether that was before the device read it */
     HCA_FINDING_SENT_EARLY,     /* the drop */
-    HCA_FINDING_LID_UNKNOWN,    /* the drop */
+    HCA_FINDING_LID_UNKNOWN,    /* a: the LID; b: the QP number that it went with */
     HCA_FINDING_CQ_TOO_SMALL,   /* a: receives posted; b: signalled sends not yet polled */
     HCA_FINDING_ASLEEP,         /* a: completions that it held */
 };
