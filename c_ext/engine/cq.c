@@ -6,15 +6,13 @@ static_assert(sizeof(struct cqe) == LETTER_BYTES, "a CQE is the body of a letter
 static_assert(sizeof(struct cqe_details) + HCA_GRH_SIZE + 4096 <= MAX_ATTACHMENT, "a datagram must fit");
 
 /*
- * cq.notification is one word, so that disarming, counting the event and promising to ring the channel are one step:
- * the events raised (32 bits), the seat of an actor that has yet to ring (16 bits), and how the CQ is armed.
+ * cq.notification has the count of events raised in its upper half, and these bits below, so that one compare-and-swap
+ * disarms the CQ, queues its event and notes that the channel's descriptor has yet to be signalled.
  */
 #define ARMED_FOR_SOLICITED 1u
 #define ARMED_FOR_ANY 2u
-#define RINGER_SHIFT 16
-#define RINGER_MASK UINT64_C(0xffff0000)
+#define SIGNAL_PENDING UINT64_C(4)
 #define ONE_EVENT (UINT64_C(1) << 32)
-#define PATIENCE_TURNS 20000 /* a dead ringer's seat may have gone to a thread that is running */
 
 bool cq_is_armed(struct cq *cq)
 {
@@ -27,23 +25,24 @@ uint32_t cq_events_unread(struct cq *cq)
     return (uint32_t)(load(&cq->notification) / ONE_EVENT) - taken;
 }
 
-static void ring(struct hca_actor *actor, struct cq *cq, uint64_t promise)
-{
-    actor->world->ring_channel(actor, ((struct channel *)at(actor, cq->attr.channel))->id);
-    uint64_t word = load(&cq->notification);
-    while (word >> RINGER_SHIFT == promise >> RINGER_SHIFT &&
-           !atomic_compare_exchange_weak(&cq->notification, &word, word & ~RINGER_MASK))
-        continue;
-}
-
-/* The owner may be asleep until this promise is kept, and must not miss our completion because another process stopped.
+/*
+ * Make the channel's descriptor readable, unless the CQ's events have been taken. The attempt is counted before that is
+ * checked, so a reader that takes the last event either is seen here, or sees the count and cancels the attempt.
  */
-COLD static void see_promise_kept(struct hca_actor *actor, struct cq *cq, uint64_t promise)
+static void signal_channel(struct hca_actor *actor, struct cq *cq, uint64_t raised)
 {
-    uint32_t ringer = (promise & RINGER_MASK) >> RINGER_SHIFT, turns = 0;
-    while (load(&cq->notification) >> RINGER_SHIFT == promise >> RINGER_SHIFT)
-        if (ringer == actor->number || wait_for(actor, ringer, &turns) || turns > PATIENCE_TURNS)
-            ring(actor, cq, promise);
+    struct channel *channel = at(actor, cq->attr.channel);
+    store(&actor->seat->signalling, cq->attr.channel);
+    do {
+        store(&actor->seat->signal_value, 1);
+        channel->signals++;
+    } while (cq_events_unread(cq) && !actor->world->signal_channel(actor, channel->id));
+    store(&actor->seat->signalling, 0);
+
+    uint64_t word = load(&cq->notification);
+    while (word / ONE_EVENT == raised / ONE_EVENT &&
+           !atomic_compare_exchange_weak(&cq->notification, &word, word & ~SIGNAL_PENDING))
+        continue;
 }
 
 static NOINLINE void raise_completion_event(struct hca_actor *actor, struct cq *cq, bool solicited)
@@ -51,16 +50,49 @@ static NOINLINE void raise_completion_event(struct hca_actor *actor, struct cq *
     struct channel *channel = at(actor, cq->attr.channel);
     uint64_t word = load(&cq->notification);
     while (word & (ARMED_FOR_ANY | (solicited ? ARMED_FOR_SOLICITED : 0))) {
-        uint64_t promise = (word / ONE_EVENT + 1) * ONE_EVENT | actor->number << RINGER_SHIFT;
+        uint64_t raised = (word / ONE_EVENT + 1) * ONE_EVENT | SIGNAL_PENDING;
         if (!cq_events_unread(cq))
             store(&cq->oldest_event, ++channel->events);
-        if (atomic_compare_exchange_weak(&cq->notification, &word, promise)) {
-            ring(actor, cq, promise);
+        if (atomic_compare_exchange_weak(&cq->notification, &word, raised)) {
+            signal_channel(actor, cq, raised);
             return;
         }
     }
-    if (unlikely(word & RINGER_MASK))
-        see_promise_kept(actor, cq, word);
+    /* Whoever raised the event may be stopped, and the owner must not sleep through our completion for that. */
+    if (unlikely(word & SIGNAL_PENDING) && cq_events_unread(cq))
+        signal_channel(actor, cq, word);
+}
+
+void cq_notify_for_dead(struct hca_actor *actor, struct seat *dead)
+{
+    struct cq *cq = dead->completing_cq && load(&dead->entered) ? at(actor, dead->completing_cq) : NULL;
+    dead->completing_cq = 0;
+    store(&dead->signalling, 0);
+    if (!cq)
+        return;
+    if (hca_cq_pending(actor, ref_of(actor, cq)))
+        raise_completion_event(actor, cq, dead->completing_solicited);
+    else if (cq_events_unread(cq))
+        signal_channel(actor, cq, load(&cq->notification));
+}
+
+uint64_t hca_channel_signals(struct hca_actor *actor, hca_ref ref)
+{
+    return atomic_load(&((struct channel *)at(actor, ref))->signals);
+}
+
+void hca_channel_cancel_signals(struct hca_actor *actor, hca_ref ref)
+{
+    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
+        struct seat *seat = seat_at(actor, number);
+        if (number == actor->number || load(&seat->signalling) != ref)
+            continue;
+        atomic_store(&seat->signal_value, SIGNAL_CANCELLED);
+        /* One that runs may be in the kernel, which has read the value already. */
+        for (uint32_t turns = 0; load(&seat->signalling) == ref && load(&seat->signal_value) == SIGNAL_CANCELLED;)
+            if (wait_for(actor, number, &turns))
+                break;
+    }
 }
 
 NOINLINE uint32_t hca_cq_pending(struct hca_actor *actor, hca_ref ref)
@@ -83,24 +115,37 @@ void hca_req_notify_cq(struct hca_actor *actor, hca_ref ref, bool solicited_only
         raise_completion_event(actor, cq, false);
 }
 
+static struct cq *cq_with_oldest_event(struct hca_actor *actor, struct channel *channel)
+{
+    struct cq *oldest = NULL;
+    for (hca_ref next = load(&channel->cqs); next;) {
+        struct cq *cq = at(actor, next);
+        if (cq_events_unread(cq) && (!oldest || load(&cq->oldest_event) < load(&oldest->oldest_event)))
+            oldest = cq;
+        next = load(&cq->next_on_channel);
+    }
+    return oldest;
+}
+
+bool hca_channel_has_event(struct hca_actor *actor, hca_ref ref)
+{
+    enter(actor);
+    fence();
+    bool found = cq_with_oldest_event(actor, at(actor, ref));
+    leave(actor);
+    return found;
+}
+
 bool hca_channel_take(struct hca_actor *actor, hca_ref ref, uint64_t *cookie)
 {
     struct channel *channel = at(actor, ref);
     struct cq *oldest;
     enter(actor);
     fence();
-    for (bool taken = false; !taken;) {
-        oldest = NULL;
-        for (hca_ref next = load(&channel->cqs); next;) {
-            struct cq *cq = at(actor, next);
-            if (cq_events_unread(cq) && (!oldest || load(&cq->oldest_event) < load(&oldest->oldest_event)))
-                oldest = cq;
-            next = load(&cq->next_on_channel);
-        }
-        if (!oldest)
-            break;
+    while ((oldest = cq_with_oldest_event(actor, channel))) {
         uint32_t count = load(&oldest->events_taken);
-        taken = cq_events_unread(oldest) && atomic_compare_exchange_strong(&oldest->events_taken, &count, count + 1);
+        if (cq_events_unread(oldest) && atomic_compare_exchange_strong(&oldest->events_taken, &count, count + 1))
+            break;
     }
     if (oldest) {
         *cookie = oldest->attr.cookie;
@@ -161,11 +206,18 @@ bool cq_push(struct hca_actor *actor, struct completion *completion)
     if (!has_room(actor, cq, &completion->draft))
         return cq->attr.ignore_overrun || overrun(actor, cq);
     TRACE(actor, queued, actor, completion);
+    bool solicited = completion->cqe.status || completion->cqe.traits & CQE_SOLICITED;
+    if (cq->attr.channel) {
+        actor->seat->completing_solicited = solicited;
+        actor->seat->completing_cq = ref_of(actor, cq);
+    }
     mailbox_publish(actor, &completion->draft, &completion->cqe);
     if (actor->live && (cq->attr.channel || cq->was_watched))
         fence(); /* Either the owner's poll after arming sees the entry, or we see the CQ armed. */
-    if (cq->attr.channel)
-        raise_completion_event(actor, cq, completion->cqe.status || completion->cqe.traits & CQE_SOLICITED);
+    if (cq->attr.channel) {
+        raise_completion_event(actor, cq, solicited);
+        actor->seat->completing_cq = 0;
+    }
     if (unlikely(load(&cq->watched)) && atomic_exchange(&cq->watched, false))
         notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_CQ_READY,
                                                   .node = ((struct node *)at(actor, cq->node))->config.id,
@@ -230,11 +282,11 @@ static void cq_finish(struct hca_actor *actor, void *block)
     cq_free_settled(actor, cq);
 }
 
-uint32_t hca_cq_destroy(struct hca_actor *actor, hca_ref ref)
+void hca_cq_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
     uint32_t raised = (uint32_t)((cq->notification &= ~(uint64_t)(ARMED_FOR_ANY | ARMED_FOR_SOLICITED)) / ONE_EVENT);
-    uint32_t unread = raised - atomic_exchange(&cq->events_taken, raised);
+    cq->events_taken = raised;
     if (cq->attr.channel) {
         _Atomic hca_ref *link = &((struct channel *)at(actor, cq->attr.channel))->cqs;
         while (load(link) != ref)
@@ -242,5 +294,4 @@ uint32_t hca_cq_destroy(struct hca_actor *actor, hca_ref ref)
         store(link, load(&cq->next_on_channel));
     }
     arena_retire_with(actor, ref, sizeof(*cq), cq_finish);
-    return unread;
 }

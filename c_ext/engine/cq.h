@@ -58,6 +58,7 @@ struct channel {
     _Atomic hca_ref cqs;
     uint32_t id;
     _Atomic uint64_t events;
+    _Atomic uint64_t signals; /* attempts to signal its descriptor */
 };
 
 /* See audit_cq.c. */
@@ -122,6 +123,9 @@ static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *attachment)
         return cqe->data;
     return (unsigned char *)attachment + (cqe->traits & CQE_HAS_DETAILS ? sizeof(struct cqe_details) : 0);
 }
+
+/* Raise and signal the event for a completion whose sender died before it could. */
+void cq_notify_for_dead(struct hca_actor *actor, struct seat *dead);
 
 uint32_t cq_events_unread(struct cq *cq);
 bool cq_is_armed(struct cq *cq); /* for any completion */

@@ -27,6 +27,7 @@
 #define PLACE_BUCKETS 256
 #define ARRIVAL_COUNTS 1024
 #define DRIVER_SEAT 1
+#define SIGNAL_CANCELLED UINT64_MAX /* the one value that an eventfd refuses */
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -112,6 +113,11 @@ struct seat {
     _Atomic uint32_t delivering_to; /* a space; see audit_delivering() */
     struct claim datagram_claim;    /* from an SRQ, until its CQE is in */
     bool has_datagram_claim;
+    bool completing_solicited;
+    hca_ref completing_cq; /* a CQ with a channel, from before its entry is in until any event is signalled */
+
+    _Atomic hca_ref signalling;    /* a channel */
+    _Atomic uint64_t signal_value; /* what it writes to that channel's eventfd; shared, so that it can be cancelled */
 
     _Atomic uint32_t copies; /* odd during a guarded copy */
     _Atomic uint32_t copy_spaces[2];
@@ -133,12 +139,12 @@ struct spans {
 
 enum copy_result { COPIED, COPY_SOURCE_FAULT, COPY_TARGET_FAULT, COPY_ABANDONED };
 
-/* The engine's seams. A simulation has one actor, and needs only copy, ring_channel and close. */
+/* The engine's seams. A simulation has one actor, and needs only copy, signal_channel and close. */
 struct world {
     int64_t (*now)(void);
     /* Copy a leading part of to->bytes, which is empty if the copy was revoked. */
     enum copy_result (*copy)(struct hca_actor *, const struct spans *to, const struct spans *from, uint64_t *copied);
-    void (*ring_channel)(struct hca_actor *, uint32_t id);
+    bool (*signal_channel)(struct hca_actor *, uint32_t id); /* false if it was cancelled */
     void (*ring_driver)(struct hca_actor *);
     /* Let another actor run. True if it is stopped or dead; then any copy that it had prepared will fail. */
     bool (*give_way)(struct hca_actor *, struct seat *other);

@@ -9,6 +9,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -59,18 +60,22 @@ static int64_t monotonic_ns(void)
         pthread_setcancelstate(cancel_state, NULL);                                                                    \
     } while (0)
 
-static void add_one(struct hca_process *process, uint32_t id)
+/* The call bypasses libc, where a sanitizer would take the cancelling of the value for a race. */
+static bool write_signal(struct hca_actor *actor, uint32_t id)
 {
-    int fd = fd_get(process, HCA_FD_CHANNEL, id);
+    int fd = fd_get(process_of(actor), HCA_FD_CHANNEL, id);
     if (fd < 0)
-        return;
-    eventfd_write(fd, 1);
-    fd_put(process);
+        return true;
+    long written = syscall(SYS_write, (long)fd, &actor->seat->signal_value, sizeof(eventfd_t));
+    fd_put(process_of(actor));
+    return written > 0 || load(&actor->seat->signal_value) != SIGNAL_CANCELLED;
 }
 
-static void ring_channel(struct hca_actor *actor, uint32_t id)
+static bool signal_channel(struct hca_actor *actor, uint32_t id)
 {
-    UNCANCELLED(add_one(process_of(actor), id));
+    bool result;
+    UNCANCELLED(result = write_signal(actor, id));
+    return result;
 }
 
 static void ring_driver(struct hca_actor *actor)
@@ -126,7 +131,7 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct world live = { monotonic_ns, copy, ring_channel, ring_driver, give_way, close_fabric };
+static const struct world live = { monotonic_ns, copy, signal_channel, ring_driver, give_way, close_fabric };
 
 /*
  * Valgrind's leak check reads each readable mapping to its end, and reading a memfd allocates it. It skips one that is
@@ -258,6 +263,7 @@ static void vacate(struct hca_actor *actor, uint32_t number)
         receive_abandon_claim(&end, number);
         alarm_for_qp(actor, qp, now(actor));
     }
+    cq_notify_for_dead(actor, seat);
     seat->visiting_node = 0;
     seat->has_datagram_claim = false;
     store(&seat->copies, (load(&seat->copies) + 1) & ~1u);

@@ -25,9 +25,10 @@ static enum copy_result copy_for_guest(struct hca_actor *actor, const struct spa
     return COPIED;
 }
 
-static void ring_channel(struct hca_actor *actor, uint32_t id)
+static bool signal_channel(struct hca_actor *actor, uint32_t id)
 {
     notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_CHANNEL, .object = id });
+    return true;
 }
 
 void hca_shut(struct hca_actor *actor)
@@ -49,7 +50,9 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct world simulated = { .copy = copy_for_guest, .ring_channel = ring_channel, .close = close_fabric };
+static const struct world simulated = { .copy = copy_for_guest,
+                                        .signal_channel = signal_channel,
+                                        .close = close_fabric };
 
 struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns)
 {

@@ -1,7 +1,13 @@
-/* Completion channels. The engine queues events, and whoever raises one adds 1 to the channel's semaphore eventfd. */
+/*
+ * Completion channels. The engine queues the events, and the descriptor is an eventfd that is readable while there are
+ * any. Senders signal it, sometimes twice for one event, since nobody can tell how far a stopped sender got. So it is
+ * the reader who makes it exact: whenever events leave the queue, it brings the descriptor into line before it returns.
+ */
 #include <fcntl.h>
 #include <search.h>
+#include <stdatomic.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -11,8 +17,11 @@ struct channel {
     struct ibv_comp_channel verbs;
     object_id id;
     hca_ref ref;
-    pthread_mutex_t lock; /* makes taking an event and counting it one step; guards cqs and refcnt */
-    void *cqs;            /* a tsearch tree, by id, which is the engine's cookie */
+    pthread_mutex_t lock;      /* makes taking an event and counting it one step; guards refcnt and the rest */
+    void *cqs;                 /* a tsearch tree, by id, which is the engine's cookie */
+    uint64_t signals_read;     /* equal to the engine's count only if no signal is in the eventfd or on its way there */
+    _Atomic uint32_t recounts; /* of signals_read */
+    bool is_hung_up;
     struct watched_fd watched;
 };
 
@@ -23,7 +32,7 @@ object_id channel_id(struct ibv_comp_channel *channel)
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-    int fd = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
+    int fd = eventfd(0, EFD_CLOEXEC);
     if (fd < 0)
         return NULL;
     struct message message;
@@ -81,18 +90,53 @@ bool channel_add_cq(struct cq *cq)
     return added;
 }
 
-void channel_remove_cq(struct cq *cq, uint32_t unread_events)
+static void count_signals(struct channel *channel, eventfd_t signals)
+{
+    channel->signals_read += signals;
+    channel->is_hung_up |= signals >= HCA_CHANNEL_HANG_UP;
+}
+
+/* Empty the eventfd, whether or not it blocks. These calls bypass libc, where they are cancellation points. */
+static void drain(struct channel *channel)
+{
+    eventfd_t signals = 0;
+    struct iovec into = { &signals, sizeof signals };
+    syscall(SYS_preadv2, (long)channel->verbs.fd, &into, 1L, -1L, -1L, (long)RWF_NOWAIT);
+    count_signals(channel, signals);
+}
+
+static void make_readable(struct channel *channel)
+{
+    syscall(SYS_write, (long)channel->verbs.fd, &(eventfd_t){ 1 }, sizeof(eventfd_t));
+    channel->signals_read--; /* the engine does not count this one */
+}
+
+/* Under the lock: leave the descriptor readable if there is an event, and otherwise with no signal left to come. */
+static void update_descriptor(struct hca_actor *actor, struct channel *channel, bool was_read)
+{
+    bool has_event = hca_channel_has_event(actor, channel->ref);
+    uint64_t signals = hca_channel_signals(actor, channel->ref);
+    if (!has_event && signals != channel->signals_read) {
+        hca_channel_cancel_signals(actor, channel->ref);
+        drain(channel);
+        channel->signals_read = signals;
+        channel->recounts++;
+        has_event = hca_channel_has_event(actor, channel->ref);
+        was_read = true;
+    }
+    if (was_read && (has_event || channel->is_hung_up))
+        make_readable(channel);
+}
+
+void channel_remove_cq(struct cq *cq)
 {
     struct channel *channel = (struct channel *)cq->verbs.channel;
+    struct hca_actor *actor = embedder ? NULL : actor_for(channel->id);
     pthread_mutex_lock(&channel->lock);
     channel->verbs.refcnt -= tdelete(&cq->id, &channel->cqs, compare_ids) != NULL;
+    if (actor)
+        update_descriptor(actor, channel, false);
     pthread_mutex_unlock(&channel->lock);
-
-    /* A wake-up that cannot be taken back is harmless: ibv_get_cq_event finds no event for it and reads again. */
-    eventfd_t wake_up;
-    struct iovec into = { &wake_up, sizeof wake_up };
-    while (unread_events-- && preadv2(channel->verbs.fd, &into, 1, -1, RWF_NOWAIT) > 0)
-        ;
 }
 
 /* Under the channel's lock. */
@@ -109,20 +153,27 @@ static struct cq *count_event(struct channel *channel, object_id cq_id)
 static struct cq *read_event(struct hca_actor *actor, struct channel *channel)
 {
     depend_on_watcher();
-    eventfd_t wake_up;
-    while (read(channel->verbs.fd, &wake_up, sizeof wake_up) > 0) {
+    for (;;) {
+        uint32_t recounts = channel->recounts;
+        eventfd_t signals = 0;
+        /* After EAGAIN there may still be an event: another reader may have just read the signals for two. */
+        if (read(channel->verbs.fd, &signals, sizeof signals) < 0 && errno != EAGAIN)
+            return NULL;
+
         uint64_t cookie;
         pthread_mutex_lock(&channel->lock);
+        count_signals(channel, signals);
+        if (recounts != channel->recounts)
+            channel->signals_read -= signals; /* A recount may have included them, and too few is safe. */
         struct cq *woken = hca_channel_take(actor, channel->ref, &cookie) ? count_event(channel, cookie) : NULL;
+        update_descriptor(actor, channel, signals);
+        int err = channel->is_hung_up ? EIO : signals ? 0 : EAGAIN;
         pthread_mutex_unlock(&channel->lock);
         if (woken)
             return woken;
-        /* A wake-up with no event may mean that the device is gone, or the supervisor. */
-        struct message reply;
-        if (ask(&reply, "check_device context=" ID, context_id(channel->verbs.context)))
-            break;
+        if (err)
+            return fail_null(err);
     }
-    return NULL;
 }
 
 static struct cq *await_cq_event(struct channel *channel)

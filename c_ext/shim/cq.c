@@ -96,7 +96,7 @@ static int destroy_own_cq(struct cq *cq)
 
     struct ibv_cq *verbs = &cq->verbs;
     if (verbs->channel)
-        channel_remove_cq(cq, reply_field(&reply, "unread_events"));
+        channel_remove_cq(cq);
     await_acks(&verbs->mutex, &verbs->cond, &verbs->comp_events_completed, cq->events_reported);
     await_acks(&verbs->mutex, &verbs->cond, &verbs->async_events_completed, reply_field(&reply, "events_reported"));
     return 0;

@@ -309,7 +309,7 @@ struct ibv_mr *register_region(struct message *request, struct ibv_pd *pd, void 
 
 object_id channel_id(struct ibv_comp_channel *channel);
 bool channel_add_cq(struct cq *cq);
-void channel_remove_cq(struct cq *cq, uint32_t unread_events);
+void channel_remove_cq(struct cq *cq);
 
 /* ---- watcher.c ---- */
 

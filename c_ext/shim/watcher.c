@@ -11,8 +11,6 @@
 
 #include "shim.h"
 
-#define ENDLESS_WAKE_UPS (UINT64_C(1) << 40)
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, watched_fd) watched;
 static pthread_key_t dependant_key;
@@ -30,7 +28,7 @@ static void *await_death(void *unused)
     struct watched_fd *entry;
     pthread_mutex_lock(&lock);
     LIST_FOREACH (entry, &watched, link)
-        eventfd_write(entry->fd, ENDLESS_WAKE_UPS);
+        eventfd_write(entry->fd, HCA_CHANNEL_HANG_UP);
     watching = false;
     pthread_mutex_unlock(&lock);
     return unused;

@@ -130,7 +130,6 @@ class CompletionQueue(Resource):
             self.ref = require_room(lib.hca_cq_create(self.engine.actor, device.ref, attributes), what)
         self.events_to_ack = 0
         self.was_slept_on = False  # while it held completions, so the engine wants to know who polls it next
-        self.events_discarded = 0  # those still unread on the channel when it was closed
         self.arrived = Condition(context.scheduler)
         self._watcher: Callable[[], object] | None = None
         self._actor = self.engine.actor
@@ -312,7 +311,7 @@ class CompletionQueue(Resource):
 
     def _destroy(self) -> None:
         self._watcher = None
-        self.events_discarded = lib.hca_cq_destroy(self._actor, self._hand_over())
+        lib.hca_cq_destroy(self._actor, self._hand_over())
         self._buffer.release()
 
     def abandon(self) -> None:

@@ -17,6 +17,11 @@ def test_descriptors(run, build, case):
     assert run(build("descriptors"), case, silence="events-unacknowledged").stderr == ""
 
 
+@cases_of("channels")
+def test_channels(run, build, case):
+    run(build("channels"), case)
+
+
 @cases_of("files")
 @pytest.mark.parametrize("flags", ["", "-O2 -D_FORTIFY_SOURCE=2 -D_FILE_OFFSET_BITS=64"], ids=["plain", "fortified"])
 def test_files(run, build, case, flags):

@@ -11,8 +11,8 @@ TSAN = ("-g", "-O1", "-fsanitize=thread")
 
 @pytest.fixture
 def stress(run, build, is_long):
-    def stress(program, case, quick, long, options=SMALL_POOLS):
-        print(run(build(program), case, str(long if is_long else quick), options=options).stdout)
+    def stress(program, case, quick, long, options=SMALL_POOLS, prefix=()):
+        print(run(*prefix, build(program), case, str(long if is_long else quick), options=options).stdout)
 
     return stress
 
@@ -31,6 +31,12 @@ def under_tsan(run, build, is_long, request):
 
 def test_kills_and_stops(stress):
     stress("storm", "survivors_carry_on_and_nothing_leaks", 40, 1000)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_an_epoll_server_on_a_blocking_channel(stress, cores):
+    pinned = ("taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores])))
+    stress("epoll_server", "every_wake_up_has_an_event_and_none_is_lost", 20, 1000, prefix=pinned)
 
 
 def test_killed_datagram_senders(stress):

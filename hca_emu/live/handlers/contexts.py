@@ -1,6 +1,5 @@
 """Joining the fabric, opening devices, their events, and destroying things."""
 
-import errno
 import os
 from typing import Any
 
@@ -8,13 +7,10 @@ from ..._engine import lib
 from ..._engine.enums import EventType
 from ...device import Device
 from ...errors import ExhaustedError, Refusal
-from ...verbs import AsyncEvent, Call, CompletionChannel, CompletionQueue, Context, Resource
+from ...verbs import AsyncEvent, Call, CompletionChannel, Context, Resource
 from ..events import EventFile
 from ..session import Session, handles
 from ..wire import Reply
-
-# An eventfd cannot hang up, so it is left readable for good instead.
-_ENDLESS_WAKE_UPS = 1 << 40
 
 
 @handles
@@ -80,19 +76,13 @@ def _announce(session: Session, context: Context, event: AsyncEvent) -> None:
         events.hang_up()
         for channel in context.resources:
             if isinstance(channel, CompletionChannel):
-                os.eventfd_write(session.kernel.lent_fds[lib.HCA_FD_CHANNEL, channel.id], _ENDLESS_WAKE_UPS)
+                os.eventfd_write(session.kernel.lent_fds[lib.HCA_FD_CHANNEL, channel.id], lib.HCA_CHANNEL_HANG_UP)
 
 
 @handles
 def close_device(session: Session, context: Context) -> Reply:
     session.close_context(context)
     return Reply()
-
-
-@handles
-def check_device(session: Session, context: Context) -> Reply:
-    """A channel woke its reader and had no event."""
-    return Reply({"errno": errno.EIO} if context.device.removed else {})
 
 
 @handles
@@ -121,5 +111,4 @@ def destroy(session: Session, target: Resource, even_if_removed: int = 0) -> Rep
         if not target.closed:
             raise
     session.forget(target)
-    unread = target.events_discarded if isinstance(target, CompletionQueue) else 0
-    return Reply({"events_reported": session.event_files[target.context].retire(target), "unread_events": unread})
+    return Reply({"events_reported": session.event_files[target.context].retire(target)})

@@ -2,7 +2,10 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <signal.h>
+#include <sys/ptrace.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 /* What grows to a high-water mark: a lane for each seat in use at once, and a descriptor for each peer and channel. */
 #define SPARE_KIB 2048
@@ -79,6 +82,40 @@ void use_every_kind_of_object(struct ibv_context *context)
     send_one(&end, &end);
     CHECK(!ibv_destroy_qp(end.qp) && !ibv_destroy_ah(ah) && !ibv_destroy_srq(srq) && !ibv_dereg_mr(end.mr));
     CHECK(!ibv_destroy_cq(end.cq) && !ibv_destroy_comp_channel(channel) && !ibv_dealloc_pd(end.pd));
+}
+
+static void send_when_traced(struct endpoint *end)
+{
+    CHECK(!ptrace(PTRACE_TRACEME, 0, NULL, NULL) && !raise(SIGSTOP) && !post(end, IBV_WR_SEND, 8));
+}
+
+/* Runs it to its next entry to a system call or exit from one. */
+static struct __ptrace_syscall_info step(pid_t pid)
+{
+    struct __ptrace_syscall_info info;
+    CHECK(!ptrace(PTRACE_SYSCALL, pid, NULL, NULL) && WIFSTOPPED(status_of(pid)));
+    CHECK(ptrace(PTRACE_GET_SYSCALL_INFO, pid, sizeof info, &info) > 0);
+    return info;
+}
+
+pid_t fork_stopped_sender(struct endpoint *end, enum stop_point point)
+{
+    pid_t sender = fork_peer(end, send_when_traced);
+    post_receive(end, 8);
+    CHECK(!ibv_req_notify_cq(end->cq, false) && WIFSTOPPED(status_of(sender)));
+    CHECK(!ptrace(PTRACE_SETOPTIONS, sender, NULL, PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL));
+    struct __ptrace_syscall_info info;
+    do
+        info = step(sender);
+    while (info.op != PTRACE_SYSCALL_INFO_ENTRY || info.entry.nr != SYS_write);
+    if (point == AFTER_SIGNAL)
+        step(sender);
+    return sender;
+}
+
+void resume_sender(pid_t sender)
+{
+    CHECK(!ptrace(PTRACE_DETACH, sender, NULL, NULL) && status_of(sender) == 0);
 }
 
 static long heap_kib(pid_t pid)

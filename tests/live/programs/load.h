@@ -20,6 +20,16 @@ void await_last_wqe(struct ibv_qp *qp);
 /* Creates them, sends a message through them, and destroys them. */
 void use_every_kind_of_object(struct ibv_context *context);
 
+/*
+ * Connects `end`, whose CQ has a channel, to a new process. That sends it one message, and is stopped inside the post,
+ * at the system call that signals the channel.
+ */
+enum stop_point { BEFORE_SIGNAL, AFTER_SIGNAL };
+pid_t fork_stopped_sender(struct endpoint *end, enum stop_point point);
+
+/* Returns once it has finished the post and exited. */
+void resume_sender(pid_t sender);
+
 /* Of this process and of the supervisor, which is its parent. */
 struct footprint {
     long descriptors[2];

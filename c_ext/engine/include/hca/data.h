@@ -52,6 +52,13 @@ void hca_req_notify_cq(struct hca_actor *actor, hca_ref cq, bool solicited_only)
 
 /* Take the channel's oldest event and give its CQ's cookie. False if there is none. */
 bool hca_channel_take(struct hca_actor *actor, hca_ref channel, uint64_t *cookie);
+bool hca_channel_has_event(struct hca_actor *actor, hca_ref channel);
+
+/* How often senders have set out to signal the channel's descriptor. Each adds at most 1 to it. */
+uint64_t hca_channel_signals(struct hca_actor *actor, hca_ref channel);
+
+/* On return, each signal that had been counted has either arrived or never will. A stopped sender is not waited for. */
+void hca_channel_cancel_signals(struct hca_actor *actor, hca_ref channel);
 
 /* The address of device memory in the calling process. */
 void *hca_dm_address(struct hca_actor *actor, hca_ref dm);

@@ -321,8 +321,8 @@ int hca_cq_resize(struct hca_actor *actor, hca_ref cq, uint32_t size, struct hca
 /* One HCA_NOTICE_CQ_READY at the next completion. Live, poll once more after this call. */
 void hca_cq_watch(struct hca_actor *actor, hca_ref cq, bool watched);
 
-/* Returns how many of its events were still unread on the channel. They are gone. */
-uint32_t hca_cq_destroy(struct hca_actor *actor, hca_ref cq);
+/* Its unread events go with it. */
+void hca_cq_destroy(struct hca_actor *actor, hca_ref cq);
 
 struct hca_srq_attr {
     uint32_t number;

@@ -8,6 +8,9 @@
 #define HCA_MAX_SPACES 1024
 #define HCA_MAX_ACTORS 4096
 
+/* An eventfd cannot hang up. Adding this to a channel's says that its device or the supervisor is gone for good. */
+#define HCA_CHANNEL_HANG_UP 0x10000000000
+
 /* ---- The supervisor ---- */
 
 /* NULL and errno on failure. */
@@ -28,7 +31,7 @@ void hca_space_destroy(struct hca_actor *actor, uint32_t space);
 
 enum hca_fd_kind {
     HCA_FD_MEMORY,  /* a space's /proc/self/mem, which that process opened for reading and writing */
-    HCA_FD_CHANNEL, /* a channel's semaphore eventfd, by channel id; the engine adds 1 for each event */
+    HCA_FD_CHANNEL, /* a channel's eventfd, by channel id, which the engine signals when it queues an event */
 };
 
 /* Lend the engine a descriptor, for the supervisor's own copies and wake-ups. Pass -1 before closing it. */
