@@ -2,12 +2,20 @@
  * Each power-of-two size has a stack of free blocks; new ones come off the top of the arena, where pages are still
  * zero. A stack's head carries a change count beside the reference, so that a stalled pop cannot succeed on a stale
  * view.
+ *
+ * A retired block is freed once every actor that was inside the engine at the time has left. One that is stopped there
+ * may never leave, but it can have seen only what lay below the top of the arena when it stopped. So it holds back just
+ * those blocks, and all that are made and destroyed above them meanwhile are reused.
  */
 #include "arena.h"
+
+#define SWEEP_INTERVAL 64 /* blocks retired, at the least, between two looks for stopped actors */
 
 struct retired {
     hca_ref next;
     hca_ref block;
+    hca_ref reached_from; /* the lowest block that leads to it, which may be itself */
+    bool is_held;         /* during a sweep */
     uint64_t bytes;
     uint64_t epoch;
     finisher finish; /* an address in the driver, which alone reads it */
@@ -91,18 +99,87 @@ static void dispose(struct hca_actor *actor, const struct retired *retired)
     arena_free(actor, retired->block, retired->bytes);
 }
 
+/* Dispose of the retired block at *link, and take it out of the list. */
+static void reclaim_at(struct hca_actor *actor, hca_ref *link)
+{
+    hca_ref record = *link;
+    struct retired retired = *(struct retired *)at(actor, record);
+    *link = retired.next;
+    actor->fabric->retired_count--;
+    dispose(actor, &retired);
+    arena_free(actor, record, sizeof(retired));
+}
+
+/* The actor in this seat has seen no block from this one up. */
+static uint64_t horizon_of(struct hca_actor *actor, struct seat *seat, uint64_t entered)
+{
+    uint64_t sleeps = seat == actor->seat ? 0 : actor->world->count_sleeps(seat);
+    struct stall *stall = &seat->stall;
+    if (!sleeps || sleeps != stall->sleeps || entered != stall->entered)
+        *stall = (struct stall){ entered, sleeps, load(&actor->fabric->top) };
+    return sleeps ? stall->top : UINT64_MAX;
+}
+
+/* Reclaim the blocks that are held back only by actors who were stopped before they were made. */
+static void sweep(struct hca_actor *actor)
+{
+    struct fabric *fabric = actor->fabric;
+    for (uint32_t number = load(&fabric->last_seat); number; number--) {
+        struct seat *seat = seat_at(actor, number);
+        uint64_t entered = load(&seat->entered);
+        if (!entered)
+            continue;
+        uint64_t horizon = horizon_of(actor, seat, entered);
+        for (hca_ref next = fabric->oldest_retired; next;) {
+            struct retired *retired = at(actor, next);
+            retired->is_held |= retired->epoch >= entered && retired->reached_from < horizon;
+            next = retired->next;
+        }
+    }
+    for (hca_ref *link = &fabric->oldest_retired; *link;) {
+        struct retired *retired = at(actor, *link);
+        if (!retired->is_held) {
+            reclaim_at(actor, link);
+            continue;
+        }
+        retired->is_held = false;
+        fabric->newest_retired = *link;
+        link = &retired->next;
+    }
+    fabric->held_at_sweep = fabric->retired_count;
+}
+
 static void reclaim(struct hca_actor *actor)
 {
     struct fabric *fabric = actor->fabric;
     uint64_t oldest = oldest_entry(actor);
-    while (fabric->oldest_retired) {
-        struct retired retired = *(struct retired *)at(actor, fabric->oldest_retired);
-        if (retired.epoch >= oldest)
-            break;
+    while (fabric->oldest_retired && ((struct retired *)at(actor, fabric->oldest_retired))->epoch < oldest)
+        reclaim_at(actor, &fabric->oldest_retired);
+    /* Sweeps grow rarer as more is held, so that their cost for each block stays the same. */
+    uint32_t held = fabric->held_at_sweep = MIN(fabric->held_at_sweep, fabric->retired_count);
+    if (fabric->retired_count - held >= SWEEP_INTERVAL + held / 8)
+        sweep(actor);
+}
+
+static void retire(struct hca_actor *actor, struct retired retired)
+{
+    struct fabric *fabric = actor->fabric;
+    retired.epoch = fabric->epoch++;
+    if (!actor->live) {
         dispose(actor, &retired);
-        arena_free(actor, fabric->oldest_retired, sizeof(retired));
-        fabric->oldest_retired = retired.next;
+        return;
     }
+    hca_ref record = retired.block ? arena_alloc(actor, sizeof(struct retired)) : 0;
+    if (!record)
+        return; /* With the arena full, losing the block is the safe choice. */
+    *(struct retired *)at(actor, record) = retired;
+    if (fabric->oldest_retired)
+        ((struct retired *)at(actor, fabric->newest_retired))->next = record;
+    else
+        fabric->oldest_retired = record;
+    fabric->newest_retired = record;
+    fabric->retired_count++;
+    reclaim(actor);
 }
 
 void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes)
@@ -112,22 +189,12 @@ void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes)
 
 void arena_retire_with(struct hca_actor *actor, hca_ref block, uint64_t bytes, finisher finish)
 {
-    struct fabric *fabric = actor->fabric;
-    struct retired retired = { .block = block, .bytes = bytes, .epoch = fabric->epoch++, .finish = finish };
-    if (!actor->live) {
-        dispose(actor, &retired);
-        return;
-    }
-    hca_ref record = block ? arena_alloc(actor, sizeof(struct retired)) : 0;
-    if (!record)
-        return; /* With the arena full, losing the block is the safe choice. */
-    *(struct retired *)at(actor, record) = retired;
-    if (fabric->oldest_retired)
-        ((struct retired *)at(actor, fabric->newest_retired))->next = record;
-    else
-        fabric->oldest_retired = record;
-    fabric->newest_retired = record;
-    reclaim(actor);
+    retire(actor, (struct retired){ .block = block, .reached_from = block, .bytes = bytes, .finish = finish });
+}
+
+void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes, hca_ref holder)
+{
+    retire(actor, (struct retired){ .block = block, .reached_from = MIN(block, holder), .bytes = bytes });
 }
 
 bool table_set(struct hca_actor *actor, struct table *table, uint32_t key, hca_ref value)

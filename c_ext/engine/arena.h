@@ -16,12 +16,19 @@ static inline hca_ref arena_alloc(struct hca_actor *actor, uint64_t bytes)
 /* For a block that no other actor can be looking at. */
 void arena_free(struct hca_actor *actor, hca_ref block, uint64_t bytes);
 
-/* Driver only: free a block, already unreachable, once no actor that may have reached it is still inside. */
+/*
+ * Driver only: free a block, already unreachable, once no actor that may have reached it is still inside. Retired
+ * blocks may go on referring to it only if they were made no earlier.
+ */
 void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes);
 
 /* Likewise, calling `finish` on the block first, for one that owns blocks which those actors may still add to. */
 typedef void (*finisher)(struct hca_actor *actor, void *block);
 void arena_retire_with(struct hca_actor *actor, hca_ref block, uint64_t bytes, finisher finish);
+
+/* For a block that an older one, `holder`, still refers to when that is retired too. */
+#define ANY_HOLDER 0 /* as in a list that grows at its end */
+void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes, hca_ref holder);
 
 #define TABLE_BITS 10
 #define TABLE_FANOUT (1u << TABLE_BITS)

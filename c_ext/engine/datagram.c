@@ -14,7 +14,7 @@ static const uint8_t packet_types[] = { [HCA_NETWORK_ROCE_V1] = 0, [HCA_NETWORK_
 
 struct attachment {
     _Atomic hca_ref next;
-    hca_ref qp;
+    _Atomic hca_ref qp; /* 0 once detached */
     uint8_t mgid[16];
 };
 
@@ -98,9 +98,10 @@ bool multicast_receive(struct hca_actor *actor, struct port *port, const struct 
     for (hca_ref ref = load(&node->attachments); ref && packet->av->is_global;) {
         struct attachment *attachment = at(actor, ref);
         ref = load(&attachment->next);
-        if (memcmp(attachment->mgid, packet->av->dgid, sizeof(attachment->mgid)))
+        hca_ref qp = load(&attachment->qp);
+        if (!qp || memcmp(attachment->mgid, packet->av->dgid, sizeof(attachment->mgid)))
             continue;
-        struct end end = end_of(actor, at(actor, attachment->qp));
+        struct end end = end_of(actor, at(actor, qp));
         bool is_own = end.life->serial == packet->origin.serial;
         if (end.life->attr.port_num != port->number || (is_own && end.qp->init.blocks_own_multicast))
             continue;
@@ -144,6 +145,8 @@ void hca_detach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid)
     _Atomic hca_ref *link = find_attachment(actor, qp, mgid);
     hca_ref ref = load(link);
     assert(ref);
-    store(link, load(&((struct attachment *)at(actor, ref))->next));
-    arena_retire(actor, ref, sizeof(struct attachment));
+    struct attachment *attachment = at(actor, ref);
+    store(link, load(&attachment->next));
+    store(&attachment->qp, 0);
+    arena_retire_behind(actor, ref, sizeof(*attachment), ANY_HOLDER);
 }

@@ -93,6 +93,7 @@ struct fabric {
     uint64_t timers_set;
     uint32_t qps;
     hca_ref oldest_retired, newest_retired;
+    uint32_t retired_count, held_at_sweep;
 };
 
 /* A receive that a sender has taken for a message. */
@@ -100,6 +101,11 @@ struct claim {
     uint32_t srq_number;
     uint32_t srq_serial; /* 0 for the QP's own queue. An XRC SRQ can be destroyed under a claim. */
     uint32_t index;
+};
+
+/* The driver's note of an actor that it found asleep inside the engine, and of the arena's top then. See arena.c. */
+struct stall {
+    uint64_t entered, sleeps, top;
 };
 
 /* What other actors can see of an actor. */
@@ -125,6 +131,7 @@ struct seat {
     struct iovec vector[MAX_IOVECS]; /* shared, so that a copy can be spoilt before the kernel reads it */
 
     _Atomic hca_ref traffic[TRAFFIC_BLOCKS]; /* see counters.h */
+    struct stall stall;
 };
 
 /* Pieces of one address space. Space 0 is the arena and the stack, as the actor sees them. */
@@ -148,6 +155,8 @@ struct world {
     void (*ring_driver)(struct hca_actor *);
     /* Let another actor run. True if it is stopped or dead; then any copy that it had prepared will fail. */
     bool (*give_way)(struct hca_actor *, struct seat *other);
+    /* How often the actor's thread has stopped or slept, this time included. 0 if it is running, or not known. */
+    uint64_t (*count_sleeps)(const struct seat *);
     void (*close)(struct hca_actor *);
 };
 

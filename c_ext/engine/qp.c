@@ -34,7 +34,9 @@ static void end_life(const struct end *end)
         if (cqs[i])
             store(&((struct cq *)at(end->actor, cqs[i]))->has_stale, true);
     timer_set(end->actor, &end->qp->timer, HCA_NEVER);
-    arena_retire(end->actor, ref_of(end->actor, end->life), life_bytes(end->node));
+    hca_ref life = ref_of(end->actor, end->life);
+    bool is_last = load(&end->qp->life) == life;
+    arena_retire_behind(end->actor, life, life_bytes(end->node), is_last ? ref_of(end->actor, end->qp) : life);
 }
 
 bool qp_begin_life(struct hca_actor *actor, struct qp *qp)

@@ -47,7 +47,7 @@ void hca_rule_remove(struct hca_actor *actor, hca_ref ref)
     store(link_to(actor, ref), load(&rule->next));
     note_rules(actor);
     store(&rule->removed, true);
-    arena_retire(actor, ref, sizeof(*rule));
+    arena_retire_behind(actor, ref, sizeof(*rule), ANY_HOLDER);
 }
 
 uint64_t hca_rule_matched(struct hca_actor *actor, hca_ref rule)

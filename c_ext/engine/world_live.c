@@ -2,6 +2,7 @@
 #include "process.h"
 #include "qp.h"
 #include <fcntl.h>
+#include <inttypes.h>
 #include <poll.h>
 #include <sched.h>
 #include <stdio.h>
@@ -124,6 +125,22 @@ static bool give_way(struct hca_actor *actor, struct seat *other)
     return result;
 }
 
+static uint64_t count_sleeps(const struct seat *seat)
+{
+    char line[128], state = 'R';
+    uint64_t sleeps = 0;
+    snprintf(line, sizeof(line), "/proc/%d/task/%d/status", seat->pid, seat->tid);
+    FILE *status = fopen(line, "re");
+    if (!status)
+        return 0;
+    while (fgets(line, sizeof(line), status)) {
+        sscanf(line, "State: %c", &state);
+        sscanf(line, "voluntary_ctxt_switches: %" SCNu64, &sleeps);
+    }
+    fclose(status);
+    return state == 'R' ? 0 : sleeps;
+}
+
 static void close_fabric(struct hca_actor *actor)
 {
     close(process_of(actor)->arena_fd);
@@ -131,7 +148,9 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct world live = { monotonic_ns, copy, signal_channel, ring_driver, give_way, close_fabric };
+static const struct world live = {
+    monotonic_ns, copy, signal_channel, ring_driver, give_way, count_sleeps, close_fabric
+};
 
 /*
  * Valgrind's leak check reads each readable mapping to its end, and reading a memfd allocates it. It skips one that is

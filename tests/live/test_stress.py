@@ -48,6 +48,10 @@ def test_memory_stays_flat(stress, things, long):
     stress("endurance", f"{things}_come_and_go", 40, long)
 
 
+def test_memory_stays_flat_while_a_sender_is_stopped_inside_a_post(stress):
+    stress("endurance", "objects_come_and_go_while_a_sender_is_stopped", 200, 5000)
+
+
 def test_more_pollers_than_cores(stress):
     stress("endurance", "more_pollers_than_cores_make_progress", 200, 5000)
 

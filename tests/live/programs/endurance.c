@@ -36,6 +36,25 @@ static void objects_come_and_go(void)
     check_repeating_stays_flat(open_use_and_close);
 }
 
+static void use_every_kind_here(void)
+{
+    use_every_kind_of_object(end.context);
+}
+
+/* It has the QP in hand all the while, and goes on with it after that has been reset and destroyed. */
+static void objects_come_and_go_while_a_sender_is_stopped(void)
+{
+    end.context = open_host("node0");
+    CHECK(end.cq = ibv_create_cq(end.context, 16, NULL, ibv_create_comp_channel(end.context), 0));
+    pid_t sender = fork_stopped_sender(&end, BEFORE_SIGNAL);
+    check_repeating_stays_flat(use_every_kind_here);
+    move_to(end.qp, IBV_QPS_RESET);
+    CHECK(!ibv_destroy_qp(end.qp));
+    check_repeating_stays_flat(use_every_kind_here);
+    resume_sender(sender);
+    use_every_kind_here();
+}
+
 static void await_a_message(struct endpoint *peer)
 {
     use_every_kind_of_object(peer->context);
@@ -203,6 +222,7 @@ static void an_srq_loses_no_receive_to_killed_datagram_senders(void)
 
 const struct test_case cases[] = {
     CASE(objects_come_and_go),
+    CASE(objects_come_and_go_while_a_sender_is_stopped),
     CASE(processes_come_and_go),
     CASE(connections_come_and_go),
     CASE(more_pollers_than_cores_make_progress),
