@@ -1,8 +1,11 @@
 """Conditions, events, locks and queues that block in virtual time."""
 
+import queue
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
+
+from ..errors import Timeout
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
@@ -30,13 +33,15 @@ class Condition:
         finally:
             self.waiters.remove(task)
 
-    def wait_for(self, ready: Callable[[], object], what: object, timeout: float | None = None) -> None:
-        """Park until ready() holds, which is checked at each notification. Raises Timeout."""
+    def wait_for(
+        self, ready: Callable[[], object], what: object, timeout: float | None = None, error: type[Timeout] = Timeout
+    ) -> None:
+        """Park until ready() holds, which is checked at each notification. Raises `error` at the timeout."""
         scheduler = self._scheduler
         deadline_ns = scheduler.deadline(timeout)
         while not ready():
             if deadline_ns is not None and scheduler.now_ns >= deadline_ns:
-                raise scheduler.timed_out(what, timeout)
+                raise error(str(scheduler.timed_out(what, timeout)))
             self.wait(what, deadline_ns)
 
     def notify_all(self) -> None:
@@ -114,24 +119,76 @@ class Lock:
         self.release()
 
 
+class _StillEmpty(Timeout, queue.Empty):
+    pass
+
+
+class _StillFull(Timeout, queue.Full):
+    pass
+
+
 class Queue(Generic[T]):
-    """First in, first out. With a maxsize, put blocks while it is full."""
+    """queue.Queue in virtual time. A wait that times out raises an Empty or a Full that is also a Timeout."""
 
     def __init__(self, scheduler: "Scheduler", name: str, maxsize: int = 0) -> None:
         self.name = name
         self.maxsize = maxsize
         self._items: deque[T] = deque()
+        self._unfinished = 0
         self._changed = Condition(scheduler)
+        self._finished = Condition(scheduler)
 
-    def __len__(self) -> int:
+    def qsize(self) -> int:
         return len(self._items)
 
-    def put(self, item: T, timeout: float | None = None) -> None:
-        self._changed.wait_for(lambda: not 0 < self.maxsize <= len(self), f"room in {self.name}", timeout)
+    __len__ = qsize
+
+    def __bool__(self) -> bool:
+        """True even when empty, so that `given or default` keeps the queue that it was given."""
+        return True
+
+    def empty(self) -> bool:
+        return not self._items
+
+    def full(self) -> bool:
+        return 0 < self.maxsize <= len(self._items)
+
+    def put(self, item: T, block: bool = True, timeout: float | None = None) -> None:
+        if _blocks(block):
+            self._changed.wait_for(lambda: not self.full(), f"room in {self.name}", timeout, _StillFull)
+        elif self.full():
+            raise queue.Full
         self._items.append(item)
+        self._unfinished += 1
         self._changed.notify_all()
 
-    def get(self, timeout: float | None = None) -> T:
-        self._changed.wait_for(self.__len__, f"an item from {self.name}", timeout)
+    def get(self, block: bool = True, timeout: float | None = None) -> T:
+        if _blocks(block):
+            self._changed.wait_for(self.qsize, f"an item from {self.name}", timeout, _StillEmpty)
+        elif self.empty():
+            raise queue.Empty
         self._changed.notify_all()
         return self._items.popleft()
+
+    def put_nowait(self, item: T) -> None:
+        self.put(item, block=False)
+
+    def get_nowait(self) -> T:
+        return self.get(block=False)
+
+    def task_done(self) -> None:
+        if not self._unfinished:
+            raise ValueError(f"task_done() was called more often than items were put in {self.name}")
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._finished.notify_all()
+
+    def join(self) -> None:
+        self._finished.wait_for(lambda: not self._unfinished, f"task_done() for each item of {self.name}")
+
+
+def _blocks(block: object) -> bool:
+    """A timeout that was given in block's place would otherwise mean "for ever"."""
+    if not isinstance(block, bool):
+        raise TypeError(f"block must be True or False, not {block!r}: give a timeout as timeout=SECONDS")
+    return block

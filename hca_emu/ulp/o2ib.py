@@ -62,7 +62,7 @@ class Network(Service):
 
     def receive(self, timeout: float | None = None) -> tuple[bytes, IPv4Address]:
         self.require_open("receive an LNet message")
-        return self.arrivals.get(timeout)
+        return self.arrivals.get(timeout=timeout)
 
     def complain(self, function: str, text: str) -> None:
         self.host.log.write(f"LustreError: {self.context.process.pid}:0:(o2iblnd.c:{function}()) {text}")

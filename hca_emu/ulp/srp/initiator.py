@@ -71,7 +71,7 @@ class Initiator(Module):
         with self.pd.reg_mr(buffer, access) as region:
             with self.entered(what):
                 outcome = session.submit(command.replace(address=region.iova, rkey=region.rkey))
-            status = outcome.get(_COMMAND_TIMEOUT)
+            status = outcome.get(timeout=_COMMAND_TIMEOUT)
         if status is None:
             raise Refusal(
                 what,
