@@ -10,8 +10,10 @@ T = TypeVar("T")
 
 
 def ib_modify_qp(qp: QueuePair | None, **changes: Any) -> None:
-    """As in the kernel, nothing checks the pointer."""
-    qp.modify(**changes)  # type: ignore[union-attr]
+    """The kernel's does not check its pointer."""
+    if qp is None:
+        raise Oops("ib_modify_qp", "a NULL pointer")
+    qp.modify(**changes)
 
 
 def return_code(error: OSError) -> int:
@@ -25,18 +27,13 @@ def checksum(data: bytes) -> int:
 
 
 def system_call(host: Host, command: str, handler: Callable[[], T]) -> T:
-    """Run kernel code for a command. Using None as an object is a NULL dereference. Any Oops is logged and raised."""
+    """Run kernel code for a command. An Oops is logged and raised."""
     try:
         return handler()
     except Oops as oops:
-        _log_oops(host, command, [oops.function, *_kernel_frames(oops)])
+        callers = [name for name in _kernel_frames(oops) if name != oops.function]
+        _log_oops(host, command, [oops.function, *callers])
         raise
-    except AttributeError as error:
-        if error.name is None or error.obj is not None:
-            raise
-        frames = _kernel_frames(error)
-        _log_oops(host, command, frames)
-        raise Oops(frames[0], "a NULL pointer") from error
 
 
 def _kernel_frames(error: Exception) -> list[str]:
