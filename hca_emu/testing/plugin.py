@@ -36,6 +36,8 @@ class _Run:
     trial: Trial | None = None
     failure: BaseException | None = None
     skipped: bool = False
+    is_hidden: bool = False  # one of a search's
+    is_in_body: bool = False  # so a report that is made now is a subtest's
     search: Search | None = None  # that led to this run
     expected: str = ""  # the failure that the search met
 
@@ -140,6 +142,18 @@ def _restart_time_limit(item: pytest.Item) -> None:
         item.config.hook.pytest_timeout_set_timer(item=item, settings=item.stash[_TIME_LIMIT])
 
 
+class _SilentHooks:
+    """A test's hooks, without those through which its subtests would report themselves or start a debugger."""
+
+    def __init__(self, hooks: object) -> None:
+        self._hooks = hooks
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("pytest_runtest_logreport", "pytest_exception_interact"):
+            return lambda **_: None
+        return getattr(self._hooks, name)
+
+
 def _run_unreported(item: pytest.Item, run: _Run) -> None:
     """Fixtures of wider scope stay, because the item's parent stands in for the next test."""
     item.stash[_RUN] = run
@@ -150,9 +164,12 @@ def _run_unreported(item: pytest.Item, run: _Run) -> None:
         call = pytest.CallInfo.from_call(lambda: hook(item=item, **arguments), when, reraise=stops)
         return bool(item.ihook.pytest_runtest_makereport(item=item, call=call).passed)
 
-    if phase("setup"):
-        phase("call")
-    phase("teardown", nextitem=item.parent)
+    hooks_for = item.session.gethookproxy
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(item.session, "gethookproxy", lambda path: _SilentHooks(hooks_for(path)))
+        if phase("setup"):
+            phase("call")
+        phase("teardown", nextitem=item.parent)
     _restart_time_limit(item)
     item._report_sections.clear()
     item.user_properties.clear()
@@ -169,7 +186,7 @@ def _search(item: pytest.Item, settings: Settings) -> _Run:
         pass
 
     def fails(schedule: Schedule) -> bool:
-        _run_unreported(item, run := _Run(schedule))
+        _run_unreported(item, run := _Run(schedule, is_hidden=True))
         if run.trial is None or (run.skipped and not schedule.departures):
             raise Skipped
         if run.failure is not None:
@@ -206,8 +223,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         pytest.fail(item.stash[_BAD_MARKER], pytrace=False)
     if item.get_closest_marker("hca_explore") and not _uses_fabric(item):
         pytest.fail("hca_explore needs a test that uses the fabric fixture; see also hca_emu.testing.explore", False)
-    yield
-    if (run := item.stash.get(_RUN, None)) and run.trial:
+    run = item.stash.get(_RUN, _Run())
+    run.is_in_body = True
+    try:
+        yield
+    finally:
+        run.is_in_body = False
+    run = item.stash.get(_RUN, run)  # the body itself may have asked for the fixture
+    if run.trial and run.failure is None:
         run.trial.settle()
         if run.trial.fabric.findings.strict:
             run.trial.fabric.findings.check()
@@ -253,13 +276,16 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     report = yield
     if (run := item.stash.get(_RUN, None)) is None:
         return report
-    if call.excinfo is not None and (report.failed or hasattr(report, "wasxfail")):
+    if call.excinfo is not None and (report.failed or (hasattr(report, "wasxfail") and not run.is_in_body)):
         run.failure = run.failure or call.excinfo.value
         if run.trial and (run.schedule is None or run.schedule.reported):
             report.sections += _sections(item, run, run.trial, call.excinfo.value)
             if isinstance(run.schedule, Replay):
                 report.hca_summary = _command(item, run)
-    run.skipped |= report.skipped
+    if not run.is_in_body:
+        run.skipped |= report.skipped
+    elif run.is_hidden:
+        report.outcome = "passed"  # or pytest counts this subtest against the run that it reports
     if call.when == "teardown":
         del item.stash[_RUN]
         if run.failure is None and run.search is not None:
