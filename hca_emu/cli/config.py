@@ -7,9 +7,12 @@ from typing import Any
 import click
 
 from ..errors.inputs import read_toml
+from ..trace.output import require_distinct
 
 FORMAT = 1
 _FILES = ("profile", "topology", "host-state")  # in a file, these are relative to it
+_OUTPUTS = ("trace", "pcap", "timeline", "save")
+_CONFIG_PATHS = "hca_emu.config_paths"
 _SYNONYMS = {"faults": "fault"}
 
 
@@ -76,7 +79,20 @@ def as_words(command: click.Command, options: Mapping[str, Any]) -> list[str]:
     return [word for name, value in options.items() for word in _words(known[name], value)]
 
 
-def write_config(path: str, options: Mapping[str, Any], notes: Sequence[str]) -> None:
+def check_outputs() -> None:
+    """Refuse a command that names one file for two outputs, or for an output and an input."""
+    context = click.get_current_context()
+    given = given_options(context, context.command)
+    inputs = [given[name] for name in _FILES if name in given]
+    inputs += [*context.meta.get(_CONFIG_PATHS, ()), *context.params.get("command", ()), "/dev/stdin"]
+    try:
+        require_distinct({f"--{name}": given.get(name) for name in _OUTPUTS}, inputs)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def config_text(path: str, options: Mapping[str, Any], notes: Sequence[str]) -> str:
+    """For a file that is to be saved at `path`."""
     import json
 
     lines = [f"# {line}" for note in notes for line in note.splitlines()] + [f"format = {FORMAT}"]
@@ -85,8 +101,7 @@ def write_config(path: str, options: Mapping[str, Any], notes: Sequence[str]) ->
             value = os.path.relpath(value, os.path.dirname(path) or os.curdir)
         layout = 4 if isinstance(value, list | tuple) else None
         lines.append(f"{name} = {json.dumps(value, indent=layout, ensure_ascii=False)}")
-    with open(path, "w", encoding="utf-8") as file:
-        file.write("\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"
 
 
 class Configurable(click.Command):
@@ -94,5 +109,6 @@ class Configurable(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         paths = self.make_parser(ctx).parse_args(list(args))[0].get("config")
-        words = [word for path in paths for word in read_config(self, path)] if isinstance(paths, list) else []
+        ctx.meta[_CONFIG_PATHS] = paths = paths if isinstance(paths, list) else []
+        words = [word for path in paths for word in read_config(self, path)]
         return super().parse_args(ctx, [*words, *args])

@@ -1,5 +1,6 @@
 """hca-emu explore"""
 
+import contextlib
 import itertools
 import os
 import shlex
@@ -11,8 +12,16 @@ import click
 from ..errors.causes import counted
 from ..live.exploring import Delay, Exploration, failure
 from ..live.trials import Trial, Trials
-from .config import write_config
+from ..trace.output import Output
+from .config import config_text
 from .rerun import rerunning_command, run_options, show_progress, trials_of
+
+_HEADLINE = "These delays make"
+
+
+class _SavedRace(Output):
+    noun = "saved race"
+    opening = f"# {_HEADLINE} `".encode()
 
 
 def _free_name() -> str:
@@ -20,14 +29,15 @@ def _free_name() -> str:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _save(path: str, trials: Trials, delays: list[Delay], failed: Trial) -> None:
+def _race_config(path: str, trials: Trials, delays: list[Delay], failed: Trial) -> bytes:
     options = run_options()
     options["fault"] = [*options.get("fault", ()), *(delay.fault for delay in delays)]
     if any(problem.kind == "hang" for problem in failed.problems):
         options["timeout"] = trials.timeout
     elif not failed.exit_code:
         options["check"] = True
-    write_config(path, options, [f"These delays make `{shlex.join(trials.command)}` fail:", *map(str, delays)])
+    notes = [f"{_HEADLINE} `{shlex.join(trials.command)}` fail:", *map(str, delays)]
+    return config_text(path, options, notes).encode(errors="replace")
 
 
 @rerunning_command
@@ -43,15 +53,14 @@ def explore(runs: int, max_delay: float, replays: int, save: str | None, **given
     They are put at verb calls, CM messages, completions and port events. A failing set is shrunk and saved as a
     --config file for `hca-emu run`, and the status is then 1. It is 2 if COMMAND fails by itself.
     """
-    if not os.access(os.path.dirname(save or "") or os.curdir, os.W_OK):
-        raise click.BadParameter(f"cannot write {save or 'to this directory'}", param_hint="--save")
-    with trials_of(given["command"], given["timeout"]) as trials:
+    path = save or _free_name()
+    with trials_of(given["command"], given["timeout"]) as trials, contextlib.closing(_SavedRace(path)) as file:
         exploration = Exploration(trials, show_progress)
         found = exploration.search(given["seed"], runs, max_delay)
         if found is not None:
-            delays, path = exploration.stretch(exploration.shrink(found)), save or _free_name()
+            delays = exploration.stretch(exploration.shrink(found))
             assert exploration.failed is not None
-            _save(path, trials, delays, failed := exploration.failed)
+            file.save(_race_config(path, trials, delays, failed := exploration.failed))
             count = exploration.reproductions(delays, path, replays)
     if found is None:
         click.echo(f"no failure in {counted('run', runs)}, with delays at {len(exploration.candidates)} places")

@@ -1,16 +1,17 @@
 """The options that record a run."""
 
 import contextlib
-import itertools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import click
 
 from ..fabric import Fabric, watch_new_fabrics
+from ..trace.output import Output
+from .config import check_outputs
 
 F = TypeVar("F", bound=Callable[..., Any])
+W = TypeVar("W", bound=Output)
 
 
 def recording_options(command: F) -> F:
@@ -19,35 +20,45 @@ def recording_options(command: F) -> F:
     return click.option("--trace", metavar="FILE.jsonl", help="Write every event as a line of JSON.")(command)
 
 
-def _require_distinct(**paths: str | None) -> None:
-    given = {option: os.path.realpath(path) for option, path in paths.items() if path is not None}
-    for one, other in itertools.combinations(given, 2):
-        if given[one] == given[other]:
-            raise click.UsageError(f"--{one} and --{other} name the same file")
+class Recording:
+    """Until commit(), the files keep what they held. What is added to `story` heads the timeline page."""
+
+    def __init__(self) -> None:
+        self.story: list[str] = []
+        self.files: list[Output] = []
+
+    def commit(self) -> None:
+        for file in self.files:
+            file.commit()
 
 
 @contextlib.contextmanager
 def recording(
     trace: str | None, pcap: str | None, timeline: str | None, *, title: str, seed: int = 0, live: bool = False
-) -> Iterator[list[str]]:
-    """Record the fabrics that are made inside the block. What is added to the list heads the timeline page."""
-    _require_distinct(trace=trace, pcap=pcap, timeline=timeline)
-    story: list[str] = []
+) -> Iterator[Recording]:
+    """Record the fabrics that are made inside the block."""
+    check_outputs()
+    recorded = Recording()
     with contextlib.ExitStack() as stack:
+
+        def own(file: W) -> W:
+            recorded.files.append(stack.enter_context(contextlib.closing(file)))
+            return file
+
         if timeline is not None:
             from ..render.timeline import TimelineWriter
 
-            page = stack.enter_context(contextlib.closing(TimelineWriter(timeline, title=title, story=story)))
+            page = own(TimelineWriter(timeline, title=title, story=recorded.story))
             stack.enter_context(watch_new_fabrics(lambda fabric: fabric.trace.subscribe(page.add)))
         if trace is not None:
             from ..trace.jsonl import TraceWriter
 
-            lines = stack.enter_context(contextlib.closing(TraceWriter(trace, seed=seed, live=live)))
+            lines = own(TraceWriter(trace, seed=seed, live=live))
             stack.enter_context(watch_new_fabrics(lambda fabric: fabric.trace.subscribe(lines.add)))
         if pcap is not None:
             from ..trace.pcap import CaptureWriter
 
-            packets = stack.enter_context(contextlib.closing(CaptureWriter(pcap)))
+            packets = own(CaptureWriter(pcap))
             stack.enter_context(watch_new_fabrics(lambda fabric: fabric.trace.capture_with(packets)))
 
         def adopt(fabric: Fabric) -> None:
@@ -55,6 +66,6 @@ def recording(
             fabric.trace.start(keep=0)
             stack.callback(fabric.trace.close)
 
-        if (trace, pcap, timeline) != (None, None, None):
+        if recorded.files:
             stack.enter_context(watch_new_fabrics(adopt))
-        yield story
+        yield recorded

@@ -62,9 +62,10 @@ def repro(
     incident = INCIDENTS[name]
     try:
         settings = incident.parse(assignments)
-        with recording(trace, pcap, timeline, title=" ".join([name, *["--fixed"] * fixed, *assignments])) as story:
+        with recording(trace, pcap, timeline, title=" ".join([name, *["--fixed"] * fixed, *assignments])) as recorded:
             outcome = incident.run(fixed=fixed, **settings)
-            story += outcome.story
+            recorded.story += outcome.story
+            recorded.commit()
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--set") from None
     _report(incident, outcome, fixed)

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ..live.trials import Trials, Unsearchable
-from .config import Configurable, as_words, given_options
+from .config import Configurable, as_words, check_outputs, given_options
 from .run import run
 
 _CLEAR_LINE = "\r\x1b[K"
@@ -61,6 +61,7 @@ def run_options() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def trials_of(command: tuple[str, ...], timeout: float | None) -> Iterator[Trials]:
+    check_outputs()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with Trials(as_words(run, run_options()), command, timeout) as trials:

@@ -142,6 +142,6 @@ def run(
         from ..live.network import enter_private_network
 
         enter_private_network()
-    with recording(trace, pcap, timeline, title=" ".join(command), seed=seed, live=True):
-        exit_code = supervise(command, options)
+    with recording(trace, pcap, timeline, title=" ".join(command), seed=seed, live=True) as recorded:
+        exit_code = supervise(command, options, on_start=recorded.commit)
     exit_like(exit_code)

@@ -24,6 +24,8 @@ def sweep(also: tuple[str, ...], errno: str, per_site: int, persistent: bool, jo
     Runs it once for each, and reports crashes, sanitizer reports, hangs and leaks in any process. The status is 1 if
     there are any, and 2 if COMMAND cannot be swept.
     """
+    if jobs > 1 and (option := next((name for name in ("trace", "pcap", "timeline") if given[name]), None)):
+        raise click.UsageError(f"with --jobs, several runs would write the file of --{option} at once")
     errno_from("sweep", errno)
     calls = swept_calls(also)
     with trials_of(given["command"], given["timeout"]) as trials:

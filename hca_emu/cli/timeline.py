@@ -6,6 +6,7 @@ import click
 
 from ..render.timeline import write_timeline
 from ..trace.jsonl import read_trace
+from ..trace.output import require_distinct
 
 
 @click.command()
@@ -14,7 +15,9 @@ from ..trace.jsonl import read_trace
 def timeline(trace: str, output: str | None) -> None:
     """Draw a file from --trace as a timeline page."""
     page = f"{os.path.splitext(trace)[0]}.html" if output is None else output
-    if os.path.exists(page) and os.path.samefile(trace, page):
-        raise click.UsageError(f"the page would overwrite the trace {trace}: name another with --output")
+    try:
+        require_distinct({"--output": page}, [trace])
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     write_timeline(read_trace(trace), page, title=os.path.basename(trace))
     click.echo(page)

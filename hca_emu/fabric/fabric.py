@@ -14,6 +14,7 @@ from ..findings import Auditor, Findings
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
 from ..trace import Callers, Trace
+from ..trace.output import Path, require_distinct
 from ..verbs import BaseQP, QPChanges
 from .connect import connect
 from .host import Host, MemorySource, port_table
@@ -106,11 +107,9 @@ class Fabric:
         self.findings.silence(*[silence] if isinstance(silence, str) else silence)
         self.engine.auditor = Auditor(self.engine, self.findings)
         self.trace = Trace(self.scheduler, _read_mad)
-        self.trace.begin(trace, pcap)
-        if timeline is not None:
-            from ..render.timeline import TimelineWriter
-
-            self.trace.stream_to(TimelineWriter(timeline))
+        if trace is True:
+            self.trace.start()
+        self._record(None if trace is True else trace or None, pcap, timeline)
         for watcher in _watchers:
             watcher(self)
         self.hosts: dict[str, Host] = {}
@@ -121,6 +120,15 @@ class Fabric:
         self.on_explanation: Callable[[str], object] | None = None
         self.closers: list[Callable[[], object]] = []  # called at close(), once the tasks have ended
         self.patience = 10.0  # real seconds for which a task from Host.spawn may keep the others waiting
+
+    def _record(self, trace: Path | None, pcap: Path | None, timeline: Path | None) -> None:
+        require_distinct({"trace": trace, "pcap": pcap, "timeline": timeline})
+        if timeline is not None:
+            from ..render.timeline import TimelineWriter
+
+            self.trace.record_to(TimelineWriter(timeline), trace=trace, pcap=pcap)
+        elif trace is not None or pcap is not None:
+            self.trace.record_to(trace=trace, pcap=pcap)
 
     def __repr__(self) -> str:
         return f"<Fabric of {len(self.hosts)} hosts at {self.now:.9g} s{', closed' * self.engine.closed}>"

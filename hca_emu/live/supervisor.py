@@ -6,7 +6,7 @@ import os
 import re
 import resource
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..device import Profile
@@ -83,8 +83,11 @@ def _build_fabric(options: Options) -> Fabric:
     return fabric
 
 
-def supervise(argv: Sequence[str], options: Options) -> int:
-    """Returns COMMAND's exit code, which is negative for a signal. The caller's signals stay blocked."""
+def supervise(argv: Sequence[str], options: Options, on_start: Callable[[], object]) -> int:
+    """Returns COMMAND's exit code, which is negative for a signal. The caller's signals stay blocked.
+
+    `on_start` is called once COMMAND is running, when nothing about the run can be refused any more.
+    """
     shim = find_shim()
     fabric = _build_fabric(options)
     explanations = Explanations(streaming=options.verbose)
@@ -111,6 +114,7 @@ def supervise(argv: Sequence[str], options: Options) -> int:
             say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
         try:
+            on_start()
             _raise_descriptor_limit()
             _collect_garbage_promptly()
             exit_code = _await_command(command, loop, fabric, options.timeout, witness)

@@ -22,8 +22,11 @@ _GETTERS = {kind: operator.attrgetter(*columns) for kind, columns in _COLUMNS.it
 
 
 class TraceWriter(Output):
+    noun = "trace"
+    opening = rb'\{\s*"format":\s*"%b"' % FORMAT.encode()
+
     def __init__(self, path: str | os.PathLike[str], *, seed: int, live: bool) -> None:
-        super().__init__(path, "trace")
+        super().__init__(path)
         self._line({"format": FORMAT, "version": VERSION, "seed": seed, "clock": "live" if live else "virtual"})
 
     def _line(self, fields: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import struct
 from typing import Any
 
@@ -20,8 +21,11 @@ _ERF_VARYING_LENGTH = 0x04
 
 
 class CaptureWriter(Output):
+    noun = "capture"
+    opening = b"|".join(map(re.escape, (_ERF_FILE, _ETHERNET_FILE)))
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(path, "capture")
+        super().__init__(path)
         self._loss: OSError | None = None
         self._is_ethernet: bool | None = None
 

@@ -29,6 +29,8 @@ _DRIVER, _CAPTURED, _LOST = lib.HCA_RECORD_DRIVER, lib.HCA_RECORD_CAPTURED, lib.
 class Writer(Protocol):
     def add(self, event: "Event") -> None: ...
 
+    def commit(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -91,15 +93,6 @@ class Trace:
             events.insert(0, Lost(events[0].time_ns if events else 0, "", self._forgotten, "only the latest are kept"))
         return events
 
-    def begin(self, trace: bool | Path, pcap: Path | None) -> None:
-        """Do what a fabric's options ask for."""
-        if pcap is not None:
-            self.capture(pcap)
-        if trace is True:
-            self.start()
-        elif trace:
-            self.write(trace)
-
     def stop(self) -> None:
         """What was recorded stays."""
         if self._engine.recorder is not None:
@@ -119,32 +112,43 @@ class Trace:
 
     def write(self, path: Path) -> None:
         """Start, and write every later event to a file of JSON lines, which is complete once the fabric is closed."""
-        from .jsonl import TraceWriter
-
         self._engine.require_open("write a trace")
-        self.stream_to(TraceWriter(path, seed=self._scheduler.seed, live=self._engine.live))
-
-    def stream_to(self, writer: Writer) -> None:
-        """Start, give `writer` every later event, and close it with the fabric."""
-        self.subscribe(self._own(writer).add)
+        self.record_to(trace=path)
 
     def capture(self, path: Path) -> None:
         """Start, and write every later packet to a pcap file, which is complete once the fabric is closed."""
-        from .pcap import CaptureWriter
-
         self._engine.require_open("capture packets")
-        self.capture_with(self._own(CaptureWriter(path)))
+        self.record_to(pcap=path)
+
+    def record_to(self, *others: Writer, trace: Path | None = None, pcap: Path | None = None) -> None:
+        """Start, and write to these until the fabric is closed. If one is refused, no file is changed."""
+        writers, captures = list(others), []
+        with contextlib.ExitStack() as opened:
+            for writer in others:
+                opened.callback(writer.close)
+            if trace is not None:
+                from .jsonl import TraceWriter
+
+                writers.append(TraceWriter(trace, seed=self._scheduler.seed, live=self._engine.live))
+                opened.callback(writers[-1].close)
+            if pcap is not None:
+                from .pcap import CaptureWriter
+
+                captures.append(opened.enter_context(contextlib.closing(CaptureWriter(pcap))))
+            self._files.push(opened.pop_all())
+        atexit.register(self.close)
+        for writer in writers:
+            writer.commit()
+            self.subscribe(writer.add)
+        for capture in captures:
+            capture.commit()
+            self.capture_with(capture)
 
     def capture_with(self, writer: "CaptureWriter") -> None:
         self.flush()
         writer.begin(self._engine.ethernet is not None)
         self._captures.append(writer)
         self.start()
-
-    def _own(self, file: Any) -> Any:
-        self._files.callback(file.close)
-        atexit.register(self.close)
-        return file
 
     def close(self) -> None:
         """Finish its files. Closing the fabric does this."""

@@ -1,13 +1,10 @@
 """Collect events, and write the page."""
 
-import os
 from collections import deque
 from collections.abc import Iterable, Sequence
 
 from ...trace import events
-from ...trace.output import Output
-
-Path = str | os.PathLike[str]
+from ...trace.output import Output, Path
 
 LATEST_EVENTS = 200_000
 EARLIER_EVENTS = 20_000
@@ -49,11 +46,17 @@ class _Excerpt:
         return render(self.events(), title, story).encode(errors="replace")
 
 
-class TimelineWriter(Output):
+class _Page(Output):
+    noun = "timeline"
+    # A long title may run past what is read.
+    opening = r"<!doctype html>.*require-trusted-types-for.*<title>[^<]*( · hca-emu</title>|\Z)".encode()
+
+
+class TimelineWriter(_Page):
     """The file is opened at once, so that a bad path is refused before the run, and is written on closing."""
 
     def __init__(self, path: Path, *, title: str = _TITLE, story: str | Sequence[str] = ()) -> None:
-        super().__init__(path, "timeline")
+        super().__init__(path)
         self._title, self._story = title, story
         self._excerpt = _Excerpt()
 
@@ -62,15 +65,10 @@ class TimelineWriter(Output):
 
     def close(self) -> None:
         try:
-            self._write(self._excerpt.page(self._title, self._story))
+            if self.is_committed:
+                self._write(self._excerpt.page(self._title, self._story))
         finally:
             super().close()
-
-
-class _Page(Output):
-    def __init__(self, path: Path, content: bytes) -> None:
-        super().__init__(path, "timeline")
-        self._write(content)
 
 
 def write_timeline(
@@ -82,4 +80,5 @@ def write_timeline(
         if not isinstance(event, events.Event):
             raise TypeError(f"cannot draw a {type(trace).__name__}: pass fabric.trace, or read_trace(file)")
         excerpt.add(event)
-    _Page(path, excerpt.page(title, story)).close()
+    content = excerpt.page(title, story)
+    _Page(path).save(content)
