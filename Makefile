@@ -17,7 +17,7 @@ BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) librdmacm-dev libibumad-dev libnl-route-3-dev python3-pyverbs \
 	ibverbs-utils perftest rdmacm-utils qperf libfabric-bin ucx-utils infiniband-diags ibsim-utils \
 	tshark graphviz chromium chromium-driver cmake gdb valgrind iproute2 libcap2-bin
-.PHONY: demo test stress fuzz sanitize corpus bench lint format build cross images clean
+.PHONY: demo test stress fuzz sanitize conda corpus bench lint format build cross images clean
 
 demo: build
 	$(BIN)/hca-emu repro ehca-port-race
@@ -40,6 +40,10 @@ sanitize: build $(VENV)/.test build/asan/.build build/tsan/.build
 	$(BIN)/pytest tests/live/test_stress.py -k thread_sanitizer --tsan-shim $(abspath build/tsan/libhca_verbs.so)
 	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so):libstdc++.so.6 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		build/asan/bin/python -P -m pytest -n 2 --capture=sys $(or $(ARGS),$(ASAN_TESTS))
+
+conda:
+	@scripts/need-packages $(BUILD_PACKAGES) rdmacm-utils
+	scripts/check-conda
 
 corpus: build $(VENV)/.test
 	@scripts/need-packages $(TEST_PACKAGES)

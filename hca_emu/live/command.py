@@ -4,17 +4,17 @@ COMMAND stays in the supervisor's process group, so it has the terminal just as 
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import struct
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from . import libc, procfs
+
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
-_SIGSET_BYTES = 128
 _SIGNALFD_SIGINFO = struct.Struct("Iii116x")
 
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
@@ -22,23 +22,6 @@ _FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH, *_STOPS}
 _PASSED_ON = {signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCONT}
 _WATCHED = {signal.SIGCHLD, *_FROM_TERMINAL, *_PASSED_ON}
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _prctl(option: int, value: int) -> None:
-    _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
-
-
-def _open_signalfd() -> int:
-    """Unlike a Python handler, a signalfd tells who sent each signal."""
-    mask = ctypes.create_string_buffer(_SIGSET_BYTES)
-    for number in _WATCHED:
-        _libc.sigaddset(mask, number)
-    fd: int = _libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), f"cannot watch for signals: {os.strerror(ctypes.get_errno())}")
-    return fd
 
 
 def _children() -> set[int]:
@@ -52,10 +35,10 @@ def _children() -> set[int]:
 def _parents(*, zombies: bool = True) -> dict[int, int]:
     parents = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
-            state, parent, *_ = stat.read().rpartition(b")")[2].split()
-            if zombies or state != b"Z":
-                parents[int(pid)] = int(parent)
+        with contextlib.suppress(OSError, ValueError):
+            status = procfs.status_of(int(pid))
+            if zombies or status.is_alive:
+                parents[int(pid)] = status.parent
     return parents
 
 
@@ -72,8 +55,8 @@ class Command:
         self._strangers = _children()  # a shell that execs us leaves us its background jobs
         self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self.signal_fd = _open_signalfd()
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self.signal_fd = libc.signalfd(_WATCHED)  # unlike a Python handler, it tells who sent each
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
     def start(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         self._pid = os.posix_spawnp(
@@ -145,7 +128,7 @@ def send_signal(pid: int, number: int) -> bool:
 def exit_like(exit_code: int) -> NoReturn:
     """End as COMMAND did. A shell tells a Ctrl-C from an ordinary failure by that."""
     if exit_code < 0:
-        _prctl(_PR_SET_DUMPABLE, 0)  # our core would only overwrite the one that matters
+        libc.prctl(_PR_SET_DUMPABLE, 0)  # our core would only overwrite the one that matters
         if exit_code != -signal.SIGKILL:
             signal.signal(-exit_code, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-exit_code])

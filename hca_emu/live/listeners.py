@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 
 from ..fabric import Host
+from . import procfs
 
 _TCP_LISTEN = "0A"
 
@@ -33,7 +34,7 @@ def awaits_a_client(pid: int, hosts: Iterable[Host]) -> bool:
 
     files = set()
     with contextlib.suppress(OSError):
-        files = {os.readlink(entry.path) for entry in os.scandir(f"/proc/{pid}/fd")}
+        files = {os.readlink(entry.path) for entry in os.scandir(procfs.descriptor_directory(pid))}
     listening = [row[3] == _TCP_LISTEN for row in _tcp_sockets() if f"socket:[{row[9]}]" in files]
     ids = (one for host in hosts if "rdma_cm" in vars(host) for one in host.rdma_cm.ids)
     listening += [one.stage is Stage.LISTEN for one in ids if one.channel.process.pid == pid]

@@ -1,6 +1,5 @@
 """`run --private-network`: a network namespace with only loopback, so that parallel runs can use the same TCP port."""
 
-import ctypes
 import errno
 import fcntl
 import os
@@ -8,6 +7,7 @@ import socket
 import struct
 
 from ..errors import Refusal
+from . import libc
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS = 0x8914
@@ -19,15 +19,10 @@ _WHAT_FORBIDS = (
 )
 
 
-def _unshare(flags: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).unshare(flags):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
 def _unshare_as_ordinary_user() -> None:
     """The user namespace maps our ids to themselves, so programs have those, and no capabilities."""
     uid, gid = os.geteuid(), os.getegid()
-    _unshare(_CLONE_NEWUSER | _CLONE_NEWNET)
+    libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
@@ -37,7 +32,7 @@ def enter_private_network() -> None:
     """The supervisor goes in too, to see the programs' listeners. It must have only one thread."""
     try:
         try:
-            _unshare(_CLONE_NEWNET)
+            libc.unshare(_CLONE_NEWNET)
         except PermissionError:
             _unshare_as_ordinary_user()
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:

@@ -7,6 +7,7 @@ import socket
 import struct
 from collections.abc import Callable
 
+from . import libc
 from .loop import Loop
 from .session import Session
 from .wire import MAX_FDS, MAX_MESSAGE_BYTES, Reply
@@ -52,7 +53,7 @@ class _Connection:
         loop.watch(peer.fileno(), self._serve)
         # A child that was cloned behind libc's back keeps the socket open, so the hang-up alone is not enough.
         with contextlib.suppress(OSError):
-            self._pidfd = os.pidfd_open(session.pid)
+            self._pidfd = libc.pidfd_open(session.pid)
             loop.watch(self._pidfd, self._close, is_ending=True)
 
     def _serve(self) -> None:

@@ -13,13 +13,13 @@ from ..errors import Refusal
 from ..fabric import Host
 from ..host import Process, owner_number
 from ..verbs import BaseQP, Call
+from . import procfs
 from .listeners import rdma_cm_listeners, tcp_listeners
 
 if TYPE_CHECKING:
     from .session import Kernel, Session
 
 _LOOK_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
-_THREADS_FIELD = 16  # after the state. A process lives on if only its first thread has ended
 
 
 class NotYet(Exception):
@@ -146,11 +146,9 @@ class Waits:
 
 def _has_ended(pid: int) -> bool:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            state, *fields = stat.read().rpartition(b")")[2].split()
+        return not procfs.status_of(pid).is_alive
     except (FileNotFoundError, ProcessLookupError):
         return True
-    return state in b"ZX" and fields[_THREADS_FIELD] == b"1"
 
 
 def _choose(noun: str, name: str, states: type[QPState] | type[PortState]) -> str:

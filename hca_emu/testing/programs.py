@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-from ..live import HOST_VARIABLE
+from ..live import HOST_VARIABLE, libc
 
 _GRACE_SECONDS = 1
 _CALLER = os.path.join(os.path.dirname(__file__), "call_function.py")
@@ -60,7 +60,7 @@ class Program:
     def _status(self, timeout: float) -> int | None:
         if self.process.returncode is not None:
             return self.process.returncode
-        with open(os.pidfd_open(self.process.pid)) as ended:
+        with open(libc.pidfd_open(self.process.pid)) as ended:
             select.select([ended], [], [], timeout)
         ending = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return ending and ending.si_status * (1 if ending.si_code == os.CLD_EXITED else -1)

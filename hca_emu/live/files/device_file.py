@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..._engine import lib
 from ...errors import Refusal
+from .. import libc, procfs
 
 if TYPE_CHECKING:
     from ...fabric import Host
@@ -53,7 +54,7 @@ class Caller:
         """The file behind another of its descriptors, which this call may leave with nothing to read."""
         self.other_fd = fd
         with contextlib.suppress(OSError):
-            return self.session.kernel.files.opened_as(os.stat(f"/proc/{self.session.pid}/fd/{fd}"))
+            return self.session.kernel.files.opened_as(os.stat(f"{procfs.descriptor_directory(self.session.pid)}/{fd}"))
         return None
 
 
@@ -85,8 +86,7 @@ class DeviceFile:
         if spare < 0:
             self.wake()
         elif spare:
-            with contextlib.suppress(BlockingIOError):
-                os.preadv(fd, [bytearray(spare)], -1, os.RWF_NOWAIT)
+            libc.discard(fd, spare)
 
     @property
     def is_opening(self) -> bool:

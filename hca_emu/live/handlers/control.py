@@ -11,6 +11,7 @@ from ...errors.causes import gid_text
 from ...host import Process
 from ...subnet.sm import ports_at
 from ...verbs import BaseQP, QueuePair
+from .. import libc
 from ..session import Kernel, Session, handles
 from ..wire import Reply
 
@@ -174,6 +175,6 @@ def control(session: Session, body: str) -> Reply:
     if command == "wait":
         return Reply(fds=[session.kernel.waits.begin(**arguments)], gives_fds=True)
     answer = json.dumps(_COMMANDS[command](session.kernel, **arguments))
-    fd = os.memfd_create("hca-emu-answer")
+    fd = libc.memfd_create("hca-emu-answer")
     os.pwrite(fd, answer.encode(), 0)
     return Reply(fds=[fd], gives_fds=True)
