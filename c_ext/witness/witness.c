@@ -2,7 +2,7 @@
  * Preloaded into every process of a checked run. Only a parent learns how a process ended, so each parent passes that
  * on; and a process that crashes first says where. ptrace would do it too, but shuts out debuggers and LeakSanitizer.
  *
- * A note is `KIND PID NUMBER NAME`, any stack, and a zero byte. hca_emu/live/witness.py reads them.
+ * A note is `KIND PID NUMBER NAME`, any stack or report, and a zero byte. hca_emu/live/witness.py reads them.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -22,14 +22,17 @@ static char path[PATH_MAX];
 static __typeof__(wait4) *next_wait4;
 static __typeof__(waitid) *next_waitid;
 
-static void note(const char *kind, pid_t pid, int number, bool with_stack)
+/* Without details, the caller's stack stands in their place. */
+static void note(const char *kind, pid_t pid, int number, const char *details)
 {
     int saved_errno = errno, fd = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
     if (fd >= 0) {
         char text[2048];
         size_t length = snprintf(text, sizeof text, "%s %d %d %.15s\n", kind, pid, number,
                                  pid == getpid() ? program_invocation_short_name : "");
-        if (with_stack)
+        if (details)
+            length += snprintf(text + length, sizeof text - length, "%.1900s", details);
+        else
             length += describe_stack(text + length, sizeof text - length, true);
         text[length] = '\0';
         syscall(SYS_write, fd, text, length + 1);
@@ -40,8 +43,26 @@ static void note(const char *kind, pid_t pid, int number, bool with_stack)
 
 static void on_crash(int number)
 {
-    note("ended", getpid(), -number, true);
+    note("ended", getpid(), -number, NULL);
     raise(number);
+}
+
+/* UBSan calls this for each report. Beside gcc's ASan it ignores log_path, and prints only on standard error. */
+void __ubsan_on_report(void);
+void __ubsan_on_report(void)
+{
+    void (*describe)(const char **, const char **, const char **, unsigned *, unsigned *, char **) =
+        dlsym(RTLD_DEFAULT, "__ubsan_get_current_report_data");
+    void (*next)(void) = dlsym(RTLD_NEXT, __func__);
+    const char *kind, *message = "undefined behaviour", *file = "?";
+    unsigned line = 0, column = 0;
+    char *address, report[1024];
+    if (describe)
+        describe(&kind, &message, &file, &line, &column, &address);
+    snprintf(report, sizeof report, "%s:%u:%u: runtime error: %s", file, line, column, message);
+    note("ubsan", getpid(), 0, report);
+    if (next)
+        next();
 }
 
 static void find_next(void)
@@ -66,7 +87,7 @@ __attribute__((constructor)) static void begin(void)
 /* system() and pclose() wait where we cannot see it. */
 __attribute__((destructor)) static void end(void)
 {
-    note("ended", getpid(), 0, false);
+    note("ended", getpid(), 0, "");
 }
 
 pid_t wait4(pid_t pid, int *status, int options, struct rusage *usage)
@@ -77,7 +98,7 @@ pid_t wait4(pid_t pid, int *status, int options, struct rusage *usage)
     status = status ?: &own_status;
     pid = next_wait4(pid, status, options, usage);
     if (pid > 0 && (WIFEXITED(*status) || WIFSIGNALED(*status)))
-        note("ended", pid, WIFEXITED(*status) ? WEXITSTATUS(*status) : -WTERMSIG(*status), false);
+        note("ended", pid, WIFEXITED(*status) ? WEXITSTATUS(*status) : -WTERMSIG(*status), "");
     return pid;
 }
 
@@ -102,14 +123,14 @@ int waitid(idtype_t type, id_t id, siginfo_t *info, int options)
         find_next();
     int result = next_waitid(type, id, info, options), code = !result && info && info->si_pid ? info->si_code : 0;
     if (code == CLD_EXITED || code == CLD_KILLED || code == CLD_DUMPED)
-        note("ended", info->si_pid, code == CLD_EXITED ? info->si_status : -info->si_status, false);
+        note("ended", info->si_pid, code == CLD_EXITED ? info->si_status : -info->si_status, "");
     return result;
 }
 
 int kill(pid_t pid, int number)
 {
     if (number == SIGTERM || number == SIGINT || number == SIGHUP)
-        note("dismissed", pid, number, false);
+        note("dismissed", pid, number, "");
     return syscall(SYS_kill, pid, number);
 }
 

@@ -194,13 +194,13 @@ class Witness:
         return [f"{problem.kind}: {problem.text}" for problem in problems]
 
     def _problems(self, command: Command) -> list[Problem]:
-        endings, dismissed = self._read_notes()
+        endings, dismissed, ubsan_reports = self._read_notes()
         for pid, code in command.exit_codes.items():
             endings[pid] = endings.get(pid, _Ending(code))._replace(code=code)
         for pid in command.dismissed:
             dismissed.add(pid, ())
         names = {session.pid: account.who for session, account in self._accounts.items()}
-        reports = dict(self._sanitizer_reports(names))
+        reports = dict(self._sanitizer_reports(names, ubsan_reports))
         crashes = [
             _crash(names.get(pid) or ending.name or f"process {pid}", ending)
             for pid, ending in endings.items()
@@ -216,8 +216,9 @@ class Witness:
             )
         return [*crashes, *reports.values(), *self._hangs, *leaks]
 
-    def _read_notes(self) -> tuple[dict[int, _Ending], _Dismissals]:
+    def _read_notes(self) -> tuple[dict[int, _Ending], _Dismissals, dict[int, str]]:
         endings: dict[int, _Ending] = {}
+        ubsan_reports: dict[int, str] = {}  # each process's first
         dismissed = _Dismissals()
         with open(self._notes, errors="replace") as notes:
             for note in notes.read().split("\0")[:-1]:
@@ -225,17 +226,25 @@ class Witness:
                 kind, pid, number, name = header.split(" ", 3)
                 if kind == "dismissed":
                     dismissed.add(int(pid), endings)
+                elif kind == "ubsan":
+                    ubsan_reports.setdefault(int(pid), stack)
                 else:
                     before = endings.get(int(pid), _Ending(0))
                     endings[int(pid)] = _Ending(int(number), name or before.name, stack or before.stack)
-        return endings, dismissed
+        return endings, dismissed, ubsan_reports
 
-    def _sanitizer_reports(self, names: Mapping[int, str]) -> Iterator[tuple[int, Problem]]:
+    def _sanitizer_reports(self, names: Mapping[int, str], noted: Mapping[int, str]) -> Iterator[tuple[int, Problem]]:
+        """A process's log has the fuller report, so it goes before what was noted."""
+        outputs = dict(noted)
         for path in sorted(glob.glob(f"{glob.escape(self._logs)}.*")):
             pid = int(path.rpartition(".")[2])
             with open(path, errors="replace") as log:
-                if problem := sanitizer_problem(names.get(pid, f"process {pid}"), log.read()):
-                    yield pid, problem
+                text = log.read()
+            if sanitizer_problem("", text):
+                outputs[pid] = text
+        for pid, output in outputs.items():
+            if problem := sanitizer_problem(names.get(pid, f"process {pid}"), output):
+                yield pid, problem
 
     def _write_survey(self, path: str, problems: list[Problem]) -> None:
         faults = {
