@@ -138,14 +138,14 @@ def test_migration_takes_the_unread_requests_along(fabric, a, b):
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "127.0.10.1", "::1"])
 def test_a_host_connects_to_itself(fabric, a, address):
-    listening = listener(a)
+    listening = a.rdma_cm.listen(PORT)
     fabric.spawn(lambda: listening.get_request().accept(b"me"))
     assert a.rdma_cm.connect(address, PORT).event.private_data[:2] == b"me"
 
 
 def test_addresses_are_checked(fabric, a, b):
     listener(a)
-    assert refusal(a.rdma_cm.listen, PORT, a.address).errno == errno.EADDRINUSE
+    assert refusal(a.rdma_cm.listen, PORT, a.address).errno == errno.EADDRNOTAVAIL
     assert refusal(a.rdma_cm.listen, 1, b.address).errno == errno.EADDRNOTAVAIL
     assert "is no IP address" in str(refusal(a.rdma_cm.connect, "b", 1))
     assert "port is 70000" in str(refusal(a.rdma_cm.listen, 70000))

@@ -211,7 +211,7 @@ class ConnectionManager:
             reason = RejectReason.INVALID_SERVICE_ID
         elif qp_type is None:
             reason = RejectReason.INVALID_TRANSPORT_TYPE
-        elif not MTU.MTU_256 <= req.mtu <= port.query().active_mtu:
+        elif not MTU.MTU_256 <= req.mtu <= MTU.MTU_4096:
             reason = RejectReason.INVALID_MTU
         elif not _is_own(port, req.remote_gid) or find_pkey(port, req.pkey) is None:
             reason = RejectReason.INVALID_GID

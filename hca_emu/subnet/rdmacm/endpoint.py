@@ -48,7 +48,7 @@ class Stage(enum.Enum):
 @dataclasses.dataclass
 class Options:
     reuse_address: bool = False
-    af_only: bool = False
+    af_only: bool | None = None  # unless it is set, true of an IPv4 id alone
     tos: int | None = None
     ack_timeout: int | None = None
     min_rnr_timer: int | None = None

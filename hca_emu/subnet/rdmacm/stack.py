@@ -25,9 +25,13 @@ _EPHEMERAL_PORTS = range(32768, 61000)
 _DEFAULT_TYPES = {PortSpace.TCP: QPType.RC, PortSpace.UDP: QPType.UD, PortSpace.IPOIB: QPType.UD}
 
 
+def _is_af_only(cm_id: CMID, address: Address) -> bool:
+    return address.ip.version == 4 if cm_id.options.af_only is None else cm_id.options.af_only
+
+
 def _overlap(one: CMID, address: Address, other: CMID) -> bool:
     assert other.local is not None
-    if one.options.af_only and other.options.af_only and address.ip.version != other.local.ip.version:
+    if _is_af_only(one, address) and _is_af_only(other, other.local) and address.ip.version != other.local.ip.version:
         return False
     return address.is_any or other.local.is_any or address.plain_ip == other.local.plain_ip
 
@@ -71,12 +75,19 @@ class RdmaCM:
         return cm_id
 
     def listen(
-        self, port: int, address: Where = "0.0.0.0", *, space: PortSpace = PortSpace.TCP, process: Process | None = None
+        self,
+        port: int,
+        address: Where | None = None,
+        *,
+        space: PortSpace = PortSpace.TCP,
+        process: Process | None = None,
     ) -> CMID:
-        """A blocking id that listens. Its get_request() waits for a peer."""
+        """A blocking id that listens, by default on all IPv4 and IPv6 addresses. Its get_request() waits for a peer."""
         with contextlib.ExitStack() as undo:
             cm_id = undo.enter_context(self.create_id(space=space, process=process))
-            cm_id.bind(address, port)
+            if address is None:
+                cm_id.set_option(af_only=False)
+            cm_id.bind("0.0.0.0" if address is None else address, port)
             cm_id.listen()
             undo.pop_all()
         return cm_id
@@ -169,7 +180,9 @@ class RdmaCM:
         for other in self._bound.get(service_id(cm_id.port_space, address.port), ()):
             shares = shared and other.options.reuse_address and other.stage is not Stage.LISTEN
             if other is not cm_id and not shares and _overlap(cm_id, address, other):
-                raise Refusal(f"{what} at {address}", f"{other} holds that port", "use another", errno=errno.EADDRINUSE)
+                assert other.local is not None
+                code = errno.EADDRNOTAVAIL if address.is_any or other.local.is_any else errno.EADDRINUSE  # as in Linux
+                raise Refusal(f"{what} at {address}", f"{other} holds that port", "use another", errno=code)
 
     def release(self, cm_id: CMID) -> None:
         del self.ids[cm_id]
@@ -213,7 +226,9 @@ class RdmaCM:
             listener.take_request(request, Address.of(exchange.port.gid, bound.port), Address.of(dgid), data)
             return True
         ends = IPHeader.unpack(data).ends(bound.port)
-        if ends is None or (listener.options.af_only and ends[1].ip.version != bound.ip.version):
+        if ends is None or (_is_af_only(listener, bound) and ends[1].ip.version != bound.ip.version):
+            return False
+        if not (bound.is_any or ends[1].is_any or ends[1].plain_ip == bound.plain_ip):
             return False
         listener.take_request(request, ends[1], ends[0], data[IPHeader.size :])
         return True
