@@ -16,11 +16,13 @@ def diagnose(kernel_log: BinaryIO, as_json: bool) -> None:
 
     It reads dmesg, syslog or journal output, also as quoted and rewrapped in mail. Give - for standard input.
     """
-    diagnoses = dumps.diagnose(dumps.read_log(kernel_log))
+    log = dumps.read_log(kernel_log)
+    diagnoses = dumps.diagnose(log)
     if as_json:
         click.echo(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2))
     elif diagnoses:
         reports = (f"Dump {number} of {len(diagnoses)}: {report}" for number, report in enumerate(diagnoses, 1))
         click.echo("\n\n".join(reports))
     if not diagnoses:
-        click.echo("The log's text has no page allocation failure, OOM kill or Mem-Info dump.", err=as_json)
+        no_dump = "The log's text has no page allocation failure, OOM kill or Mem-Info dump."
+        click.echo(no_dump if log.strip() else "The log is empty.", err=as_json)

@@ -36,7 +36,7 @@ def require_text(name: str, data: bytes, error: type[ValueError] = ValueError) -
             raise error(f"{name} is {description}")
     sample = data.lstrip(b"\0")[:_SAMPLE_BYTES].replace(b"\0", b"").decode(errors="replace")
     if data and (not sample or len(re.findall(_NOT_TEXT, sample)) > 2 + len(sample) // 10):
-        raise error(f"{name} is a binary file, not UTF-8 text")
+        raise error(f"{name} is not UTF-8 text, but a binary file")
 
 
 def read_text(

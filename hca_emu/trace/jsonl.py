@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import GenericAlias
 from typing import Any
 
+from ..errors.inputs import require_text
 from .events import TYPES, Event, Lost
 from .output import Output
 
@@ -94,6 +95,7 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
     """The events of a trace file, one at a time. If the file was cut short, the last is a Lost."""
     name, time_ns, has_ended = os.fspath(path), 0, False
     with open(path, "rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "replace") as file:
+        require_text(name, raw.peek())
         lines = _numbered_lines(name, file)
         _check_header(name, _object(next(lines, (0, ""))[1]))
         for number, line in lines:

@@ -154,3 +154,22 @@ def test_a_damaged_file_is_refused_or_loads(tmp_path_factory, start, length, noi
 def test_a_link_has_the_rate_in_its_comment(fabric, saved, rate, mode):
     _, b = fabric.add_topology(saved(SMALL.replace('[2] "b"[1]', f'[2] "b"[1] # "b" lid 1 {rate}')))
     assert (b.link.width, b.link.speed) == mode
+
+
+@pytest.mark.parametrize(
+    ("line", "count", "message"),
+    [
+        ('Switch 2 "s{}"', 9000, ":8193: a fabric has at most 8192 switches"),
+        ('Ca 254 "h{}"', 3000, ":2057: a fabric has at most 524288 ports"),
+        ("", 1_000_002, " is too long: a topology has at most 1,000,000 lines"),
+    ],
+)
+def test_reading_stops_at_a_limit(saved, line, count, message):
+    with pytest.raises(TopologyError, match=r"my\.net" + message):
+        Topology.read(saved("\n".join(map(line.format, range(count)))))
+
+
+def test_included_files_count_towards_the_limit(saved):
+    saved("\n" * 1_000_000, "blank.net")
+    with pytest.raises(TopologyError, match=r"blank\.net is too long"):
+        Topology.read(saved('include "blank.net"\n' + SMALL))

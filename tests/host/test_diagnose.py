@@ -235,3 +235,23 @@ def test_a_damaged_log_gives_a_report_and_no_crash(edits):
         text = text[:start] + inserted + text[start + length :]
     for diagnosis in diagnose(text):
         assert json.loads(json.dumps(diagnosis.to_json()))["verdict"] in str(diagnosis)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [bytes(100_000) + NUMA.encode(), b"\xfe\x01\x9c" * 5 + NUMA.encode() + bytes(4096), NUMA.encode("utf-16")],
+    ids=["rotated", "console", "utf-16"],
+)
+def test_stray_bytes_do_not_make_a_log_binary(data):
+    assert str(only(read_log(io.BytesIO(data)))) == str(only(NUMA))
+
+
+def test_an_empty_log_is_called_empty():
+    assert CliRunner().invoke(main, ["diagnose", "-"], input="").output == "The log is empty.\n"
+
+
+@pytest.mark.parametrize("names", ["GFP_NEW|__GFP_COMP", "GFP_KERNEL|__GFP_COMP|__GFP_NEW"])
+def test_an_unknown_flag_is_named_and_the_others_are_kept(names):
+    diagnosis = only(re.sub(r"mode:0x\w+\(.*?\)", f"mode:0x40cc0({names})", NUMA))
+    assert diagnosis.dump.gfp == GFP.KERNEL | GFP.COMP
+    assert any("not known" in note and "GFP_NEW" in note for note in diagnosis.notes)

@@ -110,3 +110,78 @@ def test_an_unusable_listing_is_refused_with_its_cause(listing, words):
     result = run("from-devinfo", stdin=listing)
     assert result.exit_code == 1
     assert words in result.output
+
+
+def card(tmp_path, listing):
+    result = run("from-devinfo", stdin=listing.encode())
+    assert result.exit_code == 0, result.output
+    return load(tmp_path, result.output)
+
+
+@pytest.mark.parametrize(
+    ("speed", "name"), [("200.0 Gbps (256)", "XDR"), ("invalid speed (128)", "NDR"), ("10.0 Gbps (8)", "FDR10")]
+)
+def test_a_listings_speed_is_read_from_its_code(tmp_path, speed, name):
+    assert card(tmp_path, LISTING.replace("50.0 Gbps (64)", speed)).lane_speed == name
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(" ", "\xa0"), (" ", "  "), ("\t", "\u2003"), ("_", "_\u200b"), ("available ", "available\n"), ("\n", "\r")],
+)
+def test_a_pasted_listing_gives_the_same_profile(tmp_path, old, new):
+    assert card(tmp_path, LISTING.replace(old, new)) == card(tmp_path, LISTING)
+
+
+def test_a_port_that_is_down_gives_way_to_one_that_is_up(tmp_path):
+    down = "port: 1\nstate: PORT_DOWN (1)\nmax_mtu: 2048 (4)\ngid_tbl_len: 8\n"
+    down += "active_width: invalid widthX (0)\nactive_speed: 2.5 Gbps (1)\n"
+    assert card(tmp_path, LISTING.replace("port:\t1", down + "port: 2")).lane_speed == "HDR"
+    notes = run("from-devinfo", stdin=LISTING.partition("\t\tport:")[0] + down).output
+    assert "# The port was down" in notes
+    assert "# The port reports no active_width" in notes
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("50.0 Gbps (64)", "400.0 Gbps (512)", "active_speed is '400.0 gbps (512)'"),
+        ("50.0 Gbps (64)", "50.0", "active_speed is '50.0'"),
+        ("4X (2)", "16X (32)", "active_width is '16x (32)'"),
+        ("131072", "131,072", "max_qp is '131,072'"),
+        ("65536Bytes", "64 KiB", "memory is '64 kib'"),
+        ("ATOMIC_NONE (0)", "invalid atomic capability (9)", "atomic_cap is"),
+        ("gid_tbl_len:", "link_layer: Omni-Path\ngid_tbl_len:", "link_layer is 'omni-path'"),
+        ("active_speed:", "", "lacks active_speed"),
+        ("(64)\n", "(64)\n" + LISTING.replace("4123", "4129"), "gives vendor_part_id as '4129'"),
+    ],
+)
+def test_an_unknown_value_in_a_listing_is_refused_by_name(old, new, words):
+    result = run("from-devinfo", stdin=LISTING.replace(old, new))
+    assert result.exit_code == 1
+    assert words in result.output
+
+
+def test_a_choice_may_be_in_either_case():
+    assert parse_settings(["lane_speed=xdr", "numbering=Lowest"]) == {"lane_speed": "XDR", "numbering": "lowest"}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        pytest.param("a." * 15_000 + "a = 1", ":2: a dotted key may have at most 4 parts", id="dotted"),
+        pytest.param("[" + '"=#" . ' * 15_000 + "a]", ":2: a dotted key", id="quoted"),
+        pytest.param("".join(f"[t{n}]\n" for n in range(2000)), "more than the 1000 keys", id="tables"),
+        pytest.param("max_qp = " + "9" * 5000, "cannot be read as TOML", id="digits"),
+        ("max_qp =\xa01", "Line 2 has a NO-BREAK SPACE"),
+        ("extends = \u201cmlx5\u201d", "Line 2 has a LEFT DOUBLE QUOTATION MARK"),
+    ],
+)
+def test_toml_that_is_costly_or_pasted_is_refused_with_its_cause(tmp_path, text, words):
+    with pytest.raises(hca.ProfileError, match=words):
+        load(tmp_path, "format = 1\n" + text)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_strings_and_comments_are_no_keys(tmp_path, quote):
+    assert load(tmp_path, f"format = 1 # a.b.c.d.e.f\nfw_ver = {quote}1.2.3.4.5.6{quote}").fw_ver == "1.2.3.4.5.6"

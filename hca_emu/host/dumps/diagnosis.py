@@ -140,6 +140,8 @@ def _diagnose(dump: Dump) -> Diagnosis:
     gfp = GFP.HIGHUSER_MOVABLE if _is_page_fault(dump) else dump.gfp
     zones = tuple(_judge_zones(dump, order, gfp))
     notes = list(_oom_notes(dump))
+    if dump.unknown_flags:
+        notes.append(f"The mode has flags that are not known: {', '.join(dump.unknown_flags)}. It is judged as {gfp}.")
     limit = retry_limit(order, gfp)
     if gaps := list(_gaps(dump, gfp)):
         notes += [f"From the mode alone: {limit}."] * bool(limit)

@@ -46,6 +46,7 @@ class Dump:
     order: int | None
     mode: int | None
     gfp: GFP | None
+    unknown_flags: tuple[str, ...]
     kernel: Kernel
     kernel_is_named: bool  # else it is inferred from the dump's wording
     trace: tuple[str, ...]  # outside the allocator, innermost first
@@ -95,8 +96,11 @@ def _read_dump(before: str, body: str, booted: re.Match[str] | None) -> Dump:
     kernel = Kernel.parse(release[1]) if release else _infer_kernel(body)
     mode = int(fields["mode"], 16) if fields.get("mode") else None
     gfp = None if mode is None else GFP.decode(mode, kernel)
-    if fields.get("names"):
-        gfp = GFP.from_names(fields["names"].replace(" ", ""))
+    names = (fields.get("names") or "").replace(" ", "")
+    unknown = GFP.unknown_names(names) if mode and names else []
+    # Names are safer than numbers, which vendors move. But an unknown GFP_X stands for several flags.
+    if names and all(name.startswith(("__GFP_", "0X")) for name in unknown):
+        gfp = GFP.from_names(names)
     mem_info = read_mem_info(body)
     task = _TASK_NAME.search(strip_prefixes(before)) if headline else None
     times = re.findall(STAMP, before[-90:]) or re.findall(DATE, before[-120:])
@@ -109,6 +113,7 @@ def _read_dump(before: str, body: str, booted: re.Match[str] | None) -> Dump:
         order=int(fields["order"]) if fields.get("order") else None,
         mode=mode,
         gfp=gfp,
+        unknown_flags=tuple(unknown),
         kernel=kernel,
         kernel_is_named=release is not None,
         trace=tuple(name for name in frames if not _ALLOCATOR_FRAME.search(name)),

@@ -44,13 +44,16 @@ class GFP(enum.Flag):
 
     @classmethod
     def from_names(cls, names: str) -> "GFP":
-        """Read `GFP_KERNEL|__GFP_COMP`. Flags with no bearing on success are dropped."""
+        """Read `GFP_KERNEL|__GFP_COMP`. Unknown names are dropped: see unknown_names()."""
         flags = cls(0)
         for name in names.upper().split("|"):
             if name != "__GFP_ATOMIC":  # a single bit, which __GFP_HIGH always accompanies
-                short = name.removeprefix("__").removeprefix("GFP_")
-                flags |= cls.__members__.get(short) or _OTHER_NAMES.get(short, cls(0))
+                flags |= _named(name) or cls(0)
         return flags
+
+    @staticmethod
+    def unknown_names(names: str) -> list[str]:
+        return [name for name in names.upper().split("|") if _named(name) is None]
 
     def encode(self, kernel: Kernel) -> int:
         mode = sum(bit for flag, bit in _bits(kernel).items() if flag in self)
@@ -79,6 +82,12 @@ _OTHER_NAMES = {
     "TRANSHUGE_LIGHT": _HUGE,
     "TRANSHUGE": _HUGE | GFP.DIRECT_RECLAIM,
 }
+# These have no bearing on whether a request succeeds.
+_HARMLESS = """
+    ACCOUNT COLD KMEMCG NOACCOUNT NOLOCKDEP NOTRACK NO_OBJ_EXT OTHER_NODE RECLAIMABLE SKIP_KASAN SKIP_KASAN_POISON
+    SKIP_KASAN_UNPOISON SKIP_ZERO WRITE ZEROTAGS
+"""
+_OTHER_NAMES |= dict.fromkeys(_HARMLESS.split(), GFP(0))
 _FIXED_BITS = {GFP.DMA: 1, GFP.HIGHMEM: 2, GFP.DMA32: 4, GFP.MOVABLE: 8, GFP.HIGH: 0x20, GFP.IO: 0x40, GFP.FS: 0x80}
 # The others, with their bit before Linux 5.1 and since.
 _MOVED_BITS = {
@@ -101,6 +110,11 @@ _RECLAIM_BITS = (
     ((4, 4), 0x400000, 0x2000000),
     ((0, 0), 0x10, 0),
 )
+
+
+def _named(name: str) -> GFP | None:
+    short = name.removeprefix("__").removeprefix("GFP_")
+    return GFP.__members__.get(short) or _OTHER_NAMES.get(short)
 
 
 @functools.lru_cache(maxsize=64)
