@@ -49,6 +49,11 @@ def _in_natural_order(text: str) -> list[tuple[str, int]]:
     return [(letters, int(digits or 0)) for letters, digits in re.findall(r"(\D*)(\d*)", text)]
 
 
+def _require_ports(count: int, place: str) -> None:
+    if count > lib.HCA_MAX_PORTS:
+        raise TopologyError(f"{place}: a fabric has at most {lib.HCA_MAX_PORTS} ports")
+
+
 class Survey:
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
@@ -62,8 +67,7 @@ class Survey:
         self._ports += record.ports + 1  # the engine gives every node a port 0
         if self._switches > MAX_SWITCHES:
             raise TopologyError(f"{record.place}: a fabric has at most {MAX_SWITCHES} switches")
-        if self._ports > lib.HCA_MAX_PORTS:
-            raise TopologyError(f"{record.place}: a fabric has at most {lib.HCA_MAX_PORTS} ports")
+        _require_ports(self._ports, record.place)
 
     def add_cable(self, near: End, far: End, mode: Mode, place: str) -> None:
         """A file tells of a cable from each end, though one is enough."""
@@ -82,6 +86,7 @@ class Survey:
             cable.mode, cable.is_up = cable.mode if mode == cable.mode else _slower(cable.mode, mode), True
         else:
             self._cables[near] = self._cables[far] = _Cable((near, far), mode, place)
+            _require_ports(len(self._cables), place)
 
     def set_plugged(self, node_id: str, port: int | None, plugged: bool, place: str) -> None:
         record = self._find((node_id, 1 if port is None else port), place)
