@@ -3,7 +3,6 @@
 #include "trace.h"
 
 static_assert(sizeof(struct cqe) == LETTER_BYTES, "a CQE is the body of a letter");
-static_assert(sizeof(struct cqe_details) + HCA_GRH_SIZE + 4096 <= MAX_ATTACHMENT, "a datagram must fit");
 
 /*
  * cq.notification has the count of events raised in its upper half, and these bits below, so that one compare-and-swap

@@ -13,19 +13,17 @@
 
 enum cqe_kind {
     CQE_SEND,
-    CQE_RECV,     /* index: the position in the QP's receive queue */
-    CQE_DATAGRAM, /* takes whichever receive is next when it is polled, so that senders need not agree on an order */
-    CQE_SRQ,      /* index: the slot */
+    CQE_RECV, /* index: the position in the QP's receive queue */
+    CQE_SRQ,  /* index: the slot */
 };
 
 enum cqe_trait {
     CQE_HAS_DETAILS = 1 << 0,
-    CQE_STAGED = 1 << 1,    /* carries the message: in `data` if it fits there, or else in the attachment */
-    CQE_SKIPS_GRH = 1 << 2, /* and the message belongs HCA_GRH_SIZE bytes into the buffer */
-    CQE_QUIESCES = 1 << 3,  /* hands back memory that another actor may still be copying to */
-    CQE_SOLICITED = 1 << 4,
-    CQE_XRC = 1 << 5,      /* outlives its QP, which may be another process's */
-    CQE_ABANDONS = 1 << 6, /* is no completion: `data` has the mark of a claim whose sender died */
+    CQE_STAGED = 1 << 1,   /* scatter to CQE: the message is in `data` if it fits there, or else in the attachment */
+    CQE_QUIESCES = 1 << 2, /* hands back memory that another actor may still be copying to */
+    CQE_SOLICITED = 1 << 3,
+    CQE_XRC = 1 << 4,      /* outlives its QP, which may be another process's */
+    CQE_ABANDONS = 1 << 5, /* is no completion: `data` has the mark of a claim that its sender will not fill */
 };
 
 struct cqe {
@@ -114,7 +112,7 @@ bool cq_push(struct hca_actor *actor, struct completion *completion);
 
 static inline uint32_t cqe_staged_bytes(const struct cqe *cqe)
 {
-    return cqe->traits & CQE_STAGED ? cqe->byte_len - (cqe->traits & CQE_SKIPS_GRH ? HCA_GRH_SIZE : 0) : 0;
+    return cqe->traits & CQE_STAGED ? cqe->byte_len : 0;
 }
 
 static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *attachment)

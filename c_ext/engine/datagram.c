@@ -1,10 +1,14 @@
 /*
  * Receiving on UD QPs, QP0 and QP1, and multicast.
  *
- * Many senders deliver to such a QP at once and none may hold up another, so they share no lock. Each only checks that
- * a receive is left, and puts the whole datagram in its CQE. The poller matches it with the next receive.
+ * Many senders deliver to such a QP at once, and one that stops or dies must neither hold up the others nor cost a
+ * receive. An SRQ's receives complete in any order, so each sender claims one for itself. A QP's own must complete in
+ * order, so senders take turns (turn.h). One that loses its turn while copying starts again with a later receive. Once
+ * the datagram is in its buffer, the sender describes the completion in its seat and commits the turn. If it stops
+ * after that, the next sender queues the completion for it, and the poller drops whichever copy comes second.
  */
 #include "network.h"
+#include "turn.h"
 #include <hca/trace.h>
 
 #define TRANSPORT_BYTES 24 /* BTH, DETH and ICRC */
@@ -26,16 +30,177 @@ static void write_grh(const struct hca_actor *actor, unsigned char *place, const
     hca_network_header(place, packet->av, sgid, bytes);
 }
 
-static bool has_receive(const struct end *end, struct srq *srq)
+static void describe(struct receipt *receipt, const struct port *port, uint32_t pkey_index, const struct packet *packet)
+{
+    const struct hca_av *av = packet->av;
+    *receipt = (struct receipt){
+        .byte_len = HCA_GRH_SIZE + packet->length,
+        .imm_data = packet->imm_data,
+        .src_qp = packet->src_qp,
+        .slid = av->network ? 0 : packet->slid,
+        .pkey_index = (uint16_t)pkey_index,
+        .sl = av->network ? packet_types[av->network] : av->sl & 0xf,
+        .dlid_path_bits = (uint8_t)(av->dlid & port_path_bits(port)),
+        .flags = (packet->traits & PACKET_IMMEDIATE ? HCA_WCF_WITH_IMM : 0) | (av->is_global ? HCA_WCF_GRH : 0),
+        .is_solicited = packet->traits & PACKET_SOLICITED,
+    };
+}
+
+/* Without a GRH, the room for one is left as it is. */
+static enum copy_result copy_datagram(const struct end *end, struct buffer *target, const struct packet *packet,
+                                      struct hca_cause *why)
+{
+    uint32_t header = packet->av->is_global ? HCA_GRH_SIZE : 0;
+    target->offset = HCA_GRH_SIZE - header;
+    if (!buffer_check(end->actor, target, header + packet->length, why))
+        return COPY_TARGET_FAULT;
+    if (header) {
+        unsigned char grh[HCA_GRH_SIZE];
+        write_grh(end->actor, grh, packet);
+        enum copy_result result =
+            dma_copy(end->actor, target, &(struct buffer){ .bytes = grh }, header, &end->life->state, why);
+        if (result != COPIED)
+            return result;
+    }
+    target->offset = HCA_GRH_SIZE;
+    return dma_copy(end->actor, target, &packet->payload, packet->length, &end->life->state, why);
+}
+
+/* COPIED if the receive is used up, whether or not it failed, which the receipt says. */
+static enum copy_result fill(const struct end *end, const struct recv_wqe *wqe, uint32_t pd,
+                             const struct packet *packet, struct receipt *receipt, struct hca_cause *why)
+{
+    struct key_user receiver = key_user_of(end, pd);
+    struct buffer target = receive_buffer(&receiver, wqe);
+    receipt->status = HCA_WC_SUCCESS;
+    if (unlikely(packet->traits & PACKET_DOOMED)) {
+        receipt->status = packet->syndrome;
+        receipt->cause = *packet->why;
+        return COPIED;
+    }
+    if (unlikely(receipt->byte_len > wqe->length)) {
+        receipt->status = HCA_WC_LOC_LEN_ERR;
+        receipt->cause = CAUSE_AT(end, RECEIVE_SHORT, packet->length, wqe->length, HCA_GRH_SIZE);
+        return COPIED;
+    }
+    enum copy_result result = copy_datagram(end, &target, packet, &receipt->cause);
+    if (unlikely(result == COPY_SOURCE_FAULT))
+        *why = receipt->cause;
+    if (likely(result != COPY_TARGET_FAULT))
+        return result;
+    if (!receives_in(load(&end->life->state))) /* The QP stopped under this sender, and its regions followed. */
+        return COPY_ABANDONED;
+    receipt->status = HCA_WC_LOC_PROT_ERR;
+    return COPIED;
+}
+
+static bool begin_completion(const struct end *end, const struct srq *srq, uint32_t index,
+                             const struct receipt *receipt, struct completion *completion)
+{
+    completion->cqe = (struct cqe){ .opcode = HCA_OP_RECV,
+                                    .status = receipt->status,
+                                    .byte_len = receipt->byte_len,
+                                    .imm_data = receipt->imm_data,
+                                    .flags = receipt->flags,
+                                    .traits = CQE_HAS_DETAILS | (receipt->is_solicited ? CQE_SOLICITED : 0) };
+    if (!receive_begin(end, srq, index, completion))
+        return false;
+    struct cqe_details *details = completion->details;
+    details->src_qp = receipt->src_qp;
+    details->slid = receipt->slid;
+    details->pkey_index = receipt->pkey_index;
+    details->sl = receipt->sl;
+    details->dlid_path_bits = receipt->dlid_path_bits;
+    if (unlikely(receipt->status))
+        details->cause = receipt->cause;
+    return true;
+}
+
+static void break_if_failed(const struct end *end, const struct receipt *receipt)
+{
+    if (unlikely(receipt->status))
+        qp_break(end, &receipt->cause, receipt->status);
+}
+
+/* What follows the CQE of a committed turn. It may be done twice, and the second time very late. */
+static void conclude(const struct end *end, const struct delivery *delivery, uint32_t word)
+{
+    struct responder *responder = &end->life->responder;
+    uint32_t position = delivery->position;
+    atomic_compare_exchange_strong(&responder->taken, &position, position + 1);
+    break_if_failed(end, &delivery->receipt);
+    atomic_compare_exchange_strong(&responder->turn, &word, 0);
+}
+
+/* The holder may go on at any moment, so what was read from its seat counts only if the turn is still as it was. */
+COLD __attribute__((no_sanitize_thread)) static void complete_for_holder(const struct end *end, uint32_t word)
+{
+    struct delivery delivery = seat_at(end->actor, turn_holder(word))->delivery;
+    struct completion completion;
+    fence();
+    if (load(&end->life->responder.turn) != word)
+        return;
+    if (load(&((struct lane *)at(end->actor, delivery.lane))->sent) == delivery.sent &&
+        begin_completion(end, NULL, delivery.position, &delivery.receipt, &completion))
+        receive_push(end, &completion);
+    conclude(end, &delivery, word);
+}
+
+/* Ends the turn. False if it had been taken away. */
+static bool complete_in_turn(const struct end *end, struct delivery *delivery)
+{
+    _Atomic uint32_t *turn = &end->life->responder.turn;
+    struct completion completion;
+    if (!begin_completion(end, NULL, delivery->position, &delivery->receipt, &completion))
+        return turn_end(end->actor, turn);
+    delivery->lane = ref_of(end->actor, completion.draft.lane);
+    delivery->sent = load(&completion.draft.lane->sent);
+    uint32_t word = turn_commit(end->actor, turn, delivery->position);
+    if (!word)
+        return false;
+    receive_push(end, &completion);
+    conclude(end, delivery, word);
+    return true;
+}
+
+/* This and deliver_to_srq are false if no receive is left. */
+static bool deliver_to_rq(const struct end *end, const struct packet *packet, enum copy_result *result,
+                          struct hca_cause *why)
+{
+    struct responder *responder = &end->life->responder;
+    struct delivery *delivery = &end->actor->seat->delivery;
+    for (;;) {
+        for (uint32_t word; unlikely(word = turn_take(end->actor, &responder->turn));)
+            complete_for_holder(end, word);
+        delivery->position = load(&responder->taken);
+        if (delivery->position == load(&end->life->receives_posted)) {
+            turn_end(end->actor, &responder->turn);
+            return false;
+        }
+        const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, delivery->position);
+        *result = fill(end, wqe, end->qp->init.pd, packet, &delivery->receipt, why);
+        if (*result == COPIED ? complete_in_turn(end, delivery) : turn_end(end->actor, &responder->turn))
+            return true;
+    }
+}
+
+static bool deliver_to_srq(const struct end *end, struct srq *srq, const struct packet *packet,
+                           enum copy_result *result, struct hca_cause *why)
 {
     struct seat *seat = end->actor->seat;
-    if (srq) {
-        seat->visiting_node = end->qp->node;
-        seat->visiting_qp = end->qp->key;
-        return srq_claim(end, srq, &seat->datagram_claim, &seat->has_datagram_claim);
+    struct receipt *receipt = &seat->delivery.receipt;
+    struct completion completion;
+    if (!srq_claim(end, srq, &seat->datagram_claim, &seat->has_datagram_claim))
+        return false;
+    *result = fill(end, claim_wqe(end, srq, &seat->datagram_claim), srq->attr.pd, packet, receipt, why);
+    if (unlikely(*result != COPIED)) {
+        receive_abandon_claim(end, end->actor->number);
+    } else if (begin_completion(end, srq, seat->datagram_claim.index, receipt, &completion)) {
+        receive_push(end, &completion);
+        break_if_failed(end, receipt);
     }
-    uint32_t taken = load(&end->life->responder.taken);
-    return (int32_t)(load(&end->life->receives_posted) - taken) > 0;
+    seat->has_datagram_claim = false;
+    return true;
 }
 
 bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_index, const struct packet *packet,
@@ -49,46 +214,28 @@ bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_in
         return true;
     }
 
-    bool is_global = packet->av->is_global;
-    struct completion completion;
-    completion.cqe = (struct cqe){
-        .opcode = HCA_OP_RECV,
-        .byte_len = HCA_GRH_SIZE + packet->length,
-        .imm_data = packet->imm_data,
-        .flags = (packet->traits & PACKET_IMMEDIATE ? HCA_WCF_WITH_IMM : 0) | (is_global ? HCA_WCF_GRH : 0),
-        .traits = CQE_HAS_DETAILS | CQE_STAGED | (is_global ? 0 : CQE_SKIPS_GRH) |
-                  (packet->traits & PACKET_SOLICITED ? CQE_SOLICITED : 0),
-    };
-    if (!receive_begin(end, srq, 0, &completion))
-        return true;
-    if (is_global)
-        write_grh(actor, completion.data, packet);
-    struct buffer stage = { .bytes = completion.data, .offset = is_global ? HCA_GRH_SIZE : 0 };
-    if (dma_copy(actor, &stage, &packet->payload, packet->length, NULL, why) != COPIED)
-        return false;
-    completion.details->src_qp = packet->src_qp;
-    completion.details->slid = packet->av->network ? 0 : packet->slid;
-    completion.details->pkey_index = (uint16_t)pkey_index;
-    completion.details->sl = packet->av->network ? packet_types[packet->av->network] : packet->av->sl & 0xf;
-    completion.details->dlid_path_bits = (uint8_t)(packet->av->dlid & port_path_bits(port));
-
-    if (unlikely(packet->traits & PACKET_DOOMED)) {
-        completion.cqe.status = packet->syndrome;
-        completion.details->cause = *packet->why;
-    }
-
-    if (!has_receive(end, srq)) {
+    enum copy_result result = COPIED;
+    actor->seat->visiting_node = end->qp->node;
+    actor->seat->visiting_qp = end->qp->key;
+    describe(&actor->seat->delivery.receipt, port, pkey_index, packet);
+    if (!(srq ? deliver_to_srq(end, srq, packet, &result, why) : deliver_to_rq(end, packet, &result, why)))
         packet_drop(actor, packet, CAUSE_AT(end, NO_RECEIVE, 0, !!srq));
-        return true;
-    }
-    completion.cqe.index = srq ? actor->seat->datagram_claim.index : 0;
-    /* Counted afterwards: a sender that dies in between then lets one datagram too many in, and loses no receive. */
-    if (receive_push(end, &completion) && !srq)
-        end->life->responder.taken++;
-    actor->seat->has_datagram_claim = false;
-    if (!actor->live)
-        hca_cq_settle(actor, end->qp->init.recv_cq);
-    return true;
+    else if (unlikely(result == COPY_ABANDONED))
+        packet_drop(actor, packet,
+                    receives_in(load(&end->life->state)) ? CAUSE_AT(end, PROCESS_GONE)
+                                                         : CAUSE_AT(end, QP_NOT_READY, HCA_QPS_ERR));
+    return result != COPY_SOURCE_FAULT;
+}
+
+void datagram_recover(const struct end *end, uint32_t dead_seat)
+{
+    _Atomic uint32_t *turn = &end->life->responder.turn;
+    uint32_t word = load(turn);
+    if (turn_holder(word) == dead_seat && word & TURN_COMMITTED)
+        complete_for_holder(end, word);
+    else if (turn_holder(word) == dead_seat)
+        atomic_compare_exchange_strong(turn, &word, 0);
+    receive_abandon_claim(end, dead_seat);
 }
 
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)

@@ -201,7 +201,7 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
     spans->space = spans->count = 0;
     spans->bytes = 0;
     spans->may_fault = false;
-    spans->by_call = !buffer->bytes && actor->atomic_turn;
+    spans->by_call = actor->turn && buffer->access; /* which a send buffer lacks */
     if (buffer->bytes)
         return append(spans, (uintptr_t)buffer->bytes + offset, length);
 
@@ -301,8 +301,7 @@ static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer 
 static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
 {
     uint32_t state = load(guard);
-    return state != HCA_QPS_RESET && state != HCA_QPS_ERR &&
-           (!actor->atomic_turn || load(actor->atomic_turn) == actor->number);
+    return state != HCA_QPS_RESET && state != HCA_QPS_ERR && (!actor->turn || load(actor->turn) == actor->number);
 }
 
 static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const struct buffer *to,
@@ -344,6 +343,18 @@ enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, cons
         return copy_in_batches(actor, to, from, length, guard, why);
     move_tail_last(target, source, length);
     return COPIED;
+}
+
+bool dma_scatter(struct hca_actor *actor, const struct buffer *to, unsigned char *bytes, uint64_t length,
+                 struct hca_cause *why)
+{
+    struct seat *seat = actor->seat;
+    store(&seat->copy_spaces[0], actor->space);
+    uint32_t copies = ++seat->copies;
+    bool is_copied = buffer_check(actor, to, length, why) &&
+                     dma_copy(actor, to, &(struct buffer){ .bytes = bytes }, length, NULL, why) == COPIED;
+    store(&seat->copies, copies + 1);
+    return is_copied;
 }
 
 bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,

@@ -108,6 +108,29 @@ struct stall {
     uint64_t entered, sleeps, top;
 };
 
+/* What a datagram's completion will say. */
+struct receipt {
+    uint32_t byte_len;
+    uint32_t imm_data;
+    uint32_t src_qp;
+    uint16_t slid;
+    uint16_t pkey_index;
+    uint8_t sl;
+    uint8_t dlid_path_bits;
+    uint8_t flags;
+    uint8_t status;
+    bool is_solicited;
+    struct hca_cause cause;
+};
+
+/* A datagram that is in its buffer, described so that another actor can complete it. See datagram.c. */
+struct delivery {
+    uint32_t position;
+    hca_ref lane; /* which has the CQE once its count has moved from `sent` */
+    uint32_t sent;
+    struct receipt receipt;
+};
+
 /* What other actors can see of an actor. */
 struct seat {
     OWN_LINE _Atomic uint32_t space; /* 0 while vacant */
@@ -119,6 +142,7 @@ struct seat {
     _Atomic uint32_t delivering_to; /* a space; see audit_delivering() */
     struct claim datagram_claim;    /* from an SRQ, until its CQE is in */
     bool has_datagram_claim;
+    struct delivery delivery;
     bool completing_solicited;
     hca_ref completing_cq; /* a CQ with a channel, from before its entry is in until any event is signalled */
 
@@ -184,11 +208,11 @@ struct hca_actor {
     uint32_t tenancy;
     uint32_t depth;
     bool live;
-    const void *claimant;          /* the thread that last called hca_claim */
-    struct qp *holding;            /* the QP whose requester it is running */
-    _Atomic uint32_t *atomic_turn; /* the device's atomics lock, while it believes that it has it */
-    struct awaited_mad *awaited;   /* during hca_mad_send */
-    struct circuit *survey;        /* takes note of the way that a packet and its answer go */
+    const void *claimant;        /* the thread that last called hca_claim */
+    struct qp *holding;          /* the QP whose requester it is running */
+    _Atomic uint32_t *turn;      /* one that it believes it holds; see turn.h */
+    struct awaited_mad *awaited; /* during hca_mad_send */
+    struct circuit *survey;      /* takes note of the way that a packet and its answer go */
     struct hca_cause last_refusal;
     struct translation translations[TRANSLATIONS];
 };

@@ -94,6 +94,10 @@ bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32
 /* Check the keys of `length` bytes of the buffer, which must be that long. */
 bool buffer_check(struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why);
 
+/* Copy bytes to a buffer of the actor's own process, in any QP state. hca_quiesce waits it out. */
+bool dma_scatter(struct hca_actor *actor, const struct buffer *to, unsigned char *bytes, uint64_t length,
+                 struct hca_cause *why);
+
 /* Copy the start of a buffer, which may be another process's, to bytes of the actor's own. */
 bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,
                   struct hca_cause *why);

@@ -1,13 +1,21 @@
 /*
  * The consuming side of a CQ, in its owner's process: turning CQEs into work completions.
  *
- * Finishing a CQE finds its request, scatters any message that it carries and frees its receive. Settling finishes CQEs
- * ahead of the poll and keeps the results on a list.
+ * Finishing a CQE finds its request and frees its receive. Settling finishes CQEs ahead of the poll and keeps the
+ * results on a list. A message that came in its CQE is written only by the poll that returns it: until then the program
+ * may free the buffer and never ask.
  */
 #include "audit.h"
 #include "trace.h"
 
 #define POISON_WORD 0xdeadbeefu
+
+/* A message that came in its CQE, and where it belongs. There is none if the length is 0. */
+struct staged {
+    struct hca_sge sge;
+    uint32_t pd;
+    unsigned char data[HCA_MAX_SCATTER_TO_CQE];
+};
 
 /* A finished CQE. A send's slots are freed only when this is polled. */
 struct settled {
@@ -17,6 +25,7 @@ struct settled {
     bool is_send;
     uint32_t position;
     struct hca_wc wc;
+    struct staged staged;
 };
 
 /* False if the QP has been reset or destroyed since. */
@@ -63,22 +72,15 @@ COLD static void mark_failed(struct hca_wc *wc, const struct hca_quirks *quirks)
     wc->sl = wc->dlid_path_bits = (uint8_t)POISON_WORD;
 }
 
-static void scatter(const struct end *end, const struct key_user *user, const struct recv_wqe *wqe, struct cqe *cqe,
-                    void *attachment, struct hca_wc *wc)
+static void keep_staged(struct staged *staged, const struct recv_wqe *wqe, uint32_t pd, struct cqe *cqe,
+                        void *attachment)
 {
-    uint32_t bytes = cqe_staged_bytes(cqe);
-    struct buffer source = { .bytes = cqe_staged_data(cqe, attachment) }, target = receive_buffer(user, wqe);
-    target.offset = cqe->byte_len - bytes;
-    if (unlikely(wc->status))
-        return;
-    if (unlikely(cqe->byte_len > wqe->length)) {
-        wc->status = HCA_WC_LOC_LEN_ERR;
-        wc->cause = CAUSE(user->node->config.id, user->qp_number, RECEIVE_SHORT, cqe->byte_len - HCA_GRH_SIZE,
-                          wqe->length, HCA_GRH_SIZE);
-    } else if (unlikely(!buffer_check(end->actor, &target, bytes, &wc->cause) ||
-                        dma_copy(end->actor, &target, &source, bytes, NULL, &wc->cause) != COPIED)) {
-        wc->status = HCA_WC_LOC_PROT_ERR;
-    }
+    staged->sge = (struct hca_sge){ wqe->sges->addr, cqe->byte_len, wqe->sges->lkey };
+    staged->pd = pd;
+    if (cqe->byte_len <= CQE_DATA_BYTES)
+        memcpy(staged->data, cqe->data, CQE_DATA_BYTES); /* a constant length needs no call */
+    else
+        memcpy(staged->data, cqe_staged_data(cqe, attachment), cqe->byte_len);
 }
 
 /* Whoever failed the receive also breaks the QP, but the program must not see the one without the other. */
@@ -88,6 +90,29 @@ COLD static void after_failed_receive(const struct end *end, const struct hca_wc
         return;
     qp_break(end, &wc->cause, wc->status);
     qp_report_failure(end, HCA_NOTICE_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
+}
+
+COLD static void fail_scatter(const struct end *end, const struct buffer *target, struct hca_wc *wc)
+{
+    /* The key was good on arrival, so the receive succeeded. But memory that was deregistered may be anyone's now. */
+    if (!buffer_check(end->actor, target, wc->byte_len, &(struct hca_cause){ 0 })) {
+        report_finding(end->actor, HCA_FINDING_POLLED_LATE, end->qp->init.cookie, 0, wc->wr_id,
+                       &(struct hca_cause){ .a = wc->byte_len });
+        return;
+    }
+    wc->status = HCA_WC_LOC_PROT_ERR;
+    end->life->only_flushes = true;
+    after_failed_receive(end, wc);
+    mark_failed(wc, &end->node->config.quirks);
+}
+
+static inline void scatter(const struct end *end, struct staged *staged, struct hca_wc *wc)
+{
+    struct buffer target = {
+        .sges = &staged->sge, .num_sge = 1, .access = HCA_ACCESS_LOCAL_WRITE, .user = key_user_of(end, staged->pd)
+    };
+    if (unlikely(!dma_scatter(end->actor, &target, staged->data, staged->sge.length, &wc->cause)))
+        fail_scatter(end, &target, wc);
 }
 
 COLD static void offer_again(struct hca_actor *actor, struct srq *srq, const struct recv_wqe *wqe,
@@ -103,7 +128,7 @@ COLD static void offer_again(struct hca_actor *actor, struct srq *srq, const str
 
 /* This and finish_from_rq are false for a CQE that is to be discarded. */
 static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *cqe, void *attachment,
-                            struct hca_wc *wc)
+                            struct hca_wc *wc, struct staged *staged)
 {
     struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
     if (!srq || is_foreign(end->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
@@ -116,34 +141,29 @@ static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *
     bool is_wanted = is_current || cqe->traits & CQE_XRC;
     wc->wr_id = wqe->wr_id;
     if (is_wanted && cqe->traits & CQE_STAGED)
-        scatter(end, &(struct key_user){ end->node, srq->attr.pd, wc->qp_num }, wqe, cqe, attachment, wc);
+        keep_staged(staged, wqe, srq->attr.pd, cqe, attachment);
     srq_release(end->actor, srq, cqe->index);
     if (unlikely(wc->status) && is_current)
         after_failed_receive(end, wc);
     return is_wanted;
 }
 
-static bool finish_from_rq(const struct end *end, struct cqe *cqe, void *attachment, struct hca_wc *wc)
+static bool finish_from_rq(const struct end *end, struct cqe *cqe, void *attachment, struct hca_wc *wc,
+                           struct staged *staged)
 {
     struct life *life = end->life;
-    uint32_t position = load(&life->receives_polled);
-    if (cqe->kind == CQE_DATAGRAM ? position == load(&life->receives_posted) : (int32_t)(cqe->index - position) < 0) {
-        /* Two senders saw the last receive, or a delivery and a flush both claimed this one. */
-        life->responder.taken -= cqe->kind == CQE_DATAGRAM;
+    /* A stalled sender's CQE comes second if a flush or another sender has completed its receive. */
+    if ((int32_t)(cqe->index - load(&life->receives_polled)) < 0)
         return false;
-    }
-    if (cqe->kind == CQE_RECV)
-        position = cqe->index;
-    const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, position);
-    struct key_user user = key_user_of(end, end->qp->init.pd);
+    const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, cqe->index);
     wc->wr_id = wqe->wr_id;
     if (unlikely(life->only_flushes)) {
         wc->status = HCA_WC_WR_FLUSH_ERR;
         wc->cause = life->first_error;
     } else if (cqe->traits & CQE_STAGED) {
-        scatter(end, &user, wqe, cqe, attachment, wc);
+        keep_staged(staged, wqe, end->qp->init.pd, cqe, attachment);
     }
-    store(&life->receives_polled, position + 1);
+    store(&life->receives_polled, cqe->index + 1);
     if (unlikely(wc->status)) {
         life->only_flushes = true;
         after_failed_receive(end, wc);
@@ -160,8 +180,10 @@ static void finish_send(const struct end *end, const struct cqe *cqe, struct hca
 }
 
 /* Finish CQEs until one gives a completion. *cqe is that one, and *end its QP. */
-static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe, struct end *end, struct hca_wc *wc)
+static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe, struct end *end, struct hca_wc *wc,
+                        struct staged *staged)
 {
+    staged->sge.length = 0;
     for (struct lane *lane; (lane = mailbox_oldest(actor, &cq->mailbox));) {
         const struct letter *letter = lane_head(actor, lane);
         void *attachment = at(actor, letter->attachment);
@@ -170,11 +192,11 @@ static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe,
         bool is_wanted = is_current;
         describe(wc, cqe, attachment);
         if (cqe->kind == CQE_SRQ)
-            is_wanted = finish_from_srq(end, is_current, cqe, attachment, wc);
+            is_wanted = finish_from_srq(end, is_current, cqe, attachment, wc, staged);
         else if (is_current && cqe->kind == CQE_SEND)
             finish_send(end, cqe, wc);
         else if (is_current)
-            is_wanted = finish_from_rq(end, cqe, attachment, wc);
+            is_wanted = finish_from_rq(end, cqe, attachment, wc, staged);
         lane_pop(actor, lane);
         if (!is_wanted)
             continue;
@@ -213,10 +235,12 @@ static inline void release_sends(const struct end *end, uint32_t position, const
 static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
 {
     for (bool is_taken = false; cq->first_settled;) {
-        const struct settled *settled = at(actor, cq->first_settled);
+        struct settled *settled = at(actor, cq->first_settled);
         struct end end;
         if ((is_taken = !settled->serial || find_end(actor, cq, settled->qp_key, settled->serial, &end))) {
             *wc = settled->wc;
+            if (settled->serial && settled->staged.sge.length)
+                scatter(&end, &settled->staged, wc);
             if (settled->serial && settled->is_send)
                 release_sends(&end, settled->position, wc);
             TRACE(actor, polled, actor, cq, wc, settled->is_send);
@@ -232,10 +256,13 @@ static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
 {
     struct cqe cqe;
     struct end end;
+    struct staged staged;
     if (unlikely(cq->first_settled) && take_settled(actor, cq, wc))
         return true;
-    if (!finish_next(actor, cq, &cqe, &end, wc))
+    if (!finish_next(actor, cq, &cqe, &end, wc, &staged))
         return false;
+    if (staged.sge.length)
+        scatter(&end, &staged, wc);
     if (cqe.kind == CQE_SEND)
         release_sends(&end, cqe.index, wc);
     TRACE(actor, polled, actor, cq, wc, cqe.kind == CQE_SEND);
@@ -290,7 +317,7 @@ static bool settle_next(struct hca_actor *actor, struct cq *cq)
     struct settled *settled = at(actor, ref);
     struct cqe cqe;
     struct end end;
-    if (!ref || !finish_next(actor, cq, &cqe, &end, &settled->wc)) {
+    if (!ref || !finish_next(actor, cq, &cqe, &end, &settled->wc, &settled->staged)) {
         arena_free(actor, ref, sizeof(*settled));
         return false;
     }
@@ -307,7 +334,6 @@ static bool settle_next(struct hca_actor *actor, struct cq *cq)
 void hca_cq_settle(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
-    /* Most are idle, when a deregistration goes through all those of its context. */
     if (is_empty(actor, cq) && !load(&cq->has_stale))
         return;
     enter(actor);

@@ -145,6 +145,7 @@ struct atomic_answer {
 
 struct responder {
     _Atomic uint32_t lock; /* only ever tried: a second sender to a connected QP loses its packet */
+    _Atomic uint32_t turn; /* senders of datagrams wait for this instead */
     uint32_t expected_psn;
     _Atomic uint32_t taken; /* from the receive queue */
     uint32_t posted_seen;   /* spares reading the owner's cache line for every message */
@@ -349,6 +350,9 @@ bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_in
                       struct hca_cause *why);
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
 
+/* Undo or finish what a sender that died had begun on a QP. */
+void datagram_recover(const struct end *end, uint32_t dead_seat);
+
 /* `circuit` is the sender, if the packet came by its circuit, or else NULL. */
 bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit,
                        struct hca_cause *why);
@@ -373,5 +377,5 @@ bool receive_push(const struct end *end, struct completion *completion);
 void receive_fail(const struct end *end, const struct srq *srq, uint32_t index, enum hca_wc_status status,
                   const struct hca_cause *cause);
 void receive_return_claim(const struct end *end);
-void receive_abandon_claim(const struct end *end, uint32_t dead_seat);
+void receive_abandon_claim(const struct end *end, uint32_t seat_number);
 void receive_flush(const struct end *end);

@@ -116,7 +116,7 @@ bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index,
         cqe->srq_number = srq->attr.number & HCA_MULTICAST_QPN;
         cqe->traits |= srq->attr.xrcd ? CQE_XRC : 0;
     } else {
-        cqe->kind = is_datagram(end->qp->init.type) && !cqe->status ? CQE_DATAGRAM : CQE_RECV;
+        cqe->kind = CQE_RECV;
     }
     if (likely(cq_begin(end->actor, receive_cq(end, srq), completion)))
         return true;
@@ -157,14 +157,14 @@ void receive_return_claim(const struct end *end)
 }
 
 /*
- * A datagram's sender died with a receive from an SRQ. The QP lives on, so no flush will return it. The poller offers
- * it again, unless it has met the sender's own CQE first.
+ * A datagram's sender took a receive from an SRQ, and then died or could not fill it. No flush will return it. The
+ * poller offers it again, unless it has met the sender's own CQE first.
  */
-void receive_abandon_claim(const struct end *end, uint32_t dead_seat)
+void receive_abandon_claim(const struct end *end, uint32_t seat_number)
 {
-    const struct seat *seat = seat_at(end->actor, dead_seat);
+    const struct seat *seat = seat_at(end->actor, seat_number);
     struct srq *srq = end->qp->init.srq ? at(end->actor, end->qp->init.srq) : NULL;
-    uint64_t mark = claim_mark(end->life->serial, dead_seat, seat->tenancy);
+    uint64_t mark = claim_mark(end->life->serial, seat_number, seat->tenancy);
     if (!seat->has_datagram_claim || !srq || srq->serial != seat->datagram_claim.srq_serial ||
         load(&claim_wqe(end, srq, &seat->datagram_claim)->claim) != mark)
         return;

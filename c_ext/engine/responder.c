@@ -3,11 +3,9 @@
  *
  * It runs in the sender's thread. A request is placed in the sequence, then executed, and only then answered, with the
  * responder's lock given up. Each check returns a verdict; record() breaks the QP if it must, and answer.c tells
- * the sender. A small SEND from another process rides in its CQE, which spares a system call.
+ * the sender.
  */
 #include "responder.h"
-
-#define MAX_STAGED_BYTES 4096
 
 #define VERDICT(verdict, code, ...) (request->why = CAUSE_AT(request->end, code, __VA_ARGS__), verdict)
 
@@ -85,6 +83,19 @@ static enum verdict finish_completion(struct request *request, struct completion
     return EXECUTED;
 }
 
+/*
+ * Linux's mlx5 driver turns on scatter to CQE for the RC and UC QPs of programs, and the provider copies the message
+ * out as it polls. Here that spares a system call, so it is done only from another process, and for a single SGE.
+ */
+static bool scatters_to_cqe(const struct end *end, const struct packet *packet, const struct recv_wqe *wqe)
+{
+    const struct hca_qp_init *init = &end->qp->init;
+    return packet->length && packet->length <= end->node->config.quirks.scatter_to_cqe &&
+           (packet->traits & (PACKET_FIRST | PACKET_LAST | PACKET_INVALIDATE)) == (PACKET_FIRST | PACKET_LAST) &&
+           init->type != HCA_QPT_XRC_RECV && init->space != HCA_DRIVER_SPACE && is_foreign(end->actor, init->space) &&
+           packet->length <= wqe->sges->length;
+}
+
 static enum verdict execute_send(struct request *request)
 {
     const struct end *end = request->end;
@@ -104,10 +115,7 @@ static enum verdict execute_send(struct request *request)
     if (unlikely(!buffer_check(end->actor, &target, packet->length, &request->why)))
         return RECEIVE_UNUSABLE;
 
-    bool is_last = packet->traits & PACKET_LAST;
-    uint32_t space = request->srq ? request->srq->attr.space : end->qp->init.space;
-    bool is_staged = is_foreign(end->actor, space) && is_last && !received && packet->length <= MAX_STAGED_BYTES &&
-                     !(packet->traits & PACKET_INVALIDATE);
+    bool is_last = packet->traits & PACKET_LAST, is_staged = scatters_to_cqe(end, packet, wqe);
     struct completion completion;
     if (is_last && !begin_completion(request, HCA_OP_RECV, is_staged ? CQE_STAGED : 0, &completion))
         return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);

@@ -81,11 +81,11 @@ void trace_refusal(struct hca_actor *actor, enum hca_queue queue, uint32_t numbe
     record(actor, &refused);
 }
 
-/* The receive that a CQE is for. A datagram's is settled only by the poll, but is nearly always the next. */
+/* The receive that a CQE is for. */
 static const struct recv_wqe *receive_of(const struct end *end, const struct cqe *cqe)
 {
     if (cqe->kind != CQE_SRQ)
-        return ring_at(end->actor, &end->qp->rq, cqe->kind == CQE_RECV ? cqe->index : end->life->responder.taken);
+        return ring_at(end->actor, &end->qp->rq, cqe->index);
     const struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
     return srq ? ring_at(end->actor, &srq->slots, cqe->index) : NULL;
 }

@@ -279,7 +279,7 @@ static void vacate(struct hca_actor *actor, uint32_t number)
     if (qp) {
         struct end end = end_of(actor, qp);
         release_if_held(&end.life->responder.lock, number);
-        receive_abandon_claim(&end, number);
+        datagram_recover(&end, number);
         alarm_for_qp(actor, qp, now(actor));
     }
     cq_notify_for_dead(actor, seat);

@@ -33,11 +33,6 @@ static struct ibv_cq *create_cq(struct ibv_context *verbs, const struct ibv_cq_i
     pthread_mutex_init(&cq->polling, NULL);
     install_extended_poll(&cq->extended);
 
-    struct context *context = to_context(verbs);
-    pthread_mutex_lock(&context->lock);
-    LIST_INSERT_HEAD(&context->cqs, cq, link);
-    pthread_mutex_unlock(&context->lock);
-
     if (attr->channel && !channel_add_cq(cq)) {
         ibv_destroy_cq(&cq->verbs);
         return fail_null(ENOMEM);
@@ -79,16 +74,10 @@ static void set_leaving(struct cq *cq, bool is_leaving)
 
 static int destroy_own_cq(struct cq *cq)
 {
-    struct context *context = to_context(cq->verbs.context);
     struct message reply;
 
     set_leaving(cq, true);
-    /* Under the lock, so that no other thread settles a CQ that the engine has freed. */
-    pthread_mutex_lock(&context->lock);
     int err = destroy_object(&reply, cq->id);
-    if (!err)
-        LIST_REMOVE(cq, link);
-    pthread_mutex_unlock(&context->lock);
     if (err) {
         set_leaving(cq, false);
         return err;

@@ -120,7 +120,6 @@ static int attach(struct context *context)
     TAKE(&reply, verbs, num_comp_vectors);
     pthread_mutex_init(&verbs->mutex, NULL);
     pthread_mutex_init(&context->lock, NULL);
-    LIST_INIT(&context->cqs);
     LIST_INIT(&context->qps);
     context->id = reply_field(&reply, "id");
     return 0;
@@ -186,7 +185,6 @@ int ibv_close_device(struct ibv_context *verbs)
     if (actor) {
         struct message reply;
         struct qp *qp;
-        settle_cqs(verbs);
         LIST_FOREACH (qp, &context->qps, link)
             hca_qp_hold(actor, qp->ref);
         ask(&reply, "close_device context=" ID, context->id);
@@ -200,25 +198,11 @@ int ibv_close_device(struct ibv_context *verbs)
     return 0;
 }
 
-void settle_cqs(struct ibv_context *verbs)
-{
-    struct context *context = to_context(verbs);
-    struct hca_actor *actor = actor_for(context->id);
-    if (!actor)
-        return;
-    struct cq *cq;
-    pthread_mutex_lock(&context->lock);
-    LIST_FOREACH (cq, &context->cqs, link)
-        hca_cq_settle(actor, cq->ref);
-    pthread_mutex_unlock(&context->lock);
-}
-
 void reclaim_memory(struct ibv_context *verbs)
 {
     struct hca_actor *actor = actor_for(to_context(verbs)->id);
     if (actor)
         hca_quiesce(actor);
-    settle_cqs(verbs);
 }
 
 int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id)
@@ -228,7 +212,6 @@ int destroy_and_reclaim(struct message *reply, struct ibv_context *context, obje
     /* Without an actor this thread could not wait for copies in flight. */
     if (!actor_for(id))
         return errno;
-    settle_cqs(context);
     int err = destroy_object(reply, id);
     if (!err)
         reclaim_memory(context);

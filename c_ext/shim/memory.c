@@ -69,7 +69,6 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
     changed.access = changes_access ? (unsigned)access : mr->access;
     pin_range(&message, changed.verbs.addr, changed.verbs.length, changed.access);
 
-    settle_cqs(verbs->context);
     if (call(&message))
         return IBV_REREG_MR_ERR_CMD;
     reclaim_memory(verbs->context);

@@ -167,8 +167,6 @@ static int call_holding(struct hca_actor *actor, struct qp *qp, struct message *
 
 static void settle(struct hca_actor *actor, struct ibv_qp *qp)
 {
-    if (qp->qp_type == IBV_QPT_XRC_RECV)
-        settle_cqs(qp->context); /* it completes wherever the SRQs of its domain do */
     if (qp->send_cq)
         hca_cq_settle(actor, ((struct cq *)qp->send_cq)->ref);
     if (qp->recv_cq && qp->recv_cq != qp->send_cq)
@@ -198,13 +196,10 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)
         message_add_address(&request, "alt_av", &alternate);
     }
 
-    bool resets = mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET;
-    if (resets)
-        settle(actor, verbs);
     int err = call_holding(actor, qp, &request);
     if (err)
         return fail(err);
-    if (resets) {
+    if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET) {
         hca_quiesce(actor);
         settle(actor, verbs);
     }
@@ -255,7 +250,6 @@ static int destroy_own_qp(struct qp *qp)
         return errno;
 
     struct message reply;
-    settle(actor, verbs);
     hca_qp_hold(actor, qp->ref);
     int err = destroy_object(&reply, qp->id);
     if (err) {

@@ -45,8 +45,7 @@ struct device {
 
 struct context {
     _Atomic object_id id;
-    pthread_mutex_t lock; /* guards the lists */
-    LIST_HEAD(, cq) cqs;
+    pthread_mutex_t lock; /* guards the list */
     LIST_HEAD(, qp) qps;
     _Atomic bool reported_fatal;
     struct verbs_context verbs;
@@ -103,7 +102,6 @@ struct cq {
     pthread_mutex_t polling; /* from ibv_start_poll to ibv_end_poll */
     struct hca_wc current;
     struct allocation allocation;
-    LIST_ENTRY(cq) link;
 };
 
 struct srq {
@@ -112,6 +110,7 @@ struct srq {
     hca_ref ref;
     uint32_t number;
     struct allocation allocation;
+    struct cq *cq; /* an XRC SRQ's */
 };
 
 struct qp {
@@ -267,8 +266,7 @@ static inline void note_send(struct hca_actor *actor, struct qp *qp)
 /* In the child of a fork, this first opens an inherited context anew. */
 object_id context_id(struct ibv_context *context);
 
-/* Memory comes back from the device in three steps: settle, ask the driver, reclaim. */
-void settle_cqs(struct ibv_context *context);
+/* Memory comes back from the device in two steps: ask the driver, then wait for the copies in flight. */
 void reclaim_memory(struct ibv_context *context);
 int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id);
 

@@ -28,6 +28,7 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
     TAKE(&reply, &attr->attr, max_wr);
     TAKE(&reply, &attr->attr, max_sge);
     srq->allocation = allocation;
+    srq->cq = given & IBV_SRQ_INIT_ATTR_CQ && given & IBV_SRQ_INIT_ATTR_XRCD ? (struct cq *)attr->cq : NULL;
     srq->verbs =
         (struct ibv_srq){ .context = context, .srq_context = attr->srq_context, .pd = attr->pd, .handle = srq->id };
     pthread_mutex_init(&srq->verbs.mutex, NULL);
@@ -82,6 +83,8 @@ int ibv_destroy_srq(struct ibv_srq *verbs)
     int err = destroy_and_reclaim(&reply, verbs->context, srq->id);
     if (err)
         return err;
+    if (srq->cq && !inherited(srq->id))
+        hca_cq_settle(actor_for(srq->id), srq->cq->ref); /* or a new SRQ with its number could inherit its CQEs */
     await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply_field(&reply, "events_reported"));
     queue_free(srq, srq->allocation);
     return 0;

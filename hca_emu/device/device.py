@@ -67,6 +67,7 @@ def _node_config(profile: Profile) -> Any:
         "log_num_mtt": power_of_two(profile.num_mtt).bit_length() - 1,
         "log_mtts_per_seg": profile.log_mtts_per_seg,
         "quirks": {
+            "scatter_to_cqe": profile.scatter_to_cqe,
             "has_sqd": profile.sqd,
             "vendor_err": [vendor_errors.get(status, 0) for status in WCStatus],
             **{name: getattr(errno, getattr(profile, name), 0) for name in errnos},

@@ -78,6 +78,7 @@ class Profile(NamedTuple):
     fmr_alloc_loses_errors: bool
     queue_rounding: str
     cq_rounding: str
+    scatter_to_cqe: int
     early_send_errno: str
     early_recv_errno: str
     oversize_errno: str
@@ -154,6 +155,7 @@ RANGES = {
     "max_srq": (0, 2**24),
     "max_srq_wr": (0, 2**16),
     "max_srq_sge": (0, 64),
+    "scatter_to_cqe": (0, 64),
     "max_dm_size": (0, 2**26),
     "max_fast_reg_pages": (0, 2**20),
     "max_fmr_pages": (0, 2**20),

@@ -128,6 +128,12 @@ class Auditor:
             add("send-before-rtr", queue.context, site, text)
         elif notice.code == lib.HCA_FINDING_LID_UNKNOWN:
             self.paths.sent_to_unknown_lid(queue, cause.a, cause.b, site)
+        elif notice.code == lib.HCA_FINDING_POLLED_LATE:
+            text = (
+                f"the receive{self._numbered(notice.wr_id)} on {where} was polled after its region was deregistered, "
+                f"so the {counted('byte', cause.a)} that came in its CQE never reached the buffer"
+            )
+            add("buffer-deregistered", queue.context, site, text)
         elif notice.code == lib.HCA_FINDING_CQ_TOO_SMALL:
             posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
             text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"

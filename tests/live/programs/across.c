@@ -3,7 +3,7 @@
 
 #include "rig.h"
 
-static const uint32_t sizes[] = { 1, 4096, 4097, 16384, 16385, 300000, BUFFER_SIZE - 1 };
+static const uint32_t sizes[] = { 1, 20, 21, 32, 33, 4096, 16384, 16385, 300000, BUFFER_SIZE - 1 };
 #define SIZES (sizeof sizes / sizeof *sizes)
 #define COUNTER_START 41
 

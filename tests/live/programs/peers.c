@@ -174,17 +174,6 @@ static void nothing_is_written_after_a_reset_returns(void)
     take_back_from_running_writer(reset);
 }
 
-static void an_unpolled_receive_is_not_written_after_deregistration(void)
-{
-    pid_t sender = fork_peer(&end, send_hello);
-    post_receive(&end, 8);
-    CHECK(status_of(sender) == 0);
-    deregister();
-    memset(end.buffer, CANARY, BUFFER_SIZE);
-    CHECK(next_completion(end.cq).status == IBV_WC_SUCCESS);
-    check_canary();
-}
-
 static void one_sided_operations_reach_a_stopped_target(void)
 {
     pid_t target = fork_peer(&end, idle);
@@ -297,7 +286,6 @@ const struct test_case cases[] = {
     CASE(a_writer_stopped_in_a_post_wedges_nobody_and_writes_nothing_after_deregistration),
     CASE(nothing_is_written_after_deregistration_returns),
     CASE(nothing_is_written_after_a_reset_returns),
-    CASE(an_unpolled_receive_is_not_written_after_deregistration),
     CASE(one_sided_operations_reach_a_stopped_target),
     CASE(a_target_that_execs_fails_the_writer_and_is_unharmed),
     CASE(nothing_is_written_to_the_next_program_with_the_same_pid),

@@ -13,6 +13,7 @@ enum hca_finding {
     HCA_FINDING_LID_UNKNOWN,    /* a: the LID; b: the QP number that it went with */
     HCA_FINDING_CQ_TOO_SMALL,   /* a: receives posted; b: signalled sends not yet polled */
     HCA_FINDING_ASLEEP,         /* a: completions that it held */
+    HCA_FINDING_POLLED_LATE,    /* a: bytes that came in a CQE, for a region that has gone since */
 };
 
 /* Audit every byte of every send. */

@@ -65,10 +65,7 @@ void *hca_dm_address(struct hca_actor *actor, hca_ref dm);
 
 int64_t hca_now(struct hca_actor *actor);
 
-/*
- * Small messages travel inside the CQ and reach their buffers when polled. Settling puts them there at once, waits out
- * a poll in another thread, and discards the completions of QPs that were reset or destroyed.
- */
+/* Discard the completions of QPs that were reset or destroyed, and wait out a poll in another thread. */
 void hca_cq_settle(struct hca_actor *actor, hca_ref cq);
 
 /*
@@ -80,6 +77,6 @@ void hca_qp_release(struct hca_actor *actor, hca_ref qp);
 
 /*
  * Returns once no copy that began earlier can still touch this process's memory. Whatever takes memory back from the
- * device (deregistration, QP reset or destruction) goes: settle the CQs, call the driver, quiesce, settle again.
+ * device (deregistration, QP reset or destruction) calls the driver, and then this.
  */
 void hca_quiesce(struct hca_actor *actor);

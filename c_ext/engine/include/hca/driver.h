@@ -98,11 +98,14 @@ bool hca_next_notice(struct hca_actor *actor, struct hca_notice *notice);
 
 /* ---- Nodes, ports and links ---- */
 
+#define HCA_MAX_SCATTER_TO_CQE 64
+
 /* Where devices differ on the data path. An errno of 0 means that the request is taken. */
 struct hca_quirks {
     uint8_t early_send_errno; /* a send posted before RTS; if taken, it waits for RTS */
     uint8_t early_recv_errno; /* a receive posted in RESET */
     uint8_t oversize_errno;   /* a send with too many SGEs or too much inline data */
+    uint8_t scatter_to_cqe;   /* the longest SEND that may reach its buffer only when it is polled */
     bool has_sqd;
     bool poisons_failed_wc;      /* the undefined fields of an error completion hold rubbish */
     bool notifies_for_old;       /* arming a CQ that holds completions raises an event */
