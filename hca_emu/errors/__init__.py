@@ -1,4 +1,4 @@
-"""Refusals, and the words for what the engine reports."""
+"""Refusals, the words for what the engine reports, and the checks on users' files."""
 
 from .._engine import ClosedError
 from .causes import explain_completion, explain_event, refusal_from, require_infiniband, word

@@ -176,6 +176,8 @@ class _Reader:
             raise _BadLine(f"a node has 1 to 255 ports, not {ports}")
         ports = min(ports, 254)  # 255 means "no route", so it cannot be a port's number.
         description, remarks = _split_comment(comment)
+        if "\ufffd" in node_id + description:  # In a mere comment, such a byte does no harm.
+            raise _BadLine("the node's name or description is not UTF-8: save the file again as UTF-8")
         named_guid = re.fullmatch(r"[SHR]-([0-9a-f]{16})", node_id, re.IGNORECASE)
         guid = int(named_guid[1], 16) if named_guid else self._next_guids.get(kind, 0)
         if kind in self._next_guids:

@@ -173,3 +173,9 @@ def test_included_files_count_towards_the_limit(saved):
     saved("\n" * 1_000_000, "blank.net")
     with pytest.raises(TopologyError, match=r"blank\.net is too long"):
         Topology.read(saved('include "blank.net"\n' + SMALL))
+
+
+def test_latin_1_passes_in_a_comment_but_not_in_a_name(saved):
+    assert len(Topology.read(saved(("# Zürich\n" + SMALL).encode("latin-1"))).nodes) == 3
+    with pytest.raises(TopologyError, match=":1: the node's name or description is not UTF-8"):
+        Topology.read(saved(SMALL.replace('"s"', '"Zürich"').encode("latin-1")))
