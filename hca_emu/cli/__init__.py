@@ -1,11 +1,25 @@
 """The hca-emu command. Each subcommand is the function of its own name, in a module that is imported when needed."""
 
 import importlib
-from typing import Any
+import sys
+from typing import Any, NoReturn
 
 import click
 
 _COMMANDS = ("ctl", "diagnose", "doctor", "explore", "learn", "profile", "repro", "run", "states", "sweep", "timeline")
+
+
+def _exit_with_internal_error(error: Exception) -> NoReturn:
+    import traceback
+
+    from ..errors.internal import INTERNAL_ERROR, InternalError
+
+    if isinstance(error, InternalError) and error.__cause__ is None:
+        click.echo(error, err=True)
+    else:
+        traceback.print_exception(error.__cause__ if isinstance(error, InternalError) else error)
+        click.echo("hca-emu: internal error. This is a fault in hca-emu, not in your program.", err=True)
+    sys.exit(INTERNAL_ERROR)
 
 
 class _LazyGroup(click.Group):
@@ -22,10 +36,12 @@ class _LazyGroup(click.Group):
         """The package reports bad input as ValueError and refusals as OSError, in words meant for the user."""
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly
+        except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit, EOFError):
+            raise  # for click to handle
         except (OSError, ValueError) as error:
             raise click.ClickException(str(error)) from error
+        except Exception as error:
+            _exit_with_internal_error(error)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

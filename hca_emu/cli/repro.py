@@ -4,6 +4,7 @@ import textwrap
 
 import click
 
+from ..errors.internal import InternalError
 from ..incidents import INCIDENTS, Incident, Outcome
 from .recording import recording, recording_options
 
@@ -67,5 +68,7 @@ def repro(
             recorded.story += outcome.story
             recorded.commit()
     except ValueError as error:
+        if not assignments:
+            raise InternalError from error
         raise click.BadParameter(str(error), param_hint="--set") from None
     _report(incident, outcome, fixed)

@@ -62,8 +62,8 @@ class _Kernel(Kernel):
 class Guest(Session):
     """All the tasks of a fabric share one, as they share an address space."""
 
-    # What ends a wait early, and what a test's own hooks raise, is not for the program to handle.
-    passed_on = (Timeout, RuntimeError, AssertionError)
+    # What ends a wait early is not for the program to handle.
+    passed_on = (Timeout,)
     open: ClassVar[dict[int, "Guest"]] = {}  # by number
     _numbers = itertools.count(1)
     _gc_was_enabled: ClassVar[bool] = False

@@ -9,7 +9,10 @@ from typing import Any
 from . import SOCKET_VARIABLE
 from .wire import MAX_MESSAGE_BYTES
 
-_ENDED = "the run that this process belongs to has ended"
+
+class RunEnded(OSError):
+    def __init__(self) -> None:
+        super().__init__("the run that this process belongs to has ended")
 
 
 class Client:
@@ -48,9 +51,9 @@ def _exchange(path: str, command: str, arguments: dict[str, object]) -> Any:
         except (ConnectionError, FileNotFoundError):
             reply, fds = b"", []
     if not fds:
-        raise OSError(os.fsdecode(reply.partition(b"\n")[2]) or _ENDED)
+        raise OSError(os.fsdecode(reply.partition(b"\n")[2])) if reply else RunEnded()
     # The answer comes in a file, because a large fabric's status does not fit in a message. A wait's comes later.
     with open(fds[0], "rb") as answer:
         if not (text := answer.read()):
-            raise OSError(_ENDED)
+            raise RunEnded
     return json.loads(text)

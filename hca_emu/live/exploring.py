@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ..errors.internal import INTERNAL_ERROR, InternalError
 from ..faults.names import OBSERVABLE_CALLS
 from ..faults.options import MOST
 from .places import describe
@@ -137,5 +138,11 @@ class Exploration:
         count, by_status = 0, self.failed.exit_code != 0
         for number in range(1, runs + 1):
             self._progress(f"[{number}/{runs}] replaying {config}")
-            count += self._trials.run_with(["--config", config])[0] != 0 if by_status else self._fails(delays)
+            if not by_status:
+                count += self._fails(delays)
+                continue
+            exit_code, output = self._trials.run_with(["--config", config])
+            if exit_code == INTERNAL_ERROR != self.failed.exit_code:
+                raise InternalError(output.strip())
+            count += exit_code != 0
         return count

@@ -27,10 +27,11 @@ from ..verbs import (
     ThreadDomain,
     XRCDomain,
 )
+from .arguments import call_with, malformed
 from .events import EventFile
 from .explanations import Explanations
 from .waits import Waits
-from .wire import Reply, parse_request, split_preamble
+from .wire import Reply, Request, parse_request, split_preamble
 
 if TYPE_CHECKING:
     from .files.table import Files
@@ -70,6 +71,16 @@ def _handlers() -> dict[str, Callable[..., Reply]]:
     from . import handlers  # noqa: F401  (importing them registers them)
 
     return _HANDLERS
+
+
+def _parse(data: bytes) -> Request:
+    try:
+        request = parse_request(data)
+    except ValueError as error:
+        raise malformed(str(error)) from None
+    if request.verb not in _handlers():
+        raise malformed(f"there is no request {request.verb!r}")
+    return request
 
 
 def _site(stack: str, around: Place | None = None) -> Site:
@@ -123,7 +134,7 @@ class Kernel:
 
 
 class Session:
-    passed_on: tuple[type[Exception], ...] = ()  # raised from answer(); other errors become errnos
+    passed_on: tuple[type[Exception], ...] = ()  # OSErrors that answer() raises; the others become errnos
     first_id = 0
 
     def __init__(self, kernel: Kernel, pid: int) -> None:
@@ -163,20 +174,23 @@ class Session:
         verb = "a request"
         fields: dict[str, Any] = {}
         try:
-            verb, fields, body = parse_request(data)
+            verb, fields, body = _parse(data)
             for name in fields.keys() & OBJECT_FIELDS.keys():
                 fields[name] = self._find(verb, name, fields[name])
-            return _handlers()[verb](
-                self, **fields, **({"body": body} if body else {}), **({"fd": fds[0]} if fds else {})
-            )
+            if body:
+                fields["body"] = body
+            if fds:
+                fields["fd"] = fds[0]
+            return call_with(fields, _handlers()[verb], self)
         except Postponed as postponed:
             return Reply({"pause_ns": max(round(postponed.seconds * 1e9), 1)})
         except self.passed_on:
             raise
         except OSError as error:
             code, words = error.errno or errno.EIO, str(error)
-        except Exception as error:  # one program's nonsense must not end the run
-            code, words = errno.EINVAL, f"cannot answer {verb} ({type(error).__name__}: {error})"
+        except Exception as error:
+            error.add_note(f"Raised while answering {verb} for {self}.")
+            raise
         if code != errno.ENODEV and verb != "control":  # those the caller prints for itself
             self.kernel.explanations.add(f"{self}{_place(fields)}: {words}")
         return Reply({"errno": code}, words)
@@ -188,7 +202,9 @@ class Session:
         self.processes[host].space = self.space  # which it may have got since
         return self.processes[host]
 
-    def _find(self, verb: str, name: str, number: int) -> Context | Resource | None:
+    def _find(self, verb: str, name: str, number: object) -> Context | Resource | None:
+        if not isinstance(number, int):
+            raise malformed(f"its {name} is not an id")
         found = self.objects.get(number)
         if number and not isinstance(found, OBJECT_FIELDS[name]):
             self.refuse_unknown(verb, name)

@@ -1,16 +1,18 @@
 """One run, from building its fabric to the end of its last process."""
 
+import contextlib
 import errno
 import gc
 import os
 import re
 import resource
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..device import Profile
 from ..errors.causes import counted
+from ..errors.internal import InternalError
 from ..fabric import Fabric
 from ..fabric.topology import Topology
 from ..findings.report import paragraphs
@@ -102,7 +104,7 @@ def supervise(argv: Sequence[str], options: Options, on_start: Callable[[], obje
     command = Command()
     loop = Loop(fabric.scheduler, kernel.waits.review)
     loop.watch(command.signal_fd, command.handle_signals)
-    with run_directory() as directory:
+    with contextlib.ExitStack() as running, run_directory() as directory:
         kernel.home = loop, directory
         socket_path = os.path.join(directory, "socket")
         Server(loop, socket_path, lambda pid: Session(kernel, pid))
@@ -113,6 +115,7 @@ def supervise(argv: Sequence[str], options: Options, on_start: Callable[[], obje
         except OSError as error:
             say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+        running.enter_context(_errors_are_ours())
         try:
             on_start()
             _raise_descriptor_limit()
@@ -127,12 +130,21 @@ def supervise(argv: Sequence[str], options: Options, on_start: Callable[[], obje
             command.kill_leftovers()
         complaints = witness.conclude(command) if witness else []
         used_ip = os.path.exists(f"{socket_path}.ip")  # which the shim's socket() makes
-    if "faults" in vars(fabric):
-        complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
-    complaints += _report_findings(kernel, options, used_ip)
+        if "faults" in vars(fabric):
+            complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
+        complaints += _report_findings(kernel, options, used_ip)
     for complaint in complaints:
         say(complaint)
     return exit_code or int(bool(complaints))
+
+
+@contextlib.contextmanager
+def _errors_are_ours() -> Iterator[None]:
+    """Once COMMAND runs, bad input is refused in a reply. So here even a ValueError or an OSError is our own fault."""
+    try:
+        yield
+    except Exception as error:
+        raise InternalError from error
 
 
 def _report_findings(kernel: Kernel, options: Options, used_ip: bool) -> list[str]:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
+from ..errors.internal import INTERNAL_ERROR, InternalError
 from ..faults.census import Point
 from .witness import Problem, sanitizer_problem
 
@@ -76,6 +77,8 @@ class Trials:
             exit_code, output = self.run_with([*self.options, *injected, "--survey", survey.name])
             survey.seek(0)
             seen = json.load(survey)
+        if exit_code == INTERNAL_ERROR != seen.get("exit_code"):  # COMMAND may use that status too
+            raise InternalError(output.strip())
         if "problems" not in seen:
             raise Unsearchable(output.strip().removeprefix("hca-emu: ") or f"the run ended with status {exit_code}")
         problems = [Problem(*problem) for problem in seen["problems"]]

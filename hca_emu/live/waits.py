@@ -14,11 +14,14 @@ from ..fabric import Host
 from ..host import Process, owner_number
 from ..verbs import BaseQP, Call
 from . import procfs
+from .arguments import call_with, malformed
 from .listeners import rdma_cm_listeners, tcp_listeners
 
 if TYPE_CHECKING:
     from .session import Kernel, Session
 
+_CONDITIONS = ("call", "qp", "port", "listener", "fault")
+_LONGEST_SECONDS = 1e9
 _LOOK_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
 
 
@@ -37,15 +40,19 @@ class Waits:
 
     def begin(self, condition: str, timeout: float, pids: list[int], arguments: dict[str, Any]) -> int:
         """Returns a pipe, on which the answer will come. It comes early if one of `pids` ends."""
+        if condition not in _CONDITIONS:
+            raise malformed(f"there is no condition {condition!r}")
+        if not 0 <= timeout <= _LONGEST_SECONDS:
+            raise Refusal("wait", f"the timeout is {timeout}", f"keep it between 0 and {_LONGEST_SECONDS:g} seconds")
         timeout = min(timeout, self.longest)
         scheduler = self._kernel.fabric.scheduler
-        deadline_ns, look = scheduler.deadline(timeout), getattr(self, f"_{condition}")
+        deadline_ns, look = scheduler.deadline(timeout), getattr(Waits, f"_{condition}")
         assert deadline_ns is not None
 
         def outcome() -> dict[str, object] | None:
             ended = next(filter(_has_ended, pids), None)
             try:
-                return {"found": look(**arguments)}
+                return {"found": call_with(arguments, look, self)}
             except NotYet as state:
                 if ended:
                     return {"ended": f"process {ended} has ended, and {state}"}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 MAX_MESSAGE_BYTES = 4095
 MAX_FDS = 2
+_INTEGERS, _GIDS = range(-(2**63), 2**64), range(2**128)
 
 
 class Request(NamedTuple):
@@ -44,5 +45,8 @@ def parse_request(data: bytes) -> Request:
     for assignment in assignments:
         path, _, value = assignment.partition("=")
         group, _, name = path.rpartition(".")
-        (groups.setdefault(group, {}) if group else fields)[name] = int(value, 0)
+        number = int(value, 0)
+        if number not in (_GIDS if name.endswith("gid") else _INTEGERS) or path in ("body", "fd"):
+            raise ValueError(f"{path} cannot be {value}")
+        (groups.setdefault(group, {}) if group else fields)[name] = number
     return Request(verb, fields | groups, body)

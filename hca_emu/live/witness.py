@@ -189,7 +189,7 @@ class Witness:
         """Once every process has ended, a complaint for each problem."""
         problems = self._problems(command)
         if self._survey is not None:
-            self._write_survey(self._survey, problems)
+            self._write_survey(self._survey, problems, command.exit_code)
             return []
         return [f"{problem.kind}: {problem.text}" for problem in problems]
 
@@ -246,12 +246,13 @@ class Witness:
             if problem := sanitizer_problem(names.get(pid, f"process {pid}"), output):
                 yield pid, problem
 
-    def _write_survey(self, path: str, problems: list[Problem]) -> None:
+    def _write_survey(self, path: str, problems: list[Problem], exit_code: int | None) -> None:
         faults = {
             str(fault): (fault.matched, fault.fired, self._refused.get(getattr(fault, "refusal", None), ""))
             for fault in self._kernel.fabric.faults
         }
-        seen = {"problems": problems, "faults": faults, "points": list(self._census.points.items())}
+        points = list(self._census.points.items())
+        seen = {"problems": problems, "faults": faults, "points": points, "exit_code": exit_code}
         with open(path, "w") as file:
             json.dump(seen, file)
 

@@ -1,5 +1,6 @@
 """Testing code that uses RDMA: exploration, replay, leak checks, and what the pytest plugin is made of."""
 
+from ..errors.internal import InternalError
 from .functions import ScheduleFailed, explore, replay
 from .leaks import Leak, LeakError, check_leaks, excuse, leaks, note_origins
 from .pair import Endpoint, Pair
@@ -15,6 +16,7 @@ __all__ = [
     "Diverged",
     "Endpoint",
     "Hang",
+    "InternalError",
     "Leak",
     "LeakError",
     "Pair",

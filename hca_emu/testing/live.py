@@ -3,21 +3,24 @@
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, Self, cast
 
+from ..errors.internal import INTERNAL_ERROR, InternalError
 from ..faults import UnfiredFault
 from ..live import HOST_VARIABLE, SOCKET_VARIABLE
-from ..live.client import Client
+from ..live.client import Client, RunEnded
 from ..live.network import entering
 from ..live.trials import HCA_EMU
 from .programs import Function, Program
 
 # The run lasts until this one's input ends, so it ends with the test's process, however that goes.
 _HOLDER = ("sh", "-c", r"env -0 && printf '\0' && exec cat")
+_OUR_FAULTS = (INTERNAL_ERROR, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)  # as the run's status
 
 
 def _option_words(name: str, value: object) -> list[str]:
@@ -27,6 +30,20 @@ def _option_words(name: str, value: object) -> list[str]:
     if isinstance(value, bool) or value is None:
         return [option] * bool(value)
     return [f"{option}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+class _WatchfulClient(Client):
+    def __init__(self, path: str, on_end: Callable[[], None]) -> None:
+        super().__init__(path)
+        self._on_end = on_end
+
+    def ask(self, command: str, **arguments: object) -> Any:
+        __tracebackhide__ = True
+        try:
+            return super().ask(command, **arguments)
+        except RunEnded:
+            self._on_end()
+            raise
 
 
 class LiveFault:
@@ -65,6 +82,7 @@ class LiveFabric:
     def __init__(self, *, patience: float = 30, **options: object) -> None:
         self.patience = patience
         self.programs: list[Program] = []
+        self._failure: InternalError | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         words = [word for name, value in options.items() for word in _option_words(name, value)]
         self._run = subprocess.Popen(
@@ -75,15 +93,15 @@ class LiveFabric:
             start_new_session=True,
         )
         self._variables = self._read_variables(cast(IO[bytes], self._run.stdout))
-        self.client = Client(self._variables[SOCKET_VARIABLE])
+        self.client = _WatchfulClient(self._variables[SOCKET_VARIABLE], self._await_end)
         self.launcher = entering(self._run.pid)  # words to put before a command, for a private network
 
     def _read_variables(self, pipe: IO[bytes]) -> dict[str, str]:
         listing = b""
         while not listing.endswith(b"\0\0"):
             if not (more := os.read(pipe.fileno(), 1 << 16)):
-                self._run.communicate()
                 with self._log:
+                    self._await_end()
                     raise ValueError(f"cannot start a live fabric: {self.explanations.strip()}")
             listing += more
         pairs = (os.fsdecode(entry).partition("=") for entry in listing[:-2].split(b"\0"))
@@ -107,7 +125,7 @@ class LiveFabric:
     def start(self, *argv: object, host: str | None = None, env: Mapping[str, str] = {}, **popen: Any) -> Program:
         """`env` adds to the environment, and other keywords are Popen's."""
         words, variables = [str(word) for word in argv], {**self.environment(host), **env}
-        program = Program(self.launcher, words, variables, self.patience, popen)
+        program = Program(self.launcher, words, variables, self.patience, popen, self._check_supervisor)
         self.programs.append(program)
         return program
 
@@ -127,7 +145,7 @@ class LiveFabric:
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
             job = pickle.dumps(sys.path) + cloudpickle.dumps((function, args))
         name = getattr(function, "__name__", "function")
-        program = Function(self.launcher, name, job, self.environment(host), self.patience)
+        program = Function(self.launcher, name, job, self.environment(host), self.patience, self._check_supervisor)
         self.programs.append(program)
         return program
 
@@ -213,6 +231,21 @@ class LiveFabric:
 
     # Ending
 
+    def _await_end(self) -> None:
+        """Raises InternalError if hca-emu itself failed."""
+        __tracebackhide__ = True
+        if self._run.returncode is None:
+            self._run.communicate()
+            if (status := self._run.returncode) in _OUR_FAULTS:
+                self._failure = InternalError(f"hca-emu itself failed, with status {status}:\n{self.explanations}")
+        if self._failure:
+            raise self._failure from None
+
+    def _check_supervisor(self) -> None:
+        __tracebackhide__ = True
+        with contextlib.suppress(RunEnded):
+            self.client.ask("settling")
+
     def check(self) -> None:
         __tracebackhide__ = True
         self._check_programs()
@@ -229,8 +262,9 @@ class LiveFabric:
             return
         for program in reversed(self.programs):
             program.close()
-        self._run.communicate()
-        self._log.close()
+        with self._log:
+            if not self._failure:  # or it has been raised already
+                self._await_end()
 
     def __enter__(self) -> Self:
         return self

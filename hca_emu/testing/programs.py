@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from ..live import HOST_VARIABLE, libc
@@ -36,9 +36,11 @@ class Program:
         env: Mapping[str, str],
         patience: float,
         popen: Mapping[str, Any],
+        check_fabric: Callable[[], None],
     ) -> None:
         self._name = f"`{shlex.join(argv)}` on {env[HOST_VARIABLE]}"
         self._patience = patience
+        self._check_fabric = check_fabric  # it raises if hca-emu has failed, which no program is to be blamed for
         self._noticed = False  # the test has asked how it ended
         self._last_output = ""
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -69,7 +71,9 @@ class Program:
         """Its exit status, which is negative for a signal."""
         __tracebackhide__ = True
         self._noticed, seconds = True, self._patience if timeout is None else timeout
-        if (status := self._status(seconds)) is None:
+        if (status := self._status(seconds)) != 0:
+            self._check_fabric()
+        if status is None:
             raise ProgramError(f"{self} is still running after {seconds:g} s:\n{self.output}")
         return status
 
@@ -102,12 +106,21 @@ class Program:
 
 
 class Function(Program):
-    def __init__(self, launcher: Sequence[str], name: str, job: bytes, env: Mapping[str, str], patience: float) -> None:
+    def __init__(
+        self,
+        launcher: Sequence[str],
+        name: str,
+        job: bytes,
+        env: Mapping[str, str],
+        patience: float,
+        check_fabric: Callable[[], None],
+    ) -> None:
         self._outcome = tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as stdin:
             os.pwrite(stdin.fileno(), job, 0)
             argv = [sys.executable, "-P", "-u", _CALLER, str(self._outcome.fileno())]
-            super().__init__(launcher, argv, env, patience, {"stdin": stdin, "pass_fds": [self._outcome.fileno()]})
+            popen = {"stdin": stdin, "pass_fds": [self._outcome.fileno()]}
+            super().__init__(launcher, argv, env, patience, popen, check_fabric)
         self._name = f"{name}() on {env[HOST_VARIABLE]}"
 
     def result(self, timeout: float | None = None) -> Any:

@@ -7,6 +7,7 @@ import socket
 
 from ...errors import Refusal
 from ...fabric import Host
+from ..arguments import malformed
 from ..loop import Loop
 from ..session import Session
 from ..wire import Reply
@@ -63,8 +64,10 @@ class Files:
                 file.flush(caller)
             elif operation == "finish_opening":
                 return Reply({"must_wait": file.is_opening})
+            elif operation in ("read", "write", "ioctl"):
+                result = getattr(file, operation)(caller, address, size)
             elif operation != "settle":
-                result = {"read": file.read, "write": file.write, "ioctl": file.ioctl}[operation](caller, address, size)
+                raise malformed(f"a device file has no operation {operation!r}")
         except MustWait:
             return Reply({"must_wait": True})
         finally:

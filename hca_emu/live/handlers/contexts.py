@@ -6,7 +6,7 @@ from typing import Any
 from ..._engine import lib
 from ..._engine.enums import EventType
 from ...device import Device
-from ...errors import ExhaustedError, Refusal
+from ...errors import ExhaustedError, Refusal, check_range
 from ...verbs import AsyncEvent, Call, CompletionChannel, Context, Resource
 from ..events import EventFile
 from ..session import Session, handles
@@ -17,7 +17,7 @@ from ..wire import Reply
 def describe_device(session: Session, index: int, body: str = "") -> Reply:
     """`body` names the host. Past its last device, the reply is empty."""
     devices = session.kernel.host(body).devices
-    return Reply({"guid": devices[index].guid}, devices[index].name) if index < len(devices) else Reply()
+    return Reply({"guid": devices[index].guid}, devices[index].name) if 0 <= index < len(devices) else Reply()
 
 
 @handles
@@ -31,7 +31,9 @@ def join(session: Session, guard: int, fd: int | None = None) -> Reply:
     """`fd` is the process's /proc/self/mem."""
     kernel, engine = session.kernel, session.kernel.fabric.engine
     if not session.space:
-        session.space = lib.hca_space_create(engine.actor, session.pid, guard)
+        session.space = lib.hca_space_create(
+            engine.actor, session.pid, check_range("join a run", "guard", guard, 0, 2**64 - 1)
+        )
         if not session.space:
             why = f"a run has room for {lib.HCA_MAX_SPACES} processes that use verbs at once"
             raise ExhaustedError("open a device", why, "let some of them exit")

@@ -12,7 +12,9 @@ from ...host import Process
 from ...subnet.sm import ports_at
 from ...verbs import BaseQP, QueuePair
 from .. import libc
+from ..arguments import call_with, malformed
 from ..session import Kernel, Session, handles
+from ..waits import Waits
 from ..wire import Reply
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ def _sm(kernel: Kernel, action: str, on: str | None = None, reassign_lids: bool 
 
 
 def _netdev(kernel: Kernel, name: str, what: str) -> "NetDevice":
-    netdev = ports_at(kernel.fabric.wiring.find_place(name))[0].netdev
+    netdev = next((port.netdev for port in ports_at(kernel.fabric.wiring.find_place(name))), None)
     if netdev is None:
         raise Refusal(what, f"{name} has no Ethernet interface", "name a host or one of its ports, under --link roce")
     return netdev
@@ -129,6 +131,10 @@ def _status(kernel: Kernel) -> dict[str, Any]:
     }
 
 
+def _add_fault(kernel: Kernel, text: str) -> int:
+    return kernel.fabric.faults.add(text).id
+
+
 def _faults(kernel: Kernel) -> list[dict[str, Any]]:
     return [
         {"id": fault.id, "text": str(fault), "state": fault.state, "matched": fault.matched, "fired": fault.fired}
@@ -159,22 +165,35 @@ _COMMANDS: dict[str, Callable[..., object]] = {
     "device": _device,
     "settling": _settling,
     "status": _status,
-    "add_fault": lambda kernel, text: kernel.fabric.faults.add(text).id,
+    "add_fault": _add_fault,
     "faults": _faults,
     "remove_fault": _remove_fault,
     "complaints": lambda kernel: kernel.fabric.faults.complaints(),
 }
 
 
+def _read(body: str) -> tuple[str, dict[str, Any]]:
+    import json
+
+    try:
+        request = json.loads(body)
+        os.fsencode(json.dumps(request, ensure_ascii=False, allow_nan=False))  # text that no reply could quote
+    except (ValueError, RecursionError) as error:
+        raise malformed(str(error)) from None
+    match request:
+        case [str(command), dict(arguments)] if command == "wait" or command in _COMMANDS:
+            return command, arguments
+    raise malformed("it is not a command of `hca-emu ctl` with its arguments")
+
+
 @handles
 def control(session: Session, body: str) -> Reply:
     import json
 
-    command, arguments = json.loads(body)
-    os.fsencode(json.dumps([command, arguments], ensure_ascii=False))  # JSON can spell text that no reply could quote
+    command, arguments = _read(body)
     if command == "wait":
-        return Reply(fds=[session.kernel.waits.begin(**arguments)], gives_fds=True)
-    answer = json.dumps(_COMMANDS[command](session.kernel, **arguments))
+        return Reply(fds=[call_with(arguments, Waits.begin, session.kernel.waits)], gives_fds=True)
+    answer = json.dumps(call_with(arguments, _COMMANDS[command], session.kernel))
     fd = libc.memfd_create("hca-emu-answer")
     os.pwrite(fd, answer.encode(), 0)
     return Reply(fds=[fd], gives_fds=True)

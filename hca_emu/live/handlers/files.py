@@ -2,8 +2,9 @@
 
 import errno
 import os
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
+from ...errors import Refusal
 from ..session import Session, handles
 from ..wire import Reply
 
@@ -37,7 +38,11 @@ def use_file(session: Session, fd: int, address: int, size: int, body: str) -> R
 
 
 def _umad_file(session: Session, fd: int) -> "UmadFile":
-    return cast("UmadFile", session.kernel.files.opened_as(os.fstat(fd)))
+    from ..umad import UmadFile
+
+    if not isinstance(file := session.kernel.files.opened_as(os.fstat(fd)), UmadFile):
+        raise Refusal("use a umad file", "it is not one of this run's", errno=errno.EBADF)
+    return file
 
 
 @handles
@@ -60,4 +65,4 @@ def port_address(session: Session, index: int, body: str = "") -> Reply:
 
     host = session.kernel.host(body)
     ports = ports_of(host)
-    return Reply({"address": int(host.fabric.directory.address(host, ports[index]))} if index < len(ports) else {})
+    return Reply({"address": int(host.fabric.directory.address(host, ports[index]))} if 0 <= index < len(ports) else {})

@@ -6,6 +6,7 @@ import os
 from ...errors import Refusal, UnsupportedError
 from ...verbs import SGE, Context, DeviceMemory, Keyed, MemoryRegion, ProtectionDomain, Range, ThreadDomain
 from ...verbs.keyed import check_access
+from ..arguments import call_with
 from ..session import Session, handles
 from ..wire import Reply
 
@@ -89,7 +90,7 @@ def reg_mr(
         what = f"register {length} bytes at {address:#x}"
         pd.require_open(what)
         check_access(what, access)
-        raise _refuse_fault(what, **fault)
+        raise call_with(fault, _refuse_fault, what)
     return _keys(session, pd.reg_range(address, length, access, iova=iova))
 
 
@@ -103,8 +104,8 @@ def rereg_mr(
     fault: dict[str, int] | None = None,
 ) -> Reply:
     if fault:
-        raise _refuse_fault(f"re-register {mr}", **fault)
-    mr.rereg(Range(**memory) if memory else None, access=access, pd=pd)
+        raise call_with(fault, _refuse_fault, f"re-register {mr}")
+    mr.rereg(call_with(memory, Range) if memory else None, access=access, pd=pd)
     return _keys(session, mr)
 
 

@@ -1,11 +1,12 @@
 """Channels, CQs, SRQs, QPs and address handles."""
 
 import os
-from typing import Any
+import re
+from typing import Any, cast
 
 from ..._engine import ffi, lib
 from ..._engine.enums import Access, Opcode, QPType
-from ...errors import Refusal, UnsupportedError
+from ...errors import Refusal, UnsupportedError, check_range
 from ...errors.causes import listed
 from ...verbs import (
     AddressVector,
@@ -20,6 +21,8 @@ from ...verbs import (
     SharedReceiveQueue,
     XRCDomain,
 )
+from ...verbs.qp_creation import QPCaps
+from ..arguments import call_with, malformed
 from ..session import Session, handles
 from ..wire import Reply
 
@@ -157,7 +160,7 @@ def create_qp(
     send_cq: CompletionQueue | None,
     recv_cq: CompletionQueue | None,
     srq: SharedReceiveQueue | None,
-    cap: dict[str, Any],
+    cap: dict[str, int],
     sq_sig_all: int,
     create_flags: int,
     send_ops_flags: int,
@@ -175,6 +178,8 @@ def create_qp(
 
     if pd is None or send_cq is None or (recv_cq is None and kind is not QPType.XRC_SEND):
         raise Refusal(what, f"its {'pd' if pd is None else 'recv_cq' if send_cq else 'send_cq'} is NULL", "give one")
+    if unknown := cap.keys() - QPCaps._fields:
+        raise malformed(f"a QP has no cap {unknown.pop()}")
     if send_ops_flags:
         _check_send_ops(what, context, kind, send_ops_flags)
     qp = pd.create_qp(
@@ -184,7 +189,7 @@ def create_qp(
         srq=srq,
         sq_sig_all=bool(sq_sig_all),
         block_own_multicast=bool(create_flags),
-        **cap,
+        **cast(dict[str, Any], cap),
     )
     return _adopt_queue(session, qp, element, qp_num=qp.qp_num, posts_to_note=qp.posts_to_note, **qp.cap._asdict())
 
@@ -194,18 +199,25 @@ def open_qp(session: Session, xrcd: XRCDomain, element: int, qp_num: int) -> Rep
     return _adopt_queue(session, xrcd.open_qp(qp_num), element, qp_num=qp_num)
 
 
-def _address(dgid: int | None = None, **fields: int) -> AddressVector:
-    return AddressVector(dgid=None if dgid is None else dgid.to_bytes(16), **fields)
+def _address(fields: int | dict[str, int]) -> AddressVector:
+    if not isinstance(fields, dict):
+        raise malformed("its address is a plain number")
+    return call_with({**fields, "dgid": fields["dgid"].to_bytes(16) if "dgid" in fields else None}, AddressVector)
 
 
 @handles
 def modify_qp(session: Session, qp: BaseQP, mask: int, **attributes: Any) -> Reply:
     """The attributes have the names of struct hca_qp_attr."""
+    check_range("modify a QP", "attr_mask", mask, 0, 2**32 - 1)
     for name in attributes.keys() & {"av", "alt_av"}:
-        attributes[name] = _address(**attributes[name]).to_fields(f"modify {qp}")
-    if "access" in attributes:
+        attributes[name] = _address(attributes[name]).to_fields(f"modify {qp}")
+    if isinstance(attributes.get("access"), int):
         attributes["access"] &= int(Access.ALL)  # drivers pick out these bits, so programs pass their MR's flags
-    qp.modify_struct(ffi.new("struct hca_qp_attr *", attributes), mask & ~_IGNORED_ATTRIBUTES.get(qp.type, 0))
+    try:
+        struct = ffi.new("struct hca_qp_attr *", attributes)
+    except (KeyError, OverflowError, TypeError) as error:
+        raise Refusal(f"modify {qp}", f"an attribute is unknown or out of range ({error})") from None
+    qp.modify_struct(struct, mask & ~_IGNORED_ATTRIBUTES.get(qp.type, 0))
     return Reply()
 
 
@@ -233,12 +245,14 @@ def detach_mcast(session: Session, qp: QueuePair, gid: int, lid: int) -> Reply:
 
 @handles
 def create_ah(session: Session, pd: ProtectionDomain, av: dict[str, int]) -> Reply:
-    ah = pd.create_ah(_address(**av))
+    ah = pd.create_ah(_address(av))
     return Reply(session.adopt(ah, dlid=ah.struct.dlid, hop_limit=ah.struct.hop_limit, network=ah.struct.network))
 
 
 @handles
 def route_back(session: Session, context: Context, port_num: int, body: str) -> Reply:
     """`body` is the 40 bytes in front of a datagram, in hex."""
+    if not re.fullmatch("[0-9a-f]{80}", body):
+        raise malformed("a GRH is 40 bytes in hex")
     av = AddressVector.reversing(bytes.fromhex(body), context.device.port(port_num))
     return Reply({f"av.{name}": value for name, value in av._asdict().items()})
