@@ -17,7 +17,7 @@ BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) librdmacm-dev libibumad-dev libnl-route-3-dev python3-pyverbs \
 	ibverbs-utils perftest rdmacm-utils qperf libfabric-bin ucx-utils infiniband-diags ibsim-utils \
 	tshark graphviz chromium chromium-driver cmake gdb valgrind iproute2 libcap2-bin
-.PHONY: demo test stress fuzz sanitize conda corpus bench lint format build cross images clean
+.PHONY: demo test test-one-core stress fuzz sanitize conda corpus bench lint format build cross images clean
 
 demo: build
 	$(BIN)/hca-emu repro ehca-port-race
@@ -25,6 +25,11 @@ demo: build
 test: build $(VENV)/.test $(BIN)/opensm
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# Processes that share a core meet at other points than those that have one each.
+test-one-core: build $(VENV)/.test $(BIN)/opensm
+	@scripts/need-packages $(TEST_PACKAGES)
+	$(BIN)/pytest -n 2 --one-core $(or $(ARGS),tests/live)
 
 stress: build $(VENV)/.test
 	@scripts/need-packages $(TEST_PACKAGES)

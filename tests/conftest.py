@@ -3,6 +3,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the stress and fuzz tests at full length")
+    parser.addoption("--one-core", action="store_true", help="keep all the processes of a live test on one core")
     parser.addoption("--tsan-shim", metavar="LIBRARY", help="the shim, built with ThreadSanitizer")
 
 

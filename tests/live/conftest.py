@@ -17,6 +17,17 @@ PROGRAMS = Path(__file__).with_name("programs")
 RECEIVED_WORDS = "/sys/class/infiniband/hca0/ports/1/counters/port_rcv_data"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _on_one_core(request):
+    """With --one-core, each of xdist's workers keeps its programs on a core of its own."""
+    cores = sorted(os.sched_getaffinity(0))
+    if request.config.getoption("--one-core"):
+        worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+        os.sched_setaffinity(0, {cores[worker % len(cores)]})
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @pytest.fixture(scope="session")
 def user():
     """Who runs these tests. Programs must work without privileges, so root hands over to nobody."""
@@ -78,13 +89,19 @@ def _hca_emu_on_path(_as_the_user, monkeypatch):
 
 
 @pytest.fixture
-def start():
-    """Start `UNDER hca-emu run OPTIONS -- COMMAND` in a session of its own, which the test's end clears."""
-    started = []
+def start(request):
+    """Start `UNDER hca-emu run OPTIONS -- COMMAND` in a session of its own, which the test's end clears.
 
-    def start(*command, options=(), under=(), silence="no-device-opened", **popen):
+    The hca_strict marker adds --strict, and silences only what it names.
+    """
+    started = []
+    strictness = request.node.get_closest_marker("hca_strict")
+    strict = ["--strict"] if strictness else []
+    silenced = strictness.kwargs.get("silence", "") if strictness else "no-device-opened"
+
+    def start(*command, options=(), under=(), silence=silenced, **popen):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        argv = [*under, "hca-emu", "run", "--silence", silence, *options, "--", *command]
+        argv = [*under, "hca-emu", "run", "--silence", silence, *strict, *options, "--", *command]
         started.append(subprocess.Popen(argv, text=True, start_new_session=True, **pipes | popen))
         return started[-1]
 

@@ -5,6 +5,8 @@ import re
 import pytest
 from live.pair import free_port
 
+pytestmark = pytest.mark.hca_strict
+
 SERVER = "127.0.10.1"
 SERVER_GID = "$(cat /sys/class/infiniband/hca0/ports/1/gids/0)"
 
@@ -54,7 +56,13 @@ def test_fi_pingpong(between, endpoint, size):
 
 @pytest.mark.parametrize(
     ("transports", "test"),
-    [("rc_verbs,ud_verbs", "tag_bw"), ("rc_verbs,ud_verbs", "ucp_put_bw"), ("ud_verbs", "tag_lat")],
+    [
+        ("rc_verbs,ud_verbs", "tag_bw"),
+        ("rc_verbs,ud_verbs", "ucp_put_lat"),
+        # It really does write its end mark into the buffer of puts that are still posted.
+        pytest.param("rc_verbs,ud_verbs", "ucp_put_bw", marks=pytest.mark.hca_strict(silence="buffer-changed")),
+        ("ud_verbs", "tag_lat"),
+    ],
 )
 def test_ucx_perftest(between, monkeypatch, transports, test):
     monkeypatch.setenv("UCX_TLS", transports)

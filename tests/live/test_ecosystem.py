@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 from live.pair import PAIR
 
+pytestmark = pytest.mark.hca_strict
+needs_no_device = pytest.mark.hca_strict(silence="no-device-opened")
+
 HERE = Path(__file__).parent
 
 # What the pyverbs suite may skip, because it needs something that the device or the machine does not have.
@@ -23,6 +26,10 @@ def _xrc_files_removed():
     for name in ("xrc_domain", "xrc_domain_client", "xrc_domain_server"):
         with contextlib.suppress(FileNotFoundError, PermissionError):
             Path("/tmp", name).unlink()
+
+
+def test_ibv_devices_lists_the_device(run):
+    assert re.search(r"hca0\s+[0-9a-f]{16}", run("ibv_devices").stdout)
 
 
 def test_devinfo_shows_an_active_infiniband_port(run):
@@ -60,14 +67,13 @@ def test_asyncwatch_reports_the_port_that_a_late_sm_activates(start):
         "ibv_uc_pingpong -c",
         "ibv_ud_pingpong -c",
         "ibv_srq_pingpong -c",
-        "ibv_xsrq_pingpong",
+        # Its server really does send without waiting for its client to reach RTR.
+        pytest.param("ibv_xsrq_pingpong", marks=pytest.mark.hca_strict(silence="send-before-rtr")),
     ],
 )
 @pytest.mark.usefixtures("_xrc_files_removed")
 def test_pingpong(run, command):
-    # ibv_xsrq_pingpong's server really does send without waiting for its client to reach RTR.
-    excused = "send-before-rtr" * ("xsrq" in command)
-    result = run(*PAIR, *command.split(), "-n", "50", options=["--strict"], silence=excused)
+    result = run(*PAIR, *command.split(), "-n", "50")
     assert re.search("50 iters in|^success$", result.stdout, re.MULTILINE)
     assert "invalid data" not in result.stdout + result.stderr
 
@@ -84,18 +90,18 @@ PERFTESTS += [f"ib_{verb}_lat" for verb in TRANSPORTS]
 )
 @pytest.mark.usefixtures("_xrc_files_removed")
 def test_perftest(run, profile, command):
-    result = run(*PAIR, *command.split(), "-F", "-n", "20", options=["--profile", profile, "--strict"])
+    result = run(*PAIR, *command.split(), "-F", "-n", "20", options=["--profile", profile])
     assert re.search(r"^ *\d+\s+20\s+\d", result.stdout, re.MULTILINE)
 
 
 def test_the_pyverbs_example_moves_data(run):
-    result = run(sys.executable, HERE.parents[1] / "examples" / "pyverbs_send.py", options=["--strict"])
+    result = run(sys.executable, HERE.parents[1] / "examples" / "pyverbs_send.py")
     assert result.stdout == "node1 received b'hello from node0'\n"
 
 
 @pytest.mark.parametrize("link", ["ib", "roce"])
 def test_the_pyverbs_suite_of_rdma_core(run, tmp_path, link):
-    options = ["--strict", "--link", link]
+    options = ["--link", link]
     result = run(sys.executable, "-X", "faulthandler", HERE / "pyverbs_suite.py", tmp_path, options=options)
     assert "Fatal Python error" not in result.stderr  # its rdma_cm tests take a child's crash for success
     outcomes = json.loads(result.stdout.splitlines()[-1])
@@ -109,6 +115,7 @@ def public_symbols(library):
     return set(re.findall(r"\.text\s+\w+\s+(IBVERBS_1\.\d+)\s+(\w+)", table))
 
 
+@needs_no_device
 def test_no_public_symbol_falls_through_to_the_real_library(run):
     shim = run("printenv", "LD_PRELOAD").stdout.strip().split(":")[-1]
     real = subprocess.run(["cc", "-print-file-name=libibverbs.so"], capture_output=True, text=True).stdout.strip()
@@ -116,6 +123,7 @@ def test_no_public_symbol_falls_through_to_the_real_library(run):
 
 
 @pytest.mark.parametrize("name", ["libibverbs.so", "libibverbs.so.1"])
+@needs_no_device
 def test_a_program_that_loads_libibverbs_itself_finds_the_device(run, name):
     script = f"""
 from ctypes import *
@@ -127,6 +135,7 @@ print(verbs.ibv_get_device_name(c_void_p(verbs.ibv_get_device_list(None)[0])), v
     assert run(sys.executable, "-c", script).stdout == "b'hca0' b'local length error'\n"
 
 
+@needs_no_device
 def test_the_helpers_answer_as_the_real_library_does(run):
     script = """
 from ctypes import *
@@ -147,6 +156,7 @@ for name in ("ah_attr_from", "qp_attr_from", "path_rec_from", "path_rec_to"):
     assert run(sys.executable, "-c", script).stdout == real.stdout
 
 
+@needs_no_device
 def test_dlopen_of_another_library_keeps_the_callers_search_path(run, tmp_path):
     (tmp_path / "main.c").write_text('#include <dlfcn.h>\nint main() { return dlopen("libown.so", RTLD_NOW) ? 7 : 1; }')
     commands = "cc -shared -o libown.so -x c /dev/null && cc main.c -ldl -Wl,--enable-new-dtags,-rpath,'$ORIGIN'"

@@ -7,6 +7,8 @@ import pytest
 
 import hca_emu as hca
 
+pytestmark = pytest.mark.hca_strict
+
 CLUSTER = Path(__file__).parents[1] / "fabric" / "cluster.net"
 FAT_TREE = ["--topology", "fat-tree", "--hosts", "40"]
 

@@ -5,6 +5,8 @@ import re
 import pytest
 from live.pair import free_port
 
+pytestmark = pytest.mark.hca_strict
+
 FUNCTIONS = """
     start_opensm() { opensm -f "$PWD/log" --sweep 0 -d2 "$@" >&2 & opensm=$!; }
     await_log() { until [ "$(grep -sc "$1" log)" -ge "${2:-1}" ] 2>/dev/null; do kill -0 $opensm; sleep 0.02; done; }

@@ -5,6 +5,8 @@ import re
 import pytest
 from live.pair import PAIR, free_port
 
+pytestmark = pytest.mark.hca_strict
+
 ROCE = ["--link", "roce"]
 PORT = "/sys/class/infiniband/hca0/ports/1"
 SERVER = "127.0.10.1"
@@ -38,7 +40,7 @@ def test_sysfs_follows_ctl(run):
 @pytest.mark.parametrize("command", ["rc -g 1 -c", "rc -g 3 -e", "uc -g 0", "ud -g 3 -c -s 1024", "srq -g 1"])
 def test_pingpong(run, command):
     kind, *flags = command.split()
-    result = run(*PAIR, f"ibv_{kind}_pingpong", *flags, "-n", "50", options=[*ROCE, "--strict"])
+    result = run(*PAIR, f"ibv_{kind}_pingpong", *flags, "-n", "50", options=ROCE)
     assert "50 iters in" in result.stdout
     assert "invalid data" not in result.stdout + result.stderr
 
