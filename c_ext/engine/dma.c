@@ -72,6 +72,40 @@ static void append_pages(const struct hca_actor *actor, struct node *node, struc
     }
 }
 
+/* A pinned region that is frozen or has relocations. */
+static COLD void append_relocated(const struct hca_actor *actor, struct node *node, struct spans *spans,
+                                  const struct grant *grant, uint64_t length)
+{
+    const struct mpt *region = grant->region;
+    if ((spans->frozen_by = load(&region->frozen_by)))
+        return;
+    for (uint64_t offset = grant->offset, piece; (piece = length); offset += piece, length -= piece) {
+        uint64_t origin = region->attr.address + offset, before = spans->bytes;
+        struct relocation *relocation = find_relocation(actor, region, origin, &piece);
+        const struct hca_relocation *pages = relocation ? &relocation->pages : NULL;
+        if (!pages) {
+            append_pages(actor, node, spans, region, offset, piece);
+        } else {
+            spans->may_fault = true;
+            spans->is_of_file |= pages->state == HCA_PAGES_OF_FILE;
+            spans->ignores_protection |= pages->state != HCA_PAGES_OF_FILE;
+            if (pages->state == HCA_PAGES_GONE) {
+                spans->stale = relocation;
+                spans->stale_key = region->attr.lkey;
+            }
+            if (pages->address)
+                append(spans, pages->address + (origin - pages->origin), piece);
+        }
+        if (spans->bytes - before < piece)
+            return;
+    }
+}
+
+static bool is_in_place(const struct mpt *region)
+{
+    return !load(&region->frozen_by) && !load(&region->relocations);
+}
+
 /* Append as much of the range as is mapped and fits. */
 static void translate(const struct hca_actor *actor, struct node *node, struct spans *spans, const struct grant *grant,
                       uint64_t length)
@@ -83,7 +117,7 @@ static void translate(const struct hca_actor *actor, struct node *node, struct s
     spans->space = space;
     switch (attr->kind) {
     case HCA_MR_ON_DEMAND:
-        spans->may_fault = actor->live; /* A simulation's buffers are held in place by their Python objects. */
+        spans->may_fault |= actor->live; /* A simulation's buffers are held in place by their Python objects. */
         append(spans, attr->address + grant->offset, length);
         break;
     case HCA_MR_DEVICE:
@@ -93,7 +127,10 @@ static void translate(const struct hca_actor *actor, struct node *node, struct s
         append_bus_range(actor, node, spans, attr->iova + grant->offset, length);
         break;
     default:
-        append_pages(actor, node, spans, grant->region, grant->offset, length);
+        if (likely(is_in_place(grant->region)))
+            append_pages(actor, node, spans, grant->region, grant->offset, length);
+        else
+            append_relocated(actor, node, spans, grant, length);
     }
 }
 
@@ -135,12 +172,12 @@ static inline const struct translation *recall(struct hca_actor *actor, const st
                : NULL;
 }
 
-/* Only ordinary regions, whose pages stay put for as long as their keys are valid. */
+/* Only ordinary regions, whose pages stay put until the node counts an invalidation. */
 static void remember(struct hca_actor *actor, const struct buffer *buffer, const struct hca_sge *part,
                      const struct grant *grant, uint64_t invalidations)
 {
     const struct hca_mr_attr *attr = &grant->key->attr;
-    if (attr->kind != HCA_MR_PINNED)
+    if (attr->kind != HCA_MR_PINNED || !is_in_place(grant->key))
         return;
     uint64_t place = attr->page_offset + grant->offset, within = place % HCA_PAGE_SIZE;
     uint64_t before = MIN(within, grant->offset), after = MIN(HCA_PAGE_SIZE - within, attr->length - grant->offset);
@@ -200,7 +237,9 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
     uint64_t offset = buffer->offset + done;
     spans->space = spans->count = 0;
     spans->bytes = 0;
-    spans->may_fault = false;
+    spans->may_fault = spans->is_of_file = spans->ignores_protection = false;
+    spans->frozen_by = 0;
+    spans->stale = NULL;
     spans->by_call = actor->turn && buffer->access; /* which a send buffer lacks */
     if (buffer->bytes)
         return append(spans, (uintptr_t)buffer->bytes + offset, length);
@@ -275,14 +314,29 @@ void copy_directly(const struct spans *to, const struct spans *from)
     }
 }
 
+/* Resolve one side of a copy. */
+static inline bool prepare(struct hca_actor *actor, const struct buffer *buffer, uint64_t done, uint64_t length,
+                           bool is_write, struct spans *spans, struct hca_cause *why)
+{
+    bool is_resolved = resolve(actor, buffer, done, length, spans, why);
+    if (unlikely(spans->stale))
+        report_stale_use(actor, &buffer->user, spans, is_write);
+    return is_resolved;
+}
+
+/* If *frozen_by is set, the fault is only that a region is frozen. */
 static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
-                                   uint64_t *done, uint64_t length, struct hca_cause *why)
+                                   uint64_t *done, uint64_t length, uint32_t *frozen_by, struct hca_cause *why)
 {
     struct spans target, source;
-    if (!resolve(actor, from, *done, MIN(length - *done, MAX_BATCH_BYTES), &source, why))
+    if (!prepare(actor, from, *done, MIN(length - *done, MAX_BATCH_BYTES), false, &source, why)) {
+        *frozen_by = source.frozen_by;
         return COPY_SOURCE_FAULT;
-    if (!resolve(actor, to, *done, source.bytes, &target, why))
+    }
+    if (!prepare(actor, to, *done, source.bytes, true, &target, why)) {
+        *frozen_by = target.frozen_by;
         return COPY_TARGET_FAULT;
+    }
     store(&actor->seat->copy_spaces[1], source.space);
     store(&actor->seat->copy_spaces[0], target.space); /* last, since until now it said ANY_SPACE */
     if (is_direct(actor, &target) && is_direct(actor, &source)) {
@@ -304,22 +358,36 @@ static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
     return state != HCA_QPS_RESET && state != HCA_QPS_ERR && (!actor->turn || load(actor->turn) == actor->number);
 }
 
+/* One turn of waiting for a frozen region. If its process has stopped, the packet is as good as lost. */
+static COLD enum copy_result await_thaw(struct hca_actor *actor, uint32_t frozen_by, uint32_t *turns,
+                                        struct hca_cause *why)
+{
+    *why = (struct hca_cause){ 0 };
+    bool is_stuck = wait_for(actor, frozen_by, turns) && load(&seat_at(actor, frozen_by)->space) != actor->space;
+    return is_stuck ? COPY_ABANDONED : COPIED;
+}
+
 static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const struct buffer *to,
                                                  const struct buffer *from, uint64_t length, _Atomic uint32_t *guard,
                                                  struct hca_cause *why)
 {
     struct seat *seat = actor->seat;
     enum copy_result result = COPIED;
+    uint32_t turns = 0;
     for (uint64_t done = 0; done < length && result == COPIED;) {
+        uint32_t frozen_by = 0;
         store(&seat->revoked, false);
-        if (!guard || !actor->live) {
-            result = copy_batch(actor, to, from, &done, length, why);
+        if (!actor->live) {
+            result = copy_batch(actor, to, from, &done, length, &frozen_by, why);
             continue;
         }
         store(&seat->copy_spaces[0], ANY_SPACE);
         uint32_t copies = ++seat->copies;
-        result = may_go_on(actor, guard) ? copy_batch(actor, to, from, &done, length, why) : COPY_ABANDONED;
+        result = !guard || may_go_on(actor, guard) ? copy_batch(actor, to, from, &done, length, &frozen_by, why)
+                                                   : COPY_ABANDONED;
         store(&seat->copies, copies + 1);
+        if (unlikely(frozen_by))
+            result = await_thaw(actor, frozen_by, &turns, why);
     }
     return result;
 }
@@ -338,8 +406,7 @@ enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, cons
                           _Atomic uint32_t *guard, struct hca_cause *why)
 {
     void *target, *source;
-    if ((guard && actor->live) || !(target = near_address(actor, to, length)) ||
-        !(source = near_address(actor, from, length)))
+    if (actor->live || !(target = near_address(actor, to, length)) || !(source = near_address(actor, from, length)))
         return copy_in_batches(actor, to, from, length, guard, why);
     move_tail_last(target, source, length);
     return COPIED;
@@ -348,13 +415,8 @@ enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, cons
 bool dma_scatter(struct hca_actor *actor, const struct buffer *to, unsigned char *bytes, uint64_t length,
                  struct hca_cause *why)
 {
-    struct seat *seat = actor->seat;
-    store(&seat->copy_spaces[0], actor->space);
-    uint32_t copies = ++seat->copies;
-    bool is_copied = buffer_check(actor, to, length, why) &&
-                     dma_copy(actor, to, &(struct buffer){ .bytes = bytes }, length, NULL, why) == COPIED;
-    store(&seat->copies, copies + 1);
-    return is_copied;
+    return buffer_check(actor, to, length, why) &&
+           dma_copy(actor, to, &(struct buffer){ .bytes = bytes }, length, NULL, why) == COPIED;
 }
 
 bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length,

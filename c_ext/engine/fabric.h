@@ -149,7 +149,7 @@ struct seat {
     _Atomic hca_ref signalling;    /* a channel */
     _Atomic uint64_t signal_value; /* what it writes to that channel's eventfd; shared, so that it can be cancelled */
 
-    _Atomic uint32_t copies; /* odd during a guarded copy */
+    _Atomic uint32_t copies; /* odd during a copy */
     _Atomic uint32_t copy_spaces[2];
     _Atomic bool revoked;
     struct iovec vector[MAX_IOVECS]; /* shared, so that a copy can be spoilt before the kernel reads it */
@@ -162,9 +162,14 @@ struct seat {
 struct spans {
     uint32_t space;
     bool may_fault;
-    bool by_call; /* copy with a system call even within the process, so that the copy can be revoked */
+    bool is_of_file;         /* they may fault because it can be truncated */
+    bool ignores_protection; /* they may fault because the program may have no access */
+    bool by_call;            /* copy with a system call even within the process, so that the copy can be revoked */
     uint32_t count;
     uint64_t bytes;
+    uint32_t frozen_by;       /* they end at a region that this seat has frozen */
+    uint32_t stale_key;       /* of the region that `stale` belongs to */
+    struct relocation *stale; /* some are pages that the program has given up */
     struct iovec pieces[MAX_SPANS];
 };
 
@@ -208,11 +213,12 @@ struct hca_actor {
     uint32_t tenancy;
     uint32_t depth;
     bool live;
-    const void *claimant;        /* the thread that last called hca_claim */
-    struct qp *holding;          /* the QP whose requester it is running */
-    _Atomic uint32_t *turn;      /* one that it believes it holds; see turn.h */
-    struct awaited_mad *awaited; /* during hca_mad_send */
-    struct circuit *survey;      /* takes note of the way that a packet and its answer go */
+    const void *claimant;                /* the thread that last called hca_claim */
+    struct qp *holding;                  /* the QP whose requester it is running */
+    _Atomic uint32_t *turn;              /* one that it believes it holds; see turn.h */
+    struct awaited_mad *awaited;         /* during hca_mad_send */
+    struct circuit *survey;              /* takes note of the way that a packet and its answer go */
+    void (*on_shut)(struct hca_actor *); /* see hca_pages_actor */
     struct hca_cause last_refusal;
     struct translation translations[TRANSLATIONS];
 };

@@ -4,6 +4,7 @@
  */
 #pragma once
 #include "node.h"
+#include <hca/pages.h>
 
 #define PAGE_SHIFT 12
 #define ENTRIES_PER_LEAF 512 /* of the MTT and the IOMMU */
@@ -18,10 +19,20 @@ struct mpt {
     _Atomic uint32_t windows; /* bound to this region */
     uint32_t pages;           /* FMR and FAST: the length of the page list */
 
+    /* A pinned region's; see relocation.c. */
+    _Atomic uint32_t frozen_by;  /* a seat */
+    _Atomic hca_ref relocations; /* the newest */
+
     /* A window's. */
     _Atomic hca_ref region;
     uint64_t region_offset;
     uint32_t bound_qp; /* type 2 */
+};
+
+struct relocation {
+    struct hca_relocation pages;
+    hca_ref older;
+    _Atomic bool was_reported;
 };
 
 /* On whose behalf keys are used. */
@@ -89,6 +100,15 @@ bool key_bind(struct hca_actor *actor, const struct key_user *user, uint32_t opc
 bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32_t key, bool remote,
                     struct hca_cause *why);
 
+/* relocation.c */
+
+/* The one that holds for the page registered at `origin`, or NULL. *length is cut to where the answer changes. */
+struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t origin,
+                                   uint64_t *length);
+void free_relocations(struct hca_actor *actor, void *region);
+COLD void report_stale_use(struct hca_actor *actor, const struct key_user *user, const struct spans *spans,
+                           bool is_write);
+
 /* dma.c */
 
 /* Check the keys of `length` bytes of the buffer, which must be that long. */
@@ -106,7 +126,7 @@ bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct bu
 bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length);
 
 /*
- * Copy, checking and translating both sides. A guarded copy is one that hca_quiesce waits out, and it is abandoned once
+ * Copy, checking and translating both sides. hca_quiesce waits it out. A guarded copy is abandoned once
  * *guard, a QP's state, is RESET or ERR. Only the owner of the memory, or the driver, may copy with no guard.
  */
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,

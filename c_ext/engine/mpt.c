@@ -79,7 +79,7 @@ int hca_mr_destroy(struct hca_actor *actor, hca_ref ref, struct hca_cause *why)
     }
     table_set(actor, &node->mpt, mpt_index(node, mpt->attr.rkey), 0);
     make_invalid(actor, mpt);
-    arena_retire(actor, ref, sizeof(*mpt));
+    arena_retire_with(actor, ref, sizeof(*mpt), free_relocations);
     return 0;
 }
 

@@ -136,7 +136,8 @@ static enum copy_result transfer(struct hca_actor *actor, const struct spans *ne
                                  uint64_t bytes, bool is_write, uint64_t *moved)
 {
     /* The descriptor ignores page protection, which was checked at registration for all but on-demand regions. */
-    bool prefers_pid = bytes > SHORT_COPY_BYTES || far->count > 2 || far->may_fault;
+    bool needs_protection = far->may_fault && !far->is_of_file;
+    bool prefers_pid = !far->ignores_protection && (bytes > SHORT_COPY_BYTES || far->count > 2 || needs_protection);
     enum transfer result = REFUSED;
     *moved = 0;
     if (prefers_pid && may_go_by_pid(actor, far))
@@ -150,12 +151,19 @@ static enum copy_result transfer(struct hca_actor *actor, const struct spans *ne
     return result == MOVED ? COPIED : COPY_ABANDONED;
 }
 
+/* Whether the spans can be the local side of a call. The kernel turns the end of a file into an error there. */
+static bool is_near(const struct hca_actor *actor, const struct spans *spans)
+{
+    return is_direct(actor, spans) ||
+           (spans->space == actor->space && spans->is_of_file && !spans->ignores_protection && !spans->by_call);
+}
+
 enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,
                              uint64_t *copied)
 {
-    if (is_direct(actor, from))
+    if (is_near(actor, from) && !is_direct(actor, to))
         return transfer(actor, from, to, to->bytes, true, copied);
-    if (is_direct(actor, to))
+    if (is_near(actor, to))
         return transfer(actor, to, from, to->bytes, false, copied);
 
     struct spans bounce;

@@ -33,6 +33,8 @@ static bool signal_channel(struct hca_actor *actor, uint32_t id)
 
 void hca_shut(struct hca_actor *actor)
 {
+    if (actor->on_shut)
+        actor->on_shut(actor);
     munmap(actor->fabric, ARENA_BYTES);
     actor->fabric = NULL;
     actor->claimant = actor; /* which is no thread */

@@ -5,20 +5,46 @@
 #include "stack.h"
 
 #define PLACE_BYTES 2048
-#define KEY_FRAMES 5 /* ours, a sanitizer's, and a verb of verbs.h that was not inlined come before the caller */
+
+/* How many frames tell places apart. Ours, a sanitizer's, and a verb that was not inlined come before the caller. */
+#define POST_FRAMES 6
+#define MOST_FRAMES 16
+
+static inline __attribute__((always_inline)) uint64_t stack_key(int depth)
+{
+    void *frames[MOST_FRAMES];
+    uint64_t key = 0;
+    for (int count = backtrace(frames, depth); count--;)
+        key = (key ^ (uintptr_t)frames[count]) * UINT64_C(0x100000001b3);
+    return key;
+}
+
+static uint32_t find_place(struct hca_actor *actor, int depth)
+{
+    uint64_t key = python_line_key() ?: stack_key(depth);
+    uint32_t place = hca_place_find(actor, key);
+    if (place)
+        return place;
+    char text[PLACE_BYTES];
+    return hca_place_add(actor, key, text, describe_stack(text, sizeof text, false));
+}
 
 void note_place(struct hca_actor *actor)
 {
-    void *frames[KEY_FRAMES];
-    uint64_t key = python_line_key();
-    for (int count = key ? 0 : backtrace(frames, KEY_FRAMES); count--;)
-        key = (key ^ (uintptr_t)frames[count]) * UINT64_C(0x100000001b3);
-    uint32_t place = hca_place_find(actor, key);
-    if (!place) {
-        char text[PLACE_BYTES];
-        place = hca_place_add(actor, key, text, describe_stack(text, sizeof text, false));
-    }
-    ((struct hca_caller *)actor)->place = place;
+    ((struct hca_caller *)actor)->place = find_place(actor, POST_FRAMES);
+}
+
+uint32_t find_registration_place(struct hca_actor *actor)
+{
+    return find_place(actor, POST_FRAMES + 3);
+}
+
+/* The first backtrace would call malloc, but a registration has made one by now. */
+uint32_t find_place_in_libc(struct hca_actor *actor)
+{
+    char text[PLACE_BYTES / 2];
+    uint64_t key = stack_key(MOST_FRAMES);
+    return hca_place_find(actor, key) ?: hca_place_add(actor, key, text, describe_machine_stack(text, sizeof text));
 }
 
 /* A process that is killed never had its chance to acknowledge events. */

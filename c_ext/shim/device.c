@@ -189,6 +189,7 @@ int ibv_close_device(struct ibv_context *verbs)
             hca_qp_hold(actor, qp->ref);
         ask(&reply, "close_device context=" ID, context->id);
         hca_quiesce(actor);
+        unpin_context(verbs);
     }
     if (!embedder) {
         close(verbs->async_fd);

@@ -26,7 +26,11 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
     struct message request;
     message_begin(&request, "reg_mr address=%" PRIuPTR " iova=%" PRIu64, (uintptr_t)addr, iova);
     pin_range(&request, addr, length, access);
-    return register_region(&request, pd, addr, length, access);
+    struct ibv_mr *mr = register_region(&request, pd, addr, length, access);
+    if (!mr || pin_region((struct mr *)mr))
+        return mr;
+    ibv_dereg_mr(mr);
+    return fail_null(ENOMEM);
 }
 
 struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, int access)
@@ -67,14 +71,24 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
     changed.verbs.length = moves ? length : verbs->length;
     changed.verbs.pd = changes_pd ? pd : verbs->pd;
     changed.access = changes_access ? (unsigned)access : mr->access;
-    pin_range(&message, changed.verbs.addr, changed.verbs.length, changed.access);
+    bool keeps_pages = mr->pin && !moves && !(changed.access & IBV_ACCESS_ON_DEMAND);
+    if (!keeps_pages || is_writable_access(changed.access) > is_writable_access(mr->access))
+        pin_range(&message, changed.verbs.addr, changed.verbs.length, changed.access);
 
     if (call(&message))
         return IBV_REREG_MR_ERR_CMD;
     reclaim_memory(verbs->context);
     take_keys(&message, &changed);
     *mr = changed;
-    return 0;
+    if (keeps_pages) {
+        repin_region(mr);
+        return 0;
+    }
+    unpin_region(mr);
+    if (pin_region(mr))
+        return 0;
+    errno = ENOMEM;
+    return IBV_REREG_MR_ERR_CMD;
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr)
@@ -83,6 +97,7 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     int err = destroy_and_reclaim(&reply, mr->context, ID_OF(mr, mr));
     if (err)
         return err;
+    unpin_region((struct mr *)mr);
     free(mr);
     return 0;
 }

@@ -252,6 +252,10 @@ static inline void end_call(struct hca_actor *actor, enum hca_data_call call)
 /* Tell the engine where the next data verb is called from. */
 void note_place(struct hca_actor *actor);
 
+/* The caller's place. The second never calls malloc, and so knows no lines of Python. */
+uint32_t find_registration_place(struct hca_actor *actor);
+uint32_t find_place_in_libc(struct hca_actor *actor);
+
 static inline void note_send(struct hca_actor *actor, struct qp *qp)
 {
     int64_t left = atomic_load_explicit(&qp->posts_to_note, memory_order_relaxed);
@@ -297,6 +301,20 @@ bool accessible(uintptr_t start, size_t length, bool for_writing);
 
 /* Fault a range in. If it cannot be, add to the request where it first lacks the access, for the driver to refuse. */
 void pin_range(struct message *request, const void *addr, size_t length, unsigned access);
+
+bool is_writable_access(unsigned access);
+
+/* ---- pages.c ---- */
+
+/* Keep a registered region's pages for it, whatever the program does with them. False if out of memory. */
+bool pin_region(struct mr *mr);
+
+/* The driver has made the region anew, on the same pages. */
+void repin_region(struct mr *mr);
+
+/* Once no copy can be using them. */
+void unpin_region(struct mr *mr);
+void unpin_context(const struct ibv_context *context);
 
 /* ---- memory.c ---- */
 

@@ -147,3 +147,10 @@ size_t describe_stack(char *text, size_t size, bool in_signal_handler)
         add_python_frames(&lines);
     return lines.length;
 }
+
+size_t describe_machine_stack(char *text, size_t size)
+{
+    struct lines lines = { text, 0, size };
+    add_machine_frames(&lines, false);
+    return lines.length;
+}

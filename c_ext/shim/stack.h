@@ -13,5 +13,8 @@
  */
 __attribute__((visibility("hidden"))) size_t describe_stack(char *text, size_t size, bool in_signal_handler);
 
+/* Likewise, but with no lines of Python, for a caller that may be inside malloc. */
+__attribute__((visibility("hidden"))) size_t describe_machine_stack(char *text, size_t size);
+
 /* Differs from one line of Python to another. 0 outside Python. */
 __attribute__((visibility("hidden"))) uint64_t python_line_key(void);

@@ -134,6 +134,12 @@ class Auditor:
                 f"so the {counted('byte', cause.a)} that came in its CQE never reached the buffer"
             )
             add("buffer-deregistered", queue.context, site, text)
+        elif notice.code == lib.HCA_FINDING_STALE_REGION:
+            text = (
+                f"{where} {'wrote to' if cause.d else 'read'} MR {cause.a:#x} after its memory was freed or unmapped"
+                "{}. The region still has the pages that were there when it was registered{}"
+            )
+            add("region-unmapped", queue.context, site, text, *map(self._engine.callers.site, (cause.c, cause.b)))
         elif notice.code == lib.HCA_FINDING_CQ_TOO_SMALL:
             posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
             text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"

@@ -26,7 +26,7 @@ NAMES = {
     "cq-too-small": "make a CQ as large as all the queues that complete on it",
     "asleep-on-cq": "after arming a CQ, poll it until it is empty, and only then wait",
     "events-unacknowledged": "acknowledge every event that you get, or destroying its object will block for ever",
-    "region-unmapped": "deregister memory before freeing or unmapping it",
+    "region-unmapped": "register new memory anew, even at an old address; a cache must drop what is freed or unmapped",
     "no-device-opened": "check that the program was built with RDMA, chooses it, and links libibverbs dynamically",
 }
 _MOST_KEPT = 1000

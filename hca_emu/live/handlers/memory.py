@@ -12,6 +12,20 @@ from ..wire import Reply
 
 _PREFETCH, _PREFETCH_WRITE, _PREFETCH_NO_FAULT = range(3)
 
+# Why Linux could not pin a page, by the numbers of c_ext/shim/pin.c.
+_OBSTACLES = {
+    1: ("is not mapped", "check the address and the length", errno.EFAULT),
+    2: ("cannot be read", "check the address and the length, or make it readable", errno.EFAULT),
+    3: (
+        "is read-only, and the device could write to it",
+        "ask for read access only, or make it writable",
+        errno.EFAULT,
+    ),
+    4: ("is past the end of its file, or the file has no room for it", "extend the file first", errno.EFAULT),
+    5: ("is a device's or a secret mapping, whose pages cannot be pinned", "register ordinary memory", errno.EFAULT),
+    6: ("cannot be given pages, because the machine is out of memory", "register less", errno.ENOMEM),
+}
+
 
 @handles
 def alloc_pd(session: Session, context: Context) -> Reply:
@@ -67,12 +81,9 @@ def _keys(session: Session, keyed: Keyed) -> Reply:
     return Reply(session.adopt(keyed, lkey=keyed.lkey, rkey=keyed.rkey))
 
 
-def _refuse_fault(what: str, address: int, mapped: int, writing: int) -> Refusal:
-    if mapped and writing:
-        why, fix = "is read-only, and the device could write to it", "ask for read access only, or make it writable"
-    else:
-        why, fix = "cannot be read" if mapped else "is not mapped", "check the address and the length"
-    return Refusal(what, f"the memory at {address:#x} {why}", fix, errno=errno.EFAULT)
+def _refuse_fault(what: str, address: int, obstacle: int) -> Refusal:
+    why, fix, code = _OBSTACLES[obstacle]
+    return Refusal(what, f"the memory at {address:#x} {why}", fix, errno=code)
 
 
 @handles

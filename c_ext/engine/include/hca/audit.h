@@ -14,6 +14,7 @@ enum hca_finding {
     HCA_FINDING_CQ_TOO_SMALL,   /* a: receives posted; b: signalled sends not yet polled */
     HCA_FINDING_ASLEEP,         /* a: completions that it held */
     HCA_FINDING_POLLED_LATE,    /* a: bytes that came in a CQE, for a region that has gone since */
+    HCA_FINDING_STALE_REGION,   /* a: its lkey; b and c: the places where it was registered and lost; d: written */
 };
 
 /* Audit every byte of every send. */

@@ -1,0 +1,234 @@
+/*
+ * The system calls that take pages away, or access to them. Each tells pages.c beforehand what it will do to which
+ * range. They are caught inside libc, so free, realloc and the end of a thread need no hooks of their own, and a free
+ * that makes no system call costs nothing.
+ */
+#include "libc.h"
+
+#include <stdarg.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/shm.h>
+
+#include "../pages.h"
+
+/* Newer than the oldest headers that we build on. */
+enum { ADVICE_DONTNEED_LOCKED = 24, ADVICE_GUARD_INSTALL = 102 };
+
+#define LOWEST_ADDRESS_LIMIT (UINT64_C(1) << 47)
+#define SANITIZER_MMAP_THRESHOLD (128 << 10)
+
+extern void *__curbrk;
+
+static void prepare(struct page_change *change, uintptr_t start, size_t length, enum page_effect effect)
+{
+    if (start == page_floor(start)) /* or else the call will fail */
+        prepare_page_change(change, start, page_ceiling(start + length), effect);
+}
+
+static void prepare_advice(struct page_change *change, uintptr_t start, size_t length, int advice)
+{
+    if (advice == MADV_DONTNEED || advice == ADVICE_DONTNEED_LOCKED || advice == ADVICE_GUARD_INSTALL)
+        prepare(change, start, length, PAGES_DISCARDED);
+    else if (advice == MADV_REMOVE)
+        prepare(change, start, length, PAGES_ERASED);
+}
+
+static void prepare_remap(struct page_change *change, uintptr_t start, size_t length, size_t new_length, int flags,
+                          uintptr_t target)
+{
+    size_t kept = page_ceiling(length < new_length ? length : new_length);
+    if (flags & MREMAP_FIXED)
+        prepare(change, target, new_length, PAGES_REPLACED);
+    if (length > kept)
+        prepare(change, start + kept, length - kept, PAGES_REPLACED);
+    if (flags & MREMAP_MAYMOVE)
+        prepare(change, start, kept, PAGES_MOVED);
+}
+
+static void prepare_attach(struct page_change *change, int id, uintptr_t address)
+{
+    struct shmid_ds segment;
+    if (!KERNEL(shmctl, id, IPC_STAT, (long)&segment))
+        prepare(change, page_floor(address), segment.shm_segsz, PAGES_REPLACED);
+}
+
+/* A segment may have been split into several mappings. */
+static __attribute__((noinline)) void prepare_detach(struct page_change *change, uintptr_t address)
+{
+    struct mappings mappings;
+    struct mapping mapping;
+    if (!mappings_open(&mappings))
+        return;
+    while (mappings_next(&mappings, &mapping))
+        if (mapping.is_shared && mapping.start - mapping.offset == address)
+            prepare_page_change(change, mapping.start, mapping.end, PAGES_REPLACED);
+    mappings_close(&mappings);
+}
+
+/* The whole pages between two offsets leave the file that `path` names, or `fd` if that is empty. */
+static __attribute__((noinline)) void prepare_cut(struct page_change *change, int fd, const char *path, uint64_t from,
+                                                  uint64_t to)
+{
+    struct mappings mappings;
+    struct mapping mapping;
+    struct stat file;
+    if (KERNEL(newfstatat, fd, (long)path, (long)&file, AT_EMPTY_PATH) || from >= (uint64_t)file.st_size ||
+        !mappings_open(&mappings))
+        return;
+    while (mappings_next(&mappings, &mapping)) {
+        uint64_t first = MAX(page_ceiling(from), mapping.offset);
+        uint64_t last = MIN(page_floor(to), mapping.offset + (mapping.end - mapping.start));
+        uintptr_t base = mapping.start - mapping.offset;
+        if (mapping.inode == file.st_ino && mapping.device == file.st_dev && first < last)
+            prepare_page_change(change, base + first, base + last, PAGES_ERASED);
+    }
+    mappings_close(&mappings);
+}
+
+static long watched_call(long number, const long arguments[6])
+{
+    struct page_change change = { 0 };
+    uintptr_t start = arguments[0];
+    size_t length = arguments[1];
+    switch (number) {
+    case SYS_munmap:
+        prepare(&change, start, length, start + length < LOWEST_ADDRESS_LIMIT ? PAGES_UNMAPPED : PAGES_REPLACED);
+        break;
+    case SYS_mmap:
+        if (arguments[3] & MAP_FIXED)
+            prepare(&change, start, length, PAGES_REPLACED);
+        break;
+    case SYS_mremap:
+        prepare_remap(&change, start, length, arguments[2], arguments[3], arguments[4]);
+        break;
+    case SYS_madvise:
+        /* Linux never reclaims a pinned page, and this advice only allows it to. */
+        if ((int)arguments[2] == MADV_FREE && has_pinned_pages(start, start + length))
+            return 0;
+        prepare_advice(&change, start, length, arguments[2]);
+        break;
+    case SYS_mprotect:
+        if (~arguments[2] & (PROT_READ | PROT_WRITE))
+            prepare(&change, start, length, PAGES_PROTECTED);
+        break;
+    case SYS_brk:
+        if (start && has_pinned_pages(start, UINTPTR_MAX))
+            prepare_page_change(&change, page_ceiling(start), page_ceiling(KERNEL(brk, 0)), PAGES_REPLACED);
+        break;
+    case SYS_shmat:
+        if (arguments[2] & SHM_REMAP)
+            prepare_attach(&change, arguments[0], arguments[1]);
+        break;
+    case SYS_shmdt:
+        if (has_pinned_pages(start, UINTPTR_MAX))
+            prepare_detach(&change, start);
+        break;
+    case SYS_truncate:
+        if (has_pinned_pages(0, UINTPTR_MAX))
+            prepare_cut(&change, AT_FDCWD, (const char *)start, length, UINT64_MAX);
+        break;
+    case SYS_ftruncate:
+        if (has_pinned_pages(0, UINTPTR_MAX))
+            prepare_cut(&change, arguments[0], "", length, UINT64_MAX);
+        break;
+    case SYS_fallocate:
+        if (arguments[1] & FALLOC_FL_PUNCH_HOLE && has_pinned_pages(0, UINTPTR_MAX))
+            prepare_cut(&change, arguments[0], "", arguments[2], (uint64_t)arguments[2] + arguments[3]);
+        break;
+    }
+    long result = kernel_call(number, arguments);
+    if (change.is_locked) {
+        /* brk fails by returning the old end. The other two fail at a hole, but do some of their work. */
+        bool has_happened =
+            number == SYS_brk
+                ? (uintptr_t)result == start
+                : !is_error(result) || (result == -ENOMEM && (number == SYS_madvise || number == SYS_mprotect));
+        finish_page_change(&change, has_happened, number == SYS_mremap ? (intptr_t)(result - start) : 0);
+    }
+    return result;
+}
+
+static long with_errno(long result)
+{
+    if (!is_error(result))
+        return result;
+    errno = -result;
+    return -1;
+}
+
+/* Like libc's, it passes on six arguments however many there are. */
+__attribute__((no_sanitize_address)) long syscall(long number, ...)
+{
+    long arguments[6];
+    va_list list;
+    va_start(list, number);
+    for (size_t i = 0; i < COUNT_OF(arguments); i++)
+        arguments[i] = va_arg(list, long);
+    va_end(list);
+    return with_errno(watched_call(number, arguments));
+}
+
+/* Each has the arguments of its system call, which ignores the registers that it has no use for. */
+#define REPLACEMENT(name)                                                                                              \
+    static long replace_##name(long a, long b, long c, long d, long e, long f)                                         \
+    {                                                                                                                  \
+        return with_errno(watched_call(SYS_##name, (const long[6]){ a, b, c, d, e, f }));                              \
+    }
+REPLACEMENT(munmap)
+REPLACEMENT(mmap)
+REPLACEMENT(madvise)
+REPLACEMENT(mprotect)
+REPLACEMENT(shmat)
+REPLACEMENT(shmdt)
+REPLACEMENT(truncate)
+REPLACEMENT(ftruncate)
+REPLACEMENT(fallocate)
+
+static long replace_mremap(long start, long length, long new_length, int flags, long target)
+{
+    bool has_target = flags & ~MREMAP_MAYMOVE;
+    return with_errno(
+        watched_call(SYS_mremap, (const long[6]){ start, length, new_length, flags, has_target ? target : 0 }));
+}
+
+static int replace_brk(void *end)
+{
+    __curbrk = (void *)watched_call(SYS_brk, (const long[6]){ (long)end });
+    return with_errno(__curbrk < end ? -ENOMEM : 0);
+}
+
+/* These exist under a sanitizer, whose allocator maps each large block, and unmaps it without libc. */
+__attribute__((weak)) int __sanitizer_get_ownership(const void *block);
+__attribute__((weak)) size_t __sanitizer_get_allocated_size(const void *block);
+__attribute__((weak)) int __sanitizer_install_malloc_and_free_hooks(void (*on_malloc)(const void *, size_t),
+                                                                    void (*on_free)(const void *));
+
+static void on_sanitizer_malloc(const void *block, size_t size)
+{
+    (void)block, (void)size;
+}
+
+static void on_sanitizer_free(const void *block)
+{
+    struct page_change change = { 0 };
+    size_t size = __sanitizer_get_ownership(block) ? __sanitizer_get_allocated_size(block) : 0;
+    if (size <= SANITIZER_MMAP_THRESHOLD)
+        return;
+    prepare_page_change(&change, page_floor((uintptr_t)block), page_ceiling((uintptr_t)block + size), PAGES_REPLACED);
+    if (change.is_locked)
+        finish_page_change(&change, true, 0);
+}
+
+/* Now, because later another thread may be in the middle of the instructions that are overwritten. */
+static __attribute__((constructor)) void watch_memory(void)
+{
+#define REDIRECT(name) { #name, replace_##name }
+    static const struct redirection redirections[] = {
+        REDIRECT(munmap), REDIRECT(mmap),  REDIRECT(mremap),   REDIRECT(madvise),   REDIRECT(mprotect),  REDIRECT(brk),
+        REDIRECT(shmat),  REDIRECT(shmdt), REDIRECT(truncate), REDIRECT(ftruncate), REDIRECT(fallocate),
+    };
+    redirect_libc(redirections, COUNT_OF(redirections));
+    if (__sanitizer_install_malloc_and_free_hooks && __sanitizer_get_ownership)
+        __sanitizer_install_malloc_and_free_hooks(on_sanitizer_malloc, on_sanitizer_free);
+}

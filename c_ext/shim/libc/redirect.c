@@ -1,0 +1,89 @@
+/*
+ * Taking the place of a function that libc calls for itself. No symbol can do that, so its first instructions are
+ * overwritten with a jump. The original is lost, which suits functions that only make a system call.
+ */
+#include "libc.h"
+
+#include <dlfcn.h>
+#include <gnu/lib-names.h>
+#include <sys/mman.h>
+
+#include "../pages.h"
+
+#if defined(__x86_64__)
+
+#define JUMP_CODE { 0xff, 0x25, 0x02, 0x00, 0x00, 0x00, 0xcc, 0xcc } /* jmp *2(%rip) */
+
+long kernel_call(long number, const long arguments[6])
+{
+    register long r10 __asm__("r10"), r8 __asm__("r8"), r9 __asm__("r9");
+    long a = arguments[0], b = arguments[1], c = arguments[2], d = arguments[3], e = arguments[4], f = arguments[5];
+    r10 = d, r8 = e, r9 = f;
+    __asm__ volatile("syscall"
+                     : "+a"(number)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    return number;
+}
+
+#elif defined(__aarch64__)
+
+#define JUMP_CODE { 0x50, 0x00, 0x00, 0x58, 0x00, 0x02, 0x1f, 0xd6 } /* ldr x16, .+8; br x16 */
+
+long kernel_call(long number, const long arguments[6])
+{
+    register long x0 __asm__("x0"), x1 __asm__("x1"), x2 __asm__("x2"), x3 __asm__("x3"), x4 __asm__("x4"),
+        x5 __asm__("x5"), x8 __asm__("x8");
+    long a = arguments[0], b = arguments[1], c = arguments[2], d = arguments[3], e = arguments[4], f = arguments[5];
+    x0 = a, x1 = b, x2 = c, x3 = d, x4 = e, x5 = f, x8 = number;
+    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5), "r"(x8) : "memory");
+    return x0;
+}
+
+#else
+#error "the shim supports x86-64 and AArch64"
+#endif
+
+struct jump {
+    unsigned char code[8];
+    void *target;
+};
+
+static bool is_as_in_file(const char *function, const Dl_info *libc, long fd)
+{
+    char original[sizeof(struct jump)] = { 0 };
+    KERNEL(pread64, fd, (long)original, sizeof original, function - (char *)libc->dli_fbase);
+    return !memcmp(function, original, sizeof original);
+}
+
+static void write_jump(char *function, void *target)
+{
+    uintptr_t start = page_floor((uintptr_t)function), length = (uintptr_t)function + sizeof(struct jump) - start;
+    if (KERNEL(mprotect, start, length, PROT_READ | PROT_WRITE | PROT_EXEC))
+        return;
+    *(volatile struct jump *)function = (struct jump){ JUMP_CODE, target };
+    __builtin___clear_cache(function, function + sizeof(struct jump));
+    KERNEL(mprotect, start, length, PROT_READ | PROT_EXEC);
+}
+
+/*
+ * UCX, libfabric and Open MPI overwrite the same functions. They may overwrite ours, and theirs are left alone: either
+ * way they end by calling syscall(), where we see them.
+ */
+void redirect_libc(const struct redirection *redirections, size_t count)
+{
+    Dl_info libc;
+    void *handle = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
+    if (!handle)
+        return;
+    long fd = dladdr(dlsym(handle, redirections->name), &libc)
+                  ? KERNEL(openat, AT_FDCWD, (long)libc.dli_fname, O_CLOEXEC)
+                  : -ENOENT;
+    for (size_t i = 0; i < count && !is_error(fd); i++) {
+        char *function = dlsym(handle, redirections[i].name);
+        if (function && is_as_in_file(function, &libc, fd))
+            write_jump(function, redirections[i].replacement);
+    }
+    KERNEL(close, fd);
+    dlclose(handle);
+}

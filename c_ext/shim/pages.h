@@ -1,0 +1,105 @@
+/* What the files that keep a region's pages share. None of it calls malloc, since most of it runs inside free. */
+#pragma once
+#include <hca/pages.h>
+#include <sys/syscall.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+#pragma GCC visibility push(hidden)
+
+static inline uintptr_t page_floor(uintptr_t address)
+{
+    return address & -(uintptr_t)getpagesize();
+}
+
+static inline uintptr_t page_ceiling(uintptr_t address)
+{
+    return page_floor(address + getpagesize() - 1);
+}
+
+/* ---- libc/redirect.c ---- */
+
+/* A system call that no library sees. It returns an error as its negative, and leaves errno alone. */
+long kernel_call(long number, const long arguments[6]);
+#define KERNEL(name, ...) kernel_call(SYS_##name, (const long[6]){ __VA_ARGS__ })
+
+static inline bool is_error(long result)
+{
+    return (unsigned long)result > -4096ul;
+}
+
+struct redirection {
+    const char *name;
+    void *replacement;
+};
+
+/* Have these functions of libc jump to their replacements, even when libc itself calls them. */
+void redirect_libc(const struct redirection *redirections, size_t count);
+
+/* ---- mappings.c ---- */
+
+struct mapping {
+    uintptr_t start, end;
+    bool is_readable, is_writable, is_shared;
+    bool is_truncatable; /* of a file, and not just of shared memory */
+    uint64_t offset;
+    dev_t device;
+    ino_t inode;
+};
+
+/* A pass over /proc/self/maps, in order of address. */
+struct mappings {
+    long fd;
+    size_t taken, filled;
+    char buffer[1024];
+};
+
+bool mappings_open(struct mappings *mappings);
+bool mappings_next(struct mappings *mappings, struct mapping *mapping);
+void mappings_close(struct mappings *mappings);
+
+/* Whether any of these pages, which have been faulted in, would go if a file were truncated. */
+bool has_truncatable_pages(uintptr_t start, uintptr_t end);
+
+/* ---- intervals.c ---- */
+
+/* A node of a tree of ranges, which may overlap. */
+struct interval {
+    uintptr_t start, end;
+    uintptr_t highest_end; /* in its subtree */
+    struct interval *children[2];
+};
+
+void interval_insert(struct interval **root, struct interval *interval);
+void interval_remove(struct interval **root, struct interval *interval);
+
+/* Of those that overlap the range, the one that starts lowest. */
+struct interval *interval_find(struct interval *root, uintptr_t start, uintptr_t end);
+
+/* ---- pages.c ---- */
+
+/* What a system call is about to do to a range. */
+enum page_effect {
+    PAGES_UNMAPPED,  /* by a call that cannot fail, so they may be taken away beforehand */
+    PAGES_REPLACED,  /* this process loses them */
+    PAGES_DISCARDED, /* likewise, unless they are shared */
+    PAGES_ERASED,    /* every process loses them */
+    PAGES_MOVED,
+    PAGES_PROTECTED,
+};
+
+/* One such call. It begins zeroed. */
+struct page_change {
+    struct extent *extents;
+    bool is_locked;
+};
+
+bool has_pinned_pages(uintptr_t start, uintptr_t end);
+
+/* Call the first for each range before the system call, and the second after it. Moved pages went `distance` up. */
+void prepare_page_change(struct page_change *change, uintptr_t start, uintptr_t end, enum page_effect effect);
+void finish_page_change(struct page_change *change, bool has_happened, intptr_t distance);
+
+#pragma GCC visibility pop

@@ -1,0 +1,38 @@
+"""A region keeps its pages when the program gives them up, and using it then is a finding."""
+
+import re
+from pathlib import Path
+
+import pytest
+from live.test_programs import cases_of
+
+SOURCE = (Path(__file__).with_name("programs") / "regions.c").read_text().splitlines()
+
+
+def marks(stderr):
+    """The comments on the lines that the findings name."""
+    return {SOURCE[int(line) - 1].rpartition("/* ")[2][:-3] for line in re.findall(r"regions\.c:(\d+)", stderr)}
+
+
+@cases_of("regions")
+def test_the_device_keeps_the_old_pages_and_their_use_is_reported(run, build, case):
+    stderr = run(build("regions", "-g"), case, options=["--strict"] * case.startswith("correct")).stderr
+    if case.startswith("correct"):
+        assert "finding" not in stderr
+    else:
+        assert set(re.findall(r"finding ([\w-]+)", stderr)) == {"region-unmapped"}
+        assert marks(stderr) == {"registered", "used"} | (set() if "ended" in case else {"gone"})
+
+
+def test_what_linux_cannot_pin_is_refused_with_its_address_and_the_reason(run, build):
+    result = run(build("regions", "-g"), "correct_refusal_of_what_cannot_be_pinned", options=["-v"])
+    assert {line in result.stderr for line in result.stdout.splitlines()} == {True}
+
+
+@pytest.mark.parametrize("case", ["freed", "unmapped", "discarded"])
+def test_it_holds_under_address_sanitizer(run, build, case):
+    program = build("regions", "-g", "-fsanitize=address")
+    stderr = run(
+        "env", "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0:quarantine_size_mb=0", program, case
+    ).stderr
+    assert marks(stderr) == {"registered", "used", "gone"}
