@@ -13,6 +13,8 @@ function(hca_library name)
   target_compile_definitions(${name} PRIVATE _GNU_SOURCE)
   target_compile_options(${name} PRIVATE -Wall -Wextra $<$<BOOL:${HCA_WERROR}>:-Werror>)
   target_link_libraries(${name} PRIVATE Threads::Threads)
+  # Binding a function at its first call takes kilobytes of the caller's stack.
+  target_link_options(${name} PRIVATE "LINKER:-z,now")
   # A packet crosses many small functions in several files.
   set_target_properties(${name} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
   install(TARGETS ${name} DESTINATION hca_emu/_engine)

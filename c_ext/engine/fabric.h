@@ -66,7 +66,8 @@ struct fabric {
     struct hca_impairment impairment;
     hca_ref seats;
     hca_ref trace;
-    hca_ref spaces; /* live only */
+    hca_ref spaces;   /* live only */
+    hca_ref presence; /* live only; see hca_live_supervise() */
     bool process_vm_kills;
     _Atomic uint32_t last_seat;
     _Atomic uint64_t epoch;
@@ -212,6 +213,7 @@ struct hca_actor {
     uint32_t space;
     uint32_t tenancy;
     uint32_t depth;
+    void (*volatile on_leaving)(void); /* set by a signal handler */
     bool live;
     const void *claimant;                /* the thread that last called hca_claim */
     struct qp *holding;                  /* the QP whose requester it is running */
@@ -277,13 +279,21 @@ static inline void enter(struct hca_actor *actor)
     TELL_SANITIZER(AnnotateIgnoreWritesBegin);
     if (!actor->depth++)
         store(&actor->seat->entered, load(&actor->fabric->epoch));
+    atomic_signal_fence(memory_order_seq_cst);
 }
 
 static inline void leave(struct hca_actor *actor)
 {
+    atomic_signal_fence(memory_order_seq_cst);
     if (!--actor->depth)
         store(&actor->seat->entered, 0);
     TELL_SANITIZER(AnnotateIgnoreWritesEnd);
+    atomic_signal_fence(memory_order_seq_cst);
+    void (*callback)(void) = actor->on_leaving;
+    if (unlikely(callback) && !actor->depth) {
+        actor->on_leaving = NULL;
+        callback();
+    }
 }
 
 /*

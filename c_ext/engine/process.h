@@ -30,6 +30,7 @@ struct hca_process {
     int lifeline;
     uint32_t space;
     hca_fetch_fd fetch; /* none in the supervisor, whose descriptors are lent */
+    hca_release_fd release;
     _Atomic bool lacks_process_vm;
 
     /* Read-locked while a descriptor is in use, so that its number cannot come to mean another process meanwhile. */

@@ -43,7 +43,7 @@ bool read_warily(const struct hca_actor *actor, unsigned char *bytes, const stru
 {
     struct iovec to = { bytes, from->bytes };
     return !actor->fabric->process_vm_kills &&
-           process_vm_readv(getpid(), &to, 1, from->pieces, from->count, 0) == (ssize_t)from->bytes;
+           process_vm_readv(gettid(), &to, 1, from->pieces, from->count, 0) == (ssize_t)from->bytes;
 }
 
 /* It races with the filling of the vector by design; see is_revoked. */

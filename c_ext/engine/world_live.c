@@ -28,7 +28,7 @@ int fd_get(struct hca_process *process, enum hca_fd_kind kind, uint32_t id)
             return -1;
         pthread_rwlock_wrlock(&process->fds_lock);
         if (known->id_plus_one)
-            close(known->fd);
+            process->release(known->fd);
         *known = (struct known_fd){ id + 1, fd };
         process->fd_slots_used = MAX(process->fd_slots_used, id % FD_SLOTS + 1);
         pthread_rwlock_unlock(&process->fds_lock);
@@ -52,12 +52,13 @@ static int64_t monotonic_ns(void)
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* A thread that is cancelled in a system call of ours would leave with a QP's lock. */
+/* A thread that is cancelled in a system call of ours would leave with a QP's lock. A card leaves errno alone. */
 #define UNCANCELLED(statement)                                                                                         \
     do {                                                                                                               \
-        int cancel_state;                                                                                              \
+        int cancel_state, saved_errno = errno;                                                                         \
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);                                                 \
         statement;                                                                                                     \
+        errno = saved_errno;                                                                                           \
         pthread_setcancelstate(cancel_state, NULL);                                                                    \
     } while (0)
 
@@ -141,8 +142,15 @@ static uint64_t count_sleeps(const struct seat *seat)
     return state == 'R' ? 0 : sleeps;
 }
 
+static void close_fd(int fd)
+{
+    close(fd);
+}
+
 static void close_fabric(struct hca_actor *actor)
 {
+    if (actor->fabric->presence)
+        pthread_mutex_unlock(at(actor, actor->fabric->presence));
     close(process_of(actor)->arena_fd);
     hca_forsake(process_of(actor));
     free(actor);
@@ -162,12 +170,26 @@ static int arena_protection(void)
     return preloads && strstr(preloads, "/vgpreload_") ? PROT_WRITE : PROT_READ | PROT_WRITE;
 }
 
-static struct hca_process *process_create(int arena_fd, int doorbell_fd)
+/* After mlockall(MCL_FUTURE) a new mapping is locked and filled, but one that is unlocked stays so as it grows. */
+static void *map_arena(int fd)
+{
+    size_t page = (size_t)getpagesize();
+    void *start = mmap(NULL, page, arena_protection(), MAP_SHARED | MAP_NORESERVE, fd, 0);
+    if (start == MAP_FAILED)
+        return start;
+    munlock(start, page);
+    void *arena = mremap(start, page, ARENA_BYTES, MREMAP_MAYMOVE);
+    if (arena == MAP_FAILED)
+        munmap(start, page);
+    return arena;
+}
+
+static struct hca_process *process_create(int arena_fd, int doorbell_fd, hca_release_fd release)
 {
     struct hca_process *process = calloc(1, sizeof(*process));
     if (!process)
         return NULL;
-    process->arena = mmap(NULL, ARENA_BYTES, arena_protection(), MAP_SHARED | MAP_NORESERVE, arena_fd, 0);
+    process->arena = map_arena(arena_fd);
     if (process->arena == MAP_FAILED) {
         free(process);
         return NULL;
@@ -175,6 +197,7 @@ static struct hca_process *process_create(int arena_fd, int doorbell_fd)
     madvise(process->arena, ARENA_BYTES, MADV_DONTDUMP);
     process->doorbell_fd = doorbell_fd;
     process->lifeline = -1;
+    process->release = release;
     pthread_rwlock_init(&process->fds_lock, NULL);
     return process;
 }
@@ -184,7 +207,7 @@ struct hca_actor *hca_open_live(uint64_t seed)
     struct live_actor *driver = calloc(1, sizeof(*driver));
     int arena_fd = memfd_create("hca-emu", MFD_CLOEXEC), doorbell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (!driver || arena_fd < 0 || doorbell_fd < 0 || ftruncate(arena_fd, ARENA_BYTES) ||
-        !(driver->process = process_create(arena_fd, doorbell_fd))) {
+        !(driver->process = process_create(arena_fd, doorbell_fd, close_fd))) {
         int error = errno;
         close(doorbell_fd);
         close(arena_fd);
@@ -198,6 +221,25 @@ struct hca_actor *hca_open_live(uint64_t seed)
     actor->fabric->process_vm_kills = process_vm_kills();
     actor->fabric->spaces = arena_alloc(actor, (HCA_DRIVER_SPACE + 1 + HCA_MAX_SPACES) * sizeof(struct space));
     return actor;
+}
+
+/* The kernel clears the owner of a robust mutex when it dies, so a polling loop need make no call to find out. */
+void hca_live_supervise(struct hca_actor *actor)
+{
+    actor->fabric->presence = arena_alloc(actor, sizeof(pthread_mutex_t));
+    pthread_mutex_t *presence = at(actor, actor->fabric->presence);
+    pthread_mutexattr_t robust;
+    pthread_mutexattr_init(&robust);
+    pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
+    pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
+    pthread_mutex_init(presence, &robust);
+    pthread_mutex_lock(presence);
+}
+
+const int *hca_supervisor_word(struct hca_process *process)
+{
+    struct hca_actor reader = { .fabric = process->arena };
+    return &((pthread_mutex_t *)at(&reader, reader.fabric->presence))->__data.__lock;
 }
 
 int hca_live_arena_fd(struct hca_actor *actor)
@@ -308,13 +350,14 @@ uint64_t hca_guard_page(void)
     return page == MAP_FAILED ? 0 : (uintptr_t)page;
 }
 
-struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch)
+struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
+                             hca_release_fd release)
 {
-    struct hca_process *process = process_create(arena_fd, doorbell_fd);
+    struct hca_process *process = process_create(arena_fd, doorbell_fd, release);
     int error = errno;
     close(arena_fd);
     if (!process) {
-        close(doorbell_fd);
+        release(doorbell_fd);
         errno = error;
         return NULL;
     }
@@ -329,8 +372,8 @@ void hca_forsake(struct hca_process *process)
     for (uint32_t slot = 0; slot < process->fd_slots_used; slot++)
         for (int kind = 0; kind < FD_KINDS; kind++)
             if (process->fds[slot][kind].id_plus_one)
-                close(process->fds[slot][kind].fd);
-    close(process->doorbell_fd);
+                process->release(process->fds[slot][kind].fd);
+    process->release(process->doorbell_fd);
     munmap(process->arena, ARENA_BYTES);
     free(process);
 }
@@ -357,6 +400,13 @@ struct hca_actor *hca_actor_create(struct hca_process *process)
     }
     free(made);
     return NULL;
+}
+
+bool hca_call_on_leaving(struct hca_actor *actor, void (*callback)(void))
+{
+    if (actor->depth)
+        actor->on_leaving = callback;
+    return actor->depth;
 }
 
 void hca_actor_destroy(struct hca_actor *actor)

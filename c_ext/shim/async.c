@@ -48,7 +48,7 @@ static int report_loss(struct context *context, struct ibv_async_event *event)
 }
 
 /* As recv: 1 when there may be an event, 0 once there can be no more, or -1 and errno. */
-static ssize_t peek(struct ibv_context *context, object_id id)
+static NOINLINE ssize_t peek(struct ibv_context *context, object_id id)
 {
     char token;
     struct message reply;
@@ -126,6 +126,12 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
     acknowledge(&cq->mutex, &cq->cond, &cq->comp_events_completed, count);
 }
 
+static NOINLINE void report_wait(uint32_t count)
+{
+    struct message reply;
+    ask(&reply, "awaiting_acks count=%u", count);
+}
+
 void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *completed, uint32_t reported)
 {
     if (!reported)
@@ -136,14 +142,13 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *co
         return;
     }
     struct timespec limit;
-    struct message reply;
     clock_gettime(CLOCK_REALTIME, &limit);
     limit.tv_sec += ACK_PATIENCE_SECONDS;
     pthread_mutex_lock(mutex);
     while ((int32_t)(reported - *completed) > 0 && !pthread_cond_timedwait(cond, mutex, &limit))
         ;
     if ((int32_t)(reported - *completed) > 0)
-        ask(&reply, "awaiting_acks count=%u", reported - *completed);
+        report_wait(reported - *completed);
     while ((int32_t)(reported - *completed) > 0)
         pthread_cond_wait(cond, mutex);
     pthread_mutex_unlock(mutex);

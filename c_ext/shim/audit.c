@@ -29,7 +29,7 @@ static uint32_t find_place(struct hca_actor *actor, int depth)
     return hca_place_add(actor, key, text, describe_stack(text, sizeof text, false));
 }
 
-void note_place(struct hca_actor *actor)
+NOINLINE void note_place(struct hca_actor *actor)
 {
     ((struct hca_caller *)actor)->place = find_place(actor, POST_FRAMES);
 }

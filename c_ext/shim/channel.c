@@ -32,7 +32,7 @@ object_id channel_id(struct ibv_comp_channel *channel)
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-    int fd = eventfd(0, EFD_CLOEXEC);
+    int fd = above_stdio(eventfd(0, EFD_CLOEXEC));
     if (fd < 0)
         return NULL;
     struct message message;
@@ -83,10 +83,10 @@ static int compare_ids(const void *left, const void *right)
 bool channel_add_cq(struct cq *cq)
 {
     struct channel *channel = (struct channel *)cq->verbs.channel;
-    pthread_mutex_lock(&channel->lock);
+    lock_critical(&channel->lock);
     bool added = tsearch(&cq->id, &channel->cqs, compare_ids);
     channel->verbs.refcnt += added;
-    pthread_mutex_unlock(&channel->lock);
+    unlock_critical(&channel->lock);
     return added;
 }
 
@@ -132,11 +132,11 @@ void channel_remove_cq(struct cq *cq)
 {
     struct channel *channel = (struct channel *)cq->verbs.channel;
     struct hca_actor *actor = embedder ? NULL : actor_for(channel->id);
-    pthread_mutex_lock(&channel->lock);
+    lock_critical(&channel->lock);
     channel->verbs.refcnt -= tdelete(&cq->id, &channel->cqs, compare_ids) != NULL;
     if (actor)
         update_descriptor(actor, channel, false);
-    pthread_mutex_unlock(&channel->lock);
+    unlock_critical(&channel->lock);
 }
 
 /* Under the channel's lock. */
@@ -161,14 +161,14 @@ static struct cq *read_event(struct hca_actor *actor, struct channel *channel)
             return NULL;
 
         uint64_t cookie;
-        pthread_mutex_lock(&channel->lock);
+        lock_critical(&channel->lock);
         count_signals(channel, signals);
         if (recounts != channel->recounts)
             channel->signals_read -= signals; /* A recount may have included them, and too few is safe. */
         struct cq *woken = hca_channel_take(actor, channel->ref, &cookie) ? count_event(channel, cookie) : NULL;
         update_descriptor(actor, channel, signals);
         int err = channel->is_hung_up ? EIO : signals ? 0 : EAGAIN;
-        pthread_mutex_unlock(&channel->lock);
+        unlock_critical(&channel->lock);
         if (woken)
             return woken;
         if (err)

@@ -33,7 +33,7 @@ static ino_t inode_of(int fd)
     return fstat(fd, &status) ? 0 : status.st_ino;
 }
 
-/* A program that closes every descriptor may since have reused the number. */
+/* A program that closes every descriptor behind libc's back may since have reused the number. */
 static bool still_ours(void)
 {
     return socket_fd >= 0 && inode_of(socket_fd) == socket_inode;
@@ -41,19 +41,19 @@ static bool still_ours(void)
 
 static void lock_connection(void)
 {
-    pthread_mutex_lock(&lock);
+    lock_critical(&lock);
 }
 
 static void unlock_connection(void)
 {
-    pthread_mutex_unlock(&lock);
+    unlock_critical(&lock);
 }
 
 /* The supervisor learns of an exec by the hang-up, so a child must not keep the socket open. */
 static void drop_connection_in_child(void)
 {
     if (still_ours())
-        close(socket_fd);
+        close_private(socket_fd);
     socket_fd = -1;
     unlock_connection();
 }
@@ -71,7 +71,7 @@ static int dial(int *connected)
     struct sockaddr_un address = { .sun_family = AF_UNIX };
     snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
 
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    int fd = above_stdio(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
     if (fd < 0)
         return errno;
     if (TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof address))) {
@@ -88,6 +88,7 @@ static int connect_to_supervisor(void)
     int err = dial(&socket_fd);
     if (err)
         return err;
+    socket_fd = keep_private(socket_fd);
     socklen_t size = sizeof supervisor;
     getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &supervisor, &size);
     socket_inode = inode_of(socket_fd);
@@ -127,6 +128,8 @@ static int receive_reply(int fd, struct message *reply)
     reply->fd_count = rights ? (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int) : 0;
     if (rights)
         memcpy(reply->fds, CMSG_DATA(rights), reply->fd_count * sizeof(int));
+    for (unsigned i = 0; i < reply->fd_count; i++)
+        reply->fds[i] = above_stdio(reply->fds[i]);
     if (!(header.msg_flags & MSG_CTRUNC))
         return 0;
     while (reply->fd_count)
@@ -139,16 +142,15 @@ int exchange(struct message *message)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (embedder)
         return exchange_in_process(message);
-    pthread_once(&once, watch_forks);
 
-    int cancel_state;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    enter_critical();
+    pthread_once(&once, watch_forks);
     lock_connection();
     int err = still_ours() ? 0 : connect_to_supervisor();
     if (!err)
         err = send_request(socket_fd, message) ?: receive_reply(socket_fd, message);
     unlock_connection();
-    pthread_setcancelstate(cancel_state, NULL);
+    leave_critical();
     if (err)
         message->text[0] = '\0';
     return err;
@@ -156,13 +158,13 @@ int exchange(struct message *message)
 
 int exchange_once(struct message *message)
 {
-    int fd = -1, cancel_state;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    int fd = -1;
+    enter_critical();
     int err = dial(&fd);
     if (!err) {
         err = send_request(fd, message) ?: receive_reply(fd, message);
         close(fd);
     }
-    pthread_setcancelstate(cancel_state, NULL);
+    leave_critical();
     return err;
 }

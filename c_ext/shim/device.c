@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "shim.h"
+#include "stack.h"
 
 /* Never freed: programs go on using a device, and comparing pointers to it, after freeing the list. */
 static struct device *_Atomic known_devices;
@@ -52,7 +53,7 @@ struct ibv_device **ibv_get_device_list(int *num_devices)
         if (ask(&reply, "describe_device index=%d\n%s", index, host ? host : "")) {
             /* No errno could tell the user that HCA_EMU_HOST is wrong. */
             if (errno == ENODEV)
-                fprintf(stderr, "hca-emu: %s\n", reply_body(&reply));
+                dprintf(STDERR_FILENO, "hca-emu: %s\n", reply_body(&reply));
             break;
         }
         struct ibv_device **longer = reallocarray(list, index + 1, sizeof *list);
@@ -103,11 +104,11 @@ int ibv_get_device_index(struct ibv_device *device)
 }
 
 /* Give the context its counterpart in the driver. */
-static int attach(struct context *context)
+static NOINLINE int open_in_driver(struct context *context)
 {
     struct ibv_context *verbs = &context->verbs.context;
     struct message reply;
-    if (join_fabric() || ask(&reply, "open_device guid=%" PRIu64, ((struct device *)verbs->device)->guid))
+    if (ask(&reply, "open_device guid=%" PRIu64, ((struct device *)verbs->device)->guid))
         return errno;
 
     if (verbs->async_fd < 0) {
@@ -125,15 +126,24 @@ static int attach(struct context *context)
     return 0;
 }
 
+static int attach(struct context *context)
+{
+    enter_critical();
+    prepare_to_describe_stacks();
+    int err = join_fabric() ?: open_in_driver(context);
+    leave_critical();
+    return err;
+}
+
 object_id context_id(struct ibv_context *verbs)
 {
     static pthread_mutex_t adoption = PTHREAD_MUTEX_INITIALIZER;
     struct context *context = to_context(verbs);
     if (!embedder && inherited(context->id)) {
-        pthread_mutex_lock(&adoption);
+        lock_critical(&adoption);
         if (inherited(context->id))
             attach(context); /* if this fails, the driver refuses the parent's id */
-        pthread_mutex_unlock(&adoption);
+        unlock_critical(&adoption);
     }
     return context->id;
 }
@@ -150,7 +160,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     ops->context.async_fd = -1;
 
     /* Nothing travels over cmd_fd, but programs duplicate and inspect it. */
-    if ((ops->context.cmd_fd = eventfd(0, EFD_CLOEXEC)) < 0)
+    if ((ops->context.cmd_fd = above_stdio(eventfd(0, EFD_CLOEXEC))) < 0)
         goto free_context;
     if (attach(context))
         goto close_cmd_fd;
@@ -182,6 +192,7 @@ int ibv_close_device(struct ibv_context *verbs)
 {
     struct context *context = to_context(verbs);
     struct hca_actor *actor = actor_for(context->id);
+    enter_critical();
     if (actor) {
         struct message reply;
         struct qp *qp;
@@ -196,6 +207,7 @@ int ibv_close_device(struct ibv_context *verbs)
         close(verbs->cmd_fd);
     }
     free(context);
+    leave_critical();
     return 0;
 }
 

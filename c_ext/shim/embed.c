@@ -51,7 +51,7 @@ bool is_traced_in_process(void)
     return embedder && embedder->traced;
 }
 
-int give_way(const char *awaited)
+NOINLINE int give_way(const char *awaited)
 {
     struct message reply;
     return ask(&reply, "give_way\n%s", awaited);

@@ -1,7 +1,6 @@
 /* What librdmacm and libibumad borrow from libibverbs to read the kernel's structs and files. */
 #include <fcntl.h>
 #include <infiniband/sa.h>
-#include <limits.h>
 #include <rdma/ib_user_sa.h>
 #include <rdma/ib_user_verbs.h>
 #include <stdio.h>
@@ -55,9 +54,11 @@ const char *ibv_get_sysfs_path(void)
 /* Gives the text without its final newline. -1 if it cannot be read or does not fit. */
 int ibv_read_sysfs_file(const char *directory, const char *file, char *text, size_t size)
 {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", directory, file);
+    char *path;
+    if (asprintf(&path, "%s/%s", directory, file) < 0)
+        return -1;
     int fd = open(path, O_RDONLY | O_CLOEXEC);
+    free(path);
     if (fd < 0)
         return -1;
     ssize_t length = read(fd, text, size);

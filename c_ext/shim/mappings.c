@@ -64,6 +64,7 @@ bool mappings_next(struct mappings *mappings, struct mapping *mapping)
     mapping->is_writable = permissions[1] == 'w';
     mapping->is_shared = permissions[3] == 's';
     mapping->is_truncatable = mapping->inode && !names_plain_memory(line + name);
+    mapping->is_arena = !strcmp(line + name, "/memfd:hca-emu (deleted)");
     mapping->device = makedev(major, minor);
     return true;
 }

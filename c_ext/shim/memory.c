@@ -21,12 +21,18 @@ struct ibv_mr *register_region(struct message *request, struct ibv_pd *pd, void 
     return &mr->verbs;
 }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
+static NOINLINE struct ibv_mr *register_range(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+                                              unsigned access)
 {
     struct message request;
     message_begin(&request, "reg_mr address=%" PRIuPTR " iova=%" PRIu64, (uintptr_t)addr, iova);
     pin_range(&request, addr, length, access);
-    struct ibv_mr *mr = register_region(&request, pd, addr, length, access);
+    return register_region(&request, pd, addr, length, access);
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
+{
+    struct ibv_mr *mr = register_range(pd, addr, length, iova, access);
     if (!mr || pin_region((struct mr *)mr))
         return mr;
     ibv_dereg_mr(mr);
@@ -91,7 +97,7 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
     return IBV_REREG_MR_ERR_CMD;
 }
 
-int ibv_dereg_mr(struct ibv_mr *mr)
+NOINLINE int ibv_dereg_mr(struct ibv_mr *mr)
 {
     struct message reply;
     int err = destroy_and_reclaim(&reply, mr->context, ID_OF(mr, mr));

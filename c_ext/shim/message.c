@@ -53,28 +53,19 @@ void message_add_fd(struct message *request, int fd)
     request->fds[request->fd_count++] = fd;
 }
 
-static void prepend(struct message *request, const char *text, size_t length)
-{
-    memmove(request->text + length, request->text, request->length);
-    memcpy(request->text, text, length);
-    request->length += length;
-}
-
+/* The request moves out of the way and back, so that a small stack need not hold a second buffer. */
 static void prepend_stack(struct message *request)
 {
-    char stack[sizeof request->text];
-    size_t room = sizeof stack - request->length;
-    if (room > sizeof "+@") {
-        stack[0] = '@';
-        size_t length = 1 + describe_stack(stack + 1, room - sizeof "+@", false);
-        stack[length] = '\0';
-        prepend(request, stack, length + 1);
-    }
-}
-
-static void copy_message(struct message *to, const struct message *from)
-{
-    memcpy(to, from, offsetof(struct message, text) + from->length);
+    size_t room = sizeof request->text - request->length;
+    if (room <= sizeof "+@")
+        return;
+    char *text = request->text;
+    memmove(text + room, text, request->length);
+    text[0] = '@';
+    size_t length = 1 + describe_stack(text + 1, room - sizeof "+@", false);
+    text[length++] = '\0';
+    memmove(text + length, text + room, request->length);
+    request->length += length;
 }
 
 static void sleep_for(uint64_t ns)
@@ -97,21 +88,29 @@ static bool is_located(const struct message *request)
     return is_wanted;
 }
 
+/* Sleeping here, and not in the driver, lets the process's other threads go on. */
+static NOINLINE int exchange_with_pause(struct message *message)
+{
+    size_t head = offsetof(struct message, text), length = message->length;
+    char request[head + length];
+    memcpy(request, message, sizeof request);
+    int err = exchange(message);
+    uint64_t pause_ns = err ? 0 : reply_field(message, "pause_ns");
+    if (!pause_ns)
+        return err;
+    sleep_for(pause_ns);
+    memcpy(message, request, head);
+    message->text[0] = '+';
+    memcpy(message->text + 1, request + head, length);
+    message->length++;
+    return exchange(message);
+}
+
 int call(struct message *message)
 {
-    struct message request;
     if (is_located(message))
         prepend_stack(message);
-    copy_message(&request, message);
-    int err = exchange(message);
-    /* Sleeping here, and not in the driver, lets the process's other threads go on. */
-    uint64_t pause_ns = err ? 0 : reply_field(message, "pause_ns");
-    if (pause_ns) {
-        sleep_for(pause_ns);
-        copy_message(message, &request);
-        prepend(message, "+", 1);
-        err = exchange(message);
-    }
+    int err = exchange_with_pause(message);
     if (!err)
         err = reply_field(message, "errno");
     if (err)

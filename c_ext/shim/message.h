@@ -23,6 +23,9 @@ struct message {
     char text[4096];
 };
 
+/* For a function with a message of its own, which would otherwise take its caller's stack even when not needed. */
+#define NOINLINE __attribute__((noinline))
+
 #define PRINTF_LIKE __attribute__((format(printf, 2, 3)))
 
 void message_begin(struct message *request, const char *format, ...) PRINTF_LIKE;

@@ -22,7 +22,7 @@ void observe_in_process(void)
             call == HCA_CALL_GET_CQ_EVENT || call == HCA_CALL_COMPLETION ? &never : &embedder->hooked;
 }
 
-int announce_call(struct hca_actor *actor, enum hca_data_call call, object_id target)
+NOINLINE int announce_call(struct hca_actor *actor, enum hca_data_call call, object_id target)
 {
     struct message reply;
     bool watched = embedder || hca_data_calls_watched(actor)[call];

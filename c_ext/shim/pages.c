@@ -63,11 +63,12 @@ static uint64_t hint_offset;
 /* The child of a fork has the state but none of the regions. This also holds where no fork handler runs. */
 static _Atomic pid_t owner;
 
-/* A signal handler, or a library that we call, may unmap memory while this thread holds a lock. */
+/* A fault's handler, or a library that we call, may unmap memory while this thread holds a lock. */
 static _Thread_local bool holds_lock, holds_tree_lock;
 
 static void lock_pages(void)
 {
+    enter_critical();
     holds_lock = true;
     pthread_mutex_lock(&state.lock);
 }
@@ -76,10 +77,12 @@ static void unlock_pages(void)
 {
     pthread_mutex_unlock(&state.lock);
     holds_lock = false;
+    leave_critical();
 }
 
 static void lock_tree(void)
 {
+    enter_critical();
     holds_tree_lock = true;
     pthread_mutex_lock(&state.tree_lock);
 }
@@ -88,6 +91,7 @@ static void unlock_tree(void)
 {
     pthread_mutex_unlock(&state.tree_lock);
     holds_tree_lock = false;
+    leave_critical();
 }
 
 static void add_to_tree(struct extent *extent)
@@ -395,13 +399,13 @@ static struct hca_actor *pages_actor(struct hca_actor *caller)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     if (owner != getpid()) {
-        pthread_mutex_lock(&lock);
+        lock_critical(&lock);
         if (owner != getpid()) {
             state = (__typeof__(state)){ .lock = PTHREAD_MUTEX_INITIALIZER, .tree_lock = PTHREAD_MUTEX_INITIALIZER };
             state.live_actor = embedder ? NULL : hca_pages_actor(caller, NULL);
             owner = embedder || state.live_actor ? getpid() : 0;
         }
-        pthread_mutex_unlock(&lock);
+        unlock_critical(&lock);
     }
     return embedder ? hca_pages_actor(caller, release_fabric) : state.live_actor;
 }

@@ -44,6 +44,7 @@ struct mapping {
     uintptr_t start, end;
     bool is_readable, is_writable, is_shared;
     bool is_truncatable; /* of a file, and not just of shared memory */
+    bool is_arena;
     uint64_t offset;
     dev_t device;
     ino_t inode;

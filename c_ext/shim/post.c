@@ -3,7 +3,7 @@
 
 #include "shim.h"
 
-#define POST_BATCH 64
+#define POST_BATCH 16 /* more would overflow a small stack */
 
 _Static_assert(sizeof(struct hca_sge) == sizeof(struct ibv_sge), "scatter lists are passed through");
 

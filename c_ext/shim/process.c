@@ -11,7 +11,10 @@
 _Thread_local struct hca_actor *thread_actor;
 object_id first_own_id = NOT_JOINED;
 
-static pthread_mutex_t join_lock = PTHREAD_MUTEX_INITIALIZER;
+static const int never_gone = FUTEX_TID_MASK;
+const int *supervisor_word = &never_gone;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct hca_process *process;
 static pthread_key_t actor_key;
 
@@ -23,10 +26,11 @@ static void destroy_thread_actor(void *actor)
 
 struct hca_actor *create_thread_actor(void)
 {
-    if (!(thread_actor = hca_actor_create(process)))
-        return fail_null(ENOMEM);
+    enter_critical();
+    thread_actor = hca_actor_create(process);
     pthread_setspecific(actor_key, thread_actor);
-    return thread_actor;
+    leave_critical();
+    return thread_actor ?: fail_null(ENOMEM);
 }
 
 static void leave_fabric_in_child(void)
@@ -34,10 +38,11 @@ static void leave_fabric_in_child(void)
     if (process)
         hca_forsake(process);
     process = NULL;
+    supervisor_word = &never_gone;
     thread_actor = NULL;
     first_own_id = NOT_JOINED;
     pthread_setspecific(actor_key, NULL);
-    pthread_mutex_init(&join_lock, NULL);
+    pthread_mutex_init(&lock, NULL);
 }
 
 static void set_up_once(void)
@@ -46,15 +51,21 @@ static void set_up_once(void)
     pthread_atfork(NULL, NULL, leave_fabric_in_child);
 }
 
+/* This is called from deep in the engine, with no stack to spare for a message or for finding the caller's place. */
 static int fetch_fd(enum hca_fd_kind kind, uint32_t id)
 {
-    struct message reply;
-    return ask(&reply, "fetch_fd kind=%d number=%u", kind, id) || !reply.fd_count ? -1 : reply.fds[0];
+    static struct message message;
+    lock_critical(&lock);
+    message_begin(&message, "fetch_fd kind=%d number=%u", kind, id);
+    int fd = exchange(&message) || !message.fd_count ? -1 : keep_private(message.fds[0]);
+    unlock_critical(&lock);
+    return fd;
 }
 
-static int join(void)
+static NOINLINE int join(void)
 {
-    int memory_fd = open("/proc/self/mem", O_RDWR | O_CLOEXEC);
+    /* /proc/self is the main thread's, which may have ended. The descriptor outlives this thread. */
+    int memory_fd = above_stdio(open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC));
     if (memory_fd < 0 && errno == EMFILE)
         return EMFILE;
 
@@ -71,13 +82,15 @@ static int join(void)
     /* Under Yama this lets the supervisor's descendants, which are the run, copy to us. Elsewhere it fails. */
     prctl(PR_SET_PTRACER, supervisor_pid(), 0, 0, 0);
 
-    process = hca_join(message.fds[0], message.fds[1], connection_fd(), reply_field(&message, "space"), fetch_fd);
+    process = hca_join(message.fds[0], keep_private(message.fds[1]), connection_fd(), reply_field(&message, "space"),
+                       fetch_fd, close_private);
     if (!process) {
         err = errno;
-        fprintf(stderr, "hca-emu: cannot map the fabric's %d GiB of address space: %m. See `ulimit -v`.\n",
+        dprintf(STDERR_FILENO, "hca-emu: cannot map the fabric's %d GiB of address space: %m. See `ulimit -v`.\n",
                 HCA_ARENA_GIB);
         return err;
     }
+    supervisor_word = hca_supervisor_word(process);
     observe_from_start();
     locates_all_requests = reply_field(&message, "is_traced");
     first_own_id = reply_field(&message, "first_id");
@@ -91,9 +104,9 @@ int join_fabric(void)
         return 0;
     pthread_once(&once, set_up_once);
 
-    pthread_mutex_lock(&join_lock);
+    lock_critical(&lock);
     int err = process ? 0 : join();
-    pthread_mutex_unlock(&join_lock);
+    unlock_critical(&lock);
     return err ? fail(err) : 0;
 }
 

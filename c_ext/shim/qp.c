@@ -40,9 +40,9 @@ static void adopt(struct qp *qp, struct ibv_context *verbs, const struct message
     pthread_cond_init(&qp->verbs.cond, NULL);
 
     struct context *context = to_context(verbs);
-    pthread_mutex_lock(&context->lock);
+    lock_critical(&context->lock);
     LIST_INSERT_HEAD(&context->qps, qp, link);
-    pthread_mutex_unlock(&context->lock);
+    unlock_critical(&context->lock);
 }
 
 static void take_cap(const struct message *reply, struct ibv_qp_cap *cap)
@@ -159,9 +159,11 @@ struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *verbs)
 
 static int call_holding(struct hca_actor *actor, struct qp *qp, struct message *message)
 {
+    enter_critical();
     hca_qp_hold(actor, qp->ref);
     int err = call(message);
     hca_qp_release(actor, qp->ref);
+    leave_critical();
     return err;
 }
 
@@ -250,19 +252,22 @@ static int destroy_own_qp(struct qp *qp)
         return errno;
 
     struct message reply;
+    enter_critical();
     hca_qp_hold(actor, qp->ref);
     int err = destroy_object(&reply, qp->id);
     if (err) {
         hca_qp_release(actor, qp->ref);
+        leave_critical();
         return fail(err);
     }
     hca_quiesce(actor);
     settle(actor, verbs);
+    leave_critical();
 
     struct context *context = to_context(verbs->context);
-    pthread_mutex_lock(&context->lock);
+    lock_critical(&context->lock);
     LIST_REMOVE(qp, link);
-    pthread_mutex_unlock(&context->lock);
+    unlock_critical(&context->lock);
     await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply_field(&reply, "events_reported"));
     return 0;
 }

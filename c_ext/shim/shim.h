@@ -12,11 +12,13 @@
 #include <hca/live.h>
 #include <infiniband/verbs.h>
 #include <inttypes.h>
+#include <linux/futex.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
+#include "descriptor.h"
 #include "message.h"
 
 /* verbs.h hides these functions behind macros. */
@@ -146,6 +148,31 @@ static inline void *fail_null(int err)
     return NULL;
 }
 
+/* ---- libc/signals.c ---- */
+
+/* In between, the thread is not cancelled and the program's signal handlers wait. It must not wait for the program. */
+void enter_critical(void);
+void leave_critical(void);
+
+/* For any lock that a verb in a signal handler, or after a cancellation, would find taken. */
+static inline void lock_critical(pthread_mutex_t *mutex)
+{
+    enter_critical();
+    pthread_mutex_lock(mutex);
+}
+
+static inline void unlock_critical(pthread_mutex_t *mutex)
+{
+    pthread_mutex_unlock(mutex);
+    leave_critical();
+}
+
+/* ---- libc/private.c ---- */
+
+/* Returns the descriptor's new number, at which only close_private closes it. */
+int keep_private(int fd);
+void close_private(int fd);
+
 /* ---- connection.c ---- */
 
 /* The supervisor's socket, which hangs up when it dies, and its process. Valid once a request has been answered. */
@@ -197,6 +224,13 @@ static inline int after_post(int err)
 extern _Thread_local struct hca_actor *thread_actor;
 extern object_id first_own_id;
 
+extern const int *supervisor_word;
+
+static inline bool is_orphaned(void)
+{
+    return unlikely(!(__atomic_load_n(supervisor_word, __ATOMIC_RELAXED) & FUTEX_TID_MASK));
+}
+
 int join_fabric(void);
 struct hca_actor *create_thread_actor(void);
 
@@ -238,7 +272,11 @@ static inline bool is_observed(enum hca_data_call call)
 /* Every data verb begins with this, and is refused unless it gives 0. `actor` is from actor_for(). */
 static inline int begin_call(struct hca_actor *actor, enum hca_data_call call, object_id target)
 {
-    return unlikely(!actor) ? errno : is_observed(call) ? announce_call(actor, call, target) : 0;
+    if (unlikely(!actor))
+        return errno;
+    if (call == HCA_CALL_POLL_CQ && is_orphaned()) /* nothing would ever time out or be flushed */
+        return EIO;
+    return is_observed(call) ? announce_call(actor, call, target) : 0;
 }
 
 static inline void end_call(struct hca_actor *actor, enum hca_data_call call)

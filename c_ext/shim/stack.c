@@ -3,6 +3,7 @@
 #include <execinfo.h>
 #include <limits.h>
 #include <link.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -67,10 +68,27 @@ static struct module module_of(const void *address)
     return module;
 }
 
+static char program[PATH_MAX];
+
+/* /proc/self/exe goes with the main thread. The first backtrace loads a library, which a signal handler must not do. */
+static void prepare(void)
+{
+    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0 &&
+        readlink("/proc/thread-self/exe", program, sizeof program - 1) < 0)
+        return;
+    backtrace(&(void *){ NULL }, 1);
+}
+
+void prepare_to_describe_stacks(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, prepare);
+}
+
 static void add_machine_frames(struct lines *lines, bool in_signal_handler)
 {
-    char program[PATH_MAX] = { 0 };
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+    prepare_to_describe_stacks();
+    if (!*program)
         return;
     void *frames[MACHINE_FRAMES];
     int count = backtrace(frames, MACHINE_FRAMES), first = 0;

@@ -7,6 +7,9 @@
 /* Names the file to which each process of a checked run adds what it sees. */
 #define WITNESS_VARIABLE "HCA_EMU_WITNESS"
 
+/* The first description needs much stack, and is not safe in a signal handler, unless this came before. */
+__attribute__((visibility("hidden"))) void prepare_to_describe_stacks(void);
+
 /*
  * A line for each frame outside this library that fits, innermost first: `0xOFFSET MODULE` for machine code, and then
  * `LINE FILE` for Python. Returns their length, which is less than `size`.

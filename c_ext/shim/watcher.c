@@ -11,6 +11,8 @@
 
 #include "shim.h"
 
+#define STACK_BYTES (128u << 10) /* the default would use up RLIMIT_MEMLOCK after mlockall */
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, watched_fd) watched;
 static pthread_key_t dependant_key;
@@ -26,11 +28,11 @@ static void *await_death(void *unused)
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
 
     struct watched_fd *entry;
-    pthread_mutex_lock(&lock);
+    lock_critical(&lock);
     LIST_FOREACH (entry, &watched, link)
         eventfd_write(entry->fd, HCA_CHANNEL_HANG_UP);
     watching = false;
-    pthread_mutex_unlock(&lock);
+    unlock_critical(&lock);
     return unused;
 }
 
@@ -39,25 +41,32 @@ static bool start_watcher(void)
     sigset_t all, saved;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &saved);
-    bool started = !pthread_create(&watcher, NULL, await_death, NULL);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    int err = EINVAL; /* while the program's thread-local variables do not fit */
+    for (unsigned bytes = STACK_BYTES; bytes && err == EINVAL; bytes *= 2) {
+        pthread_attr_setstacksize(&attributes, bytes);
+        err = pthread_create(&watcher, &attributes, await_death, NULL);
+    }
+    pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
-    if (started) {
+    if (!err) {
         pthread_setname_np(watcher, "hca-emu-watch");
         pthread_detach(watcher);
     }
-    return started;
+    return !err;
 }
 
 static void lose_dependant(void *unused)
 {
     (void)unused;
-    pthread_mutex_lock(&lock);
+    lock_critical(&lock);
     is_dependant = false;
     if (!--dependants && watching) {
         pthread_cancel(watcher);
         watching = false;
     }
-    pthread_mutex_unlock(&lock);
+    unlock_critical(&lock);
 }
 
 static void stop_watching_in_child(void)
@@ -82,25 +91,25 @@ void depend_on_watcher(void)
         return;
     pthread_once(&once, set_up_once);
     pthread_setspecific(dependant_key, &is_dependant);
-    pthread_mutex_lock(&lock);
+    lock_critical(&lock);
     is_dependant = true;
     dependants++;
     watching = watching || start_watcher();
-    pthread_mutex_unlock(&lock);
+    unlock_critical(&lock);
 }
 
 void watch_fd(struct watched_fd *entry, int fd)
 {
     depend_on_watcher();
-    pthread_mutex_lock(&lock);
+    lock_critical(&lock);
     entry->fd = fd;
     LIST_INSERT_HEAD(&watched, entry, link);
-    pthread_mutex_unlock(&lock);
+    unlock_critical(&lock);
 }
 
 void unwatch_fd(struct watched_fd *entry)
 {
-    pthread_mutex_lock(&lock);
+    lock_critical(&lock);
     LIST_REMOVE(entry, link);
-    pthread_mutex_unlock(&lock);
+    unlock_critical(&lock);
 }

@@ -6,7 +6,6 @@
  */
 #include <dlfcn.h>
 #include <errno.h>
-#include <execinfo.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
@@ -16,6 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "../shim/descriptor.h"
 #include "../shim/stack.h"
 
 static char path[PATH_MAX];
@@ -23,9 +23,10 @@ static __typeof__(wait4) *next_wait4;
 static __typeof__(waitid) *next_waitid;
 
 /* Without details, the caller's stack stands in their place. */
+/* The calls bypass libc, where they are cancellation points. */
 static void note(const char *kind, pid_t pid, int number, const char *details)
 {
-    int saved_errno = errno, fd = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+    int saved_errno = errno, fd = above_stdio(syscall(SYS_openat, AT_FDCWD, path, O_WRONLY | O_APPEND | O_CLOEXEC));
     if (fd >= 0) {
         char text[2048];
         size_t length = snprintf(text, sizeof text, "%s %d %d %.15s\n", kind, pid, number,
@@ -36,7 +37,7 @@ static void note(const char *kind, pid_t pid, int number, const char *details)
             length += describe_stack(text + length, sizeof text - length, true);
         text[length] = '\0';
         syscall(SYS_write, fd, text, length + 1);
-        close(fd);
+        syscall(SYS_close, fd);
     }
     errno = saved_errno;
 }
@@ -76,7 +77,7 @@ __attribute__((constructor)) static void begin(void)
     static const int crashes[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT };
     find_next();
     snprintf(path, sizeof path, "%s", getenv(WITNESS_VARIABLE) ?: "");
-    backtrace(&(void *){ NULL }, 1); /* its first call loads a library, which a handler must not do */
+    prepare_to_describe_stacks();
 
     struct sigaction ours = { .sa_handler = on_crash, .sa_flags = SA_RESETHAND | SA_ONSTACK }, theirs;
     for (size_t i = 0; i < sizeof crashes / sizeof *crashes; i++)

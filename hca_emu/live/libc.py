@@ -1,4 +1,4 @@
-"""System calls that Python has no function for, or has only if it was built against a recent glibc, as conda's is not."""
+"""System calls that Python lacks, or has only when built against a recent glibc, which conda's is not."""
 
 import ctypes
 import os

@@ -16,6 +16,7 @@ class Loop:
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._endings: set[int] = set()
+        lib.hca_live_supervise(scheduler.engine.actor)
         self._doorbell: int = lib.hca_live_doorbell_fd(scheduler.engine.actor)
         self.watch(self._doorbell, self._answer_doorbell)
 

@@ -10,7 +10,7 @@
 
 static _Atomic pid_t opener; /* not a child, which may share our memory and close all that it inherited */
 
-int open_device_file(const struct place *place, int flags)
+NOINLINE int open_device_file(const struct place *place, int flags)
 {
     struct message reply;
     if (ask(&reply, "open_file flags=%d\n%s\n%s", flags, own_host(), shown_path(place->path)))
@@ -50,11 +50,11 @@ static bool await_readable(int fd)
     return peeked > 0;
 }
 
-static long call_until_done(int fd, const char *operation, const void *address, size_t size)
+static NOINLINE long call_until_done(int fd, const char *operation, const void *address, size_t size)
 {
     struct message message;
     do {
-        if (join_fabric() || request(&message, fd, operation, address, size))
+        if (request(&message, fd, operation, address, size))
             return -1;
         if (!reply_field(&message, "must_wait")) {
             long result = reply_field(&message, "result");
@@ -79,7 +79,9 @@ static void let_go(void *held)
 /* As in the kernel, a call that has begun keeps its file, even if another thread closes the descriptor. */
 long call_device_file(int fd, const char *operation, const void *address, size_t size)
 {
-    int held = (int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, fd);
+    if (join_fabric())
+        return -1;
+    int held = (int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     if (held < 0) /* no descriptor to spare */
         return call_until_done(fd, operation, address, size);
     long result;
@@ -102,6 +104,10 @@ static __attribute__((noinline)) void flush(int fd)
 /* A hang-up does not tell a program that tidied up from one that just ended. */
 int close(int fd)
 {
+    if (is_private(fd)) {
+        errno = EBADF;
+        return -1;
+    }
     if (kind_of(fd) == DEVICE && opener == getpid())
         flush(fd);
     return NEXT(close)(fd);

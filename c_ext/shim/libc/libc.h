@@ -54,7 +54,7 @@ void *find_next(struct next *next);
 /* ---- marks.c ---- */
 
 /* hca_emu/live/files/mirror.py has the same numbers. A PARENT is a real directory with part of the tree below it. */
-enum kind { ELSEWHERE, DIRECTORY, ATTRIBUTE, DEVICE, LINK, PARENT };
+enum kind { ELSEWHERE, DIRECTORY, ATTRIBUTE, DEVICE, LINK, PARENT, PRIVATE };
 
 struct mark {
     uint32_t identity; /* of the file, since the number may be closed and reused without our knowing */
@@ -79,6 +79,10 @@ static inline enum kind kind_of(int fd)
 }
 
 bool set_mark(int fd, enum kind kind, dev_t rdev);
+
+/* ---- private.c ---- */
+
+bool is_private(int fd);
 
 /* ---- place.c ---- */
 

@@ -33,7 +33,7 @@ bool set_mark(int fd, enum kind kind, dev_t rdev)
 
 static int copy_mark(int from, int to)
 {
-    if (maybe_marked(from) && (unsigned)to < MARKABLE_FDS)
+    if (maybe_marked(from) && !is_private(from) && (unsigned)to < MARKABLE_FDS)
         marks[to] = checked_mark(from);
     return to;
 }
@@ -43,14 +43,21 @@ int dup(int fd)
     return copy_mark(fd, NEXT(dup)(fd));
 }
 
+/* EBUSY is the kernel's answer for a number that is taken but not the program's to replace. */
+static int refuse_number(void)
+{
+    errno = EBUSY;
+    return -1;
+}
+
 int dup2(int fd, int to)
 {
-    return copy_mark(fd, NEXT(dup2)(fd, to));
+    return is_private(to) ? refuse_number() : copy_mark(fd, NEXT(dup2)(fd, to));
 }
 
 int dup3(int fd, int to, int flags)
 {
-    return copy_mark(fd, NEXT(dup3)(fd, to, flags));
+    return is_private(to) ? refuse_number() : copy_mark(fd, NEXT(dup3)(fd, to, flags));
 }
 
 int fcntl(int fd, int command, ...)

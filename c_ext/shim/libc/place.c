@@ -59,8 +59,8 @@ const char *path_of(int fd, char *text)
 {
     if (fd == AT_FDCWD)
         return syscall(SYS_getcwd, text, LONGEST_TREE_PATH) > 0 ? shown_path(text) : NULL;
-    char link[32];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    char link[40];
+    snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
     ssize_t length = NEXT(readlinkat)(AT_FDCWD, link, text, LONGEST_TREE_PATH);
     if (length <= 0 || length == LONGEST_TREE_PATH)
         return NULL;

@@ -42,7 +42,7 @@ static struct short_cut *find(uint32_t identity)
 static void discard(struct short_cut *cut)
 {
     LIST_REMOVE(cut, link);
-    NEXT(close)(cut->inlet.fd);
+    close_private(cut->inlet.fd);
     free(cut);
 }
 
@@ -59,20 +59,21 @@ static void watch_forks(void)
     pthread_atfork(NULL, NULL, discard_all_in_child);
 }
 
-static void open_short_cut(int fd, uint32_t identity)
+static NOINLINE void open_short_cut(int fd, uint32_t identity)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     struct message message;
     message_begin(&message, "lend_umad_inlet");
     message_add_fd(&message, fd);
-    if (join_fabric() || call(&message) || !message.fd_count)
+    if (call(&message) || !message.fd_count)
         return;
     pthread_rwlock_wrlock(&lock);
     struct short_cut *cut = find(identity) ? NULL : malloc(sizeof *cut);
     if (cut) {
         *cut = (struct short_cut){ .identity = identity, .gate = reply_field(&message, "gate") };
-        watch_fd(&cut->inlet, message.fds[0]); /* While we hold it, the supervisor's death is no hang-up. */
+        watch_fd(&cut->inlet,
+                 keep_private(message.fds[0])); /* While we hold it, the supervisor's death is no hang-up. */
         LIST_INSERT_HEAD(&short_cuts, cut, link);
     } else {
         close(message.fds[0]);
@@ -83,6 +84,7 @@ static void open_short_cut(int fd, uint32_t identity)
 /* Another descriptor of the file opens it again. */
 void close_short_cut(int fd)
 {
+    enter_critical();
     pthread_rwlock_wrlock(&lock);
     struct short_cut *cut = find(((struct mark)marks[fd]).identity);
     if (cut) {
@@ -90,6 +92,7 @@ void close_short_cut(int fd)
         discard(cut);
     }
     pthread_rwlock_unlock(&lock);
+    leave_critical();
 }
 
 /* With the lock held for reading, unless it is NULL. */
@@ -102,7 +105,7 @@ static struct short_cut *hold_short_cut(int fd)
         if (cut)
             return cut;
         pthread_rwlock_unlock(&lock);
-        if (has_asked)
+        if (has_asked || join_fabric())
             return NULL;
         open_short_cut(fd, identity);
     }
@@ -141,7 +144,7 @@ static bool put_in(int inlet, const struct packet *answer)
 }
 
 /* The supervisor awaits the answer to a request that was sent at that time, or keeps an answer that has no room. */
-static int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
+static NOINLINE int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
 {
     struct message message;
     message_begin(&message, "take_over_mad address=%" PRIuPTR " is_answer=%d sent_ns=%" PRId64, (uintptr_t)packet,
@@ -171,12 +174,11 @@ ssize_t write_umad(int fd, const void *buffer, size_t size)
     struct packet packet;
     ssize_t written = 0;
     if (size == sizeof packet && accessible((uintptr_t)buffer, size, false)) {
-        int cancel_state;
         memcpy(&packet, buffer, size);
-        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+        enter_critical();
         if (packet.header.timeout_ms && !packet.header.grh_present)
             written = take_short_cut(fd, &packet);
-        pthread_setcancelstate(cancel_state, NULL);
+        leave_critical();
     }
     return written ?: call_device_file(fd, "write", buffer, size);
 }

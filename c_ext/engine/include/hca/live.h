@@ -16,6 +16,9 @@
 /* NULL and errno on failure. */
 struct hca_actor *hca_open_live(uint64_t seed);
 
+/* Programs will see the calling thread end, however it does, or close the fabric. */
+void hca_live_supervise(struct hca_actor *actor);
+
 /* What a program needs to join. */
 int hca_live_arena_fd(struct hca_actor *actor);
 
@@ -52,11 +55,18 @@ struct hca_process;
  */
 typedef int (*hca_fetch_fd)(enum hca_fd_kind kind, uint32_t id);
 
+/* Closes a descriptor that the engine owns. */
+typedef void (*hca_release_fd)(int fd);
+
 /* A new page at a random address. Copies touch it first, so they fault harmlessly once the process is another. */
 uint64_t hca_guard_page(void);
 
 /* Takes over both descriptors. `lifeline` is only watched: it hangs up when the supervisor dies. NULL and errno. */
-struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch);
+struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
+                             hca_release_fd release);
+
+/* A word that has none of FUTEX_TID_MASK's bits once the supervisor has gone. */
+const int *hca_supervisor_word(struct hca_process *process);
 
 /* For the child of a fork: closes and unmaps what it inherited, and changes nothing that is shared. */
 void hca_forsake(struct hca_process *process);
@@ -68,3 +78,6 @@ bool hca_space_has_exited(struct hca_actor *actor, uint32_t space);
 /* One for each thread. NULL past HCA_MAX_ACTORS. */
 struct hca_actor *hca_actor_create(struct hca_process *process);
 void hca_actor_destroy(struct hca_actor *actor);
+
+/* For a signal handler on the actor's thread. True if that is inside the engine; it then calls back as it leaves. */
+bool hca_call_on_leaving(struct hca_actor *actor, void (*callback)(void));

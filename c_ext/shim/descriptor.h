@@ -1,0 +1,20 @@
+/* A program that has closed its standard input, output or error still reads and writes them, and may reopen them. */
+#pragma once
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Returns a descriptor of ours, renumbered to `lowest` or above if there is room. */
+static inline int renumber(int fd, int lowest)
+{
+    int moved = fd < 0 || fd >= lowest ? -1 : (int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, lowest);
+    if (moved < 0)
+        return fd;
+    syscall(SYS_close, fd);
+    return moved;
+}
+
+static inline int above_stdio(int fd)
+{
+    return renumber(fd, STDERR_FILENO + 1);
+}
