@@ -129,7 +129,8 @@ static bool may_go_by_pid(struct hca_actor *actor, const struct spans *far)
 static bool is_mapped(const struct spans *near)
 {
     uintptr_t page = (uintptr_t)near->pieces[0].iov_base & -(uintptr_t)getpagesize();
-    return !msync((void *)page, 1, MS_ASYNC);
+    /* The second fails past the end of a file. */
+    return !msync((void *)page, 1, MS_ASYNC) && (!madvise((void *)page, 1, MADV_POPULATE_READ) || errno != EFAULT);
 }
 
 static enum copy_result transfer(struct hca_actor *actor, const struct spans *near, const struct spans *far,

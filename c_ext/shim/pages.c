@@ -9,6 +9,7 @@
  * be waiting for it: under userfaultfd, munmap returns only once another thread has read of it.
  */
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <sys/mman.h>
 #include <sys/param.h>
 
@@ -50,8 +51,8 @@ union slot {
 };
 
 static struct {
-    pthread_mutex_t lock; /* guards all but the tree, and comes before its lock */
-    pthread_mutex_t tree_lock;
+    _Atomic uint32_t lock; /* guards all but the tree, and comes before its lock */
+    _Atomic uint32_t tree_lock;
     struct interval *tree;
     LIST_HEAD(, pin) pins;
     struct hca_actor *live_actor;
@@ -66,16 +67,32 @@ static _Atomic pid_t owner;
 /* A fault's handler, or a library that we call, may unmap memory while this thread holds a lock. */
 static _Thread_local bool holds_lock, holds_tree_lock;
 
+/* Not a pthread mutex: libc calls us as a thread ends, when ThreadSanitizer's wrappers of those would crash. */
+enum { UNLOCKED, LOCKED, CONTENDED };
+
+static void take_lock(_Atomic uint32_t *lock)
+{
+    if (!atomic_compare_exchange_strong(lock, &(uint32_t){ UNLOCKED }, LOCKED))
+        while (atomic_exchange(lock, CONTENDED) != UNLOCKED)
+            KERNEL(futex, (long)lock, FUTEX_WAIT_PRIVATE, CONTENDED);
+}
+
+static void drop_lock(_Atomic uint32_t *lock)
+{
+    if (atomic_exchange(lock, UNLOCKED) == CONTENDED)
+        KERNEL(futex, (long)lock, FUTEX_WAKE_PRIVATE, 1);
+}
+
 static void lock_pages(void)
 {
     enter_critical();
     holds_lock = true;
-    pthread_mutex_lock(&state.lock);
+    take_lock(&state.lock);
 }
 
 static void unlock_pages(void)
 {
-    pthread_mutex_unlock(&state.lock);
+    drop_lock(&state.lock);
     holds_lock = false;
     leave_critical();
 }
@@ -84,12 +101,12 @@ static void lock_tree(void)
 {
     enter_critical();
     holds_tree_lock = true;
-    pthread_mutex_lock(&state.tree_lock);
+    take_lock(&state.tree_lock);
 }
 
 static void unlock_tree(void)
 {
-    pthread_mutex_unlock(&state.tree_lock);
+    drop_lock(&state.tree_lock);
     holds_tree_lock = false;
     leave_critical();
 }
@@ -198,7 +215,7 @@ static void fill_block(struct block *block, enum page_effect effect, bool is_sha
     bool may_remap = is_shared ? effect != PAGES_ERASED : effect == PAGES_UNMAPPED;
     if (!(block->address = map_aside(block->length)))
         return;
-    if ((may_remap && remap_pages(block, is_shared)) || copy_pages(block))
+    if ((may_remap && remap_pages(block, is_shared)) || (effect != PAGES_PROTECTED && copy_pages(block)))
         KERNEL(madvise, block->address, block->length, MADV_DONTFORK);
     else
         unmap_block(block);
@@ -323,6 +340,8 @@ static void commit(struct extent *extent, intptr_t distance, uint32_t place)
         extent->range.end += distance;
     }
     if (extent->effect == PAGES_PROTECTED) {
+        if (extent->block && !extent->block->address)
+            leave_block(extent);
         if (pages->state >= HCA_PAGES_PROTECTED && !extent->block)
             return;
         pages->state = MAX(pages->state, HCA_PAGES_PROTECTED);
@@ -371,9 +390,15 @@ static void release(struct pin *pin)
     pin->actor = NULL;
 }
 
+/* False in a signal handler that has interrupted us to call exit, whose handlers may then deregister. */
+static bool may_release(void)
+{
+    return !holds_lock && !holds_tree_lock;
+}
+
 static void release_matching(const struct hca_actor *actor, const struct ibv_context *context)
 {
-    if (owner != getpid())
+    if (owner != getpid() || !may_release())
         return;
     lock_pages();
     for (struct pin *pin = LIST_FIRST(&state.pins), *next; pin; pin = next) {
@@ -401,7 +426,7 @@ static struct hca_actor *pages_actor(struct hca_actor *caller)
     if (owner != getpid()) {
         lock_critical(&lock);
         if (owner != getpid()) {
-            state = (__typeof__(state)){ .lock = PTHREAD_MUTEX_INITIALIZER, .tree_lock = PTHREAD_MUTEX_INITIALIZER };
+            state = (__typeof__(state)){ 0 };
             state.live_actor = embedder ? NULL : hca_pages_actor(caller, NULL);
             owner = embedder || state.live_actor ? getpid() : 0;
         }
@@ -425,6 +450,7 @@ bool pin_region(struct mr *mr)
         return false;
     uintptr_t start = page_floor((uintptr_t)mr->verbs.addr);
     uintptr_t end = page_ceiling((uintptr_t)mr->verbs.addr + mr->verbs.length);
+    watch_heap(start);
     struct hca_relocation pages = { .origin = start,
                                     .state = has_truncatable_pages(start, end) ? HCA_PAGES_OF_FILE : HCA_PAGES_IN_PLACE,
                                     .registered_place = find_registration_place(caller) };
@@ -457,6 +483,8 @@ void repin_region(struct mr *mr)
 
 void unpin_region(struct mr *mr)
 {
+    if (!may_release())
+        return;
     if (mr->pin && mr->pin->owner == getpid()) {
         lock_pages();
         if (mr->pin->actor)

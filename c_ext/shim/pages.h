@@ -1,4 +1,4 @@
-/* What the files that keep a region's pages share. None of it calls malloc, since most of it runs inside free. */
+/* What the files that keep a region's pages share. Most of it runs inside free, and so never calls malloc. */
 #pragma once
 #include <hca/pages.h>
 #include <sys/syscall.h>
@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include "shim.h"
+
+extern void *__curbrk; /* where libc believes that the heap ends */
 
 #pragma GCC visibility push(hidden)
 
@@ -37,6 +39,14 @@ struct redirection {
 
 /* Have these functions of libc jump to their replacements, even when libc itself calls them. */
 void redirect_libc(const struct redirection *redirections, size_t count);
+bool jumps_to(const void *function, void *replacement);
+
+/* ---- libc/mman.c, libc/unmappers.c ---- */
+
+bool is_brk_ours(void);
+
+/* A region is being registered at this address, which may be in the heap that brk shrinks. It may call malloc. */
+void watch_heap(uintptr_t address);
 
 /* ---- mappings.c ---- */
 

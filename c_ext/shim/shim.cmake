@@ -19,6 +19,10 @@ set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/dlopen.c PROPERTIES COMPIL
 # Where a program gives libc a null pointer, the hooks pass it on.
 file(GLOB libc_hooks CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/libc/*.c)
 set_source_files_properties(${libc_hooks} PROPERTIES COMPILE_OPTIONS -fno-sanitize=nonnull-attribute)
+# libc runs these as a thread ends, after ThreadSanitizer has let go of it.
+foreach(file libc/mman libc/redirect intervals mappings pages)
+  set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/${file}.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+endforeach()
 
 hca_library(hca_witness ${CMAKE_CURRENT_LIST_DIR}/../witness/witness.c ${CMAKE_CURRENT_LIST_DIR}/stack.c)
 target_link_libraries(hca_witness PRIVATE ${CMAKE_DL_LIBS})

@@ -52,14 +52,32 @@ int receive_on_the_stack(int side)
     return ibv_dereg_mr(end.mr) || status ? -1 : number;
 }
 
-int receive_into_unmapped_memory(int side)
+int receive_into_protected_memory(int side)
 {
     struct endpoint end = ends[side];
     end.buffer = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(end.mr = ibv_reg_mr(end.pd, end.buffer, 4096, IBV_ACCESS_LOCAL_WRITE));
     post_receive(&end, 4096);
-    mprotect(end.buffer, 4096, PROT_NONE); /* as good as unmapped, and nothing else can take its place */
+    mprotect(end.buffer, 4096, PROT_NONE);
     return next_status(end.cq);
+}
+
+/* Returns the number that the device finds in the region, plus the one in the memory that has replaced it. */
+int read_a_freed_region(int side)
+{
+    struct endpoint end = ends[side];
+    int *old = malloc(64 << 20), number;
+    *old = 40;
+    struct ibv_mr *mr = ibv_reg_mr(ends[!side].pd, old, sizeof *old, ALL_ACCESS);
+    end.peer = (struct address){ .buffer = (uintptr_t)old, .rkey = mr->rkey };
+    free(old);
+    int *new = malloc(64 << 20);
+    *new = 2;
+    CHECK(!post(&end, IBV_WR_RDMA_READ, sizeof number) && !next_status(end.cq));
+    memcpy(&number, end.buffer, sizeof number);
+    number += *new;
+    free(new);
+    return number;
 }
 
 /* Returns how often there was no event yet. */

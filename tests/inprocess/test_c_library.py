@@ -25,9 +25,15 @@ def test_cffi_reaches_the_fabric_too(hosts, source):
     assert hosts[1].run(library.receive_on_the_stack, 1) == 7
 
 
-def test_memory_that_went_away_fails_the_request_and_not_the_interpreter(hosts, library):
+def test_a_freed_region_keeps_its_pages_and_its_use_is_found(fabric, hosts, library):
+    assert hosts[0].run(library.read_a_freed_region, 0) == 42
+    assert [finding.name for finding in fabric.findings] == ["region-unmapped"]
+    fabric.findings.clear()
+
+
+def test_memory_that_forbids_access_fails_the_request_and_not_the_interpreter(hosts, library):
     sender = hosts[0].spawn(library.send_number, 0, 1)
-    assert hosts[1].run(library.receive_into_unmapped_memory, 1) == hca.WCStatus.LOC_PROT_ERR
+    assert hosts[1].run(library.receive_into_protected_memory, 1) == hca.WCStatus.LOC_PROT_ERR
     assert sender.join() == hca.WCStatus.REM_OP_ERR
 
 

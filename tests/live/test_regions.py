@@ -1,12 +1,14 @@
 """A region keeps its pages when the program gives them up, and using it then is a finding."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 from live.test_programs import cases_of
 
-SOURCE = (Path(__file__).with_name("programs") / "regions.c").read_text().splitlines()
+PROGRAMS = Path(__file__).with_name("programs")
+SOURCE = (PROGRAMS / "regions.c").read_text().splitlines()
 
 
 def marks(stderr):
@@ -36,3 +38,17 @@ def test_it_holds_under_address_sanitizer(run, build, case):
         "env", "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0:quarantine_size_mb=0", program, case
     ).stderr
     assert marks(stderr) == {"registered", "used", "gone"}
+
+
+@pytest.mark.parametrize("case", ["mapped_over", "replaced_while_in_use"])
+def test_it_holds_under_thread_sanitizer(run, build, case):
+    assert "region-unmapped" in run(build("regions", "-g", "-fsanitize=thread"), case).stderr
+
+
+@pytest.mark.parametrize("case", ["freed", "trimmed_from_the_heap", "discarded"])
+def test_it_holds_when_ucx_hooks_the_same_functions(run, build, tmp_path, case):
+    hooks = tmp_path / "hooks.so"
+    libraries = ["-Wl,--no-as-needed", "-l:libucm.so.0", "-l:libucs.so.0"]
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", hooks, PROGRAMS / "ucx_hooks.c", *libraries], check=True)
+    script = f"LD_PRELOAD={hooks}:$LD_PRELOAD {build('regions', '-g')} {case}"
+    assert marks(run("sh", "-c", script).stderr) == {"registered", "used", "gone"}

@@ -16,9 +16,6 @@
 enum { ADVICE_DONTNEED_LOCKED = 24, ADVICE_GUARD_INSTALL = 102 };
 
 #define LOWEST_ADDRESS_LIMIT (UINT64_C(1) << 47)
-#define SANITIZER_MMAP_THRESHOLD (128 << 10)
-
-extern void *__curbrk;
 
 static void prepare(struct page_change *change, uintptr_t start, size_t length, enum page_effect effect)
 {
@@ -198,26 +195,9 @@ static int replace_brk(void *end)
     return with_errno(__curbrk < end ? -ENOMEM : 0);
 }
 
-/* These exist under a sanitizer, whose allocator maps each large block, and unmaps it without libc. */
-__attribute__((weak)) int __sanitizer_get_ownership(const void *block);
-__attribute__((weak)) size_t __sanitizer_get_allocated_size(const void *block);
-__attribute__((weak)) int __sanitizer_install_malloc_and_free_hooks(void (*on_malloc)(const void *, size_t),
-                                                                    void (*on_free)(const void *));
-
-static void on_sanitizer_malloc(const void *block, size_t size)
+bool is_brk_ours(void)
 {
-    (void)block, (void)size;
-}
-
-static void on_sanitizer_free(const void *block)
-{
-    struct page_change change = { 0 };
-    size_t size = __sanitizer_get_ownership(block) ? __sanitizer_get_allocated_size(block) : 0;
-    if (size <= SANITIZER_MMAP_THRESHOLD)
-        return;
-    prepare_page_change(&change, page_floor((uintptr_t)block), page_ceiling((uintptr_t)block + size), PAGES_REPLACED);
-    if (change.is_locked)
-        finish_page_change(&change, true, 0);
+    return jumps_to(brk, replace_brk);
 }
 
 /* Now, because later another thread may be in the middle of the instructions that are overwritten. */
@@ -229,6 +209,4 @@ static __attribute__((constructor)) void watch_memory(void)
         REDIRECT(shmat),  REDIRECT(shmdt), REDIRECT(truncate), REDIRECT(ftruncate), REDIRECT(fallocate),
     };
     redirect_libc(redirections, COUNT_OF(redirections));
-    if (__sanitizer_install_malloc_and_free_hooks && __sanitizer_get_ownership)
-        __sanitizer_install_malloc_and_free_hooks(on_sanitizer_malloc, on_sanitizer_free);
 }

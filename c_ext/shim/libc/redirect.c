@@ -87,3 +87,8 @@ void redirect_libc(const struct redirection *redirections, size_t count)
     KERNEL(close, fd);
     dlclose(handle);
 }
+
+bool jumps_to(const void *function, void *replacement)
+{
+    return !memcmp(function, &(struct jump){ JUMP_CODE, replacement }, sizeof(struct jump));
+}

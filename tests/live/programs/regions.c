@@ -294,6 +294,37 @@ static void used_from_another_process(void)
     CHECK(!post(&a, IBV_WR_SEND, 0) && !status_of(peer));
 }
 
+static void sent_from_and_received_into(void)
+{
+    char *old = map(NULL, 2 * PAGE, PRIVATE, -1);
+    struct ibv_mr *mr = register_old(old, 2 * PAGE);
+    b.buffer = old;
+    b.mr = mr;
+    post_receive(&b, PAGE);
+    munmap(old, 2 * PAGE); /* gone */
+    memset(a.buffer, 's', PAGE);
+    CHECK(!transfer(IBV_WR_SEND, 0, NULL, PAGE) && !next_completion(b.cq).status);
+    post_receive(&a, 2 * PAGE);
+    CHECK(!post(&b, IBV_WR_SEND, 2 * PAGE) && !next_completion(a.cq).status);
+    CHECK(is_all(a.buffer, 's', PAGE) && is_all(a.buffer + PAGE, 'o', PAGE));
+}
+
+static void *unmap(void *old)
+{
+    munmap(old, SIZE); /* gone */
+    return NULL;
+}
+
+static void unmapped_on_a_small_stack(void)
+{
+    pthread_t thread;
+    pthread_attr_t attributes;
+    struct ibv_mr *mr = register_old(map(NULL, SIZE, PRIVATE, -1), SIZE);
+    CHECK(!pthread_attr_init(&attributes) && !pthread_attr_setstacksize(&attributes, 24 << 10));
+    CHECK(!pthread_create(&thread, &attributes, unmap, mr->addr) && !pthread_join(thread, NULL));
+    check_old_pages_are_kept(mr, NULL);
+}
+
 static atomic_bool is_done;
 
 static void *replace_page_by_page(void *old)
@@ -460,6 +491,8 @@ const struct test_case cases[] = {
     CASE(overlapping_regions_go_on_sharing),
     CASE(reached_through_a_window_after_a_change_of_access),
     CASE(used_from_another_process),
+    CASE(sent_from_and_received_into),
+    CASE(unmapped_on_a_small_stack),
     CASE(replaced_while_in_use),
     CASE(scattered),
     CASE(correct_lazy_cache),
