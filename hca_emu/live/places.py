@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from ..errors.places import Place
 
-_RUNTIME = re.compile(r"(libhca_|librdmacm\.|libucm\.|lib(je|tc)malloc|libc\.so|ld-linux|lib[almt]san\.|libubsan\.|libpython|python[\d.]*$)")
+_RUNTIME = re.compile(
+    r"(libhca_|librdmacm\.|libucm\.|lib(je|tc)malloc|libc\.so|ld-linux|lib[almt]san\.|libubsan\.|libpython|python[\d.]*$)"
+)
 _INLINE_VERB = re.compile(r"_*ibv_\w+|rdma_(post|reg|dereg|get)_\w+")
 _NOT_THE_USERS = ("/usr/include/", "??", "<frozen")
 
