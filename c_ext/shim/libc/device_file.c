@@ -40,10 +40,18 @@ static int request(struct message *message, int fd, const char *operation, const
     return call(message);
 }
 
-/* Peeking blocks, restarts, is cancelled and honours O_NONBLOCK just as a wait in a driver does. */
+/*
+ * Peeking blocks, restarts and is cancelled just as a wait in a driver does. A call that must not block does not look
+ * again: it has slept for its answer, and would return an event from long after the caller last polled its CQs.
+ */
 static bool await_readable(int fd)
 {
     char token;
+    int flags = fcntl(fd, F_GETFL);
+    if (flags >= 0 && flags & O_NONBLOCK) {
+        errno = EAGAIN;
+        return false;
+    }
     ssize_t peeked = recv(fd, &token, 1, MSG_PEEK);
     if (!peeked || (peeked < 0 && errno == ECONNRESET))
         errno = EIO;

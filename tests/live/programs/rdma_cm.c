@@ -8,6 +8,7 @@
 #include <sys/epoll.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 
 #include "rig.h"
 
@@ -281,6 +282,27 @@ static void a_call_outlives_its_descriptor(void)
     CHECK(!rdma_resolve_addr(id, NULL, at(SERVER, SERVICE), 2000) && !pthread_join(thread, NULL));
 }
 
+/* Otherwise a DISCONNECTED can be returned by a call that began before the last message came. */
+static void a_call_that_does_not_block_misses_an_event_that_comes_after_its_answer(void)
+{
+    struct rdma_cm_id *id = id_on("node1", RDMA_PS_TCP);
+    struct rdma_cm_event *event;
+    CHECK(!fcntl(id->channel->fd, F_SETFL, O_NONBLOCK));
+    _Atomic pid_t child = fork();
+    if (!child) {
+        REFUSED(rdma_get_cm_event(id->channel, &event), EAGAIN);
+        raise(SIGSTOP);
+        REFUSED(rdma_get_cm_event(id->channel, &event), EAGAIN);
+        _exit(0);
+    }
+    CHECK(WIFSTOPPED(status_of(child)) && !kill(getppid(), SIGSTOP) && !kill(child, SIGCONT));
+    await_asleep(&child);
+    CHECK(!kill(child, SIGSTOP) && WIFSTOPPED(status_of(child)) && !kill(getppid(), SIGCONT));
+    REFUSED(rdma_get_cm_event(id->channel, &event), EAGAIN); /* by when the child has its answer too */
+    CHECK(!rdma_resolve_addr(id, NULL, at(SERVER, SERVICE), 2000) && readable(id->channel->fd, -1));
+    CHECK(!kill(child, SIGCONT) && !status_of(child));
+}
+
 const struct test_case cases[] = {
     CASE(a_connection_carries_its_terms_and_ends_at_both_sides),
     CASE(no_listener_and_a_reject_have_their_own_statuses),
@@ -290,6 +312,7 @@ const struct test_case cases[] = {
     CASE(a_removed_device_is_reported_and_its_ids_can_only_be_destroyed),
     CASE(options_take_effect),
     CASE(a_channel_is_readable_just_while_it_has_events),
+    CASE(a_call_that_does_not_block_misses_an_event_that_comes_after_its_answer),
     CASE(a_signal_interrupts_a_wait),
     CASE(a_channel_lasts_until_its_last_descriptor_closes),
     CASE(a_call_outlives_its_descriptor),

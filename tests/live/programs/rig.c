@@ -218,7 +218,7 @@ void await_asleep(_Atomic pid_t *tid)
         char path[64];
         if (!*tid)
             continue;
-        snprintf(path, sizeof path, "/proc/self/task/%d/stat", *tid);
+        snprintf(path, sizeof path, "/proc/%d/stat", *tid);
         FILE *stat = fopen(path, "r");
         CHECK(stat && fscanf(stat, "%*d %*s %c", &state) == 1);
         fclose(stat);
