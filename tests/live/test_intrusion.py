@@ -16,6 +16,10 @@ def test_the_process_stays_the_programs(run, build, case, checked):
     assert run(build("intrusion"), case, options=options, silence="all").stderr == ""
 
 
+def test_a_handler_may_exit_under_valgrind(run, build):
+    assert run("valgrind", "-q", build("intrusion"), "exit_during_a_query", silence="all").stderr == ""
+
+
 def test_a_poll_fails_once_the_supervisor_is_killed(run, build, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))
     result = run(build("intrusion"), "poll_without_a_supervisor", status=-signal.SIGKILL)

@@ -10,6 +10,10 @@
 #define LOWEST_PRIVATE_FD 512 /* past those that shells and daemons pick; higher ones make every fork slower */
 #define ONLY_SET_CLOEXEC 4    /* CLOSE_RANGE_CLOEXEC */
 
+#ifndef SYS_close_range
+#define SYS_close_range 436 /* on every architecture, from Linux 5.9 */
+#endif
+
 int close_range(unsigned first, unsigned last, int flags);
 void closefrom(int first);
 

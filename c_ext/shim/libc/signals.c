@@ -16,6 +16,7 @@ static _Atomic bool wants_info[NSIG];
 static _Thread_local volatile unsigned critical_depth;
 static _Thread_local int cancel_state;
 static _Thread_local volatile uint64_t deferred; /* a bit for each signal that we have blocked and sent again */
+static _Thread_local siginfo_t held;             /* see on_signal */
 
 static uint64_t bit_of(int number)
 {
@@ -27,6 +28,11 @@ static void add_signals(sigset_t *set, uint64_t bits)
     for (int number = 1; number < NSIG; number++)
         if (bits & bit_of(number))
             sigaddset(set, number);
+}
+
+static void send_again(siginfo_t info)
+{
+    syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), info.si_signo, &info);
 }
 
 static void deliver_deferred(void);
@@ -43,7 +49,11 @@ static __attribute__((noinline)) void deliver_deferred(void)
     sigset_t set;
     sigemptyset(&set);
     add_signals(&set, __atomic_exchange_n(&deferred, 0, __ATOMIC_RELAXED));
+    siginfo_t info = held;
+    held.si_signo = 0;
     pthread_sigmask(SIG_UNBLOCK, &set, NULL);
+    if (info.si_signo)
+        send_again(info);
 }
 
 void enter_critical(void)
@@ -69,21 +79,24 @@ static __attribute__((noinline)) void defer(int number, siginfo_t *info, ucontex
     struct sigaction action;
     sigfillset(&action.sa_mask);
     pthread_sigmask(SIG_BLOCK, &action.sa_mask, NULL);
+    bool is_back = deferred & bit_of(number);
     deferred |= bit_of(number);
     add_signals(&context->uc_sigmask, deferred); /* with any that interrupted this handler */
     if (!NEXT(sigaction)(number, NULL, &action) && action.sa_flags & SA_RESETHAND && action.sa_handler == SIG_DFL) {
         action.sa_sigaction = on_signal;
         NEXT(sigaction)(number, &action, NULL);
     }
-    syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), number, info);
+    if (is_back)
+        held = *info;
+    else
+        send_again(*info);
     errno = saved;
 }
 
-/* A signal that comes again though we blocked it is under valgrind or a sanitizer, which restore a mask of their own.
- */
+/* Valgrind and ThreadSanitizer restore a mask of their own, so a deferred signal comes back. We can hold one such. */
 static void on_signal(int number, siginfo_t *info, void *context)
 {
-    if (!(deferred & bit_of(number)) && must_wait())
+    if (!held.si_signo && must_wait())
         defer(number, info, context);
     else
         handlers[number](number, info, context);

@@ -143,17 +143,26 @@ static void leave(int number)
     exit(number != SIGUSR1);
 }
 
+static void exit_during(void (*verb)(void), __typeof__(signal) *install, long nanoseconds)
+{
+    connect_pair(&a, &b);
+    atexit(clean_up);
+    install(SIGUSR1, leave);
+    for (signal_after(SIGUSR1, nanoseconds);;)
+        verb();
+}
+
+static void exit_during_a_query(void)
+{
+    exit_during(query, signal, 50000000);
+}
+
 static void a_handler_may_exit_and_clean_up_during_any_verb(void)
 {
     for (int trial = 0; trial < 16; trial++) {
         pid_t child = fork();
-        if (!child) {
-            connect_pair(&a, &b);
-            atexit(clean_up);
-            (trial & 4 ? signal : sysv_signal)(SIGUSR1, leave);
-            for (signal_after(SIGUSR1, 2000000 + 37000 * trial);;)
-                verbs[trial % 4]();
-        }
+        if (!child)
+            exit_during(verbs[trial % 4], trial & 4 ? signal : sysv_signal, 2000000 + 37000 * trial);
         CHECK(status_of(child) == 0);
     }
 }
@@ -357,6 +366,7 @@ const struct test_case cases[] = {
     CASE(a_small_stack_holds_verbs_across_processes),
     CASE(a_small_stack_holds_rdma_cm),
     CASE(a_small_stack_holds_files),
+    { "exit_during_a_query", exit_during_a_query },
     { "poll_without_a_supervisor", poll_without_a_supervisor },
     { 0 },
 };
