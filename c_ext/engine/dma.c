@@ -402,14 +402,33 @@ static inline void *near_address(struct hca_actor *actor, const struct buffer *b
     return known && known->space == actor->space ? (void *)(uintptr_t)address : NULL;
 }
 
+static inline bool copy_near(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
+                             uint64_t length)
+{
+    void *target = near_address(actor, to, length), *source = target ? near_address(actor, from, length) : NULL;
+    if (source)
+        move_tail_last(target, source, length);
+    return source;
+}
+
+/* Like a batch, it is announced before its translations are looked up. */
+static inline bool copy_near_announced(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
+                                       uint64_t length)
+{
+    struct seat *seat = actor->seat;
+    store(&seat->copy_spaces[0], actor->space);
+    uint32_t copies = ++seat->copies;
+    bool is_copied = copy_near(actor, to, from, length);
+    store(&seat->copies, copies + 1);
+    return is_copied;
+}
+
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
                           _Atomic uint32_t *guard, struct hca_cause *why)
 {
-    void *target, *source;
-    if (actor->live || !(target = near_address(actor, to, length)) || !(source = near_address(actor, from, length)))
-        return copy_in_batches(actor, to, from, length, guard, why);
-    move_tail_last(target, source, length);
-    return COPIED;
+    if (actor->live ? !guard && copy_near_announced(actor, to, from, length) : copy_near(actor, to, from, length))
+        return COPIED;
+    return copy_in_batches(actor, to, from, length, guard, why);
 }
 
 bool dma_scatter(struct hca_actor *actor, const struct buffer *to, unsigned char *bytes, uint64_t length,
