@@ -358,13 +358,16 @@ static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
     return state != HCA_QPS_RESET && state != HCA_QPS_ERR && (!actor->turn || load(actor->turn) == actor->number);
 }
 
-/* One turn of waiting for a frozen region. If its process has stopped, the packet is as good as lost. */
+/*
+ * One turn of waiting for a frozen region. If its process has stopped, the packet is as good as lost. So it is for the
+ * driver, since the region stays frozen until copies end, and one of those may be asking the driver for a descriptor.
+ */
 static COLD enum copy_result await_thaw(struct hca_actor *actor, uint32_t frozen_by, uint32_t *turns,
                                         struct hca_cause *why)
 {
     *why = (struct hca_cause){ 0 };
     bool is_stuck = wait_for(actor, frozen_by, turns) && load(&seat_at(actor, frozen_by)->space) != actor->space;
-    return is_stuck ? COPY_ABANDONED : COPIED;
+    return is_stuck || is_driver(actor) ? COPY_ABANDONED : COPIED;
 }
 
 static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const struct buffer *to,
@@ -474,6 +477,7 @@ static bool may_touch(struct seat *seat, uint32_t space)
 
 void hca_quiesce(struct hca_actor *actor)
 {
+    TELL_SANITIZER(AnnotateIgnoreWritesBegin);
     fence();
     for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
         struct seat *seat = seat_at(actor, number);
@@ -483,4 +487,5 @@ void hca_quiesce(struct hca_actor *actor)
             if (wait_for(actor, number, &turns) && load(&seat->space) != actor->space)
                 break;
     }
+    TELL_SANITIZER(AnnotateIgnoreWritesEnd);
 }
