@@ -304,8 +304,7 @@ static void prepare_mapping(struct page_change *change, uintptr_t start, uintptr
     }
 }
 
-static __attribute__((noinline)) void prepare_range(struct page_change *change, uintptr_t start, uintptr_t end,
-                                                    enum page_effect effect)
+static NOINLINE void prepare_range(struct page_change *change, uintptr_t start, uintptr_t end, enum page_effect effect)
 {
     struct mappings mappings;
     struct mapping mapping;
@@ -390,15 +389,9 @@ static void release(struct pin *pin)
     pin->actor = NULL;
 }
 
-/* False in a signal handler that has interrupted us to call exit, whose handlers may then deregister. */
-static bool may_release(void)
-{
-    return !holds_lock && !holds_tree_lock;
-}
-
 static void release_matching(const struct hca_actor *actor, const struct ibv_context *context)
 {
-    if (owner != getpid() || !may_release())
+    if (owner != getpid())
         return;
     lock_pages();
     for (struct pin *pin = LIST_FIRST(&state.pins), *next; pin; pin = next) {
@@ -483,8 +476,6 @@ void repin_region(struct mr *mr)
 
 void unpin_region(struct mr *mr)
 {
-    if (!may_release())
-        return;
     if (mr->pin && mr->pin->owner == getpid()) {
         lock_pages();
         if (mr->pin->actor)

@@ -20,7 +20,7 @@ set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/dlopen.c PROPERTIES COMPIL
 file(GLOB libc_hooks CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/libc/*.c)
 set_source_files_properties(${libc_hooks} PROPERTIES COMPILE_OPTIONS -fno-sanitize=nonnull-attribute)
 # libc runs these as a thread ends, after ThreadSanitizer has let go of it.
-foreach(file libc/mman libc/redirect intervals mappings pages)
+foreach(file libc/mman libc/redirect libc/signals intervals mappings pages)
   set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/${file}.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
 endforeach()
 

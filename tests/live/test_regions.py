@@ -40,7 +40,7 @@ def test_it_holds_under_address_sanitizer(run, build, case):
     assert marks(stderr) == {"registered", "used", "gone"}
 
 
-@pytest.mark.parametrize("case", ["mapped_over", "replaced_while_in_use"])
+@pytest.mark.parametrize("case", ["mapped_over", "replaced_while_in_use", "on_the_stack_of_a_thread_that_ended"])
 def test_it_holds_under_thread_sanitizer(run, build, case):
     assert "region-unmapped" in run(build("regions", "-g", "-fsanitize=thread"), case).stderr
 

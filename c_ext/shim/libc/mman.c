@@ -51,7 +51,7 @@ static void prepare_attach(struct page_change *change, int id, uintptr_t address
 }
 
 /* A segment may have been split into several mappings. */
-static __attribute__((noinline)) void prepare_detach(struct page_change *change, uintptr_t address)
+static NOINLINE void prepare_detach(struct page_change *change, uintptr_t address)
 {
     struct mappings mappings;
     struct mapping mapping;
@@ -64,8 +64,7 @@ static __attribute__((noinline)) void prepare_detach(struct page_change *change,
 }
 
 /* The whole pages between two offsets leave the file that `path` names, or `fd` if that is empty. */
-static __attribute__((noinline)) void prepare_cut(struct page_change *change, int fd, const char *path, uint64_t from,
-                                                  uint64_t to)
+static NOINLINE void prepare_cut(struct page_change *change, int fd, const char *path, uint64_t from, uint64_t to)
 {
     struct mappings mappings;
     struct mapping mapping;
