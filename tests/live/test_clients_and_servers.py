@@ -46,10 +46,8 @@ def test_perftest_with_rdma_cm(perftest_on_rdma_cm, command):
 @pytest.mark.parametrize(("endpoint", "size"), [("msg", 65536), ("rdm", 65536), ("dgram", 1024)])
 def test_fi_pingpong(between, endpoint, size):
     port, command = free_port(), f"fi_pingpong -p verbs -e {endpoint} -S {size} -I 10 -c"
-    # On a disconnect, libfabric's rxm destroys its QP without a last poll, and may then wait for a completion for ever.
-    options = ["--fault", "hold mad=cm.DREQ optional"] * (endpoint == "rdm")
     server, client = f"{command} -B {port}", f"{command} -P {port} {SERVER}"
-    output, received = between(server, client, f"listener --tcp {port}", options=options)
+    output, received = between(server, client, f"listener --tcp {port}")
     assert re.search(r"^\d+k\s+10\s+=10\s", output, re.MULTILINE)
     assert received > 10 * size
 
