@@ -78,6 +78,7 @@ class Profile(NamedTuple):
     fmr_alloc_loses_errors: bool
     queue_rounding: str
     cq_rounding: str
+    inline_rounding: str
     scatter_to_cqe: int
     early_send_errno: str
     early_recv_errno: str
@@ -123,6 +124,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "dma_noretry": ("never", "always", "by-kernel"),
     "queue_rounding": ("exact", "power-of-two", "headroom"),
     "cq_rounding": ("exact", "power-of-two"),
+    "inline_rounding": ("exact", "mlx4", "mlx5"),
     "early_send_errno": ("EINVAL", "ENOMEM", "none"),
     "early_recv_errno": ("EINVAL", "none"),
     "oversize_errno": ("EINVAL", "ENOMEM"),

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .._engine.enums import QPType
 from .profile import Profile
 
 _CQE_BYTES = 32
@@ -9,6 +10,12 @@ _SGE_BYTES = 16
 _SEND_HEADER_BYTES = 48
 _MTHCA_WQE_BYTES = 64  # the least, and its receives have a header too
 _PREFETCH_BYTES = 2048  # mlx4 reads this far ahead in a send queue
+_INLINE_HEADER_BYTES = 4
+_WQE_BLOCK_BYTES = 64
+# What comes before the data in a send WQE. mlx5 leaves room to bind a window on any connected QP.
+_MLX5_HEADER_BYTES = {QPType.RC: 192, QPType.UC: 192, QPType.XRC_SEND: 208}
+_MLX4_HEADER_BYTES = dict.fromkeys(_MLX5_HEADER_BYTES, 32)
+_DATAGRAM_HEADER_BYTES = 64
 
 
 class Ring(NamedTuple):
@@ -30,6 +37,26 @@ def send_ring(profile: Profile, requests: int, sges: int, inline: int) -> Ring:
     stride = power_of_two(_SEND_HEADER_BYTES + max(_SGE_BYTES * sges, inline))
     spare = _PREFETCH_BYTES // stride + 1 if profile.queue_rounding == "headroom" else 0
     return _ring(profile, requests, spare, stride, profile.max_qp_wr)
+
+
+def inline_capacity(profile: Profile, qp_type: QPType, sges: int, inline: int) -> int:
+    """The room for inline data in a send WQE, once the provider has rounded that up."""
+    if profile.inline_rounding == "mlx5":
+        header = _MLX5_HEADER_BYTES.get(qp_type, _DATAGRAM_HEADER_BYTES)
+        size = header + max(_SGE_BYTES * sges, _INLINE_HEADER_BYTES + inline)
+        inline = _blocks(size) * _WQE_BLOCK_BYTES - header - _INLINE_HEADER_BYTES
+    elif profile.inline_rounding == "mlx4":
+        header = _MLX4_HEADER_BYTES.get(qp_type, _DATAGRAM_HEADER_BYTES)
+        size = power_of_two(header + _SGE_BYTES * sges)
+        # Each block has an inline header of its own.
+        while (room := size - header - _INLINE_HEADER_BYTES * _blocks(size - header)) < inline:
+            size *= 2
+        inline = room
+    return min(inline, profile.max_inline_data)
+
+
+def _blocks(size: int) -> int:
+    return -(-size // _WQE_BLOCK_BYTES)
 
 
 def receive_ring(profile: Profile, requests: int, sges: int) -> Ring:

@@ -52,7 +52,7 @@ class QueuePair(BaseQP):
         what, device = "create a QP", self.device
         self.pd = pd
         self._check(what, request)
-        self.cap, rings = grant(what, device.profile, request.sizes, receives=bool(self.recv_cq and not self.srq))
+        self.cap, rings = grant(what, device.profile, request, receives=bool(self.recv_cq and not self.srq))
         self.sq_sig_all = bool(request.sq_sig_all)
         self._special = (device.port(request.port_num).number, int(self.type)) if self.type <= QPType.GSI else None
         self._groups: dict[bytes, int] = {}

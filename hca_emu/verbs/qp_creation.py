@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._engine.enums import QPType
 from ..device import Profile
-from ..device.sizing import Ring, receive_ring, send_ring
+from ..device.sizing import Ring, inline_capacity, receive_ring, send_ring
 from ..errors import check_range
 from .cq import CompletionQueue
 from .srq import SharedReceiveQueue
@@ -35,10 +35,10 @@ _DEFAULTS = QPCaps(128, 128, 4, 4, 64)
 _LIMITS = ("max_qp_wr", "max_qp_wr", "max_sge", "max_sge", "max_inline_data")
 
 
-def grant(what: str, profile: Profile, sizes: tuple[int | None, ...], receives: bool) -> tuple[QPCaps, list[Ring]]:
+def grant(what: str, profile: Profile, request: QPRequest, receives: bool) -> tuple[QPCaps, list[Ring]]:
     """The capacities, and the two rings that share its buffer."""
     asked = []
-    for name, size, default, limit in zip(QPCaps._fields, sizes, _DEFAULTS, _LIMITS, strict=True):
+    for name, size, default, limit in zip(QPCaps._fields, request.sizes, _DEFAULTS, _LIMITS, strict=True):
         highest = getattr(profile, limit)
         if not receives and "recv" in name:
             asked.append(0)
@@ -47,4 +47,5 @@ def grant(what: str, profile: Profile, sizes: tuple[int | None, ...], receives: 
     send_wr, recv_wr, send_sge, recv_sge, inline = asked
     send_sge, recv_sge = max(send_sge, 1), max(recv_sge, int(receives))
     send, recv = send_ring(profile, send_wr, send_sge, inline), receive_ring(profile, recv_wr, recv_sge)
+    inline = inline_capacity(profile, request.type, send_sge, inline)
     return QPCaps(send.depth, recv.depth, send_sge, recv_sge, inline), [send, recv]

@@ -114,7 +114,7 @@ def test_mlx5_gives_enomem_for_three_more_causes_and_the_message_tells_them_apar
     assert "the QP is in RESET" in refusal_of(b"x")
     fabric.connect(a.qp, b.qp)
     assert "has 2 SGEs" in refusal_of([a.mr[:1], a.mr[:1]])
-    assert "max_inline_data is 16" in refusal_of(bytes(17))
+    assert "max_inline_data is 60" in refusal_of(bytes(61))
 
 
 def test_an_overrun_cq_keeps_what_fitted_and_breaks_its_qps(fabric):
