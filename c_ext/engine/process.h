@@ -67,3 +67,7 @@ void revoke_copy(struct seat *seat);
 
 /* Some sandboxes answer a forbidden call with SIGSYS, so under any filter a child tries first. */
 bool process_vm_kills(void);
+
+/* protection.c: how many of `length` bytes at `address` precede a page that forbids the access. All, if /proc is
+ * silent. */
+uint64_t permitted_bytes(int pid, uint64_t address, uint64_t length, bool is_write);

@@ -77,15 +77,27 @@ static bool is_revoked(struct seat *seat)
     return load(&seat->revoked);
 }
 
+/* The descriptor ignores page protection, which was checked at registration for all but on-demand regions. */
+static bool needs_protection(const struct spans *far)
+{
+    return far->may_fault && !far->is_of_file && !far->ignores_protection;
+}
+
 static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *near, const struct spans *far,
                                    uint64_t bytes, bool is_write, uint64_t *moved)
 {
     int fd = fd_get(process_of(actor), HCA_FD_MEMORY, far->space);
     if (fd < 0)
         return REFUSED;
-    struct iovec *vector = actor->seat->vector;
-    int count = take_pieces(vector, near, MIN(bytes, far->pieces[0].iov_len));
     off_t address = (off_t)(uintptr_t)far->pieces[0].iov_base;
+    bytes = MIN(bytes, far->pieces[0].iov_len);
+    if (needs_protection(far) &&
+        !(bytes = permitted_bytes(space_slot(actor, far->space)->pid, (uint64_t)address, bytes, is_write))) {
+        fd_put(process_of(actor));
+        return load(&space_slot(actor, far->space)->id) == far->space ? FAULTED : GONE;
+    }
+    struct iovec *vector = actor->seat->vector;
+    int count = take_pieces(vector, near, bytes);
     long call = is_write ? SYS_pwritev : SYS_preadv;
     ssize_t result = is_revoked(actor->seat) ? -1 : syscall(call, (long)fd, vector, (long)count, address, 0L);
     int error = errno;
@@ -136,9 +148,8 @@ static bool is_mapped(const struct spans *near)
 static enum copy_result transfer(struct hca_actor *actor, const struct spans *near, const struct spans *far,
                                  uint64_t bytes, bool is_write, uint64_t *moved)
 {
-    /* The descriptor ignores page protection, which was checked at registration for all but on-demand regions. */
-    bool needs_protection = far->may_fault && !far->is_of_file;
-    bool prefers_pid = !far->ignores_protection && (bytes > SHORT_COPY_BYTES || far->count > 2 || needs_protection);
+    bool prefers_pid =
+        !far->ignores_protection && (bytes > SHORT_COPY_BYTES || far->count > 2 || needs_protection(far));
     enum transfer result = REFUSED;
     *moved = 0;
     if (prefers_pid && may_go_by_pid(actor, far))
