@@ -7,6 +7,7 @@
 
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 
 static _Atomic pid_t opener; /* not a child, which may share our memory and close all that it inherited */
 
@@ -31,6 +32,25 @@ NOINLINE int open_device_file(const struct place *place, int flags)
     fcntl(fd, F_SETFL, flags & O_NONBLOCK);
     fcntl(fd, F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
     return fd;
+}
+
+/* Marks do not outlast exec, so hca_emu/live/files/table.py puts the device's number in the socket's name. */
+static __attribute__((constructor)) void mark_inherited_files(void)
+{
+    int saved = errno;
+    DIR *descriptors = under_supervisor() ? NEXT(opendir)("/proc/self/fd") : NULL;
+    for (struct dirent *entry; descriptors && (entry = NEXT(readdir)(descriptors));) {
+        struct sockaddr_un name = { 0 };
+        socklen_t size = sizeof name - 1;
+        unsigned rdev;
+        int fd = atoi(entry->d_name);
+        if (*entry->d_name != '.' && !getsockname(fd, (struct sockaddr *)&name, &size) && name.sun_family == AF_UNIX &&
+            !*name.sun_path && sscanf(name.sun_path + 1, "hca-emu-device/%u/", &rdev) == 1)
+            set_mark(fd, DEVICE, rdev);
+    }
+    if (descriptors)
+        closedir(descriptors);
+    errno = saved;
 }
 
 static int request(struct message *message, int fd, const char *operation, const void *address, size_t size)

@@ -119,6 +119,9 @@ struct dirent *const *entries_added_to(const char *path);
 /* Whether an entry of a PARENT is the tree's to show or hide. */
 bool claimed(const char *name, size_t length);
 
+/* False if no name in `path` is one of those. */
+bool may_be_claimed(const char *path);
+
 void note_new_cwd(void);
 
 /* A simulation in this process has no tree. */

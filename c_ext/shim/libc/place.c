@@ -43,7 +43,7 @@ bool claimed(const char *name, size_t length)
     return begins(name, "infiniband") || (length == strlen("rdma_cm") && begins(name, "rdma_cm"));
 }
 
-static bool may_be_claimed(const char *path)
+bool may_be_claimed(const char *path)
 {
     return strstr(path, "infiniband") || strstr(path, "rdma_cm");
 }

@@ -40,6 +40,8 @@ class Files:
         ours.setblocking(False)
         status = os.fstat(theirs.fileno())
         key = status.st_dev, status.st_ino
+        with contextlib.suppress(OSError):  # A sandbox may forbid it, and only an exec needs the name.
+            theirs.bind(f"\0hca-emu-device/{os.makedev(node.major, node.minor)}/{status.st_ino}")
         self._open[key] = file
         file.inlet = ours
         self._loop.watch(ours.fileno(), lambda: self._listen(key, ours))
