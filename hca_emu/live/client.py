@@ -39,6 +39,8 @@ class Client:
             raise TimeoutError(answer["timeout"])
         if "ended" in answer:
             raise ProcessLookupError(answer["ended"])
+        if "refused" in answer:
+            raise OSError(answer["refused"])
         return answer["found"]
 
 

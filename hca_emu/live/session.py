@@ -5,10 +5,10 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard, TypeVar
 
 from .._engine import lib
-from ..errors import Postponed, Refusal
+from ..errors import Postponed, Refusal, Timeout
 from ..errors.causes import listed
 from ..errors.places import Place
 from ..fabric import Fabric, Host
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 Handler = TypeVar("Handler", bound=Callable[..., Reply])
 
 _HANDLERS: dict[str, Callable[..., Reply]] = {}
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 # Fields of these names hold ids, and reach a handler as the process's objects. An id of 0 is None.
 OBJECT_FIELDS: dict[str, type[Context] | type[Resource]] = {
@@ -81,6 +82,11 @@ def _parse(data: bytes) -> Request:
     if request.verb not in _handlers():
         raise malformed(f"there is no request {request.verb!r}")
     return request
+
+
+def _is_for_the_program(error: Exception) -> TypeGuard[OSError]:
+    """A kernel runs out of descriptors and memory too. Any other failure of a system call of ours is our own."""
+    return isinstance(error, Refusal | Timeout) or (isinstance(error, OSError) and error.errno in _SHORTAGES)
 
 
 def _site(stack: str, around: Place | None = None) -> Site:
@@ -134,7 +140,7 @@ class Kernel:
 
 
 class Session:
-    passed_on: tuple[type[Exception], ...] = ()  # OSErrors that answer() raises; the others become errnos
+    passed_on: tuple[type[Exception], ...] = ()  # what answer() raises, though it could be an errno
     first_id = 0
 
     def __init__(self, kernel: Kernel, pid: int) -> None:
@@ -186,11 +192,11 @@ class Session:
             return Reply({"pause_ns": max(round(postponed.seconds * 1e9), 1)})
         except self.passed_on:
             raise
-        except OSError as error:
-            code, words = error.errno or errno.EIO, str(error)
         except Exception as error:
-            error.add_note(f"Raised while answering {verb} for {self}.")
-            raise
+            if not _is_for_the_program(error):
+                error.add_note(f"Raised while answering {verb} for {self}.")
+                raise
+            code, words = error.errno or errno.EIO, str(error)
         if code != errno.ENODEV and verb != "control":  # those the caller prints for itself
             self.kernel.explanations.add(f"{self}{_place(fields)}: {words}")
         return Reply({"errno": code}, words)

@@ -133,9 +133,12 @@ def supervise(argv: Sequence[str], options: Options, on_start: Callable[[], obje
         if "faults" in vars(fabric):
             complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
         complaints += _report_findings(kernel, options, used_ip)
+        exit_code = exit_code or int(bool(complaints))
+        if witness:
+            witness.write_survey(exit_code)
     for complaint in complaints:
         say(complaint)
-    return exit_code or int(bool(complaints))
+    return exit_code
 
 
 @contextlib.contextmanager

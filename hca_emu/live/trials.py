@@ -77,10 +77,11 @@ class Trials:
             exit_code, output = self.run_with([*self.options, *injected, "--survey", survey.name])
             survey.seek(0)
             seen = json.load(survey)
-        if exit_code == INTERNAL_ERROR != seen.get("exit_code"):  # COMMAND may use that status too
-            raise InternalError(output.strip())
-        if "problems" not in seen:
-            raise Unsearchable(output.strip().removeprefix("hca-emu: ") or f"the run ended with status {exit_code}")
+        if exit_code != seen.get("exit_code"):  # The run was refused, or failed for a reason that is not COMMAND's.
+            if exit_code == INTERNAL_ERROR:
+                raise InternalError(output.strip())
+            why = output[output.rfind("Error: ") :] if "problems" in seen and "Error: " in output else output
+            raise Unsearchable(why.strip().removeprefix("hca-emu: ") or f"the run ended with status {exit_code}")
         problems = [Problem(*problem) for problem in seen["problems"]]
         if all(problem.kind != "sanitizer" for problem in problems):
             problems += filter(None, [sanitizer_problem("a process", output)])  # one may ignore log_path

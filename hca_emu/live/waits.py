@@ -66,7 +66,11 @@ class Waits:
     def review(self) -> None:
         """Called at each turn of the loop, so that a state which one request leaves is seen before the next."""
         for pipe, outcome in list(self._pending.items()):
-            if (answer := outcome()) is not None:
+            try:
+                answer = outcome()
+            except Refusal as refusal:  # what it waits for has gone, as a device does when it is removed
+                answer = {"refused": str(refusal)}
+            if answer is not None:
                 import json
 
                 del self._pending[pipe]

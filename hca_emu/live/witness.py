@@ -1,5 +1,6 @@
 """`run --check`: crashes, sanitizer reports, hangs and leaks, in any process of a run."""
 
+import contextlib
 import glob
 import json
 import os
@@ -9,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..errors import Refusal
 from ..faults.census import Census
 from ..faults.names import CLOSING_VERBS, DATA_CALLS
 from ..verbs import Call, Context, Resource
@@ -107,6 +109,14 @@ class _Dismissals:
         return pid in self.pids or (self._gone_before_group is not None and pid not in self._gone_before_group)
 
 
+def _read_survey(path: str) -> dict[str, Any]:
+    """The answer will replace this file, so it must hold a search's question and nothing else."""
+    with contextlib.suppress(ValueError), open(path, "rb") as file:
+        if isinstance(wanted := json.load(file), dict) and wanted.keys() == {"calls", "per_site"}:
+            return wanted
+    raise Refusal(f"use {path}", "--survey is only for `sweep` and `explore`, which make its file")
+
+
 class Witness:
     """With `survey`, a JSON file that says which calls to list, it later writes all that it saw to that file."""
 
@@ -116,12 +126,10 @@ class Witness:
         self._accounts: dict[Session, _Account] = {}
         self._counts: Counter[str] = Counter()
         self._hangs: list[Problem] = []
+        self._found: list[Problem] = []
         self.gave_up = False  # on waiting for the command
         self._refused: dict[object, str] = {}  # the stacks of calls that failed
-        wanted: dict[str, Any] = {"calls": [], "per_site": 1}
-        if survey is not None:
-            with open(survey) as file:
-                wanted = json.load(file)
+        wanted = {"calls": [], "per_site": 1} if survey is None else _read_survey(survey)
         self._census = Census(wanted["calls"], wanted["per_site"], lambda: self._stack)
         self._stack = ""
         open(self._notes, "x").close()
@@ -187,11 +195,8 @@ class Witness:
 
     def conclude(self, command: Command) -> list[str]:
         """Once every process has ended, a complaint for each problem."""
-        problems = self._problems(command)
-        if self._survey is not None:
-            self._write_survey(self._survey, problems, command.exit_code)
-            return []
-        return [f"{problem.kind}: {problem.text}" for problem in problems]
+        self._found = self._problems(command)
+        return [] if self._survey else [f"{problem.kind}: {problem.text}" for problem in self._found]
 
     def _problems(self, command: Command) -> list[Problem]:
         endings, dismissed, ubsan_reports = self._read_notes()
@@ -246,14 +251,17 @@ class Witness:
             if problem := sanitizer_problem(names.get(pid, f"process {pid}"), output):
                 yield pid, problem
 
-    def _write_survey(self, path: str, problems: list[Problem], exit_code: int | None) -> None:
+    def write_survey(self, exit_code: int) -> None:
+        """If the run then ends with another status than `exit_code`, the failure is not COMMAND's."""
+        if self._survey is None:
+            return
         faults = {
             str(fault): (fault.matched, fault.fired, self._refused.get(getattr(fault, "refusal", None), ""))
             for fault in self._kernel.fabric.faults
         }
         points = list(self._census.points.items())
-        seen = {"problems": problems, "faults": faults, "points": points, "exit_code": exit_code}
-        with open(path, "w") as file:
+        seen = {"problems": self._found, "faults": faults, "points": points, "exit_code": exit_code}
+        with open(self._survey, "w") as file:
             json.dump(seen, file)
 
 

@@ -1,5 +1,7 @@
 """A mistake in hca-emu ends the run as hca-emu's, and no program is blamed for it."""
 
+import socket
+
 import pytest
 
 from hca_emu.testing import InternalError
@@ -39,6 +41,7 @@ def assert_is_ours(stderr):
     [
         (VERB, "ValueError", "ibv_devinfo"),
         (VERB, "TypeError", "ibv_devinfo"),
+        (VERB, "FileNotFoundError", "ibv_devinfo"),
         ("hca_emu.live.ucma.channel:ChannelFile.write", "KeyError", "rping -s"),
         ("hca_emu.subnet.sm:SubnetManager.reregister", "ValueError", "hca-emu ctl sm reregister"),
         ("hca_emu.sim:Scheduler._fire_timer", "OSError", "true"),
@@ -79,3 +82,33 @@ def test_a_live_fabric_raises_it_even_if_the_test_ignores_the_program(spoil):
     spoil(VERB)
     with pytest.raises(InternalError, match="a typo of ours"), LiveFabric() as live:
         live.start("sh", "-c", "ibv_devinfo; true").finish()
+
+
+@pytest.mark.parametrize("command", ["sweep", "explore"])
+def test_a_full_disk_is_not_the_failure_of_a_searched_command(hca_emu, command):
+    result = hca_emu(command, "--trace", "/dev/full", "ibv_devinfo", status=2)
+    assert result.stderr.endswith("cannot write the trace /dev/full: No space left on device\n")
+    assert "must succeed" not in result.stderr
+
+
+@pytest.mark.parametrize("content", ["[1]", '{"calls": [], "per_site": 1, "mine": 2}', "notes"])
+def test_survey_refuses_a_file_that_no_search_made(hca_emu, tmp_path, content):
+    (tmp_path / "mine").write_text(content)
+    assert "only for `sweep`" in hca_emu("run", "--survey", "mine", "true", status=1).stderr
+    assert (tmp_path / "mine").read_text() == content
+
+
+def test_removing_a_device_fails_a_wait_for_its_port_and_not_the_run(monkeypatch):
+    with LiveFabric() as live:
+        receive = socket.recv_fds
+
+        def remove_once_the_wait_is_accepted(*arguments):
+            reply = receive(*arguments)
+            monkeypatch.undo()
+            live.client.change("device", host="node1", remove=True)
+            return reply
+
+        monkeypatch.setattr(socket, "recv_fds", remove_once_the_wait_is_accepted)
+        with pytest.raises(OSError, match="node1 has no device"):
+            live.client.wait("port", 30, state="ARMED", host="node1")
+        live.run("ibv_devinfo")

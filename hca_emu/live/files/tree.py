@@ -1,10 +1,10 @@
 """A tree of files that is worked out afresh at each look, and how a path is followed through it."""
 
 import errno
-import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from ...errors import Refusal
 from .device_file import Caller, DeviceFile
 
 
@@ -35,8 +35,8 @@ def directory(entries: Mapping[str, Node], *, is_real: bool = False) -> Director
     return Directory(lambda: entries, is_real)
 
 
-def _error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
+class NoSuchPath(Refusal):
+    default_errno = errno.ENOENT
 
 
 def resolve(root: Directory, path: str, *, follow: bool) -> tuple[str, Node | None]:
@@ -46,7 +46,7 @@ def resolve(root: Directory, path: str, *, follow: bool) -> tuple[str, Node | No
     while ahead:
         name, here = ahead.pop(0), trail[-1][1]
         if not isinstance(here, Directory):
-            raise _error(errno.ENOTDIR)
+            raise NoSuchPath(f"find {path}", f"{trail[-1][0]} is no directory", errno=errno.ENOTDIR)
         if name == "..":
             trail = trail[:-1] or trail
         elif name not in ("", "."):
@@ -64,5 +64,5 @@ def resolve(root: Directory, path: str, *, follow: bool) -> tuple[str, Node | No
 def _leave(here: Directory, names: list[str]) -> str:
     of_real_device = names[1] in ("sys", "dev") and any(name.startswith("infiniband") for name in names)
     if of_real_device or not here.is_real:
-        raise _error(errno.ENOENT)
+        raise NoSuchPath(f"find {'/'.join(names)}", "there is no such file")
     return "/".join(names)

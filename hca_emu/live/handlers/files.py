@@ -14,12 +14,14 @@ if TYPE_CHECKING:
 
 @handles
 def look_up(session: Session, follow: int, opening: int, body: str) -> Reply:
+    from ..files.tree import NoSuchPath
+
     name, _, path = body.partition("\n")
     host = session.kernel.host(name)
     try:
         reply = session.kernel.files.mirror.look_up(host, path, follow=bool(follow), opening=bool(opening))
-    except (FileNotFoundError, NotADirectoryError) as error:  # which need no explaining
-        return Reply({"errno": error.errno or errno.ENOENT})
+    except NoSuchPath as error:  # which needs no explaining
+        return Reply({"errno": error.errno})
     if any(f"/infiniband/{device.name}/" in reply.body for device in host.devices):
         session.kernel.device_was_inspected = True
     return reply
