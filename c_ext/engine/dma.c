@@ -87,8 +87,8 @@ static COLD void append_relocated(const struct hca_actor *actor, struct node *no
             append_pages(actor, node, spans, region, offset, piece);
         } else {
             spans->may_fault = true;
-            spans->is_of_file |= pages->state == HCA_PAGES_OF_FILE;
-            spans->ignores_protection |= pages->state != HCA_PAGES_OF_FILE;
+            spans->is_unwatched |= pages->state == HCA_PAGES_UNWATCHED;
+            spans->ignores_protection |= pages->state != HCA_PAGES_UNWATCHED;
             if (pages->state == HCA_PAGES_GONE) {
                 spans->stale = relocation;
                 spans->stale_key = region->attr.lkey;
@@ -237,7 +237,7 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
     uint64_t offset = buffer->offset + done;
     spans->space = spans->count = 0;
     spans->bytes = 0;
-    spans->may_fault = spans->is_of_file = spans->ignores_protection = false;
+    spans->may_fault = spans->is_unwatched = spans->ignores_protection = false;
     spans->frozen_by = 0;
     spans->stale = NULL;
     spans->by_call = actor->turn && buffer->access; /* which a send buffer lacks */
@@ -345,7 +345,9 @@ static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer 
         return COPIED;
     }
     uint64_t copied = 0;
+    store(&actor->seat->copies_by_call, true);
     enum copy_result result = actor->world->copy(actor, &target, &source, &copied);
+    store(&actor->seat->copies_by_call, false);
     *done += copied;
     if (result == COPY_SOURCE_FAULT || result == COPY_TARGET_FAULT)
         refuse_unmapped(result == COPY_SOURCE_FAULT ? from : to, *done, why);
@@ -482,9 +484,9 @@ void hca_quiesce(struct hca_actor *actor)
     for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
         struct seat *seat = seat_at(actor, number);
         uint32_t copies = load(&seat->copies), turns = 0;
-        /* A thread of our own copies with plain stores, which cannot be revoked. */
+        /* A thread of our own may copy with plain stores, which cannot be revoked. */
         while (copies & 1 && load(&seat->copies) == copies && may_touch(seat, actor->space))
-            if (wait_for(actor, number, &turns) && load(&seat->space) != actor->space)
+            if (wait_for(actor, number, &turns) && (load(&seat->space) != actor->space || load(&seat->copies_by_call)))
                 break;
     }
     TELL_SANITIZER(AnnotateIgnoreWritesEnd);

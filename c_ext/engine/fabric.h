@@ -152,6 +152,7 @@ struct seat {
 
     _Atomic uint32_t copies; /* odd during a copy */
     _Atomic uint32_t copy_spaces[2];
+    _Atomic bool copies_by_call; /* and not with plain stores */
     _Atomic bool revoked;
     struct iovec vector[MAX_IOVECS]; /* shared, so that a copy can be spoilt before the kernel reads it */
 
@@ -163,7 +164,7 @@ struct seat {
 struct spans {
     uint32_t space;
     bool may_fault;
-    bool is_of_file;         /* they may fault because it can be truncated */
+    bool is_unwatched;       /* they may fault because they can go unseen */
     bool ignores_protection; /* they may fault because the program may have no access */
     bool by_call;            /* copy with a system call even within the process, so that the copy can be revoked */
     uint32_t count;

@@ -80,7 +80,7 @@ static bool is_revoked(struct seat *seat)
 /* The descriptor ignores page protection, which was checked at registration for all but on-demand regions. */
 static bool needs_protection(const struct spans *far)
 {
-    return far->may_fault && !far->is_of_file && !far->ignores_protection;
+    return far->may_fault && !far->is_unwatched && !far->ignores_protection;
 }
 
 static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *near, const struct spans *far,
@@ -167,7 +167,7 @@ static enum copy_result transfer(struct hca_actor *actor, const struct spans *ne
 static bool is_near(const struct hca_actor *actor, const struct spans *spans)
 {
     return is_direct(actor, spans) ||
-           (spans->space == actor->space && spans->is_of_file && !spans->ignores_protection && !spans->by_call);
+           (spans->space == actor->space && spans->is_unwatched && !spans->ignores_protection && !spans->by_call);
 }
 
 enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,

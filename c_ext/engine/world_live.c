@@ -327,6 +327,7 @@ static void vacate(struct hca_actor *actor, uint32_t number)
     cq_notify_for_dead(actor, seat);
     seat->visiting_node = 0;
     seat->has_datagram_claim = false;
+    store(&seat->copies_by_call, false);
     store(&seat->copies, (load(&seat->copies) + 1) & ~1u);
     store(&seat->entered, 0);
     store(&seat->space, 0);

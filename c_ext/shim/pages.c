@@ -444,8 +444,9 @@ bool pin_region(struct mr *mr)
     uintptr_t start = page_floor((uintptr_t)mr->verbs.addr);
     uintptr_t end = page_ceiling((uintptr_t)mr->verbs.addr + mr->verbs.length);
     watch_heap(start);
+    bool may_vanish = !is_libc_watched || has_truncatable_pages(start, end);
     struct hca_relocation pages = { .origin = start,
-                                    .state = has_truncatable_pages(start, end) ? HCA_PAGES_OF_FILE : HCA_PAGES_IN_PLACE,
+                                    .state = may_vanish ? HCA_PAGES_UNWATCHED : HCA_PAGES_IN_PLACE,
                                     .registered_place = find_registration_place(caller) };
     *pin = (struct pin){ .actor = actor, .region = region_of(mr), .context = mr->verbs.context, .owner = owner };
 

@@ -37,11 +37,13 @@ struct redirection {
     void *replacement;
 };
 
-/* Have these functions of libc jump to their replacements, even when libc itself calls them. */
-void redirect_libc(const struct redirection *redirections, size_t count);
+/* Have these functions of libc jump to their replacements, even when libc itself calls them. False if we may not. */
+bool redirect_libc(const struct redirection *redirections, size_t count);
 bool jumps_to(const void *function, void *replacement);
 
 /* ---- libc/mman.c, libc/unmappers.c ---- */
+
+extern bool is_libc_watched; /* or else pages may go at any time without our knowing */
 
 bool is_brk_ours(void);
 

@@ -1,5 +1,6 @@
 #include "stack.h"
 
+#include <dlfcn.h>
 #include <execinfo.h>
 #include <limits.h>
 #include <link.h>
@@ -50,6 +51,19 @@ struct module {
     const char *name; /* empty for the program, and NULL if the address is in no module */
 };
 
+#if __GLIBC_PREREQ(2, 35)
+
+/* It takes no lock. We may be inside free, which dlclose calls with the lock of dl_iterate_phdr held. */
+static struct module module_of(const void *address)
+{
+    struct dl_find_object found;
+    if (_dl_find_object((void *)address, &found))
+        return (struct module){ 0 };
+    return (struct module){ .base = found.dlfo_link_map->l_addr, .name = found.dlfo_link_map->l_name };
+}
+
+#else
+
 static int match_module(struct dl_phdr_info *info, size_t size, void *argument)
 {
     struct module *module = argument;
@@ -67,6 +81,8 @@ static struct module module_of(const void *address)
     dl_iterate_phdr(match_module, &module);
     return module;
 }
+
+#endif
 
 static char program[PATH_MAX];
 

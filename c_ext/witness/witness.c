@@ -22,8 +22,7 @@ static char path[PATH_MAX];
 static __typeof__(wait4) *next_wait4;
 static __typeof__(waitid) *next_waitid;
 
-/* Without details, the caller's stack stands in their place. */
-/* The calls bypass libc, where they are cancellation points. */
+/* Without details, the caller's stack stands in their place. The calls bypass libc's cancellation points. */
 static void note(const char *kind, pid_t pid, int number, const char *details)
 {
     int saved_errno = errno, fd = above_stdio(syscall(SYS_openat, AT_FDCWD, path, O_WRONLY | O_APPEND | O_CLOEXEC));

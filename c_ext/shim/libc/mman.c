@@ -199,6 +199,8 @@ bool is_brk_ours(void)
     return jumps_to(brk, replace_brk);
 }
 
+bool is_libc_watched;
+
 /* Now, because later another thread may be in the middle of the instructions that are overwritten. */
 static __attribute__((constructor)) void watch_memory(void)
 {
@@ -207,5 +209,5 @@ static __attribute__((constructor)) void watch_memory(void)
         REDIRECT(munmap), REDIRECT(mmap),  REDIRECT(mremap),   REDIRECT(madvise),   REDIRECT(mprotect),  REDIRECT(brk),
         REDIRECT(shmat),  REDIRECT(shmdt), REDIRECT(truncate), REDIRECT(ftruncate), REDIRECT(fallocate),
     };
-    redirect_libc(redirections, COUNT_OF(redirections));
+    is_libc_watched = redirect_libc(redirections, COUNT_OF(redirections));
 }

@@ -41,7 +41,19 @@ long kernel_call(long number, const long arguments[6])
 }
 
 #else
-#error "the shim supports x86-64 and AArch64"
+
+#define JUMP_CODE { 0 } /* libc is left as it is */
+
+long kernel_call(long number, const long arguments[6])
+{
+    int saved = errno;
+    const long *a = arguments;
+    long result = NEXT(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+    result = result == -1 ? -errno : result;
+    errno = saved;
+    return result;
+}
+
 #endif
 
 struct jump {
@@ -56,36 +68,40 @@ static bool is_as_in_file(const char *function, const Dl_info *libc, long fd)
     return !memcmp(function, original, sizeof original);
 }
 
-static void write_jump(char *function, void *target)
+static bool write_jump(char *function, void *target)
 {
+    struct jump jump = { JUMP_CODE, target };
     uintptr_t start = page_floor((uintptr_t)function), length = (uintptr_t)function + sizeof(struct jump) - start;
-    if (KERNEL(mprotect, start, length, PROT_READ | PROT_WRITE | PROT_EXEC))
-        return;
-    *(volatile struct jump *)function = (struct jump){ JUMP_CODE, target };
+    if (!jump.code[0] || KERNEL(mprotect, start, length, PROT_READ | PROT_WRITE | PROT_EXEC))
+        return false;
+    *(volatile struct jump *)function = jump;
     __builtin___clear_cache(function, function + sizeof(struct jump));
     KERNEL(mprotect, start, length, PROT_READ | PROT_EXEC);
+    return true;
 }
 
 /*
  * UCX, libfabric and Open MPI overwrite the same functions. They may overwrite ours, and theirs are left alone: either
  * way they end by calling syscall(), where we see them.
  */
-void redirect_libc(const struct redirection *redirections, size_t count)
+bool redirect_libc(const struct redirection *redirections, size_t count)
 {
     Dl_info libc;
     void *handle = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
     if (!handle)
-        return;
+        return false;
     long fd = dladdr(dlsym(handle, redirections->name), &libc)
                   ? KERNEL(openat, AT_FDCWD, (long)libc.dli_fname, O_CLOEXEC)
                   : -ENOENT;
-    for (size_t i = 0; i < count && !is_error(fd); i++) {
+    bool is_allowed = !is_error(fd);
+    for (size_t i = 0; i < count && is_allowed; i++) {
         char *function = dlsym(handle, redirections[i].name);
         if (function && is_as_in_file(function, &libc, fd))
-            write_jump(function, redirections[i].replacement);
+            is_allowed = write_jump(function, redirections[i].replacement);
     }
     KERNEL(close, fd);
     dlclose(handle);
+    return is_allowed;
 }
 
 bool jumps_to(const void *function, void *replacement)

@@ -4,11 +4,13 @@
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
@@ -426,6 +428,97 @@ static void correct_but_another_process_truncates_the_file(void)
     CHECK(!status_of(child) && transfer(IBV_WR_RDMA_WRITE, mr->rkey, mr->addr, PAGE));
 }
 
+static void correct_but_libc_cannot_be_changed(void)
+{
+    enum { SET_MDWE = 65, GET_MDWE, REFUSE_EXEC_GAIN = 1 };
+    if (!prctl(GET_MDWE, 0, 0, 0, 0)) { /* It fails before Linux 6.3. */
+        CHECK(!prctl(SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0));
+        CHECK(!execl("/proc/self/exe", "regions", __func__, NULL));
+    }
+    struct ibv_mr *mr = register_old(map(NULL, SIZE, PRIVATE, -1), SIZE);
+    check_still_the_programs(mr);
+    if (prctl(GET_MDWE, 0, 0, 0, 0) > 0)
+        CHECK(!munmap(mr->addr, SIZE) && transfer(IBV_WR_RDMA_WRITE, mr->rkey, mr->addr, PAGE));
+}
+
+static struct ibv_mr *unused_region;
+static pthread_t writer;
+static _Atomic pid_t writer_id;
+
+static void *write_to_peer(void *unused)
+{
+    writer_id = gettid();
+    CHECK(!post(&a, IBV_WR_RDMA_WRITE, PAGE) && !next_completion(a.cq).status);
+    return unused;
+}
+
+static bool is_asleep(pid_t thread)
+{
+    char path[64], state = 0;
+    sprintf(path, "/proc/self/task/%d/stat", thread);
+    FILE *stat = fopen(path, "r");
+    return !stat || (fscanf(stat, "%*d %*s %c", &state) == 1 && !fclose(stat) && state == 'S');
+}
+
+/* It stands for a thread in free, whose lock fork would take next. A first write to a peer waits for the fork. */
+static void unmap_behind_a_write(void)
+{
+    if (!unused_region)
+        return;
+    CHECK(!pthread_create(&writer, NULL, write_to_peer, NULL));
+    while (!writer_id || !is_asleep(writer_id))
+        sched_yield();
+    CHECK(!munmap(unused_region->addr, SIZE));
+}
+
+static void await_a_message(struct endpoint *end)
+{
+    post_receive(end, 0);
+    CHECK(!next_completion(end->cq).status);
+}
+
+static void correct_unmapping_during_a_fork(void)
+{
+    CHECK(!pthread_atfork(unmap_behind_a_write, NULL, NULL));
+    pid_t peer = fork_peer(&a, await_a_message);
+    b = a;
+    unused_region = register_old(map(NULL, SIZE, PRIVATE, -1), SIZE);
+    pid_t child = fork();
+    if (!child)
+        _exit(0);
+    CHECK(!status_of(child) && !pthread_join(writer, NULL));
+    CHECK(!post(&a, IBV_WR_SEND, 0) && !status_of(peer));
+}
+
+static atomic_bool is_listing;
+
+/* It stands for dlclose, which holds the list of libraries while it waits for a thread that is in free. */
+static int wait_while_listing(struct dl_phdr_info *library, size_t size, void *unused)
+{
+    (void)library, (void)size, (void)unused;
+    for (is_listing = true; !is_done;)
+        sched_yield();
+    return 1;
+}
+
+static void *list_libraries(void *unused)
+{
+    dl_iterate_phdr(wait_while_listing, NULL);
+    return unused;
+}
+
+static void correct_unmapping_while_libraries_are_listed(void)
+{
+    pthread_t thread;
+    struct ibv_mr *mr = register_old(map(NULL, SIZE, PRIVATE, -1), SIZE);
+    CHECK(!pthread_create(&thread, NULL, list_libraries, NULL));
+    while (!is_listing)
+        sched_yield();
+    CHECK(!munmap(mr->addr, SIZE));
+    is_done = true;
+    CHECK(!pthread_join(thread, NULL));
+}
+
 /* Many regions at random, against a model in which each page is the program's or has been replaced. */
 static void scattered(void)
 {
@@ -500,6 +593,9 @@ const struct test_case cases[] = {
     CASE(correct_calls_that_leave_the_pages),
     CASE(correct_change_of_protection),
     CASE(correct_but_another_process_truncates_the_file),
+    CASE(correct_but_libc_cannot_be_changed),
+    CASE(correct_unmapping_during_a_fork),
+    CASE(correct_unmapping_while_libraries_are_listed),
     CASE(correct_refusal_of_what_cannot_be_pinned),
     { 0 },
 };

@@ -4,7 +4,7 @@
 
 enum hca_pages_state {
     HCA_PAGES_IN_PLACE,
-    HCA_PAGES_OF_FILE,   /* another process may truncate it */
+    HCA_PAGES_UNWATCHED, /* they may go unseen, as when another process truncates their file */
     HCA_PAGES_PROTECTED, /* the program may not be allowed to touch them, but the device is */
     HCA_PAGES_GONE,      /* from their registered addresses, so using them is a finding */
 };
