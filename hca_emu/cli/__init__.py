@@ -33,14 +33,16 @@ class _LazyGroup(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        """The package reports bad input as ValueError and refusals as OSError, in words meant for the user."""
+        """The package reports bad input as InputError and refusals as OSError, in words meant for the user."""
         try:
             return super().invoke(ctx)
         except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit, EOFError):
             raise  # for click to handle
-        except (OSError, ValueError) as error:
-            raise click.ClickException(str(error)) from error
         except Exception as error:
+            from ..errors import InputError
+
+            if isinstance(error, OSError | InputError):
+                raise click.ClickException(str(error)) from error
             _exit_with_internal_error(error)
 
 

@@ -1,11 +1,13 @@
 """--config FILE.toml: a command's options, kept in a file."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 
+from ..errors import InputError
 from ..errors.inputs import read_toml
 from ..trace.output import require_distinct
 
@@ -14,6 +16,15 @@ _FILES = ("profile", "topology", "host-state")  # in a file, these are relative 
 _OUTPUTS = ("trace", "pcap", "timeline", "save")
 _CONFIG_PATHS = "hca_emu.config_paths"
 _SYNONYMS = {"faults": "fault"}
+
+
+class NumberRange(click.FloatRange):
+    """click's lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
 def _long_name(option: click.Parameter) -> str:
@@ -58,11 +69,13 @@ def read_config(command: click.Command, path: str) -> Iterator[str]:
     for key, value in read_toml(path, FORMAT).items():
         option = options[names[choose(f"read {path}", "option", key, names)]]
         if keys.setdefault(option, key) != key and not option.multiple:
-            raise ValueError(f"{path}: {keys[option]} and {key} are the same option: keep one")
+            raise InputError(f"{path}: {keys[option]} and {key} are the same option: keep one")
+        if "\0" in "".join(map(str, value if isinstance(value, list) else [value])):
+            raise InputError(f"{path}: {key} has a NUL character, which no option can hold")
         try:
             yield from _words(option, _checked(option, value, os.path.dirname(path)))
         except click.BadParameter as error:
-            raise ValueError(f"{path}: {key} is {value!r}: {error.message}") from None
+            raise InputError(f"{path}: {key} is {value!r}: {error.message}") from None
 
 
 def given_options(context: click.Context, command: click.Command) -> dict[str, Any]:
@@ -87,7 +100,7 @@ def check_outputs() -> None:
     inputs += [*context.meta.get(_CONFIG_PATHS, ()), *context.params.get("command", ()), "/dev/stdin"]
     try:
         require_distinct({f"--{name}": given.get(name) for name in _OUTPUTS}, inputs)
-    except ValueError as error:
+    except InputError as error:
         raise click.UsageError(str(error)) from None
 
 

@@ -13,7 +13,7 @@ from ..errors.causes import counted
 from ..live.exploring import Delay, Exploration, failure
 from ..live.trials import Trial, Trials
 from ..trace.output import Output
-from .config import config_text
+from .config import NumberRange, config_text
 from .rerun import rerunning_command, run_options, show_progress, trials_of
 
 _HEADLINE = "These delays make"
@@ -42,9 +42,7 @@ def _race_config(path: str, trials: Trials, delays: list[Delay], failed: Trial) 
 
 @rerunning_command
 @click.option("--runs", type=click.IntRange(min=1), default=100, metavar="N", help="Sets of delays to try (100).")
-@click.option(
-    "--max-delay", type=click.FloatRange(0.001, 3600), default=0.05, metavar="SECONDS", help="The longest (0.05)."
-)
+@click.option("--max-delay", type=NumberRange(0.001, 3600), default=0.05, metavar="SECONDS", help="The longest (0.05).")
 @click.option("--replays", type=click.IntRange(min=1), default=10, metavar="N", help="Runs that test the file (10).")
 @click.option("--save", type=click.Path(dir_okay=False), metavar="FILE.toml", help="Where to (hca-emu-race.toml).")
 def explore(runs: int, max_delay: float, replays: int, save: str | None, **given: Any) -> None:

@@ -5,7 +5,9 @@ from typing import BinaryIO
 
 import click
 
+from ..errors import InputError
 from ..lessons import Sitting, find_lesson, grade, lesson_names
+from .config import NumberRange
 
 _MAX_ANSWER_BYTES = 1 << 20
 
@@ -16,7 +18,7 @@ _MAX_ANSWER_BYTES = 1 << 20
 @click.option("--check", "answers", type=click.File("rb"), metavar="FILE", help="Grade a file of answers, as JSON.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 86400, min_open=True),
+    type=NumberRange(0, 86400, min_open=True),
     default=30,
     metavar="SECONDS",
     help="How long --check may take (30).",
@@ -36,7 +38,7 @@ def learn(context: click.Context, name: str | None, no_hints: bool, answers: Bin
         return
     try:
         lesson = find_lesson(name)
-    except ValueError as error:
+    except InputError as error:
         raise click.BadParameter(str(error), param_hint="LESSON") from None
     if answers:
         if len(text := answers.read(_MAX_ANSWER_BYTES + 1)) > _MAX_ANSWER_BYTES:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import click
 
-from ..errors.internal import InternalError
 from ..fabric import Fabric, watch_new_fabrics
 from ..trace.output import Output
 from .config import check_outputs
@@ -32,16 +31,6 @@ class Recording:
         for file in self.files:
             file.commit()
 
-    @contextlib.contextmanager
-    def blaming_no_input(self) -> Iterator[None]:
-        """After commit() all input has been accepted, so a ValueError, as from drawing the page, is our own."""
-        try:
-            yield
-        except ValueError as error:
-            if any(file.is_committed for file in self.files):
-                raise InternalError from error
-            raise
-
 
 @contextlib.contextmanager
 def recording(
@@ -50,7 +39,7 @@ def recording(
     """Record the fabrics that are made inside the block."""
     check_outputs()
     recorded = Recording()
-    with recorded.blaming_no_input(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
 
         def own(file: W) -> W:
             recorded.files.append(stack.enter_context(contextlib.closing(file)))

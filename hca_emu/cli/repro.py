@@ -4,7 +4,7 @@ import textwrap
 
 import click
 
-from ..errors.internal import InternalError
+from ..errors import InputError
 from ..incidents import INCIDENTS, Incident, Outcome
 from .recording import recording, recording_options
 
@@ -67,8 +67,6 @@ def repro(
             outcome = incident.run(fixed=fixed, **settings)
             recorded.story += outcome.story
             recorded.commit()
-    except ValueError as error:
-        if not assignments:
-            raise InternalError from error
+    except InputError as error:
         raise click.BadParameter(str(error), param_hint="--set") from None
     _report(incident, outcome, fixed)

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from ..errors import InputError
 from ..live.trials import Trials, Unsearchable
 from .config import Configurable, as_words, check_outputs, given_options
 from .run import run
@@ -24,7 +25,7 @@ class _CannotSearch(click.ClickException):
 def _keeping_status_1_for_findings() -> Iterator[None]:
     try:
         yield
-    except (Unsearchable, OSError, ValueError) as error:
+    except (Unsearchable, OSError, InputError) as error:
         raise _CannotSearch(str(error).removeprefix("Error: ")) from None
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

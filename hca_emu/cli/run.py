@@ -8,7 +8,7 @@ from ..device import load_profile, parse_settings
 from ..fabric.topology import Topology
 from ..live.command import exit_like
 from ..live.supervisor import Options, supervise
-from .config import Configurable
+from .config import Configurable, NumberRange
 from .recording import recording, recording_options
 
 MAX_HOSTS = 48_000  # With their switches, they take nearly all of a subnet's LIDs.
@@ -53,18 +53,18 @@ def _failure(text: str) -> str:
     default="builtin",
     help="With none, ports stay in INIT until `hca-emu ctl sm start`.",
 )
-@click.option("--sm-delay", type=click.FloatRange(0, 1e9), metavar="SECONDS", help="Start the subnet manager late.")
+@click.option("--sm-delay", type=NumberRange(0, 1e9), metavar="SECONDS", help="Start the subnet manager late.")
 @click.option("--memlock", metavar="SIZE", help="Each process's RLIMIT_MEMLOCK, such as 64K or 8M (unlimited).")
 @click.option("--host-state", metavar="LOG", help="Give each host the memory that this kernel log's Mem-Info shows.")
 @click.option(
     "--fault", "faults", multiple=True, metavar="FAULT", help="Inject a fault, such as 'drop mad=cm.REP nth=1'."
 )
 @click.option("--fail", "failures", multiple=True, metavar="VERB:N:ERRNO", help="Fail the Nth call of a verb.")
-@click.option("--loss", type=click.FloatRange(0, 1), default=0, metavar="FRACTION", help="Lose packets by chance.")
+@click.option("--loss", type=NumberRange(0, 1), default=0, metavar="FRACTION", help="Lose packets by chance.")
 @click.option("--check", is_flag=True, help="Fail on a crash, a sanitizer report or a leak in any process.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 1e9, min_open=True),
+    type=NumberRange(0, 1e9, min_open=True),
     metavar="SECONDS",
     help="End COMMAND after this, with status 124.",
 )
@@ -110,6 +110,8 @@ def run(
     The hosts are node0, node1 and so on, or those of a topology file. A process is on the first
     unless HCA_EMU_HOST names another.
     """
+    if not command[0]:
+        raise click.UsageError("COMMAND is an empty word")
     if link == "roce" and (sm == "none" or sm_delay is not None):
         option = "--sm none" if sm == "none" else "--sm-delay"
         raise click.UsageError(

@@ -4,6 +4,7 @@ import os
 
 import click
 
+from ..errors import InputError
 from ..render.timeline import write_timeline
 from ..trace.jsonl import read_trace
 from ..trace.output import require_distinct
@@ -17,7 +18,7 @@ def timeline(trace: str, output: str | None) -> None:
     page = f"{os.path.splitext(trace)[0]}.html" if output is None else output
     try:
         require_distinct({"--output": page}, [trace])
-    except ValueError as error:
+    except InputError as error:
         raise click.UsageError(str(error)) from None
     write_timeline(read_trace(trace), page, title=os.path.basename(trace))
     click.echo(page)

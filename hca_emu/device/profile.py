@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ..errors import InputError
 from ..errors.inputs import read_toml
 
 FORMAT = 1
 _DIRECTORY = os.path.join(os.path.dirname(__file__), "profiles")
 
 
-class ProfileError(ValueError):
+class ProfileError(InputError):
     """A profile or a setting cannot be used."""
 
 

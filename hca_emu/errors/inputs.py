@@ -4,6 +4,8 @@ import os
 import re
 from typing import Any, BinaryIO
 
+from .refusals import InputError
+
 Source = str | os.PathLike[str] | BinaryIO
 
 _BINARY_FORMATS = {
@@ -22,6 +24,7 @@ _NOT_TEXT = "[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]"
 _MAX_TOML_BYTES = 1 << 20
 _MAX_TOML_KEYS = 1000
 _MAX_KEY_PARTS = 4
+_MAX_WORD = 1000
 # An unclosed string matches too, which keeps the search linear.
 _TOML_STRING_OR_COMMENT = (
     r'(?s)"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\[^\n])*+"?'
@@ -29,7 +32,7 @@ _TOML_STRING_OR_COMMENT = (
 )
 
 
-def require_text(name: str, data: bytes, error: type[ValueError] = ValueError) -> None:
+def require_text(name: str, data: bytes, error: type[InputError] = InputError) -> None:
     """Refuse a binary file by its first bytes. A few stray ones pass, since consoles and crashes leave them in logs."""
     for signature, description in _BINARY_FORMATS.items():
         if data.startswith(signature):
@@ -40,7 +43,7 @@ def require_text(name: str, data: bytes, error: type[ValueError] = ValueError) -
 
 
 def read_text(
-    source: Source, max_bytes: int, error: type[ValueError], *, errors: str = "strict", allow_nul: bool = False
+    source: Source, max_bytes: int, error: type[InputError], *, errors: str = "strict", allow_nul: bool = False
 ) -> str:
     """The text of a file, given by path or open in binary mode."""
     if isinstance(source, str | os.PathLike):
@@ -64,7 +67,7 @@ def split_lines(text: str) -> list[str]:
     return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
-def read_toml(path: str, expected_format: int, error: type[ValueError] = ValueError) -> dict[str, Any]:
+def read_toml(path: str, expected_format: int, error: type[InputError] = InputError) -> dict[str, Any]:
     """A TOML file's table, less its `format` line, which must be the expected one."""
     import tomllib
 
@@ -91,12 +94,15 @@ def _syntax_of(toml: str) -> str:
     return re.sub(_TOML_STRING_OR_COMMENT, lambda found: "\n" * found[0].count("\n"), toml)
 
 
-def _check_toml_limits(path: str, text: str, error: type[ValueError]) -> None:
+def _check_toml_limits(path: str, text: str, error: type[InputError]) -> None:
     """tomllib's time and memory grow with the square of a key's parts, and each table costs it a kilobyte."""
     syntax = _syntax_of(text)
     if deep := re.search(rf"(?:\.[^.,=\n]*+){{{_MAX_KEY_PARTS}}}", syntax):
         line = syntax.count("\n", 0, deep.start()) + 1
         raise error(f"{path}:{line}: a dotted key may have at most {_MAX_KEY_PARTS} parts")
+    if long := re.search(rf"\b\w{{{_MAX_WORD + 1}}}", syntax):  # Python will not print a number of any length
+        line = syntax.count("\n", 0, long.start()) + 1
+        raise error(f"{path}:{line}: a key or a number may have at most {_MAX_WORD} characters")
     if sum(map(syntax.count, "=[{")) > _MAX_TOML_KEYS:
         raise error(f"{path} has more than the {_MAX_TOML_KEYS} keys, tables and lists that such a file may have")
 

@@ -73,6 +73,10 @@ class Timeout(TimeoutError):
         self.errno = errnos.ETIMEDOUT
 
 
+class InputError(ValueError):
+    """A value or a file that the user gave cannot be used. A command takes any other ValueError for its own fault."""
+
+
 class Deadlock(RuntimeError):
     """Every task waits for something that can no longer happen."""
 

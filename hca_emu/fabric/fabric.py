@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from .._engine import ClosedError, Engine, ffi, lib
 from ..device import Device, Profile, load_profile
-from ..errors import Refusal, check_range, check_type, require_infiniband
+from ..errors import InputError, Refusal, check_range, check_type, require_infiniband
 from ..findings import Auditor, Findings
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
@@ -258,7 +258,7 @@ class Fabric:
         """Set each packet's chances of being lost, doubled, or delayed by up to max_delay. No arguments: none."""
         for name, chance in (("loss", loss), ("duplication", duplication), ("delay", delay)):
             if not 0 <= chance <= 1:
-                raise ValueError(f"{name} is a chance between 0 and 1, not {chance}")
+                raise InputError(f"{name} is a chance between 0 and 1, not {chance}")
         impairment = ffi.new("struct hca_impairment *", (loss, duplication, delay, to_ns(max_delay)))
         lib.hca_impair(self.engine.actor, impairment)
 

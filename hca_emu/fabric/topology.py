@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..device import Identity
-from ..errors import check_range
+from ..errors import InputError, check_range
 from ..subnet.lids import UNICAST_LIDS
 from .switch import Switch
 from .wiring import MAX_SWITCHES
 
 
-class TopologyError(ValueError):
+class TopologyError(InputError):
     """A topology cannot be used."""
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from .._engine import lib
 from ..device import Device, Identity, Node, Port, Profile
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
-from ..errors import BusyError, ExhaustedError, Refusal, check_range, check_type
+from ..errors import BusyError, ExhaustedError, InputError, Refusal, check_range, check_type
 from ..sim import to_ns
 from ..subnet.sm import Place, ports_at
 from .switch import Link, Switch
@@ -21,7 +21,7 @@ _UPLINK = Switch.MAX_PORTS
 
 def latency_ns(latency: float) -> int:
     if not 0 <= latency <= 1:
-        raise ValueError(f"latency must be between 0 and 1 second, not {latency}")
+        raise InputError(f"latency must be between 0 and 1 second, not {latency}")
     return to_ns(latency)
 
 
@@ -74,7 +74,7 @@ class Wiring:
             speed = min((profile.lane_speed for profile in profiles), key=LANE_SPEEDS.__getitem__, default="EDR")
         for name, value, choices in (("width", width, LINK_WIDTH_CODES), ("speed", speed, LANE_SPEEDS)):
             if value not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+                raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
         self._fabric.network.require_lids(what, sum(not end.node.is_switch or not _is_cabled(end.node) for end in ends))
         return self.lay(*ends, width, speed, latency_ns(latency))
 

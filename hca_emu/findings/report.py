@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._engine import lib
+from ..errors import InputError
 from ..errors.causes import counted
 from ..errors.places import Place
 from ..sim import Scheduler
@@ -74,7 +75,7 @@ def parse_names(names: str | Iterable[str]) -> set[str]:
     """Each may be several, apart by commas or spaces; or "all"."""
     words = " ".join([names] if isinstance(names, str) else names).replace(",", " ").replace("_", "-").lower().split()
     if unknown := [word for word in words if word not in NAMES and word != "all"]:
-        raise ValueError(f"there is no finding {unknown[0]!r} to silence; there are {', '.join(NAMES)}")
+        raise InputError(f"there is no finding {unknown[0]!r} to silence; there are {', '.join(NAMES)}")
     return set(NAMES if "all" in words else words)
 
 

@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 from .._engine import PAGE_SIZE
-from ..errors import ExhaustedError, Refusal
+from ..errors import ExhaustedError, InputError, Refusal
 
 if TYPE_CHECKING:
     from .pages import Consumer, PageAllocator
@@ -26,7 +26,7 @@ def parse_memlock(limit: int | str | None) -> int | None:
     if limit is None or (text := str(limit).strip().lower()) == "unlimited":
         return None
     if (size := parse_size(text)) is None:
-        raise ValueError(f"memlock must be a number of bytes, a size such as 64K or 8M, or unlimited, not {limit!r}")
+        raise InputError(f"memlock must be a number of bytes, a size such as 64K or 8M, or unlimited, not {limit!r}")
     return size
 
 

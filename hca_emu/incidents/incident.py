@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from .. import Host
+from ..errors import InputError
 
 Value = bool | int | float
 
@@ -16,7 +17,7 @@ class Knob(NamedTuple):
 
     def check(self, name: str, value: Value) -> Value:
         if not self.limits[0] <= value <= self.limits[1]:
-            raise ValueError(f"{name} must be between {self.limits[0]} and {self.limits[1]}, not {value}")
+            raise InputError(f"{name} must be between {self.limits[0]} and {self.limits[1]}, not {value}")
         return value
 
     def parse(self, name: str, text: str) -> Value:
@@ -29,7 +30,7 @@ class Knob(NamedTuple):
         except (KeyError, ValueError, OverflowError):
             pass
         kind = {bool: "true or false", int: "a whole number", float: "a number"}[type(self.default)]
-        raise ValueError(f"{name} must be {kind}, not {text!r}")
+        raise InputError(f"{name} must be {kind}, not {text!r}")
 
 
 class Outcome(NamedTuple):
@@ -66,7 +67,7 @@ class Incident(NamedTuple):
 
     def _knob(self, name: str) -> Knob:
         if name not in self.knobs:
-            raise ValueError(f"{self.name} has no knob {name!r}; it has {', '.join(self.knobs)}")
+            raise InputError(f"{self.name} has no knob {name!r}; it has {', '.join(self.knobs)}")
         return self.knobs[name]
 
     def run(self, *, fixed: bool = False, **settings: Value) -> Outcome:

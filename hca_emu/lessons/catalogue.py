@@ -4,6 +4,7 @@ import runpy
 import traceback
 from pathlib import Path
 
+from ..errors import InputError
 from ..errors.causes import listed
 from .lesson import Lesson
 
@@ -24,13 +25,13 @@ def find_lesson(name: str) -> Lesson:
     numbered = {str(number): path for number, path in enumerate(course.values(), 1)}
     path = (course | numbered).get(name.lower(), Path(name))
     if not path.is_file():
-        raise ValueError(f"there is no lesson or file {name!r}; the lessons are {listed(list(course))}")
+        raise InputError(f"there is no lesson or file {name!r}; the lessons are {listed(list(course))}")
     try:
         lesson = runpy.run_path(str(path)).get("LESSON")
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{path}, line {lines[-1]}" if lines else path
-        raise ValueError(f"cannot load {where}: {type(error).__name__}: {error}") from error
+        raise InputError(f"cannot load {where}: {type(error).__name__}: {error}") from error
     if not isinstance(lesson, Lesson):
-        raise ValueError(f"{path} is not a lesson: it must set LESSON to a hca_emu.lessons.Lesson")
+        raise InputError(f"{path} is not a lesson: it must set LESSON to a hca_emu.lessons.Lesson")
     return lesson

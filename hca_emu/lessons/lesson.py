@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, Unpack
 
 from .._engine.enums import QPType
+from ..errors import InputError
 from ..fabric import Fabric
 from ..trace import events
 from ..verbs import QPChanges, QueuePair
@@ -64,4 +65,4 @@ class Lesson:
 
     def __post_init__(self) -> None:
         if not self.steps:
-            raise ValueError(f"the lesson {self.title!r} has no steps")
+            raise InputError(f"the lesson {self.title!r} has no steps")

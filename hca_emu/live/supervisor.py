@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..device import Profile
+from ..errors import InputError
 from ..errors.causes import counted
 from ..errors.internal import InternalError
 from ..fabric import Fabric
@@ -54,7 +55,7 @@ class Options(NamedTuple):
 
 def _build_fabric(options: Options) -> Fabric:
     if not re.fullmatch(r"\w[\w.-]{0,62}", options.device_name, re.ASCII):
-        raise ValueError(f"a device name is 1 to 63 letters, digits, '_', '.' or '-', not {options.device_name!r}")
+        raise InputError(f"a device name is 1 to 63 letters, digits, '_', '.' or '-', not {options.device_name!r}")
     memory = None
     if options.host_state is not None:
         from ..host.pages import MemoryState
@@ -79,7 +80,7 @@ def _build_fabric(options: Options) -> Fabric:
         for _ in range(options.hosts):
             fabric.add_host(**each)
     elif not fabric.add_topology(options.topology, **each):
-        raise ValueError("the topology has only switches, and so no host to run on")
+        raise InputError("the topology has only switches, and so no host to run on")
     if options.sm_delay:
         fabric.sm.start(after=options.sm_delay)
     return fabric

@@ -129,7 +129,7 @@ class Witness:
         self._found: list[Problem] = []
         self.gave_up = False  # on waiting for the command
         self._refused: dict[object, str] = {}  # the stacks of calls that failed
-        wanted = {"calls": [], "per_site": 1} if survey is None else _read_survey(survey)
+        wanted: dict[str, Any] = {"calls": [], "per_site": 1} if survey is None else _read_survey(survey)
         self._census = Census(wanted["calls"], wanted["per_site"], lambda: self._stack)
         self._stack = ""
         open(self._notes, "x").close()

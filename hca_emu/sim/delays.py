@@ -2,6 +2,8 @@
 
 from typing import TypeAlias
 
+from ..errors import InputError
+
 SECOND = 10**9
 
 
@@ -12,7 +14,7 @@ class Between:
 
     def __init__(self, low: float, high: float) -> None:
         if to_ns(low) > to_ns(high):
-            raise ValueError(f"a range of delays must give the shorter first, not {low} and then {high}")
+            raise InputError(f"a range of delays must give the shorter first, not {low} and then {high}")
         self.low, self.high = low, high
 
     def __repr__(self) -> str:
@@ -29,7 +31,7 @@ def to_ns(seconds: float) -> int:
     except TypeError:
         fix = f": pass fabric.pick({seconds})" * isinstance(seconds, Between)
         raise TypeError(f"this takes a number of seconds, not {seconds!r}{fix}") from None
-    raise ValueError(f"a duration must be between 0 and 1e9 seconds, not {seconds}")
+    raise InputError(f"a duration must be between 0 and 1e9 seconds, not {seconds}")
 
 
 def check_delay(delay: Delay) -> Delay:

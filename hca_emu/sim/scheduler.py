@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._engine import NEVER, ClosedError, Engine, ffi, lib
-from ..errors import Cancelled, Deadlock, Timeout
+from ..errors import Cancelled, Deadlock, InputError, Timeout
 from .delays import SECOND, Between, Delay, to_ns
 from .task import Task
 
@@ -122,7 +122,7 @@ class Scheduler:
 
     def call_at(self, when_ns: int, callback: Callable[[], object], *, background: bool = False) -> Timer:
         if when_ns > _LAST_INSTANT_NS:
-            raise ValueError("the clock ends after 146 years")
+            raise InputError("the clock ends after 146 years")
         timer = Timer(self, callback, background)
         heapq.heappush(self.timers, (when_ns, next(self._order), timer))
         self._pending_timers += 1

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._engine.enums import QPType
+from ..errors import InputError
 from ..errors.causes import listed
 from ..render.states import Machine, to_dot, to_mermaid, to_svg, to_text
 from .ports import observe_port
@@ -37,7 +38,7 @@ class StateDiagram(NamedTuple):
 def state_diagram(subject: str = "rc", profile: str = "generic") -> StateDiagram:
     """The diagram of "rc", "uc", "ud", "xrc" or "port"."""
     if subject.lower() not in SUBJECTS:
-        raise ValueError(f"there is no state diagram of {subject!r}; there are {listed(SUBJECTS)}")
+        raise InputError(f"there is no state diagram of {subject!r}; there are {listed(SUBJECTS)}")
     if subject.lower() == "port":
         return StateDiagram((observe_port(profile),))
     return StateDiagram(tuple(observe_qp(qp_type, profile) for qp_type in _QP_TYPES[subject.lower()]))

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
+from ..errors import InputError
 from ..sim.explored import Point
 from .schedule import Schedule
 
@@ -14,7 +15,7 @@ _CHECK_BYTES = 2
 _HEADER_NUMBERS = 5
 
 
-class TokenError(ValueError):
+class TokenError(InputError):
     """The text is not a replay token that this version can read."""
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import GenericAlias
 from typing import Any
 
+from ..errors import InputError
 from ..errors.inputs import require_text
 from .events import TYPES, Event, Lost
 from .output import Output
@@ -52,9 +53,9 @@ def _object(line: str) -> dict[str, Any] | None:
 
 def _check_header(name: str, header: dict[str, Any] | None) -> None:
     if not header or header.get("format") != FORMAT or not isinstance(header.get("version"), int):
-        raise ValueError(f'{name} is not a trace: its first line should have "format":"{FORMAT}" and a version')
+        raise InputError(f'{name} is not a trace: its first line should have "format":"{FORMAT}" and a version')
     if header["version"] > VERSION:
-        raise ValueError(f"{name} is a trace of version {header['version']}, and this hca-emu reads up to {VERSION}")
+        raise InputError(f"{name} is a trace of version {header['version']}, and this hca-emu reads up to {VERSION}")
 
 
 def _field_types(kind: type[Event]) -> list[tuple[str, Any]]:
@@ -69,24 +70,24 @@ _FIELD_TYPES = {kind: _field_types(kind) for kind in TYPES.values()}
 
 def _event(place: str, fields: dict[str, Any] | None) -> Event:
     if fields is None:
-        raise ValueError(f"{place} is not a JSON object")
+        raise InputError(f"{place} is not a JSON object")
     kind = TYPES.get(str(fields.get("type")))
     if kind is None:
-        raise ValueError(f"{place} has the unknown type {fields.get('type')!r}")
+        raise InputError(f"{place} has the unknown type {fields.get('type')!r}")
     if missing := [name for name in kind.__match_args__ if name not in fields]:
-        raise ValueError(f"{place}, a {kind.type} event, lacks {', '.join(missing)}")
+        raise InputError(f"{place}, a {kind.type} event, lacks {', '.join(missing)}")
     for name, allowed in _FIELD_TYPES[kind]:
         if not isinstance(fields[name], allowed):
-            raise ValueError(f"{place}, a {kind.type} event, cannot have {fields[name]!r} as its {name}")
+            raise InputError(f"{place}, a {kind.type} event, cannot have {fields[name]!r} as its {name}")
     if not -(2**63) <= fields["time_ns"] < 2**63:
-        raise ValueError(f"{place} has a time_ns that does not fit in 64 bits")
+        raise InputError(f"{place} has a time_ns that does not fit in 64 bits")
     return kind(*(fields[name] for name in kind.__match_args__))
 
 
 def _numbered_lines(name: str, file: io.TextIOBase) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE + 1), ""), 1):
         if len(line) > _MAX_LINE:
-            raise ValueError(f"line {number} of {name} is over the {_MAX_LINE >> 20} MiB that a trace's line may have")
+            raise InputError(f"line {number} of {name} is over the {_MAX_LINE >> 20} MiB that a trace's line may have")
         if line.strip():
             yield number, line
 

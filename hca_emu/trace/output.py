@@ -11,6 +11,8 @@ import stat
 from collections.abc import Iterable, Mapping
 from typing import BinaryIO, ClassVar
 
+from ..errors import InputError
+
 Path = str | os.PathLike[str]
 
 _OPENING_BYTES = 16 << 10
@@ -30,10 +32,10 @@ def require_distinct(outputs: Mapping[str, Path | None], inputs: Iterable[Path] 
     files = {option: _identity(path) for option, path in outputs.items() if path is not None}
     for one, other in itertools.combinations(files, 2):
         if files[one] == files[other] != _identity(os.devnull):
-            raise ValueError(f"{one} and {other} name the same file")
+            raise InputError(f"{one} and {other} name the same file")
     for option, path in itertools.product(files, inputs):
         if os.path.isfile(path) and files[option] == _identity(path):
-            raise ValueError(f"{option} would overwrite {os.fspath(path)}, which is an input of this command")
+            raise InputError(f"{option} would overwrite {os.fspath(path)}, which is an input of this command")
 
 
 def _open_or_create(path: str, flags: int) -> int:

@@ -18,6 +18,7 @@ from hca_emu import mad, sa
 from hca_emu.cli.config import read_config
 from hca_emu.cli.run import run
 from hca_emu.device.devinfo import from_devinfo
+from hca_emu.errors import InputError
 from hca_emu.host import dumps
 from hca_emu.live import handlers  # noqa: F401
 from hca_emu.live.explanations import Explanations
@@ -33,7 +34,7 @@ class Target(NamedTuple):
     seeds: Callable[[], list[bytes]]
     use: Callable[[Path], object]
     change: Callable = mutate.text
-    refusals: tuple = (ValueError, OSError)  # which the command line shows as a message
+    refusals: tuple = (InputError, OSError)  # which the command line shows as a message
 
 
 def files(directory, pattern):

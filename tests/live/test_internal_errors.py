@@ -46,6 +46,7 @@ def assert_is_ours(stderr):
         ("hca_emu.subnet.sm:SubnetManager.reregister", "ValueError", "hca-emu ctl sm reregister"),
         ("hca_emu.sim:Scheduler._fire_timer", "OSError", "true"),
         ("hca_emu.fabric:Fabric.add_host", "AttributeError", "true"),
+        ("hca_emu.fabric:Fabric.add_host", "ValueError", "true"),
     ],
 )
 def test_a_run_ends_with_status_125_and_a_traceback(run, spoil, method, error, script):
@@ -112,3 +113,21 @@ def test_removing_a_device_fails_a_wait_for_its_port_and_not_the_run(monkeypatch
         with pytest.raises(OSError, match="node1 has no device"):
             live.client.wait("port", 30, state="ARMED", host="node1")
         live.run("ibv_devinfo")
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        (["--silence", "nothing", "true"], 1),
+        (["--memlock", "lots", "true"], 1),
+        (["--device-name", "a b", "true"], 1),
+        (["--config", "nul.toml", "true"], 1),
+        (["--config", "long.toml", "true"], 1),
+        (["--timeout", "nan", "true"], 2),
+        ([""], 2),
+    ],
+)
+def test_bad_input_is_not_one(hca_emu, tmp_path, words, status):
+    (tmp_path / "nul.toml").write_text('format = 1\ntrace = "a\\u0000"')
+    (tmp_path / "long.toml").write_text(f"format = 1\nhosts = 0x{'f' * 5000}")
+    assert "Traceback" not in hca_emu("run", *words, status=status).stderr

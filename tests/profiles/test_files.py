@@ -172,7 +172,7 @@ def test_a_choice_may_be_in_either_case():
         pytest.param("a." * 15_000 + "a = 1", ":2: a dotted key may have at most 4 parts", id="dotted"),
         pytest.param("[" + '"=#" . ' * 15_000 + "a]", ":2: a dotted key", id="quoted"),
         pytest.param("".join(f"[t{n}]\n" for n in range(2000)), "more than the 1000 keys", id="tables"),
-        pytest.param("max_qp = " + "9" * 5000, "cannot be read as TOML", id="digits"),
+        pytest.param("max_qp = " + "9" * 5000, "a number may have at most 1000 characters", id="digits"),
         ("max_qp =\xa01", "Line 2 has a NO-BREAK SPACE"),
         ("extends = \u201cmlx5\u201d", "Line 2 has a LEFT DOUBLE QUOTATION MARK"),
     ],

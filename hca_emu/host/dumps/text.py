@@ -8,6 +8,7 @@ import html
 import quopri
 import re
 
+from ...errors import InputError
 from ...errors.inputs import Source, read_text
 
 MAX_LOG_BYTES = 32 << 20
@@ -33,7 +34,7 @@ _PREFIX = re.compile(
 )
 
 
-class LogError(ValueError):
+class LogError(InputError):
     """A kernel log cannot be used."""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Self
 
-from ...errors import ExhaustedError, Refusal
+from ...errors import ExhaustedError, InputError, Refusal
 from .buddy import Extent, LiveZone
 from .gfp import GFP
 from .oom import OOMTask, rank_victims
@@ -203,7 +203,7 @@ class PageAllocator:
 
     def _pages(self, size: int) -> int:
         if size < 0:
-            raise ValueError(f"cannot allocate {size} bytes")
+            raise InputError(f"cannot allocate {size} bytes")
         return -(-size // self.page_size)
 
     def _write(self, lines: Iterable[str]) -> None:
@@ -247,7 +247,7 @@ class PageAllocator:
 
     def _fill(self, allocation: Allocation, order: int, count: int, gfp: GFP) -> None:
         if not 0 <= order < 64 or count < 0:
-            raise ValueError(f"cannot allocate {count} blocks of order {order}")
+            raise InputError(f"cannot allocate {count} blocks of order {order}")
         caller, start = allocation._caller, allocation.pages
         target = start + (count << order)
         if count:
@@ -292,7 +292,7 @@ class PageAllocator:
     def _reclaim_round(self, allocation: Allocation, order: int, gfp: GFP, earlier_rounds: int, effort: int) -> bool:
         reclaim, gained = self.reclaim, 0
         if (reclaim.chance < 1 and not self._random) or (reclaim.seconds and not self._sleep):
-            raise ValueError(
+            raise InputError(
                 "a Reclaim with `chance` needs the allocator's `random`, and one with `seconds` its `sleep`"
             )
         unlucky = reclaim.chance < 1 and self._random is not None and self._random() >= reclaim.chance

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from ...errors import InputError
+
 
 class Kernel(NamedTuple):
     major: int
@@ -15,7 +17,7 @@ class Kernel(NamedTuple):
             return release
         match = re.match(r"(\d{1,2})\.(\d{1,2})(?:\.(\d{1,3}))?", release)
         if not match:
-            raise ValueError(f"{release!r} is not a Linux release such as 2.6.22 or 6.12")
+            raise InputError(f"{release!r} is not a Linux release such as 2.6.22 or 6.12")
         return cls(*map(int, match.groups("0")))
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...errors import InputError
 from ..pinning import parse_size
 from .gfp import GFP
 from .kernel import Kernel
@@ -34,9 +35,9 @@ class Zone:
 
     def __post_init__(self) -> None:
         if self.name not in ZONE_NAMES:
-            raise ValueError(f"a zone's name is one of {', '.join(ZONE_NAMES)}, not {self.name!r}")
+            raise InputError(f"a zone's name is one of {', '.join(ZONE_NAMES)}, not {self.name!r}")
         if min(self.min, self.low, self.high, self.cache, *self.free_blocks) < 0:
-            raise ValueError(f"{self} has a negative number of pages")
+            raise InputError(f"{self} has a negative number of pages")
 
     def __str__(self) -> str:
         return f"Node {self.node} {self.name}"
@@ -103,7 +104,7 @@ class Reclaim:
 
     def __post_init__(self) -> None:
         if min(self.pages, self.blocks, self.futile_rounds, self.seconds) < 0 or not 0 <= self.chance <= 1:
-            raise ValueError(f"{self} needs amounts of 0 or more, and a chance between 0 and 1")
+            raise InputError(f"{self} needs amounts of 0 or more, and a chance between 0 and 1")
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class MemoryState:
 
     def __post_init__(self) -> None:
         if not self.zones:
-            raise ValueError("a memory state needs at least one zone")
+            raise InputError("a memory state needs at least one zone")
 
     @classmethod
     def fresh(
@@ -132,7 +133,7 @@ class MemoryState:
         """An x86-64 host of `size` bytes, unfragmented, with the share `cache` of each zone holding page cache."""
         per_node = size // 4096 // max(nodes, 1)
         if nodes < 1 or per_node < 256 or not 0 <= cache <= 1:
-            raise ValueError("a host needs 1 MiB or more on each of 1 or more nodes, and `cache` between 0 and 1")
+            raise InputError("a host needs 1 MiB or more on each of 1 or more nodes, and `cache` between 0 and 1")
         dma, below_4g = min(per_node, 1 << 12), min(per_node, 1 << 20)
         layout = [(dma, below_4g - dma, per_node - below_4g), *[(0, 0, per_node)] * (nodes - 1)]
         zones = []

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address
 from typing import TYPE_CHECKING, Self
 
 from ... import ClosedError, ExhaustedError, Refusal, Timeout
-from ...errors import check_range
+from ...errors import InputError, check_range
 from .inet import check_size, ip_address
 from .packets import ECHO_REQUEST, UDP, Echo, Protocol
 
@@ -24,7 +24,7 @@ def ping(interface: "Interface", address: IPv4Address | str, size: int, timeout:
     what = f"ping {ip}"
     check_size(what, check_range(what, "size", size, 0, 1 << 62), Echo.size)
     if not 0 < timeout <= _LONGEST_PING:
-        raise ValueError(f"timeout must be above 0 and at most {_LONGEST_PING} seconds, not {timeout}")
+        raise InputError(f"timeout must be above 0 and at most {_LONGEST_PING} seconds, not {timeout}")
     data, identifier = (bytes(range(256)) * (size // 256 + 1))[:size], inet.next_number()
     sent_ns: dict[int, int] = {}
     round_trips: list[float] = []
