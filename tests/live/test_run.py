@@ -162,7 +162,7 @@ def test_options_shape_the_device(run):
         (["--set", "max_qps=1"], 1, "did you mean max_qp"),
         (["--device-name", "a/b"], 1, "device name"),
         (["--hosts", "0"], 2, "--hosts"),
-        (["--sm-delay", "nan"], 1, "nan"),
+        (["--sm-delay", "nan"], 2, "nan"),
         (["--sm", "none", "--sm-delay", "1"], 2, "--sm none"),
     ],
 )
