@@ -6,8 +6,6 @@
 
 #include "shim.h"
 
-#define NOT_JOINED UINT64_MAX
-
 _Thread_local struct hca_actor *thread_actor;
 object_id first_own_id = NOT_JOINED;
 

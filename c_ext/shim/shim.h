@@ -221,6 +221,8 @@ static inline int after_post(int err)
 
 /* ---- process.c ---- */
 
+#define NOT_JOINED UINT64_MAX
+
 extern _Thread_local struct hca_actor *thread_actor;
 extern object_id first_own_id;
 

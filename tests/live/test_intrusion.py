@@ -16,6 +16,10 @@ def test_the_process_stays_the_programs(run, build, case, checked):
     assert run(build("intrusion"), case, options=options, silence="all").stderr == ""
 
 
+def test_mlockall_needs_no_proc_in_a_program_without_verbs(run, build):
+    run(build("intrusion"), "mlockall_without_proc")
+
+
 def test_a_handler_may_exit_under_valgrind(run, build):
     assert run("valgrind", "-q", build("intrusion"), "exit_during_a_query", silence="all").stderr == ""
 

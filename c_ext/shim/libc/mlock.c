@@ -58,7 +58,9 @@ int mlockall(int flags)
     if (!(flags & MCL_CURRENT) || flags & ~(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) || __asan_init || __tsan_init)
         return NEXT(mlockall)(flags);
     size_t bytes = 0;
-    if (!visit_mappings(&bytes, NULL) || !may_lock(bytes))
+    if (!visit_mappings(&bytes, NULL)) /* A daemon's chroot has no /proc, and most daemons have no arena. */
+        return first_own_id == NOT_JOINED && !embedder ? NEXT(mlockall)(flags) : -1;
+    if (!may_lock(bytes))
         return -1;
     if (flags & MCL_FUTURE ? NEXT(mlockall)(flags & ~MCL_CURRENT) : munlockall()) /* which ends an earlier MCL_FUTURE */
         return -1;

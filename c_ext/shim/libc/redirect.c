@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <gnu/lib-names.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 
 #include "../pages.h"
 
@@ -68,15 +69,25 @@ static bool is_as_in_file(const char *function, const Dl_info *libc, long fd)
     return !memcmp(function, original, sizeof original);
 }
 
-static bool write_jump(char *function, void *target)
+/* Every process pays for this as it starts, so the protection changes once for all. Null functions are skipped. */
+static bool write_jumps(char **functions, const struct redirection *redirections, size_t count)
 {
-    struct jump jump = { JUMP_CODE, target };
-    uintptr_t start = page_floor((uintptr_t)function), length = (uintptr_t)function + sizeof(struct jump) - start;
-    if (!jump.code[0] || KERNEL(mprotect, start, length, PROT_READ | PROT_WRITE | PROT_EXEC))
+    struct jump jump = { JUMP_CODE, NULL };
+    uintptr_t start = UINTPTR_MAX, end = 0;
+    for (size_t i = 0; i < count; i++)
+        if (functions[i]) {
+            start = MIN(start, page_floor((uintptr_t)functions[i]));
+            end = MAX(end, (uintptr_t)functions[i] + sizeof jump);
+        }
+    if (!jump.code[0] || !end || KERNEL(mprotect, start, end - start, PROT_READ | PROT_WRITE | PROT_EXEC))
         return false;
-    *(volatile struct jump *)function = jump;
-    __builtin___clear_cache(function, function + sizeof(struct jump));
-    KERNEL(mprotect, start, length, PROT_READ | PROT_EXEC);
+    for (size_t i = 0; i < count; i++)
+        if (functions[i]) {
+            jump.target = redirections[i].replacement;
+            *(volatile struct jump *)functions[i] = jump;
+            __builtin___clear_cache(functions[i], functions[i] + sizeof jump);
+        }
+    KERNEL(mprotect, start, end - start, PROT_READ | PROT_EXEC);
     return true;
 }
 
@@ -87,21 +98,20 @@ static bool write_jump(char *function, void *target)
 bool redirect_libc(const struct redirection *redirections, size_t count)
 {
     Dl_info libc;
+    char *functions[count];
     void *handle = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
     if (!handle)
         return false;
     long fd = dladdr(dlsym(handle, redirections->name), &libc)
                   ? KERNEL(openat, AT_FDCWD, (long)libc.dli_fname, O_CLOEXEC)
                   : -ENOENT;
-    bool is_allowed = !is_error(fd);
-    for (size_t i = 0; i < count && is_allowed; i++) {
+    for (size_t i = 0; i < count; i++) {
         char *function = dlsym(handle, redirections[i].name);
-        if (function && is_as_in_file(function, &libc, fd))
-            is_allowed = write_jump(function, redirections[i].replacement);
+        functions[i] = function && !is_error(fd) && is_as_in_file(function, &libc, fd) ? function : NULL;
     }
     KERNEL(close, fd);
     dlclose(handle);
-    return is_allowed;
+    return write_jumps(functions, redirections, count);
 }
 
 bool jumps_to(const void *function, void *replacement)

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "rig.h"
@@ -74,6 +75,14 @@ static void mlockall_after_opening_locks_only_the_program(void)
     limit_locked_memory(64 << 10);
     if (geteuid())
         REFUSED(mlockall(MCL_CURRENT), ENOMEM);
+}
+
+/* With no descriptor to spare, /proc is as far out of reach as in a chroot. */
+static void mlockall_needs_no_proc_in_a_program_without_verbs(void)
+{
+    CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, 0 }));
+    bool is_allowed = !syscall(SYS_mlockall, MCL_CURRENT | MCL_ONFAULT);
+    CHECK(!mlockall(MCL_CURRENT | MCL_ONFAULT) == is_allowed && (is_allowed || errno != EMFILE));
 }
 
 static void closed_standard_descriptors_stay_closed(void)
@@ -366,6 +375,7 @@ const struct test_case cases[] = {
     CASE(a_small_stack_holds_verbs_across_processes),
     CASE(a_small_stack_holds_rdma_cm),
     CASE(a_small_stack_holds_files),
+    { "mlockall_without_proc", mlockall_needs_no_proc_in_a_program_without_verbs },
     { "exit_during_a_query", exit_during_a_query },
     { "poll_without_a_supervisor", poll_without_a_supervisor },
     { 0 },
