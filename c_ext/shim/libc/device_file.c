@@ -7,7 +7,8 @@
 
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/un.h>
+
+#define DEVICE_TAG 0x4843
 
 static _Atomic pid_t opener; /* not a child, which may share our memory and close all that it inherited */
 
@@ -34,19 +35,21 @@ NOINLINE int open_device_file(const struct place *place, int flags)
     return fd;
 }
 
-/* Marks do not outlast exec, so hca_emu/live/files/table.py puts the device's number in the socket's name. */
+/*
+ * Marks do not outlast exec, so the supervisor keeps DEVICE_TAG and the device's number in the socket's send timeout,
+ * which is then millions of years. A name would do too, but anyone on the machine could see it.
+ */
 static __attribute__((constructor)) void mark_inherited_files(void)
 {
     int saved = errno;
     DIR *descriptors = under_supervisor() ? NEXT(opendir)("/proc/self/fd") : NULL;
     for (struct dirent *entry; descriptors && (entry = NEXT(readdir)(descriptors));) {
-        struct sockaddr_un name = { 0 };
-        socklen_t size = sizeof name - 1;
-        unsigned rdev;
+        struct timeval tag;
+        socklen_t size = sizeof tag;
         int fd = atoi(entry->d_name);
-        if (*entry->d_name != '.' && !getsockname(fd, (struct sockaddr *)&name, &size) && name.sun_family == AF_UNIX &&
-            !*name.sun_path && sscanf(name.sun_path + 1, "hca-emu-device/%u/", &rdev) == 1)
-            set_mark(fd, DEVICE, rdev);
+        if (*entry->d_name != '.' && !getsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &tag, &size) &&
+            tag.tv_sec >> 32 == DEVICE_TAG)
+            set_mark(fd, DEVICE, (uint32_t)tag.tv_sec);
     }
     if (descriptors)
         closedir(descriptors);

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import socket
+import struct
 
 from ...errors import Refusal
 from ...fabric import Host
@@ -15,6 +16,8 @@ from .device_file import Caller, DeviceFile, MustWait
 from .mirror import Mirror
 from .sysfs import tree_of
 from .tree import Special, resolve
+
+_DEVICE_TAG = 0x4843  # c_ext/shim/libc/device_file.c says what it is for
 
 
 class Files:
@@ -40,8 +43,8 @@ class Files:
         ours.setblocking(False)
         status = os.fstat(theirs.fileno())
         key = status.st_dev, status.st_ino
-        with contextlib.suppress(OSError):  # A sandbox may forbid it, and only an exec needs the name.
-            theirs.bind(f"\0hca-emu-device/{os.makedev(node.major, node.minor)}/{status.st_ino}")
+        tag = struct.pack("ll", _DEVICE_TAG << 32 | os.makedev(node.major, node.minor), 0)
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, tag)
         self._open[key] = file
         file.inlet = ours
         self._loop.watch(ours.fileno(), lambda: self._listen(key, ours))
