@@ -137,3 +137,9 @@ void *create_object(struct message *request, size_t size)
     }
     return object;
 }
+
+/* ASan insists on being loaded first. The run's ASAN_OPTIONS say this too, but a test's script may replace them. */
+__attribute__((no_sanitize_address)) const char *__asan_default_options(void)
+{
+    return "verify_asan_link_order=0";
+}

@@ -1,6 +1,7 @@
 """The hca-emu command. Each subcommand is the function of its own name, in a module that is imported when needed."""
 
 import importlib
+import re
 import sys
 from typing import Any, NoReturn
 
@@ -42,7 +43,7 @@ class _LazyGroup(click.Group):
             from ..errors import InputError
 
             if isinstance(error, OSError | InputError):
-                raise click.ClickException(str(error)) from error
+                raise click.ClickException(re.sub(r"^\[Errno \d+\] ", "", str(error))) from error
             _exit_with_internal_error(error)
 
 

@@ -34,9 +34,7 @@ def test_what_linux_cannot_pin_is_refused_with_its_address_and_the_reason(run, b
 @pytest.mark.parametrize("case", ["freed", "unmapped", "discarded"])
 def test_it_holds_under_address_sanitizer(run, build, case):
     program = build("regions", "-g", "-fsanitize=address")
-    stderr = run(
-        "env", "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0:quarantine_size_mb=0", program, case
-    ).stderr
+    stderr = run("env", "ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=0", program, case).stderr
     assert marks(stderr) == {"registered", "used", "gone"}
 
 

@@ -69,8 +69,12 @@ static bool is_as_in_file(const char *function, const Dl_info *libc, long fd)
     return !memcmp(function, original, sizeof original);
 }
 
-/* Every process pays for this as it starts, so the protection changes once for all. Null functions are skipped. */
-static bool write_jumps(char **functions, const struct redirection *redirections, size_t count)
+/*
+ * Every process pays for this as it starts, so the protection changes once for all. Null functions are skipped.
+ * ThreadSanitizer has no writable shadow for code.
+ */
+__attribute__((no_sanitize_thread)) static bool write_jumps(char **functions, const struct redirection *redirections,
+                                                            size_t count)
 {
     struct jump jump = { JUMP_CODE, NULL };
     uintptr_t start = UINTPTR_MAX, end = 0;
