@@ -20,10 +20,10 @@ function(hca_library name)
   install(TARGETS ${name} DESTINATION hca_emu/_engine)
 endfunction()
 
-file(GLOB engine_sources CONFIGURE_DEPENDS c_ext/engine/*.c)
+file(GLOB engine_sources CONFIGURE_DEPENDS c_ext/engine/*/*.c)
 file(GLOB engine_headers CONFIGURE_DEPENDS c_ext/engine/include/hca/*.h)
 hca_library(hca_engine ${engine_sources})
-target_include_directories(hca_engine PUBLIC c_ext/engine/include)
+target_include_directories(hca_engine PUBLIC c_ext/engine/include PRIVATE c_ext/engine)
 target_link_options(hca_engine PRIVATE "LINKER:--version-script=${CMAKE_SOURCE_DIR}/c_ext/engine/exports.map")
 target_compile_options(hca_engine PRIVATE -fno-semantic-interposition)
 

@@ -76,8 +76,8 @@ build: $(VENV)/.build
 cross:
 	@scripts/need-packages libibverbs-dev $(if $(filter aarch64,$(shell uname -m)),gcc,gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 	mkdir -p build/aarch64
-	$(CROSS_CC) -o build/aarch64/libhca_engine.so c_ext/engine/*.c
-	$(CROSS_CC) -o build/aarch64/libhca_verbs.so $$(find c_ext/shim -name '*.c') -Lbuild/aarch64 -lhca_engine \
+	$(CROSS_CC) -o build/aarch64/libhca_engine.so -Ic_ext/engine c_ext/engine/*/*.c
+	$(CROSS_CC) -o build/aarch64/libhca_verbs.so -Ic_ext/shim $$(find c_ext/shim -name '*.c') -Lbuild/aarch64 -lhca_engine \
 		-Wl,--version-script=c_ext/shim/versions.map
 
 images: build $(VENV)/.test

@@ -18,6 +18,7 @@ from ._engine.enums import (
     WCOpcode,
     WCStatus,
 )
+from .check import Finding, FindingsError, FindingWarning
 from .device import (
     Device,
     DMAMapping,
@@ -25,7 +26,7 @@ from .device import (
     PoolUse,
     Port,
     PortAttributes,
-    PortCounters,
+    PortStatistics,
     Profile,
     ProfileError,
     load_profile,
@@ -49,7 +50,6 @@ from .errors import (
 from .fabric import Fabric, Host, Link, Switch
 from .fabric.connect import DEFAULT_QKEY
 from .fabric.topology import Topology, TopologyError
-from .findings import Finding, FindingsError, FindingWarning
 from .host import KernelLog, Process
 from .sim import Between, Event, Lock, Queue, Task, Timer
 from .subnet import SubnetManager
@@ -90,11 +90,11 @@ from .verbs import (
 
 # These are imported only when they are named.
 _MODULES = {
-    "cm": ".subnet.cm",
+    "cm": ".core.cm",
     "events": ".trace.events",
-    "mad": ".subnet.mad",
-    "rdmacm": ".subnet.rdmacm",
-    "sa": ".subnet.sa",
+    "mad": ".core.mad",
+    "rdmacm": ".core.rdmacm",
+    "sa": ".core.sa",
 }
 _HOMES = {
     "StateDiagram": ".states",
@@ -104,9 +104,9 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from .core import cm, mad, rdmacm, sa
     from .render.timeline import write_timeline
     from .states import StateDiagram, state_diagram
-    from .subnet import cm, mad, rdmacm, sa
     from .trace import events
     from .trace.jsonl import read_trace
 else:
@@ -170,8 +170,8 @@ __all__ = [
     "PoolUse",
     "Port",
     "PortAttributes",
-    "PortCounters",
     "PortState",
+    "PortStatistics",
     "PostError",
     "Process",
     "Profile",

@@ -82,7 +82,7 @@ static bool is_located(const struct message *request)
 {
     static const char *const audited[] = { "modify_qp ", "create_cq ",  "create_qp ",      "create_srq ",
                                            "create_ah ", "query_port ", "destroy target=", "awaiting_acks " };
-    bool is_wanted = locates_all_requests || is_traced_in_process() || getenv(WITNESS_VARIABLE);
+    bool is_wanted = locates_all_requests || is_traced_in_process() || getenv(EXIT_MONITOR_VARIABLE);
     for (size_t i = 0; i < sizeof audited / sizeof *audited && !is_wanted; i++)
         is_wanted = !strncmp(request->text, audited[i], strlen(audited[i]));
     return is_wanted;

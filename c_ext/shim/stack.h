@@ -1,11 +1,11 @@
-/* Where a thread is, for reports that name a file and a line. hca_emu/live/places.py reads it. */
+/* Where a thread is, for reports that name a file and a line. hca_emu/trace/backtraces.py reads it. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 /* Names the file to which each process of a checked run adds what it sees. */
-#define WITNESS_VARIABLE "HCA_EMU_WITNESS"
+#define EXIT_MONITOR_VARIABLE "HCA_EMU_EXIT_MONITOR"
 
 /* The first description needs much stack, and is not safe in a signal handler, unless this came before. */
 __attribute__((visibility("hidden"))) void prepare_to_describe_stacks(void);

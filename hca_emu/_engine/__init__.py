@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from ._binding import ffi, lib
 
 if TYPE_CHECKING:
-    from ..findings import Auditor
+    from ..check import Auditor
     from ..trace import Callers
     from ..trace.recorder import Recorder
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..live.client import Client
+from ..runner.client import Client
 from .ctl_fault import fault
 from .ctl_wait import wait
 

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from ..live.client import Client
+from ..runner.client import Client
 
 
 class _AddByDefault(click.Group):

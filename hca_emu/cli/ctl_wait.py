@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..live.client import Client
+from ..runner.client import Client
 
 _timeout = click.option("--timeout", type=click.FloatRange(0, 1e9), default=30, metavar="SECONDS", help="Give up (30).")
 _while = click.option(

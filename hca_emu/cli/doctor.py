@@ -6,9 +6,9 @@ import textwrap
 
 import click
 
-from ..doctor import Level, check_command, check_machine
+from ..doctor import Severity, check_command, check_machine
 
-_COLOURS = {Level.OK: "green", Level.NOTE: "yellow", Level.PROBLEM: "red"}
+_COLOURS = {Severity.OK: "green", Severity.NOTE: "yellow", Severity.PROBLEM: "red"}
 _MARGIN = 9
 
 
@@ -24,4 +24,4 @@ def doctor(command: tuple[str, ...]) -> None:
         levels.add(level)
         words = textwrap.indent(click.format_filename(text + f"\nFix: {fix}" * bool(fix)), " " * _MARGIN)
         click.echo(click.style(level.ljust(_MARGIN), fg=_COLOURS[level]) + words[_MARGIN:])
-    sys.exit(Level.PROBLEM in levels)
+    sys.exit(Severity.PROBLEM in levels)

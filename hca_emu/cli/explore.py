@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from ..errors.causes import counted
-from ..live.exploring import Delay, Exploration, failure
-from ..live.trials import Trial, Trials
+from ..explore.real_time import Delay, Exploration, failure
+from ..explore.reruns import Rerun, Reruns
 from ..trace.output import Output
 from .config import NumberRange, config_text
 from .rerun import rerunning_command, run_options, show_progress, trials_of
@@ -29,7 +29,7 @@ def _free_name() -> str:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _race_config(path: str, trials: Trials, delays: list[Delay], failed: Trial) -> bytes:
+def _race_config(path: str, trials: Reruns, delays: list[Delay], failed: Rerun) -> bytes:
     options = run_options()
     options["fault"] = [*options.get("fault", ()), *(delay.fault for delay in delays)]
     if any(problem.kind == "hang" for problem in failed.problems):

@@ -6,7 +6,7 @@ from typing import BinaryIO
 import click
 
 from ..errors import InputError
-from ..lessons import Sitting, find_lesson, grade, lesson_names
+from ..lessons import Attempt, find_lesson, grade, lesson_names
 from .config import NumberRange
 
 _MAX_ANSWER_BYTES = 1 << 20
@@ -49,6 +49,6 @@ def learn(context: click.Context, name: str | None, no_hints: bool, answers: Bin
 
     from ..lessons.console import converse
 
-    with Sitting(lesson, hints=not no_hints) as sitting:
+    with Attempt(lesson, hints=not no_hints) as sitting:
         converse(sitting)
     context.exit(bool(sitting.step))

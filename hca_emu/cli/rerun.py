@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ..errors import InputError
-from ..live.trials import Trials, Unsearchable
+from ..explore.reruns import Reruns, Unsearchable
 from .config import Configurable, as_words, check_outputs, given_options
 from .run import run
 
@@ -61,11 +61,11 @@ def run_options() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def trials_of(command: tuple[str, ...], timeout: float | None) -> Iterator[Trials]:
+def trials_of(command: tuple[str, ...], timeout: float | None) -> Iterator[Reruns]:
     check_outputs()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Trials(as_words(run, run_options()), command, timeout) as trials:
+        with Reruns(as_words(run, run_options()), command, timeout) as trials:
             yield trials
     finally:
         clear_progress()

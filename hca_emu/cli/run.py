@@ -6,8 +6,8 @@ import click
 
 from ..device import load_profile, parse_settings
 from ..fabric.topology import Topology
-from ..live.command import exit_like
-from ..live.supervisor import Options, supervise
+from ..runner.command import exit_like
+from ..runner.supervisor import RunOptions, supervise
 from .config import Configurable, NumberRange
 from .recording import recording, recording_options
 
@@ -121,7 +121,7 @@ def run(
         raise click.UsageError("--mtu is that of an Ethernet: add --link roce, or use --set max_mtu=BYTES")
     if sm == "none" and sm_delay is not None:
         raise click.UsageError("--sm-delay delays the built-in subnet manager, which --sm none leaves out")
-    options = Options(
+    options = RunOptions(
         hosts=hosts or 2,
         topology=None if topology is None else _topology(topology, hosts),
         profile=load_profile(profile, **parse_settings(settings)),
@@ -141,7 +141,7 @@ def run(
         survey=survey,
     )
     if private_network:
-        from ..live.network import enter_private_network
+        from ..runner.netns import enter_private_network
 
         enter_private_network()
     with recording(trace, pcap, timeline, title=" ".join(command), seed=seed, live=True) as recorded:

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from ..errors.causes import counted
+from ..explore.sweep_command import Sweep
 from ..faults.calls import errno_from
 from ..faults.names import swept_calls
-from ..live.sweeping import Sweep
 from .rerun import clear_progress, rerunning_command, show_progress, trials_of
 
 

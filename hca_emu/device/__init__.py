@@ -2,7 +2,7 @@
 
 from .device import Device, DMAMapping
 from .gids import GIDEntry
-from .node import Identity, Node, Port, PortAttributes, PortCounters
+from .node import Identity, Node, Port, PortAttributes, PortStatistics
 from .pools import BootLease, Lease, PoolUse
 from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names
 from .queue_memory import take_queue_memory
@@ -18,7 +18,7 @@ __all__ = [
     "PoolUse",
     "Port",
     "PortAttributes",
-    "PortCounters",
+    "PortStatistics",
     "Profile",
     "ProfileError",
     "load_profile",

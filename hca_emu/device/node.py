@@ -12,7 +12,7 @@ from .profile import LANE_SPEEDS, LINK_WIDTH_CODES
 
 if TYPE_CHECKING:
     from ..fabric import Link
-    from ..subnet.roce import NetDevice
+    from .netdev import NetDevice
 
 _WIDTHS = {code: lanes for lanes, code in LINK_WIDTH_CODES.items()}
 _SPEEDS = {code: name for name, (_, code) in LANE_SPEEDS.items()}
@@ -40,7 +40,7 @@ class PortAttributes(NamedTuple):
     qkey_violation_count: int
 
 
-class PortCounters(NamedTuple):
+class PortStatistics(NamedTuple):
     """As perfquery shows them. Data is in four-byte words, headers included."""
 
     xmit_data: int
@@ -212,10 +212,10 @@ class Port:
     def speed(self) -> str:
         return _SPEEDS[self.raw_info.speed]
 
-    def counters(self) -> PortCounters:
+    def counters(self) -> PortStatistics:
         values = ffi.new("uint64_t[]", lib.HCA_COUNTERS)
         lib.hca_port_counters(self.node.engine.actor, self.node.ref, self.number, values)
-        return PortCounters._make(values)
+        return PortStatistics._make(values)
 
     def clear_counters(self) -> None:
         lib.hca_port_clear_counters(self.node.engine.actor, self.node.ref, self.number, (1 << lib.HCA_COUNTERS) - 1)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..host import pages_touched
 from .pools import Lease
-from .sizing import Ring
+from .sizing import QueueSize
 
 if TYPE_CHECKING:
     from ..host.pages import Caller, PageAllocator
@@ -54,7 +54,7 @@ _DRIVERS = {
 }
 
 
-def take_queue_memory(device: "Device", lease: Lease, kind: QueueKind, rings: Sequence[Ring]) -> None:
+def take_queue_memory(device: "Device", lease: Lease, kind: QueueKind, rings: Sequence[QueueSize]) -> None:
     size = sum(ring.size for ring in rings)
     if not size:
         return

@@ -18,7 +18,7 @@ _MLX4_HEADER_BYTES = dict.fromkeys(_MLX5_HEADER_BYTES, 32)
 _DATAGRAM_HEADER_BYTES = 64
 
 
-class Ring(NamedTuple):
+class QueueSize(NamedTuple):
     depth: int  # what the caller is granted
     size: int  # of the buffer, in bytes
     slots: int
@@ -28,12 +28,12 @@ def power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def completion_ring(profile: Profile, entries: int) -> Ring:
+def completion_ring(profile: Profile, entries: int) -> QueueSize:
     slots = entries + 1 if profile.cq_rounding == "exact" else power_of_two(entries + 1)
-    return Ring(min(slots - 1, profile.max_cqe), slots * _CQE_BYTES, slots)
+    return QueueSize(min(slots - 1, profile.max_cqe), slots * _CQE_BYTES, slots)
 
 
-def send_ring(profile: Profile, requests: int, sges: int, inline: int) -> Ring:
+def send_ring(profile: Profile, requests: int, sges: int, inline: int) -> QueueSize:
     stride = power_of_two(_SEND_HEADER_BYTES + max(_SGE_BYTES * sges, inline))
     spare = _PREFETCH_BYTES // stride + 1 if profile.queue_rounding == "headroom" else 0
     return _ring(profile, requests, spare, stride, profile.max_qp_wr)
@@ -59,17 +59,17 @@ def _blocks(size: int) -> int:
     return -(-size // _WQE_BLOCK_BYTES)
 
 
-def receive_ring(profile: Profile, requests: int, sges: int) -> Ring:
+def receive_ring(profile: Profile, requests: int, sges: int) -> QueueSize:
     size = max(_SGE_BYTES * (sges + 1), _MTHCA_WQE_BYTES) if profile.kernel_queues == "mthca" else _SGE_BYTES * sges
     return _ring(profile, requests, 0, power_of_two(size), profile.max_qp_wr)
 
 
-def shared_ring(profile: Profile, requests: int, sges: int) -> Ring:
+def shared_ring(profile: Profile, requests: int, sges: int) -> QueueSize:
     return _ring(profile, requests, 1, power_of_two(_SGE_BYTES * (sges + 1)), profile.max_srq_wr)
 
 
-def _ring(profile: Profile, requests: int, spare: int, stride: int, limit: int) -> Ring:
+def _ring(profile: Profile, requests: int, spare: int, stride: int, limit: int) -> QueueSize:
     if not requests:
-        return Ring(0, 0, 0)
+        return QueueSize(0, 0, 0)
     slots = requests + spare if profile.queue_rounding == "exact" else power_of_two(requests + spare)
-    return Ring(min(slots - spare, limit), slots * stride, slots)
+    return QueueSize(min(slots - spare, limit), slots * stride, slots)

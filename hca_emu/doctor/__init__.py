@@ -2,6 +2,6 @@
 
 from .machine import check_machine
 from .program import check_command
-from .result import Level, Result
+from .result import Result, Severity
 
-__all__ = ["Level", "Result", "check_command", "check_machine"]
+__all__ = ["Result", "Severity", "check_command", "check_machine"]

@@ -14,7 +14,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from .._engine import _binding
-from .result import Level, Result
+from .result import Result, Severity
 
 ELF_MAGIC = b"\x7fELF"
 _VERBS_MESSAGE = b"libibverbs: Fatal: "  # which stripping leaves in
@@ -56,24 +56,26 @@ def _libraries(path: str) -> Iterator[Result]:
     listing = os.fsdecode(subprocess.run(["ldd", os.path.realpath(path)], env=environment, capture_output=True).stdout)
     for name in dict.fromkeys(re.findall(r"^\t(.+) => not found$", listing, re.MULTILINE)):
         fix = "install it, or add its directory to LD_LIBRARY_PATH"
-        yield Result(Level.PROBLEM, f"{path} needs {name}, which was not found", fix)
+        yield Result(Severity.PROBLEM, f"{path} needs {name}, which was not found", fix)
     for library in re.findall(r"^\t(?:.* => )?(/.*) \(0x\w+\)$", listing, re.MULTILINE):
         if _holds_libibverbs(library) and not _exports_verbs(library):
-            yield Result(Level.PROBLEM, f"{path} loads {library}, which has its own copy of libibverbs", _RELINK)
+            yield Result(Severity.PROBLEM, f"{path} loads {library}, which has its own copy of libibverbs", _RELINK)
 
 
 def _linking(path: str, elf: _Elf) -> Iterator[Result]:
     ours = _read(_binding.__file__)  # which was built with the preloaded library, and is never missing
     if elf.architecture != ours.architecture:
         text = f"{path} is for {elf.architecture}, and the preloaded library is for {ours.architecture}"
-        yield Result(Level.PROBLEM, text, f"build it for {ours.architecture}, or run it on its own kind of machine")
+        yield Result(Severity.PROBLEM, text, f"build it for {ours.architecture}, or run it on its own kind of machine")
     elif elf.loader is None and not elf.is_library:
-        yield Result(Level.PROBLEM, f"{path} is statically linked, so nothing can be preloaded into it", _RELINK)
+        yield Result(Severity.PROBLEM, f"{path} is statically linked, so nothing can be preloaded into it", _RELINK)
     elif elf.loader is not None and not os.path.exists(elf.loader):
         text = f"{path} needs the loader {elf.loader}, which this machine lacks"
-        yield Result(Level.PROBLEM, text, "build it against this machine's C library")
+        yield Result(Severity.PROBLEM, text, "build it against this machine's C library")
     elif _holds_libibverbs(path) and not (elf.is_library and elf.loader is None and _exports_verbs(path)):
-        yield Result(Level.PROBLEM, f"{path} has its own copy of libibverbs, which would not see the fabric", _RELINK)
+        yield Result(
+            Severity.PROBLEM, f"{path} has its own copy of libibverbs, which would not see the fabric", _RELINK
+        )
     else:
         yield from _libraries(path)
 
@@ -90,7 +92,7 @@ def _privileges(path: str) -> Iterator[Result]:
     }
     for gain in filter(gains.get, gains):
         fix = "run a plain copy of it, made with `cp`. The emulated device needs no privileges"
-        yield Result(Level.PROBLEM, f"{path} {gain}, so the loader ignores LD_PRELOAD", fix)
+        yield Result(Severity.PROBLEM, f"{path} {gain}, so the loader ignores LD_PRELOAD", fix)
 
 
 def check_binary(path: str) -> Iterator[Result]:
@@ -98,6 +100,6 @@ def check_binary(path: str) -> Iterator[Result]:
     try:
         elf = _read(path)
     except (ELFError, MemoryError, OSError, OverflowError, ValueError):  # the last four for wild sizes and offsets
-        yield Result(Level.PROBLEM, f"{path} is a damaged ELF file", "build or copy it again")
+        yield Result(Severity.PROBLEM, f"{path} is a damaged ELF file", "build or copy it again")
     else:
         yield from _linking(path, elf)

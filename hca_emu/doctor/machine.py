@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._engine import lib
-from ..live import HOST_VARIABLE
-from ..live.environment import find_shim
-from ..live.trials import HCA_EMU
-from .result import Level, Result
+from ..explore.reruns import HCA_EMU
+from ..runner import HOST_VARIABLE
+from ..runner.environment import find_shim
+from .result import Result, Severity
 
 _PROBE = (sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py")))
 _TRIAL_SECONDS = 60
@@ -25,16 +25,16 @@ _YAMA_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 def check_machine() -> Iterator[Result]:
     needs = [_shim(), _address_space(), *_file_size(), _descriptors()]
     yield from needs
-    if all(result.level is not Level.PROBLEM for result in needs):
+    if all(result.level is not Severity.PROBLEM for result in needs):
         yield from _trials()
 
 
 def _shim() -> Result:
     try:
-        return Result(Level.OK, f"the preloaded library is {find_shim()}")
+        return Result(Severity.OK, f"the preloaded library is {find_shim()}")
     except OSError as error:
         text, _, commands = str(error).partition(". To mend that:\n")
-        return Result(Level.PROBLEM, text, "run\n" + commands)
+        return Result(Severity.PROBLEM, text, "run\n" + commands)
 
 
 def _is_below(limit: int, wanted: int) -> bool:
@@ -46,15 +46,15 @@ def _address_space() -> Result:
     need = f"each process maps {lib.HCA_ARENA_GIB} GiB of address space, of which only the pages in use cost memory"
     if _is_below(limit, (lib.HCA_ARENA_GIB << 30) + _PROGRAM_BYTES):
         fix = "run `ulimit -v unlimited`, and limit memory with a cgroup instead"
-        return Result(Level.PROBLEM, f"address space is limited to {limit >> 20:,} MiB, and {need}", fix)
-    return Result(Level.OK, need)
+        return Result(Severity.PROBLEM, f"address space is limited to {limit >> 20:,} MiB, and {need}", fix)
+    return Result(Severity.OK, need)
 
 
 def _file_size() -> Iterator[Result]:
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     if _is_below(limit, lib.HCA_ARENA_GIB << 30):
         text = f"files are limited to {limit >> 10:,} KiB, and a fabric is a sparse one of {lib.HCA_ARENA_GIB} GiB"
-        yield Result(Level.PROBLEM, text, "run `ulimit -f unlimited`")
+        yield Result(Severity.PROBLEM, text, "run `ulimit -f unlimited`")
 
 
 def _descriptors() -> Result:
@@ -62,9 +62,9 @@ def _descriptors() -> Result:
     processes = min(max(limit - _DESCRIPTORS_AT_REST, 0) // _DESCRIPTORS_PER_PROCESS, lib.HCA_MAX_SPACES)
     text = f"the hard limit of {limit:,} descriptors is enough for about {processes:,} processes"
     if processes >= _ENOUGH_PROCESSES:
-        return Result(Level.OK, text)
+        return Result(Severity.OK, text)
     fix = "raise nofile in /etc/security/limits.conf, or start the container with `--ulimit nofile=65536`"
-    return Result(Level.NOTE if processes >= 2 else Level.PROBLEM, text, fix)
+    return Result(Severity.NOTE if processes >= 2 else Severity.PROBLEM, text, fix)
 
 
 def _run(*words: str) -> subprocess.CompletedProcess[str]:
@@ -81,13 +81,15 @@ def _trials() -> Iterator[Result]:
     trial = _run("--", *_PROBE)
     if trial.returncode:
         text, fix = _complaint(trial)
-        yield Result(Level.PROBLEM, f"a trial run failed: {text}", fix)
+        yield Result(Severity.PROBLEM, f"a trial run failed: {text}", fix)
         return
-    yield Result(Level.OK, "a program in a trial run opened a device")
+    yield Result(Severity.OK, "a program in a trial run opened a device")
     yield _memory_access(trial.stdout.split())
     private = _run("--private-network", "--", *_PROBE)
     yield (
-        Result(Level.NOTE, *_complaint(private)) if private.returncode else Result(Level.OK, "--private-network works")
+        Result(Severity.NOTE, *_complaint(private))
+        if private.returncode
+        else Result(Severity.OK, "--private-network works")
     )
 
 
@@ -104,10 +106,10 @@ def _memory_access(ways: list[str]) -> Result:
         allow_calls = f"set kernel.yama.ptrace_scope to 1; it is {scope}"
     if not ways:
         text = "processes cannot reach each other's memory, so no data can move between them"
-        return Result(Level.PROBLEM, text, f"{allow_descriptor}, or {allow_calls}")
+        return Result(Severity.PROBLEM, text, f"{allow_descriptor}, or {allow_calls}")
     if "by_descriptor" not in ways:
         text = "/proc/self/mem cannot be written. Verbs work, more slowly, but rdma_cm and umad do not"
-        return Result(Level.PROBLEM, text, allow_descriptor)
+        return Result(Severity.PROBLEM, text, allow_descriptor)
     if "by_pid" not in ways:
-        return Result(Level.NOTE, "process_vm_writev is forbidden, so large messages take a slower way", allow_calls)
-    return Result(Level.OK, "processes of a run can reach each other's memory")
+        return Result(Severity.NOTE, "process_vm_writev is forbidden, so large messages take a slower way", allow_calls)
+    return Result(Severity.OK, "processes of a run can reach each other's memory")

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 
 from .binaries import ELF_MAGIC, check_binary
-from .result import Level, Result
+from .result import Result, Severity
 from .scripts import SHELLS, escape_in, escapes_in_script, unwrap
 
 _SCRIPT_BYTES = 1 << 20
@@ -18,21 +18,21 @@ _MOST_STEPS = 16
 def check_command(words: Sequence[str]) -> Iterator[Result]:
     results = list(dict.fromkeys(_command(words, _MOST_STEPS)))
     yield from results
-    if all(result.level is not Level.PROBLEM for result in results):
-        yield Result(Level.OK, f"{words[0]} would start inside the run")
+    if all(result.level is not Severity.PROBLEM for result in results):
+        yield Result(Severity.OK, f"{words[0]} would start inside the run")
 
 
 def _command(words: Sequence[str], steps: int) -> Iterator[Result]:
     own, wrapped = unwrap(words)
     if escape := escape_in(own):
-        yield Result(Level.PROBLEM, *escape)
+        yield Result(Severity.PROBLEM, *escape)
     elif (path := shutil.which(words[0])) is None:
         yield _unusable(words[0])
     elif not steps:
-        yield Result(Level.PROBLEM, f"the interpreters of {path} lead in a circle", "name a real one after its #!")
+        yield Result(Severity.PROBLEM, f"the interpreters of {path} lead in a circle", "name a real one after its #!")
     elif not os.access(path, os.R_OK):
         text = f"{path} cannot be read, so Linux closes its memory to other processes"
-        yield Result(Level.PROBLEM, text, "make it readable")
+        yield Result(Severity.PROBLEM, text, "make it readable")
     else:
         yield from _file(path, words[1:], steps - 1)
         if wrapped:
@@ -41,12 +41,12 @@ def _command(words: Sequence[str], steps: int) -> Iterator[Result]:
 
 def _unusable(name: str) -> Result:
     if os.path.isdir(name):
-        return Result(Level.PROBLEM, f"{name} is a directory", "name a program")
+        return Result(Severity.PROBLEM, f"{name} is a directory", "name a program")
     if not os.path.exists(name):
-        return Result(Level.PROBLEM, f"{shlex.quote(name)} was not found", "give its path, or install it")
+        return Result(Severity.PROBLEM, f"{shlex.quote(name)} was not found", "give its path, or install it")
     if os.sep not in name:
-        return Result(Level.PROBLEM, f"{name} is not on PATH", f"write ./{name}")
-    return Result(Level.PROBLEM, f"{name} is not executable", "run `chmod +x` on it, or name its interpreter first")
+        return Result(Severity.PROBLEM, f"{name} is not on PATH", f"write ./{name}")
+    return Result(Severity.PROBLEM, f"{name} is not executable", "run `chmod +x` on it, or name its interpreter first")
 
 
 def _start_of(path: str) -> bytes:
@@ -61,16 +61,16 @@ def _file(path: str, arguments: Sequence[str], steps: int) -> Iterator[Result]:
         if os.path.basename(path) in SHELLS:
             yield from _shell(arguments)
     elif first_line.startswith(codecs.BOM_UTF8 + b"#!"):
-        yield Result(Level.PROBLEM, f"{path} has a byte order mark before its #!", "save it as UTF-8 without one")
+        yield Result(Severity.PROBLEM, f"{path} has a byte order mark before its #!", "save it as UTF-8 without one")
     elif not first_line.startswith(b"#!") or not first_line[2:].strip():
         text = f"{path} is neither an ELF program nor a script with a #! line"
-        yield Result(Level.PROBLEM, text, "add such a line, or name its interpreter first")
+        yield Result(Severity.PROBLEM, text, "add such a line, or name its interpreter first")
     elif first_line.endswith(b"\r"):
         text = f"{path} has Windows line ends, which spoil its #! line"
-        yield Result(Level.PROBLEM, text, "save it with Unix line ends")
+        yield Result(Severity.PROBLEM, text, "save it with Unix line ends")
     else:
         interpreter = os.fsdecode(first_line[2:]).split()
-        yield Result(Level.OK, f"{path} is a script for {' '.join(interpreter)}")
+        yield Result(Severity.OK, f"{path} is a script for {' '.join(interpreter)}")
         yield from _command([*interpreter, path, *arguments], steps)
 
 
@@ -86,8 +86,8 @@ def _shell(arguments: Sequence[str]) -> Iterator[Result]:
         elif os.path.isfile(word) and os.access(word, os.R_OK):
             name, text = word, os.fsdecode(_start_of(word))
         else:
-            yield Result(Level.PROBLEM, f"the script {word} cannot be read", "check its path")
+            yield Result(Severity.PROBLEM, f"the script {word} cannot be read", "check its path")
             return
         for number, escape in escapes_in_script(text):
-            yield Result(Level.NOTE, f"in line {number} of {name}, {escape.why}", escape.fix)
+            yield Result(Severity.NOTE, f"in line {number} of {name}, {escape.why}", escape.fix)
         return

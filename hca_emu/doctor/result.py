@@ -4,13 +4,13 @@ import enum
 from typing import NamedTuple
 
 
-class Level(enum.StrEnum):
+class Severity(enum.StrEnum):
     OK = "ok"
     NOTE = "note"  # it may matter
     PROBLEM = "problem"  # a run would fail, or would not have the program in it
 
 
 class Result(NamedTuple):
-    level: Level
+    level: Severity
     text: str
     fix: str = ""

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..live import SOCKET_VARIABLE
+from ..runner import SOCKET_VARIABLE
 
 SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh"}
 _VARIABLES = ("LD_PRELOAD", SOCKET_VARIABLE)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from .._engine import ClosedError, Engine, ffi, lib
+from ..check import Auditor, Findings
 from ..device import Device, Profile, load_profile
 from ..errors import InputError, Refusal, check_range, check_type, require_infiniband
-from ..findings import Auditor, Findings
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
 from ..trace import Callers, Trace
@@ -18,18 +18,18 @@ from ..trace.output import Path, require_distinct
 from ..verbs import BaseQP, QPChanges
 from .connect import connect
 from .host import Host, MemorySource, port_table
-from .monitor import Monitor
+from .notices import NoticeDispatcher
 from .switch import Link, Switch
 from .topology import Topology
 from .wiring import Wiring, latency_ns
 
 if TYPE_CHECKING:
+    from ..core.directory import AddressDirectory
     from ..faults import Faults
     from ..sim.explored import Chooser
-    from ..subnet.directory import Directory
-    from ..subnet.roce import Ethernet
-    from ..subnet.sa import SubnetAdministrator
-    from ..subnet.sm import Place
+    from ..subnet.ethernet import Ethernet
+    from ..subnet.sa_server import SubnetAdministrator
+    from ..subnet.sm import PortLike
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def watch_new_fabrics(watcher: Callable[["Fabric"], object]) -> Iterator[None]:
 
 
 def _read_mad(raw: bytes) -> tuple[Any, ...]:
-    from ..subnet.describe import describe_mad
+    from ..core.describe import describe_mad
 
     return describe_mad(raw)
 
@@ -93,12 +93,12 @@ class Fabric:
         is_roce = _is_roce(link, mtu, sm)
         self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, latency_ns(latency))
         make_scheduler = Scheduler if chooser is None else chooser.scheduler
-        self.scheduler = make_scheduler(self.engine, Monitor(self), self.seed)
+        self.scheduler = make_scheduler(self.engine, NoticeDispatcher(self), self.seed)
         self.network: SubnetManager | Ethernet  # whichever brings ports up and sets routes
         if is_roce:
-            from ..subnet import roce
+            from ..subnet import ethernet
 
-            self.network = self.engine.ethernet = roce.Ethernet(self, 1500 if mtu is None else mtu)
+            self.network = self.engine.ethernet = ethernet.Ethernet(self, 1500 if mtu is None else mtu)
         else:
             self.network = SubnetManager(self.scheduler, running=sm)
         self.engine.callers = Callers(self.scheduler)
@@ -193,7 +193,13 @@ class Fabric:
         return self.wiring.add_switch(name, ports)
 
     def add_link(
-        self, one: "Place", other: "Place", *, width: int | None = None, speed: str | None = None, latency: float = 0
+        self,
+        one: "PortLike",
+        other: "PortLike",
+        *,
+        width: int | None = None,
+        speed: str | None = None,
+        latency: float = 0,
     ) -> Link:
         """Cable two ports. A host, device or switch stands for its first free one.
 
@@ -243,16 +249,16 @@ class Fabric:
     @functools.cached_property
     def sa(self) -> "SubnetAdministrator":
         """The SA beside the built-in SM. It can be made slow, busy or silent."""
-        from ..subnet.sa import SubnetAdministrator
+        from ..subnet.sa_server import SubnetAdministrator
 
         require_infiniband(self.engine, "use the SA", "subnet administrator")
         return SubnetAdministrator(self)
 
     @functools.cached_property
-    def directory(self) -> "Directory":
-        from ..subnet.directory import Directory
+    def directory(self) -> "AddressDirectory":
+        from ..core.directory import AddressDirectory
 
-        return Directory(self)
+        return AddressDirectory(self)
 
     def impair(self, *, loss: float = 0, duplication: float = 0, delay: float = 0, max_delay: float = 1e-4) -> None:
         """Set each packet's chances of being lost, doubled, or delayed by up to max_delay. No arguments: none."""

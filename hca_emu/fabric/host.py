@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from .._engine import DRIVER_SPACE
 from ..device import Device, DMAMapping, Identity, Port, Profile
 from ..errors import Refusal, check_type, require_infiniband
-from ..errors.places import is_users
 from ..host import Buffer, KernelLog, Process, parse_memlock
 from ..sim import Task
+from ..trace.callsites import is_users
 from ..verbs import Call, Context
 from .switch import Link
 
 if TYPE_CHECKING:
+    from ..core.cm import ConnectionManager
+    from ..core.mad import MadLayer
+    from ..core.rdmacm import RdmaCM
+    from ..core.sa import SAClient
     from ..host.pages import MemoryState, PageAllocator
-    from ..subnet.cm import ConnectionManager
-    from ..subnet.mad import MadLayer
-    from ..subnet.rdmacm import RdmaCM
-    from ..subnet.sa import SAClient
     from .fabric import Fabric
 
 T = TypeVar("T")
@@ -122,26 +122,26 @@ class Host:
 
     @functools.cached_property
     def mad(self) -> "MadLayer":
-        from ..subnet.mad import MadLayer
+        from ..core.mad import MadLayer
 
         return MadLayer(self)
 
     @functools.cached_property
     def sa(self) -> "SAClient":
-        from ..subnet.sa import SAClient
+        from ..core.sa import SAClient
 
         require_infiniband(self.fabric.engine, "query the SA", "subnet administrator", "rdma_cm finds paths and groups")
         return SAClient(self)
 
     @functools.cached_property
     def cm(self) -> "ConnectionManager":
-        from ..subnet.cm import ConnectionManager
+        from ..core.cm import ConnectionManager
 
         return ConnectionManager(self)
 
     @functools.cached_property
     def rdma_cm(self) -> "RdmaCM":
-        from ..subnet.rdmacm import RdmaCM
+        from ..core.rdmacm import RdmaCM
 
         return RdmaCM(self)
 

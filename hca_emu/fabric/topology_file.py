@@ -9,8 +9,8 @@ from ..device import Identity
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
 from ..errors.inputs import read_text, split_lines
 from ..subnet.lids import MAX_LMC
-from .survey import End, Mode, Record, Survey
 from .topology import Topology, TopologyError
+from .topology_check import End, Mode, NodeEntry, TopologyChecker
 
 _MAX_BYTES = 64 << 20
 _MAX_LINES = 1_000_000
@@ -46,7 +46,7 @@ _OPTION_NAMES = {"w": "width", "s": "speed", "e": "extspeed"}
 
 
 def read_topology(path: str) -> Topology:
-    reader = _Reader()
+    reader = _TopologyParser()
     reader.read(path)
     if not reader.survey.records:
         raise TopologyError(
@@ -103,20 +103,20 @@ def _end(node_id: str, port: int | None) -> End:
     return node_id, 1 if port is None else port
 
 
-def _note_lid(record: Record, port: int, remarks: str) -> None:
+def _note_lid(record: NodeEntry, port: int, remarks: str) -> None:
     if found := _OWN_LID.search(remarks):
         if int(found[2]) > MAX_LMC:
             raise _BadLine(f"an LMC is at most {MAX_LMC}, not {found[2]}")
         record.lids[port] = int(found[1]), int(found[2])
 
 
-class _Reader:
+class _TopologyParser:
     def __init__(self) -> None:
-        self.survey = Survey()
+        self.survey = TopologyChecker()
         self._open_files: list[str] = []
         self._files_read = self._lines_read = self._characters_read = 0
         self._place = ""
-        self._record: Record | None = None  # the one that port lines belong to
+        self._record: NodeEntry | None = None  # the one that port lines belong to
         self._fields: dict[str, int] = {}  # for the next node
         self._masks: dict[str, int] = {}  # for all later links
         self._next_guids: dict[str, int] = {}  # by kind of node
@@ -186,7 +186,7 @@ class _Reader:
             raise _BadLine("its GUIDs do not fit in 64 bits")
         fields = self._fields
         identity = Identity(guid, fields.get("sysimgguid", 0), fields.get("vendid", 0), fields.get("devid", 0))
-        self._record = record = Record(self._qualified(node_id), kind, ports, description, identity, self._place)
+        self._record = record = NodeEntry(self._qualified(node_id), kind, ports, description, identity, self._place)
         if kind == "switch":
             _note_lid(record, 0, remarks)
             record.port_guids = {0: self._switch_port_guid} if self._switch_port_guid else {}
@@ -290,7 +290,7 @@ class _Reader:
                     'and Unlink, Clear or ReLink "A"'
                 )
 
-    _LINES: ClassVar[tuple[tuple[re.Pattern[str], Callable[["_Reader", re.Match[str]], None]], ...]] = (
+    _LINES: ClassVar[tuple[tuple[re.Pattern[str], Callable[["_TopologyParser", re.Match[str]], None]], ...]] = (
         (_PORT_LINE, _port),
         (_NODE_LINE, _node),
         (_ALIAS_LINE, _alias),

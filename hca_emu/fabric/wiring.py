@@ -8,7 +8,7 @@ from ..device import Device, Identity, Node, Port, Profile
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
 from ..errors import BusyError, ExhaustedError, InputError, Refusal, check_range, check_type
 from ..sim import to_ns
-from ..subnet.sm import Place, ports_at
+from ..subnet.sm import PortLike, ports_at
 from .switch import Link, Switch
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Wiring:
 
     # Cables
 
-    def add_link(self, one: Place, other: Place, width: int | None, speed: str | None, latency: float) -> Link:
+    def add_link(self, one: PortLike, other: PortLike, width: int | None, speed: str | None, latency: float) -> Link:
         what = f"link {one} to {other}"
         first = self._free_port(what, one, None)
         ends = first, self._free_port(what, other, first)
@@ -86,7 +86,7 @@ class Wiring:
             link.plug(True)
         return link
 
-    def _free_port(self, what: str, place: Place, taken: Port | None) -> Port:
+    def _free_port(self, what: str, place: PortLike, taken: Port | None) -> Port:
         ports = ports_at(place)
         if any(port.node.engine is not self._fabric.engine for port in ports):
             raise Refusal(what, f"{place} belongs to another fabric")
@@ -131,7 +131,7 @@ class Wiring:
         why = f"{name} has no cable" + ("" if to is None else f" to {to}")
         raise Refusal("find a link", why, errno=errno.ENOLINK)
 
-    def find_place(self, name: str) -> Place:
+    def find_place(self, name: str) -> PortLike:
         """HOST, HOST/DEVICE or SWITCH, and then perhaps :PORT. A name may itself hold those signs."""
         check_type("find a place", "name", name, str)
         stem, _, number = name.rpartition(":")

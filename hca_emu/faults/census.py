@@ -9,7 +9,7 @@ from ..verbs import Call
 from .options import MOST
 
 
-class Point(NamedTuple):
+class FaultPoint(NamedTuple):
     """One call, named in a way that another run can find, however its processes interleave."""
 
     call: str
@@ -36,8 +36,8 @@ class Census:
         self.names, self._find_site = names, find_site
         self._per_site = check_range("list calls", "per_site", per_site, 1, MOST)
         self._counts: Counter[Hashable] = Counter()
-        self._by_site: dict[Hashable, list[Point]] = {}
-        self.points: dict[Point, Hashable] = {}  # in order, with their sites
+        self._by_site: dict[Hashable, list[FaultPoint]] = {}
+        self.points: dict[FaultPoint, Hashable] = {}  # in order, with their sites
         self.total = 0
 
     def __call__(self, call: Call) -> None:
@@ -46,7 +46,9 @@ class Census:
         process, site = call.process, self._find_site()
         self.total += 1
         self._counts[process, call.name] += 1
-        point = Point(call.name, process.host.name, process.name, process.instance, self._counts[process, call.name])
+        point = FaultPoint(
+            call.name, process.host.name, process.name, process.instance, self._counts[process, call.name]
+        )
         kept = self._by_site.setdefault((call.name, process.host, site), [])
         if len(kept) == self._per_site:
             if self._per_site == 1:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from ..core import cm, sa  # noqa: F401 (they declare their records)
+from ..core.mad import Method, MgmtClass, Record
 from ..errors import Refusal, check_range
-from ..subnet import cm, sa  # noqa: F401 (they declare their records)
-from ..subnet.mad import Method, MgmtClass, Record
 from .options import choose
 
 _CLASSES = {"sm": MgmtClass.SMP, "sa": MgmtClass.SA, "perf": MgmtClass.PERFORMANCE, "cm": MgmtClass.CM}

@@ -15,8 +15,8 @@ from .fault import Fault
 from .options import MOST, choose, skip_and_times
 
 if TYPE_CHECKING:
+    from ..core.mad import Mad
     from ..fabric import Host
-    from ..subnet.mad import Mad
     from .plan import Faults
 
 _KIND_NAMES = {
@@ -47,7 +47,7 @@ class Packet(NamedTuple):
 
     @property
     def mad(self) -> "Mad":
-        from ..subnet.mad import Mad
+        from ..core.mad import Mad
 
         return Mad.unpack(self.payload)
 

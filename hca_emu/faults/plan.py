@@ -9,9 +9,9 @@ from .._engine.enums import EventType, WCStatus
 from ..device import Device, Port
 from ..errors import Refusal
 from ..sim import Delay, check_delay, to_ns
+from .async_events import Element, element_type, elements_of, force_event
 from .calls import CallFault, CallWatch, Failure, Pause, errno_from
 from .fault import Fault, Mishap, UnfiredFault
-from .mishaps import Element, element_type, elements_of, force_event
 from .names import FALLIBLE_CALLS, OBSERVABLE_CALLS, call_named
 from .options import CallMatch, HostName, Match, Start, check_options, choose
 from .packets import Hold, PacketFault, tripwire

@@ -12,7 +12,7 @@ from .options import choose
 _SECONDS_IN = {"": 1, "s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
-class _Kind(NamedTuple):
+class _FaultSyntax(NamedTuple):
     read: Callable[[str], Any]  # raises ValueError
     expected: str
 
@@ -35,13 +35,13 @@ def _numbered_call(text: str) -> tuple[str, int]:
     return name, int(nth or 1)
 
 
-_NAME = _Kind(str, "a name")
-_HOSTS = _Kind(lambda text: text.split(","), "names with commas between")
-_DURATION = _Kind(_seconds, "a time such as 2, 0.5s or 20ms")
-_NUMBER = _Kind(lambda text: int(text, 16 if text.lower().startswith("0x") else 10), "a whole number")
-_FLAG = _Kind(lambda text: bool(("false", "true").index(text.lower())), "true or false")
+_NAME = _FaultSyntax(str, "a name")
+_HOSTS = _FaultSyntax(lambda text: text.split(","), "names with commas between")
+_DURATION = _FaultSyntax(_seconds, "a time such as 2, 0.5s or 20ms")
+_NUMBER = _FaultSyntax(lambda text: int(text, 16 if text.lower().startswith("0x") else 10), "a whole number")
+_FLAG = _FaultSyntax(lambda text: bool(("false", "true").index(text.lower())), "true or false")
 
-_ACTIONS: dict[str, dict[str, _Kind]] = {
+_ACTIONS: dict[str, dict[str, _FaultSyntax]] = {
     "fail": {"CALL": _NAME, "[ERRNO]": _NAME},
     "pause": {"CALL": _NAME, "SECONDS": _DURATION},
     "drop": {},
@@ -62,13 +62,15 @@ _KEYWORDS = {
     **dict.fromkeys(("host", "program", "src", "dst", "kind", "transport", "mad", "method", "at_mad"), _NAME),
     **dict.fromkeys(("nth", "after", "times", "instance", "qp", "at_packet"), _NUMBER),
     **dict.fromkeys(("at", "until"), _DURATION),
-    "chance": _Kind(lambda text: float(text[:-1]) / 100 if text.endswith("%") else float(text), "like 0.01 or 1%"),
-    "at_byte": _Kind(_size, "a size such as 4096 or 32M"),
-    "at_call": _Kind(_numbered_call, "CALL or CALL:N"),
+    "chance": _FaultSyntax(
+        lambda text: float(text[:-1]) / 100 if text.endswith("%") else float(text), "like 0.01 or 1%"
+    ),
+    "at_byte": _FaultSyntax(_size, "a size such as 4096 or 32M"),
+    "at_call": _FaultSyntax(_numbered_call, "CALL or CALL:N"),
 }
 
 
-def _read(what: str, name: str, kind: _Kind, text: str) -> Any:
+def _read(what: str, name: str, kind: _FaultSyntax, text: str) -> Any:
     try:
         if text:
             return kind.read(text)

@@ -30,7 +30,7 @@ def parse_memlock(limit: int | str | None) -> int | None:
     return size
 
 
-class _Coverage:
+class _RangeUnion:
     """How many bytes a changing set of ranges covers, overlaps counted once."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Residence:
 
         self._page_size = allocator.page_size
         self._pages: Consumer = allocator.add_consumer(process.name, GFP.HIGHUSER, pid=process.pid)
-        self._ranges = _Coverage()
+        self._ranges = _RangeUnion()
         self._unplaced = 0
 
     def add(self, what: str, address: int | None, length: int) -> None:

@@ -1,6 +1,6 @@
 """The memory of the reports' hosts, as their kernels printed it."""
 
-from ..host.pages import Kernel, MemoryState, OOMTask, Reclaim, Zone
+from ..host.pages import KernelRelease, MemoryState, OOMTask, Reclaim, Zone
 
 AFTER_A_FAILURE = Reclaim(futile_rounds=1)
 
@@ -26,7 +26,7 @@ FRAGMENTED = MemoryState(
             drift=-175,
         ),
     ),
-    Kernel(3, 2, 15),
+    KernelRelease(3, 2, 15),
     AFTER_A_FAILURE,
 )
 
@@ -48,7 +48,7 @@ HOVERING = MemoryState(
         ),
         Zone("Normal", (0, 0, 1, 1, 0, 1, 1, 0, 1, 0, 0), 381, 476, 571, (0, 0, 0), 0, 193920, cache=29074, drift=-29),
     ),
-    Kernel(2, 6, 22),
+    KernelRelease(2, 6, 22),
     AFTER_A_FAILURE,
 )
 
@@ -59,7 +59,7 @@ IDLE = MemoryState(
         Zone("DMA32", (1, 12, 7, 2, 1, 2, 0, 1, 1, 2, 491), 258, 322, 387, (0, 0, 58154, 58154), 0, 507782, 2088),
         Zone("Normal", (67, 34, 16, 38, 26, 22, 15, 2, 1, 3, 14354), 7587, 9483, 11380, present=14887608, cache=55610),
     ),
-    Kernel(3, 13),
+    KernelRelease(3, 13),
     tasks=(
         OOMTask(606, "cupsd", 893, 40, total_vm=18680),
         OOMTask(1427, "sshd", 762, 33, oom_score_adj=-1000, total_vm=15341),

@@ -23,7 +23,7 @@ def _fill_cache(host: Host) -> None:
         host.fabric.sleep(_START_SKEW / 2)
 
 
-class _Run:
+class _StressRun:
     """rds-stress between two hosts. When one side dies, the other is stopped."""
 
     def __init__(self, hosts: list[Host], load: dict[str, Any], **module: Any) -> None:
@@ -111,9 +111,9 @@ def _scenario(
         first = [fabric.add_host(name, num_mtt=num_mtt, **card) for name in ("small-mtt-a", "small-mtt-b")]
         memory = MemoryState.fresh(_CONNECTX_MEMORY, kernel="2.6.16", min_free_kbytes=min_free_kbytes, cache=0.5)
         second = [fabric.add_host("default-mtt", **card), fabric.add_host("connectx", profile="mlx4", memory=memory)]
-        runs = [_Run(first, load, fmr_pool_size=fmr_pool_size, refills_in_worker=refill_worker)]
+        runs = [_StressRun(first, load, fmr_pool_size=fmr_pool_size, refills_in_worker=refill_worker)]
         fabric.spawn(_fill_cache, second[1], daemon=True)
-        runs.append(_Run(second, load, fmr_pool_size=fmr_pool_size, refills_in_worker=refill_worker))
+        runs.append(_StressRun(second, load, fmr_pool_size=fmr_pool_size, refills_in_worker=refill_worker))
         story = [step for run in runs for step in run.story()]
         return Outcome(runs[0].logs() | runs[1].logs(), any(run.failed for run in runs), story)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .._engine import ClosedError, ffi
 from ..errors import NeedsLiveFabric
-from ..live.wire import Reply, split_preamble
+from ..uapi.messages import Reply, split_preamble
 from ..verbs import CompletionQueue
 from .guest import Guest, named_ids
 from .program import Program, block_for_good, this_thread

@@ -11,11 +11,11 @@ from typing import ClassVar, NoReturn, TypeVar
 from .._engine import lib
 from ..errors import Refusal, Timeout
 from ..fabric import Fabric, Host
-from ..live.explanations import Explanations
-from ..live.session import OBJECT_FIELDS, Kernel, Session
-from ..live.wire import Reply, parse_request
 from ..sim import Task
 from ..sim.baton import Baton
+from ..uapi.explanations import Explanations
+from ..uapi.messages import Reply, parse_request
+from ..uapi.session import OBJECT_FIELDS, Kernel, Session
 from ..verbs import Context, Resource
 from .program import Program, running_program
 from .watchdog import Watchdog
@@ -32,7 +32,7 @@ def named_ids(request: bytes) -> list[int]:
     return [number for name, number in parse_request(request).fields.items() if number and name in OBJECT_FIELDS]
 
 
-class _Explanations(Explanations):
+class _RecentExplanations(Explanations):
     """Keeps the latest, for the exception of a task that fails."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class _Explanations(Explanations):
             self.latest.append(text)
 
 
-class _Kernel(Kernel):
+class _InProcessKernel(Kernel):
     """Nothing is lent to the engine, which wakes tasks itself."""
 
     def host(self, name: str) -> Host:
@@ -69,8 +69,8 @@ class Guest(Session):
     _gc_was_enabled: ClassVar[bool] = False
 
     def __init__(self, fabric: Fabric) -> None:
-        self.explanations = _Explanations()
-        super().__init__(_Kernel(fabric, self.explanations), os.getpid())
+        self.explanations = _RecentExplanations()
+        super().__init__(_InProcessKernel(fabric, self.explanations), os.getpid())
         self.fabric, self.scheduler = fabric, fabric.scheduler
         self.space = lib.HCA_GUEST_SPACE
         self.first_id = next(self._numbers) << _HANDLE_BITS

@@ -11,7 +11,7 @@ from typing import TypeVar
 from .._engine import ffi
 from ..errors import NeedsLiveFabric
 from ..fabric import Host
-from ..live.environment import find_shim
+from ..runner.environment import find_shim
 from ..sim import Task
 from . import callbacks
 from .guest import Guest

@@ -3,9 +3,9 @@
 import errno
 
 from ..errors import NeedsLiveFabric, Timeout
-from ..live.session import Session, handles
-from ..live.wire import Reply
 from ..sim import Scheduler
+from ..uapi.messages import Reply
+from ..uapi.session import Session, handles
 from ..verbs import CompletionChannel, CompletionQueue, Context
 
 _POLL_NS = 5000  # An empty poll may switch threads, so one lasts for a round trip, unless a completion ends it.

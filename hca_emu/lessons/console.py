@@ -8,7 +8,7 @@ import traceback
 
 import click
 
-from .sitting import Sitting
+from .attempt import Attempt
 
 
 def _read_statements() -> list[ast.stmt]:
@@ -19,7 +19,7 @@ def _read_statements() -> list[ast.stmt]:
     return ast.parse(source).body
 
 
-def converse(sitting: Sitting) -> None:
+def converse(sitting: Attempt) -> None:
     """Until the lesson is complete or the learner leaves."""
     readline.parse_and_bind("tab: complete")
     sitting.introduce()

@@ -8,8 +8,8 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
+from .attempt import Attempt
 from .lesson import Lesson
-from .sitting import Sitting
 
 FORMAT_VERSION = 1
 
@@ -60,7 +60,7 @@ def grade(lesson: Lesson, answers: str | bytes, timeout: float = 30) -> Grade:
         message = f"nothing was run, since the file is not Python in UTF-8: {getattr(error, 'msg', error)}"
         return Grade(lesson, 0, [(getattr(error, "lineno", None) or 1, message)])
     mistakes = []
-    with Sitting(lesson, hints=False) as sitting, contextlib.redirect_stdout(io.StringIO()):
+    with Attempt(lesson, hints=False) as sitting, contextlib.redirect_stdout(io.StringIO()):
         line = 0
         try:
             with _time_limit(timeout):

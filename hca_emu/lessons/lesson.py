@@ -32,7 +32,7 @@ class Scene(SimpleNamespace):
         self.add_qps()
         self.fabric.connect(self.qp, self.peer, **attributes)
 
-    def saw(self, kind: type[events.Event], /, **fields: Any) -> int:
+    def saw(self, kind: type[events.TraceEvent], /, **fields: Any) -> int:
         """How many such events there have been since the lesson began."""
         return len(self.fabric.trace.of(kind, **fields))
 

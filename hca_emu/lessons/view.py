@@ -37,7 +37,7 @@ def _clock(time_ns: int) -> str:
     return f"{time_ns / size:7.3f} {unit:<2}"
 
 
-def event_line(event: events.Event) -> str | None:
+def event_line(event: events.TraceEvent) -> str | None:
     if isinstance(event, _UNREMARKABLE):
         return None
     lead = f"  {_clock(event.time_ns)} {event.host}  "

@@ -28,7 +28,7 @@ _PACKET_NAMES = {
 }
 
 
-class Kind(enum.Enum):
+class ChoiceKind(enum.Enum):
     TASK = enum.auto()
     TIMER = enum.auto()
     PACKET = enum.auto()
@@ -36,8 +36,8 @@ class Kind(enum.Enum):
     FAULT = enum.auto()  # one that the test allows; 1 makes it happen
 
 
-class Point(NamedTuple):
-    kind: Kind
+class ChoicePoint(NamedTuple):
+    kind: ChoiceKind
     who: str
     nth: int
     what: str
@@ -49,7 +49,7 @@ class Point(NamedTuple):
 
 class Chooser(abc.ABC):
     @abc.abstractmethod
-    def choose(self, point: Point) -> int: ...
+    def choose(self, point: ChoicePoint) -> int: ...
 
     def scheduler(self, engine: Engine, hardware: Hardware, seed: int) -> Scheduler:
         return ExploredScheduler(engine, hardware, seed, self)
@@ -81,9 +81,9 @@ class ExploredScheduler(Scheduler):
         self._advance_engine = self._advance_stepwise
         engine.call_hooks.insert(0, self._before_call)
 
-    def _ask(self, kind: Kind, who: str, what: str, time_ns: int, *bounds: Any) -> int:
+    def _ask(self, kind: ChoiceKind, who: str, what: str, time_ns: int, *bounds: Any) -> int:
         self._counts[who] = nth = self._counts[who] + 1
-        return self._chooser.choose(Point(kind, who, nth, what, time_ns, *bounds))
+        return self._chooser.choose(ChoicePoint(kind, who, nth, what, time_ns, *bounds))
 
     def _next_timer_ns(self) -> int:
         return self.timers[0][0] if self.timers else NEVER
@@ -95,12 +95,12 @@ class ExploredScheduler(Scheduler):
             return super().pick(delay, what)
         low_ns, key = to_ns(delay.low), (what, delay.low, delay.high)
         # It keeps its length until the next departure, so that an SA that is slow throughout is a single one.
-        extra_ns = self._ask(Kind.RANGE, what, str(low_ns), self.now_ns + low_ns, 1, to_ns(delay.high) - low_ns)
+        extra_ns = self._ask(ChoiceKind.RANGE, what, str(low_ns), self.now_ns + low_ns, 1, to_ns(delay.high) - low_ns)
         self._extras[key] = extra_ns = extra_ns or self._extras.get(key, 0)
         return (low_ns + extra_ns) / SECOND
 
     def allows(self, fault: str, occasion: str) -> bool:
-        return not self._closing and bool(self._ask(Kind.FAULT, fault, occasion, self.now_ns, 1, 1))
+        return not self._closing and bool(self._ask(ChoiceKind.FAULT, fault, occasion, self.now_ns, 1, 1))
 
     def offer(self, fault: str, begin: Callable[[], object]) -> None:
         self._offers[fault] = begin
@@ -165,7 +165,7 @@ class ExploredScheduler(Scheduler):
             next_ns = now_ns
         else:
             next_ns = max(now_ns, min(lib.hca_next_deadline(self.engine.actor), self._next_timer_ns()))
-        if delay_ns := self._ask(Kind.TASK, who, what, now_ns, next_ns - now_ns + 1, NEVER, rivals):
+        if delay_ns := self._ask(ChoiceKind.TASK, who, what, now_ns, next_ns - now_ns + 1, NEVER, rivals):
             self._stall(task, now_ns + delay_ns)
 
     def _stall(self, task: Task[object], until_ns: int) -> None:
@@ -202,7 +202,7 @@ class ExploredScheduler(Scheduler):
             return
         others = [lib.hca_next_deadline(self.engine.actor), *(entry[0] for entry in timers[1:3])]
         least_ns = max(0, min(others) - when_ns) + 1
-        delay_ns = self._ask(Kind.TIMER, _timer_name(timer.callback), "fires", self.now_ns, least_ns, NEVER)
+        delay_ns = self._ask(ChoiceKind.TIMER, _timer_name(timer.callback), "fires", self.now_ns, least_ns, NEVER)
         if not delay_ns:
             super()._fire_timer()
             return
@@ -232,7 +232,7 @@ class ExploredScheduler(Scheduler):
         if delay_ns < 0:
             what = "MAD" if work.qp_number <= 1 else _PACKET_NAMES[work.kind]
             least_ns = max(0, min(work.following_ns, self._next_timer_ns()) - time_ns) + 1
-            if delay_ns := self._ask(Kind.PACKET, who, what, time_ns, least_ns, work.slack_ns):
+            if delay_ns := self._ask(ChoiceKind.PACKET, who, what, time_ns, least_ns, work.slack_ns):
                 self._late_until[who] = time_ns + delay_ns
         if delay_ns:
             lib.hca_postpone_work(self.engine.actor, delay_ns)

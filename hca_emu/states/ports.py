@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from .._engine import lib
 from .._engine.enums import PortState, QPType
 from ..fabric import Fabric, Host
-from ..render.states import ANY, Machine, Move, State
+from ..render.states import ANY, DiagramState, Machine, Move
 from ..verbs import GRH_SIZE, QueuePair
 
 # A LID-routed SMP that firmware leaves to the host, since it is a GetResp. To a UD QP it is just bytes.
@@ -19,7 +19,7 @@ def _new_qp(host: Host, qp_type: QPType) -> QueuePair:
     return context.alloc_pd().create_qp(qp_type, send_cq=context.create_cq(4))
 
 
-class _Trial:
+class _PortProbe:
     """Two hosts that a subnet manager has left, with the link of `near` taken back to a given state."""
 
     def __init__(self, fabric: Fabric, state: PortState, profile: str) -> None:
@@ -69,18 +69,18 @@ class _Trial:
 
 
 @contextlib.contextmanager
-def _trial(state: PortState, profile: str) -> Iterator[_Trial]:
+def _trial(state: PortState, profile: str) -> Iterator[_PortProbe]:
     with Fabric(silence="all") as fabric:
-        yield _Trial(fabric, state, profile)
+        yield _PortProbe(fabric, state, profile)
 
 
-_PROBES = {"SMPs": _Trial.smps, "data in": _Trial.data_in, "data out": _Trial.data_out}
-_STIMULI: dict[str, Callable[[_Trial], object]] = {
-    "the link trains": _Trial.plug,
+_PROBES = {"SMPs": _PortProbe.smps, "data in": _PortProbe.data_in, "data out": _PortProbe.data_out}
+_STIMULI: dict[str, Callable[[_PortProbe], object]] = {
+    "the link trains": _PortProbe.plug,
     "the SM arms it": lambda trial: trial.set_state(PortState.ARMED),
     "the SM activates it": lambda trial: trial.set_state(PortState.ACTIVE),
-    "data arrives": _Trial.data_in,
-    "the link is lost": _Trial.cut,
+    "data arrives": _PortProbe.data_in,
+    "the link is lost": _PortProbe.cut,
 }
 
 
@@ -92,7 +92,7 @@ def observe_port(profile: str) -> Machine:
         for name, probe in _PROBES.items():
             with _trial(state, profile) as trial:
                 facts.append((name, "pass" if probe(trial) else "dropped"))
-        states.append(State(state.name, tuple(facts)))
+        states.append(DiagramState(state.name, tuple(facts)))
         for cause, stimulus in _STIMULI.items():
             with _trial(state, profile) as trial:
                 stimulus(trial)

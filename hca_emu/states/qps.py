@@ -9,13 +9,13 @@ from .._engine.rules import transition_keywords
 from ..errors import PostError
 from ..fabric import Fabric
 from ..fabric.connect import DEFAULT_QKEY, PEER_TYPES
-from ..render.states import Machine, Move, State, qp_machine
+from ..render.states import DiagramState, Machine, Move, qp_machine
 from ..verbs import SGE, BaseQP, Context, Destination, QueuePair
 
 _WAY_UP = (QPState.INIT, QPState.RTR, QPState.RTS)
 
 
-class _End:
+class _ProbedQP:
     """A QP, and whatever holds its receives."""
 
     def __init__(self, context: Context, qp_type: QPType) -> None:
@@ -33,7 +33,7 @@ class _End:
             self.qp = qp = self.pd.create_qp(qp_type, send_cq=self.sends, recv_cq=self.receives)
             self.post_recv = qp.post_recv
 
-    def send(self, peer: "_End", data: SGE) -> None:
+    def send(self, peer: "_ProbedQP", data: SGE) -> None:
         assert isinstance(self.qp, QueuePair)
         to: Destination | None = None
         if self.qp.type is QPType.UD:
@@ -45,14 +45,14 @@ class _End:
         return self.region[:64]._replace(lkey=~self.region.lkey & 0xFFFF_FFFF)
 
 
-class _Trial:
+class _QPProbe:
     """A QP in a given state, whose peer is ready."""
 
     def __init__(self, fabric: Fabric, qp_type: QPType, state: QPState, profile: str) -> None:
         peer_type = PEER_TYPES.get(qp_type, qp_type)
         self._settle = fabric.run_until_idle
-        self.near = _End(fabric.add_host("near", profile=profile).open(), qp_type)
-        self._far = _End(fabric.add_host("far", profile=profile).open(), peer_type)
+        self.near = _ProbedQP(fabric.add_host("near", profile=profile).open(), qp_type)
+        self._far = _ProbedQP(fabric.add_host("far", profile=profile).open(), peer_type)
         fabric.connect(self.near.qp, self._far.qp)
         if state is QPState.SQE:
             self.fail_send()
@@ -102,18 +102,18 @@ class _Trial:
 
 
 @contextlib.contextmanager
-def _trial(qp_type: QPType, state: QPState, profile: str) -> Iterator[_Trial]:
+def _trial(qp_type: QPType, state: QPState, profile: str) -> Iterator[_QPProbe]:
     with Fabric(silence="all") as fabric:
-        yield _Trial(fabric, qp_type, state, profile)
+        yield _QPProbe(fabric, qp_type, state, profile)
 
 
 def observe_qp(qp_type: QPType, profile: str) -> Machine:
     sends, receives = qp_type is not QPType.XRC_RECV, qp_type is not QPType.XRC_SEND
-    probes = [_Trial.post_recv] * (sends and receives) + [_Trial.post_send] * sends + [_Trial.incoming] * receives
-    failures = {"a send": _Trial.fail_send} if sends else {}
-    failures |= {"a receive": _Trial.fail_receive} if receives else {}
+    probes = [_QPProbe.post_recv] * (sends and receives) + [_QPProbe.post_send] * sends + [_QPProbe.incoming] * receives
+    failures = {"a send": _QPProbe.fail_send} if sends else {}
+    failures |= {"a receive": _QPProbe.fail_receive} if receives else {}
 
-    def fact(state: State, probe: Callable[[_Trial], str]) -> tuple[str, str]:
+    def fact(state: DiagramState, probe: Callable[[_QPProbe], str]) -> tuple[str, str]:
         with _trial(qp_type, QPState[state.name], profile) as trial:
             return probe.__name__, probe(trial)
 

@@ -1,4 +1,4 @@
-"""The subnet manager, the kernel's management stack, and RoCE's network."""
+"""What the fabric runs: the subnet manager and its SA, or on RoCE an Ethernet."""
 
 from .sm import SubnetManager
 

@@ -8,7 +8,7 @@ from ..errors import ExhaustedError
 from .routing import Routing
 
 
-class Group:
+class MulticastTree:
     def __init__(self, mlid: int) -> None:
         self.mlid = mlid
         self.members: dict[Port, int] = {}  # how often each has joined
@@ -18,23 +18,23 @@ class Group:
 
 class Multicast:
     def __init__(self, engine: Engine, routing: Routing) -> None:
-        self.groups: dict[bytes, Group] = {}
+        self.groups: dict[bytes, MulticastTree] = {}
         self._engine = engine
         self._routing = routing
         self._uses: dict[tuple[int, Port], int] = {}  # how many branches of an MLID take a switch port
         self._unwritten: set[tuple[int, Port]] = set()  # changes to switches that were out of sight
 
-    def find_or_create(self, mgid: bytes, limit: int) -> Group:
+    def find_or_create(self, mgid: bytes, limit: int) -> MulticastTree:
         if mgid not in self.groups:
             taken = {group.mlid for group in self.groups.values()}
             mlids = range(lib.HCA_FIRST_MULTICAST_LID, lib.HCA_PERMISSIVE_LID)[:limit]
             if len(taken) >= len(mlids):
                 why = f"all {len(taken)} multicast LIDs are in use"
                 raise ExhaustedError("join a multicast group", why, "leave some groups")
-            self.groups[mgid] = Group(next(mlid for mlid in mlids if mlid not in taken))
+            self.groups[mgid] = MulticastTree(next(mlid for mlid in mlids if mlid not in taken))
         return self.groups[mgid]
 
-    def join(self, group: Group, port: Port) -> None:
+    def join(self, group: MulticastTree, port: Port) -> None:
         if port not in group.members:
             self._graft(group, port)
         group.members[port] = group.members.get(port, 0) + 1
@@ -66,7 +66,7 @@ class Multicast:
             for port in moved:
                 self._graft(group, port)
 
-    def _graft(self, group: Group, port: Port) -> None:
+    def _graft(self, group: MulticastTree, port: Port) -> None:
         group.branches[port] = branch = self._routing.branch(port)
         self._count(group.mlid, branch, 1)
 

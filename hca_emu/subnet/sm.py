@@ -20,7 +20,7 @@ from .sweeper import Sweeper
 if TYPE_CHECKING:
     from ..fabric import Host
 
-Place: TypeAlias = "Port | Node | Host"
+PortLike: TypeAlias = "Port | Node | Host"
 
 _STEP_NS = 100_000
 
@@ -33,7 +33,7 @@ class Path(NamedTuple):
     latency: float  # of the links
 
 
-def ports_at(place: Place) -> list[Port]:
+def ports_at(place: PortLike) -> list[Port]:
     if isinstance(place, Port):
         return [place]
     if not isinstance(place, Node) and not hasattr(place, "devices"):
@@ -81,7 +81,7 @@ class SubnetManager:
 
     # Starting and stopping
 
-    def start(self, after: Delay = 0, *, port: "Place | None" = None) -> None:
+    def start(self, after: Delay = 0, *, port: "PortLike | None" = None) -> None:
         """Start in `after` seconds, on `port` or where it last ran. Until then, new ports stay in INIT with LID 0."""
         delay_ns = self._delay_ns(after)
         if delay_ns and self.running and self._sweeper.known:
@@ -101,7 +101,7 @@ class SubnetManager:
         self._cancel()
         self._enter("stopped")
 
-    def restart(self, after: Delay = 0, *, port: "Place | None" = None, reassign_lids: bool = False) -> None:
+    def restart(self, after: Delay = 0, *, port: "PortLike | None" = None, reassign_lids: bool = False) -> None:
         """Stop now and start again. The new SM knows no multicast groups, and asks every client to re-register."""
         self.catch_up()
         self._start(self._delay_ns(after), port)
@@ -111,7 +111,7 @@ class SubnetManager:
     def _delay_ns(self, after: Delay) -> int:
         return to_ns(self._scheduler.pick(after, "the SM's start"))
 
-    def _start(self, delay_ns: int, port: "Place | None") -> None:
+    def _start(self, delay_ns: int, port: "PortLike | None") -> None:
         home = self._sweeper.home if port is None else self._ends("start the SM", [port])[0]
         self.stop()
         self._sweeper.home = home
@@ -134,7 +134,7 @@ class SubnetManager:
 
     # Changes
 
-    def set_lid(self, port: Place, lid: int, lmc: int = 0) -> None:
+    def set_lid(self, port: PortLike, lid: int, lmc: int = 0) -> None:
         """Give a port, or the first of a host or device, 2**lmc LIDs from `lid` on."""
         what, lids = "set a LID", self._sweeper.lids
         end = self._ends(what, [port])[0]
@@ -159,7 +159,7 @@ class SubnetManager:
         self._sweeper.prefix = check_range("set the subnet prefix", "prefix", prefix, 0, 2**64 - 1)
         self._apply(self._sweeper.ends)
 
-    def set_partition(self, pkey: int, *, full: Iterable[Place] = (), limited: Iterable[Place] = ()) -> None:
+    def set_partition(self, pkey: int, *, full: Iterable[PortLike] = (), limited: Iterable[PortLike] = ()) -> None:
         """Say who is in a partition from now on. Those left out of the default one, 0x7fff, are limited members."""
         what, sweeper = "set a partition", self._sweeper
         number = check_range(what, "pkey", pkey, 1, 0xFFFF) & ~FULL_MEMBER
@@ -182,7 +182,7 @@ class SubnetManager:
             raise Refusal("remove a partition", "every port needs the default one to reach the SA")
         self.set_partition(pkey)
 
-    def reregister(self, *ports: Place) -> None:
+    def reregister(self, *ports: PortLike) -> None:
         """Raise CLIENT_REREGISTER on these ports, or on all. The SA keeps what it has."""
         what, known = "ask clients to re-register", self._sweeper.known
         ends = self._ends(what, ports)
@@ -303,7 +303,7 @@ class SubnetManager:
 
     # Its own workings
 
-    def _ends(self, what: str, places: Iterable[Place]) -> list[Port]:
+    def _ends(self, what: str, places: Iterable[PortLike]) -> list[Port]:
         ends = []
         for place in places:
             if not (found := [port for port in map(_outer, ports_at(place)) if port in self._sweeper.ends]):

@@ -1,15 +1,15 @@
 """Testing code that uses RDMA: exploration, replay, leak checks, and what the pytest plugin is made of."""
 
+from ..check.leaks import Leak, LeakError, check_leaks, excuse, leaks, note_origins
 from ..errors.internal import InternalError
+from ..explore.replays import Diverged
+from ..explore.schedule import Hang
+from ..explore.search import Coverage
+from ..explore.sweep import SweepError, sweep
+from ..explore.tokens import TokenError
+from ..explore.trial import Trial
 from .functions import ScheduleFailed, explore, replay
-from .leaks import Leak, LeakError, check_leaks, excuse, leaks, note_origins
 from .pair import Endpoint, Pair
-from .replays import Diverged
-from .schedule import Hang
-from .search import Coverage
-from .sweeps import SweepError, sweep
-from .tokens import TokenError
-from .trial import Trial
 
 __all__ = [
     "Coverage",

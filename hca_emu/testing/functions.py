@@ -4,13 +4,13 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
+from ..explore.replays import Replay, unrepeatable
+from ..explore.schedule import Schedule
+from ..explore.search import Coverage, Progress, Search, Settings
+from ..explore.story import aftermath, story
+from ..explore.tokens import Token
+from ..explore.trial import Trial
 from ..fabric import Fabric
-from .replays import Replay, unrepeatable
-from .schedule import Schedule
-from .search import Coverage, Progress, Search, Settings
-from .story import aftermath, story
-from .tokens import Token
-from .trial import Trial
 
 
 class ScheduleFailed(AssertionError):

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, Self, cast
 
 from ..errors.internal import INTERNAL_ERROR, InternalError
+from ..explore.reruns import HCA_EMU
 from ..faults import UnfiredFault
-from ..live import HOST_VARIABLE, SOCKET_VARIABLE
-from ..live.client import Client, RunEnded
-from ..live.network import entering
-from ..live.trials import HCA_EMU
-from .programs import Function, Program
+from ..runner import HOST_VARIABLE, SOCKET_VARIABLE
+from ..runner.client import Client, RunEnded
+from ..runner.netns import entering
+from .programs import Function, LiveProgram
 
 # The run lasts until this one's input ends, so it ends with the test's process, however that goes.
 _HOLDER = ("sh", "-c", r"env -0 && printf '\0' && exec cat")
@@ -81,7 +81,7 @@ class LiveFabric:
 
     def __init__(self, *, patience: float = 30, **options: object) -> None:
         self.patience = patience
-        self.programs: list[Program] = []
+        self.programs: list[LiveProgram] = []
         self._failure: InternalError | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         words = [word for name, value in options.items() for word in _option_words(name, value)]
@@ -122,10 +122,10 @@ class LiveFabric:
 
     # Programs
 
-    def start(self, *argv: object, host: str | None = None, env: Mapping[str, str] = {}, **popen: Any) -> Program:
+    def start(self, *argv: object, host: str | None = None, env: Mapping[str, str] = {}, **popen: Any) -> LiveProgram:
         """`env` adds to the environment, and other keywords are Popen's."""
         words, variables = [str(word) for word in argv], {**self.environment(host), **env}
-        program = Program(self.launcher, words, variables, self.patience, popen, self._check_supervisor)
+        program = LiveProgram(self.launcher, words, variables, self.patience, popen, self._check_supervisor)
         self.programs.append(program)
         return program
 

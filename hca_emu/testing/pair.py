@@ -1,8 +1,8 @@
 """Two hosts with connected QPs, for tests that start from there."""
 
 from .._engine.enums import Access, QPType
+from ..check.leaks import excuse
 from ..fabric import Fabric
-from .leaks import excuse
 
 _QUEUE_DEPTH = 64
 _BUFFER_BYTES = 8192

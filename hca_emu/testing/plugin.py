@@ -14,22 +14,22 @@ from typing import Any, Literal
 
 import pytest
 
+from ..check.report import FindingsError, paragraphs, parse_names
+from ..explore.replays import Diverged, Replay, unrepeatable
+from ..explore.schedule import Schedule
+from ..explore.search import Coverage, Progress, Search, Settings
+from ..explore.story import aftermath, story
+from ..explore.tokens import Token, TokenError, name_code
+from ..explore.trial import Trial
 from ..fabric import Fabric
-from ..findings.report import FindingsError, paragraphs, parse_names
-from .replays import Diverged, Replay, unrepeatable
-from .schedule import Schedule
-from .search import Coverage, Progress, Search, Settings
-from .story import aftermath, story
 from .timelines import page_path
-from .tokens import Token, TokenError, name_code
-from .trial import Trial
 
 _SCHEDULES_PER_SHARD = 250  # at least
 _SHARD_ID = re.compile(r"\[shard\d+of\d+\]$|(?<=\[)shard\d+of\d+-|-shard\d+of\d+")
 
 
 @dataclasses.dataclass
-class _Run:
+class _TestRun:
     """The state of the run of a test that is under way."""
 
     schedule: Schedule | None = None
@@ -42,7 +42,7 @@ class _Run:
     expected: str = ""  # the failure that the search met
 
 
-_RUN = pytest.StashKey[_Run]()
+_RUN = pytest.StashKey[_TestRun]()
 _TIME_LIMIT = pytest.StashKey[Any]()
 _BAD_MARKER = pytest.StashKey[str]()
 
@@ -100,7 +100,7 @@ def _uses_fabric(item: pytest.Item) -> bool:
 
 def provide_fabric(request: pytest.FixtureRequest) -> Iterator[Fabric]:
     __tracebackhide__ = True
-    run, config = request.node.stash.setdefault(_RUN, _Run()), request.config
+    run, config = request.node.stash.setdefault(_RUN, _TestRun()), request.config
     strictness = list(request.node.iter_markers("hca_strict"))
     options = {
         "check_leaks": config.getini("hca_check_leaks"),
@@ -154,7 +154,7 @@ class _SilentHooks:
         return getattr(self._hooks, name)
 
 
-def _run_unreported(item: pytest.Item, run: _Run) -> None:
+def _run_unreported(item: pytest.Item, run: _TestRun) -> None:
     """Fixtures of wider scope stay, because the item's parent stands in for the next test."""
     item.stash[_RUN] = run
 
@@ -179,14 +179,14 @@ def _run_unreported(item: pytest.Item, run: _Run) -> None:
         vars(item).pop("_obj", None)
 
 
-def _search(item: pytest.Item, settings: Settings) -> _Run:
+def _search(item: pytest.Item, settings: Settings) -> _TestRun:
     failures: list[BaseException] = []
 
     class Skipped(Exception):
         pass
 
     def fails(schedule: Schedule) -> bool:
-        _run_unreported(item, run := _Run(schedule, is_hidden=True))
+        _run_unreported(item, run := _TestRun(schedule, is_hidden=True))
         if run.trial is None or (run.skipped and not schedule.departures):
             raise Skipped
         if run.failure is not None:
@@ -198,10 +198,10 @@ def _search(item: pytest.Item, settings: Settings) -> _Run:
     try:
         failing = search.run(Progress(item.nodeid))
     except Skipped:
-        return _Run()
+        return _TestRun()
     if failing is None:
-        return _Run(search=search)
-    return _Run(Replay(Token.of(_name_in_tokens(item), failing)), search=search, expected=repr(failures[0]))
+        return _TestRun(search=search)
+    return _TestRun(Replay(Token.of(_name_in_tokens(item), failing)), search=search, expected=repr(failures[0]))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -209,7 +209,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
     if not _uses_fabric(item):
         return
     if item.config.option.hca_replay is not None:
-        item.stash[_RUN] = _Run(Replay(Token.parse(item.config.option.hca_replay)))
+        item.stash[_RUN] = _TestRun(Replay(Token.parse(item.config.option.hca_replay)))
     elif settings := _settings(item):
         properties = list(item.user_properties)
         item.stash[_RUN] = _search(item, settings)
@@ -223,7 +223,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         pytest.fail(item.stash[_BAD_MARKER], pytrace=False)
     if item.get_closest_marker("hca_explore") and not _uses_fabric(item):
         pytest.fail("hca_explore needs a test that uses the fabric fixture; see also hca_emu.testing.explore", False)
-    run = item.stash.get(_RUN, _Run())
+    run = item.stash.get(_RUN, _TestRun())
     run.is_in_body = True
     try:
         yield
@@ -236,7 +236,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             run.trial.fabric.findings.check()
 
 
-def _command(item: pytest.Item, run: _Run) -> str:
+def _command(item: pytest.Item, run: _TestRun) -> str:
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
     words = ["pytest", f"{path}::{_whole_test(item.nodeid).partition('::')[2]}"]
     if item.config.option.hca_strict:
@@ -257,7 +257,7 @@ def _draw_timeline(item: pytest.Item, trial: Trial, path: Path, told: str) -> st
     return str(path)
 
 
-def _sections(item: pytest.Item, run: _Run, trial: Trial, error: BaseException) -> Iterator[tuple[str, str]]:
+def _sections(item: pytest.Item, run: _TestRun, trial: Trial, error: BaseException) -> Iterator[tuple[str, str]]:
     told = f"{type(error).__name__}: {error}"
     if isinstance(replay := run.schedule, Replay) and not isinstance(error, Diverged):
         opening = run.search.discovery if run.search else replay.caveat()

@@ -12,7 +12,8 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
-from ..live import HOST_VARIABLE, libc
+from ..runner import HOST_VARIABLE
+from ..uapi import libc
 
 _GRACE_SECONDS = 1
 _CALLER = os.path.join(os.path.dirname(__file__), "call_function.py")
@@ -26,7 +27,7 @@ def _contents(file: IO[bytes]) -> bytes:
     return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
 
 
-class Program:
+class LiveProgram:
     """It leads a process group, and stays unreaped until close(), so that ending the group can hit no stranger."""
 
     def __init__(
@@ -105,7 +106,7 @@ class Program:
             self._last_output = self.output
 
 
-class Function(Program):
+class Function(LiveProgram):
     def __init__(
         self,
         launcher: Sequence[str],

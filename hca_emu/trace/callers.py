@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from .._engine import ffi, lib
-from ..errors.places import Place, caller
 from ..sim import Scheduler
+from .callsites import CallSite, caller
 
 # Finding a program's line is slow, so that waits until somebody needs it.
-Site: TypeAlias = Place | Callable[[], Place | None] | None
+Site: TypeAlias = CallSite | Callable[[], CallSite | None] | None
 
 _NUMBERED: int = lib.HCA_NUMBERED_PLACE
 
 
-def place_of(site: Site) -> Place | None:
+def place_of(site: Site) -> CallSite | None:
     return site() if callable(site) else site
 
 
@@ -31,7 +31,7 @@ class Callers:
     def here(self) -> Site:
         return self.requests.get(self._scheduler.current) or self.python_line()
 
-    def python_line(self) -> Place | None:
+    def python_line(self) -> CallSite | None:
         return caller() if self.python_is_users else None
 
     def note(self) -> None:

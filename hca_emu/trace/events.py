@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
-E = TypeVar("E", bound=type["Event"])
+E = TypeVar("E", bound=type["TraceEvent"])
 
-TYPES: dict[str, type["Event"]] = {}  # by the `type` of a JSON line
+TYPES: dict[str, type["TraceEvent"]] = {}  # by the `type` of a JSON line
 
 
 @dataclasses.dataclass(slots=True)
-class Event:
+class TraceEvent:
     """`time_ns` counts from the fabric's creation. `host` is a host, "host/device" if it has several, or a switch."""
 
     type: ClassVar[str]
@@ -44,7 +44,7 @@ def _because(explanation: str | None) -> str:
 
 
 @_event
-class VerbCall(Event):
+class VerbCall(TraceEvent):
     """Any verb but a post or a poll. One that returns something is recorded when it does, and others as they begin."""
 
     type = "verb"
@@ -62,7 +62,7 @@ class VerbCall(Event):
 
 
 @_event
-class Refused(Event):
+class Refused(TraceEvent):
     type = "refused"
     verb: str
     errno: str
@@ -75,7 +75,7 @@ class Refused(Event):
 
 
 @_event
-class Posted(Event):
+class Posted(TraceEvent):
     """One work request. `lkey` and `offset` say where its first piece is. For an SRQ, `qp` is the SRQ's number."""
 
     type = "posted"
@@ -100,7 +100,7 @@ class Posted(Event):
 
 
 @dataclasses.dataclass(slots=True)
-class Completion(Event):
+class Completion(TraceEvent):
     """`opcode` and `length` are None unless the request succeeded."""
 
     cq: int
@@ -136,7 +136,7 @@ class CompletionPolled(Completion):
 
 
 @_event
-class Armed(Event):
+class Armed(TraceEvent):
     type = "armed"
     cq: int
     solicited_only: bool
@@ -148,7 +148,7 @@ class Armed(Event):
 
 
 @_event
-class Notified(Event):
+class Notified(TraceEvent):
     """A program took a completion event from its channel."""
 
     type = "notified"
@@ -164,7 +164,7 @@ class Notified(Event):
 
 
 @dataclasses.dataclass(slots=True)
-class Packet(Event):
+class PacketEvent(TraceEvent):
     """A run of `count` packets from `psn` on. All its events have one `id`, which is 0 if the trace began later."""
 
     id: int
@@ -185,7 +185,7 @@ class Packet(Event):
 
 
 @_event
-class PacketSent(Packet):
+class PacketSent(PacketEvent):
     type = "sent"
     first: bool
     last: bool
@@ -199,7 +199,7 @@ class PacketSent(Packet):
 
 
 @_event
-class PacketDelivered(Packet):
+class PacketDelivered(PacketEvent):
     """It passed the port's checks and reached `qp`, which may still drop it."""
 
     type = "delivered"
@@ -211,7 +211,7 @@ class PacketDelivered(Packet):
 
 
 @_event
-class PacketDropped(Packet):
+class PacketDropped(PacketEvent):
     type = "dropped"
     cause: str
     explanation: str
@@ -222,7 +222,7 @@ class PacketDropped(Packet):
 
 
 @_event
-class Retry(Event):
+class Retry(TraceEvent):
     """A requester goes back to `psn`. `explanation` is the loss behind it, if that is known."""
 
     type = "retry"
@@ -238,7 +238,7 @@ class Retry(Event):
 
 
 @_event
-class MadSent(Event):
+class MadSent(TraceEvent):
     """What the packet with this `id` carries. `fields` leaves out those that are zero."""
 
     type = "mad"
@@ -261,7 +261,7 @@ class MadSent(Event):
 
 
 @_event
-class QPStateChange(Event):
+class QPStateChange(TraceEvent):
     type = "qp_state"
     qp: int
     old: str
@@ -274,7 +274,7 @@ class QPStateChange(Event):
 
 
 @_event
-class PortStateChange(Event):
+class PortStateChange(TraceEvent):
     type = "port_state"
     port: int
     state: str
@@ -287,7 +287,7 @@ class PortStateChange(Event):
 
 
 @_event
-class SMStateChange(Event):
+class SMStateChange(TraceEvent):
     """Of the built-in subnet manager, which is stopped, starting or running."""
 
     type = "sm_state"
@@ -300,7 +300,7 @@ class SMStateChange(Event):
 
 
 @_event
-class AsyncEventRaised(Event):
+class AsyncEventRaised(TraceEvent):
     """A port's or a device's is recorded once, however many contexts get it."""
 
     type = "async_event"
@@ -314,7 +314,7 @@ class AsyncEventRaised(Event):
 
 
 @_event
-class PoolChange(Event):
+class PoolChange(TraceEvent):
     type = "pool"
     pool: str
     used: int
@@ -329,7 +329,7 @@ class PoolChange(Event):
 
 
 @_event
-class KernelLogLine(Event):
+class KernelLogLine(TraceEvent):
     type = "log"
     text: str
     level: str  # error or info
@@ -340,7 +340,7 @@ class KernelLogLine(Event):
 
 
 @_event
-class FaultFired(Event):
+class FaultFired(TraceEvent):
     """`id` is the packet that it hit, if any."""
 
     type = "fault"
@@ -353,7 +353,7 @@ class FaultFired(Event):
 
 
 @_event
-class FindingReported(Event):
+class FindingReported(TraceEvent):
     type = "finding"
     name: str
     explanation: str
@@ -365,7 +365,7 @@ class FindingReported(Event):
 
 
 @_event
-class Note(Event):
+class Note(TraceEvent):
     type = "note"
     text: str
 
@@ -375,7 +375,7 @@ class Note(Event):
 
 
 @_event
-class Lost(Event):
+class Lost(TraceEvent):
     """Stands for events that are missing. `count` is None if nobody knows how many."""
 
     type = "lost"

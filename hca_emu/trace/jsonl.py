@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..errors.inputs import require_text
-from .events import TYPES, Event, Lost
+from .events import TYPES, Lost, TraceEvent
 from .output import Output
 
 FORMAT = "hca-emu-trace"
@@ -34,7 +34,7 @@ class TraceWriter(Output):
     def _line(self, fields: dict[str, Any]) -> None:
         self._write(f"{_encode(fields)}\n".encode())
 
-    def add(self, event: Event) -> None:
+    def add(self, event: TraceEvent) -> None:
         kind = type(event)
         self._line(dict(zip(_COLUMNS[kind], _GETTERS[kind](event), strict=True)))
 
@@ -58,7 +58,7 @@ def _check_header(name: str, header: dict[str, Any] | None) -> None:
         raise InputError(f"{name} is a trace of version {header['version']}, and this hca-emu reads up to {VERSION}")
 
 
-def _field_types(kind: type[Event]) -> list[tuple[str, Any]]:
+def _field_types(kind: type[TraceEvent]) -> list[tuple[str, Any]]:
     fields = (field for field in dataclasses.fields(kind) if field.type is not Any)
     return [
         (field.name, field.type.__origin__ if isinstance(field.type, GenericAlias) else field.type) for field in fields
@@ -68,7 +68,7 @@ def _field_types(kind: type[Event]) -> list[tuple[str, Any]]:
 _FIELD_TYPES = {kind: _field_types(kind) for kind in TYPES.values()}
 
 
-def _event(place: str, fields: dict[str, Any] | None) -> Event:
+def _event(place: str, fields: dict[str, Any] | None) -> TraceEvent:
     if fields is None:
         raise InputError(f"{place} is not a JSON object")
     kind = TYPES.get(str(fields.get("type")))
@@ -92,7 +92,7 @@ def _numbered_lines(name: str, file: io.TextIOBase) -> Iterator[tuple[int, str]]
             yield number, line
 
 
-def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
+def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:
     """The events of a trace file, one at a time. If the file was cut short, the last is a Lost."""
     name, time_ns, has_ended = os.fspath(path), 0, False
     with open(path, "rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "replace") as file:

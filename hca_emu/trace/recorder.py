@@ -81,12 +81,12 @@ def _result(call: "Call") -> Any:
 
 
 class Recorder:
-    def __init__(self, scheduler: Scheduler, decoder: Decoder, add: Callable[[events.Event], None]) -> None:
+    def __init__(self, scheduler: Scheduler, decoder: Decoder, add: Callable[[events.TraceEvent], None]) -> None:
         self._scheduler = scheduler
         self._decoder = decoder
         self._add = add
 
-    def _record(self, kind: Callable[..., events.Event], host: object, *fields: object) -> None:
+    def _record(self, kind: Callable[..., events.TraceEvent], host: object, *fields: object) -> None:
         self._add(kind(self._scheduler.now_ns - self._scheduler.started_ns, str(host), *fields))
 
     def begin_call(self, call: "Call") -> None:

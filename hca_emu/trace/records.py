@@ -53,9 +53,9 @@ class Decoder:
         """A device's name changes when its host gets another."""
         self._hosts.clear()
 
-    def decode(self, record: Any) -> events.Event:
+    def decode(self, record: Any) -> events.TraceEvent:
         method: Any = self._methods[record.kind]
-        event: events.Event = method(record, record.time_ns - self._started_ns, self._host(record.node))
+        event: events.TraceEvent = method(record, record.time_ns - self._started_ns, self._host(record.node))
         return event
 
     def mad(self, sent: Any, payload: bytes) -> events.MadSent:
@@ -86,11 +86,11 @@ class Decoder:
         cause = Cause.read(record.cause)
         return self.without_address(word(self._engine, cause)[0], cause)
 
-    def _lost(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _lost(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         why = "only the latest are kept" if record.b else "the supervisor stopped reading them"
         return events.Lost(time_ns, host, record.a, why)
 
-    def _posted(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _posted(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         request = record.request
         queue, bits, offset = request.queue, request.flags, request.offset
         opcode = "RECV" if queue else _OPCODES[request.opcode]
@@ -99,7 +99,7 @@ class Decoder:
         what = self._wr_id(request.wr_id), opcode, request.length, flags
         return events.Posted(time_ns, host, _QUEUES[queue], record.qp, *what, *memory, self._place(record))
 
-    def _refused(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _refused(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         queue = record.request.queue
         what = f"post a {'receive' if queue else 'send'} to {'SRQ' if queue == lib.HCA_QUEUE_SHARED else 'QP'}"
         refusal = refusal_from(PostError, self._engine, f"{what} {record.qp:#x}", record.a, Cause.read(record.cause))
@@ -117,16 +117,16 @@ class Decoder:
         text = explain_completion(self._engine, f"{queue} {wr_id} on QP {record.qp:#x} at {host}", status, cause)
         return *head, None, None, self.without_address(text, cause)
 
-    def _queued(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _queued(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         return events.CompletionQueued(time_ns, host, *self._completion(record, host))
 
-    def _polled(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _polled(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         return events.CompletionPolled(time_ns, host, *self._completion(record, host))
 
-    def _armed(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _armed(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         return events.Armed(time_ns, host, record.completion.cq, bool(record.a), self._place(record))
 
-    def _notified(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _notified(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         return events.Notified(time_ns, host, record.completion.cq, self._place(record))
 
     def _packet(self, packet: Any) -> tuple[Any, ...]:
@@ -141,30 +141,30 @@ class Decoder:
             packet.length,
         )
 
-    def _sent(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _sent(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         packet = record.packet
         traits: tuple[Any, ...] = packet.first, packet.last, packet.is_retry
         traits += (gid_text(bytes(packet.av.dgid)) if packet.av.network else None,)
         return events.PacketSent(time_ns, host, *self._packet(packet) + traits)
 
-    def _delivered(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _delivered(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         return events.PacketDelivered(time_ns, host, *(*self._packet(record.packet), record.qp))
 
-    def _dropped(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _dropped(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         reason: tuple[Any, ...] = _CAUSES[record.cause.code], self._why(record)
         return events.PacketDropped(time_ns, host, *self._packet(record.packet) + reason)
 
-    def _retry(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _retry(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         reason = _RETRIES[record.b].lower()
         return events.Retry(time_ns, host, record.qp, record.a, reason, record.cause.attempts, self._why(record))
 
-    def _qp_state(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _qp_state(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         old, new = QPState(record.a).name, QPState(record.b).name
         return events.QPStateChange(time_ns, host, record.qp, old, new, self._why(record))
 
-    def _port_state(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _port_state(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         on_switch = getattr(self._engine.nodes.get(record.node), "is_switch", False)
         return events.PortStateChange(time_ns, host, record.qp, PortState(record.a).name, record.b, on_switch)
 
-    def _fault(self, record: Any, time_ns: int, host: str) -> events.Event:
+    def _fault(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         return events.FaultFired(time_ns, host, str(self._engine.rules[record.a]), record.packet.number)

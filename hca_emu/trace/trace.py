@@ -13,11 +13,11 @@ from ..errors import check_range
 from ..sim import Scheduler
 
 if TYPE_CHECKING:
-    from .events import Event
+    from .events import TraceEvent
     from .pcap import CaptureWriter
     from .records import Decoder, MadReader
 
-E = TypeVar("E", bound="Event")
+E = TypeVar("E", bound="TraceEvent")
 Path = str | os.PathLike[str]
 
 DEFAULT_KEEP = 100_000
@@ -27,7 +27,7 @@ _DRIVER, _CAPTURED, _LOST = lib.HCA_RECORD_DRIVER, lib.HCA_RECORD_CAPTURED, lib.
 
 
 class Writer(Protocol):
-    def add(self, event: "Event") -> None: ...
+    def add(self, event: "TraceEvent") -> None: ...
 
     def commit(self) -> None: ...
 
@@ -42,11 +42,11 @@ class Trace:
         self._engine = scheduler.engine
         self._read_mad = read_mad
         self._keep: int | None = None  # None until it is first started
-        self._kept: deque[Event] = deque()
+        self._kept: deque[TraceEvent] = deque()
         self._forgotten = 0
-        self._marked: deque[tuple[int, Event]] = deque()  # Python's events, until their marks are read
+        self._marked: deque[tuple[int, TraceEvent]] = deque()  # Python's events, until their marks are read
         self._marks = 0
-        self._listeners: list[Callable[[Event], object]] = []
+        self._listeners: list[Callable[[TraceEvent], object]] = []
         self._captures: list[CaptureWriter] = []
         self._files = contextlib.ExitStack()  # those that close with it
         self._is_reading = self._stands_by = False
@@ -83,7 +83,7 @@ class Trace:
             self.start(keep)
             self._stands_by = True
 
-    def recorded(self) -> list["Event"]:
+    def recorded(self) -> list["TraceEvent"]:
         """All that it has kept, while standing by too, after a Lost if there was more."""
         from .events import Lost
 
@@ -104,7 +104,7 @@ class Trace:
         options = ffi.new("struct hca_trace_options *", (on, bool(self._captures), keep, self._spill))
         lib.hca_trace_configure(self._engine.actor, options)
 
-    def subscribe(self, listener: Callable[["Event"], object]) -> None:
+    def subscribe(self, listener: Callable[["TraceEvent"], object]) -> None:
         """Start, and give `listener` every later event, in order, by the next flush(). It must not call verbs."""
         self.flush()
         self._listeners.append(listener)
@@ -168,7 +168,7 @@ class Trace:
 
     # Reading
 
-    def __iter__(self) -> Iterator["Event"]:
+    def __iter__(self) -> Iterator["TraceEvent"]:
         if self._keep is None or self._stands_by:
             raise RuntimeError("the trace is off: make the fabric with trace=True, or call fabric.trace.start() first")
         return iter(self.recorded())
@@ -183,7 +183,7 @@ class Trace:
         found = (event for event in self if isinstance(event, kind))
         return [event for event in found if all(getattr(event, name) == value for name, value in fields.items())]
 
-    def tail(self, count: int = 20) -> list["Event"]:
+    def tail(self, count: int = 20) -> list["TraceEvent"]:
         return list(deque(self, count))
 
     def clear(self) -> None:
@@ -232,7 +232,7 @@ class Trace:
     def _buffers(self) -> tuple[Any, Any]:
         return ffi.new("struct hca_record *"), ffi.new("uint8_t[]", lib.HCA_TRACE_PAYLOAD)
 
-    def _mark(self, event: "Event") -> None:
+    def _mark(self, event: "TraceEvent") -> None:
         self._marks += 1
         self._marked.append((self._marks, event))
         lib.hca_trace_mark(self._engine.actor, self._marks)
@@ -277,7 +277,7 @@ class Trace:
             for writer in self._captures if kind == _LOST else ():
                 writer.note_loss()
 
-    def _publish(self, event: "Event") -> None:
+    def _publish(self, event: "TraceEvent") -> None:
         self._kept.append(event)
         for listener in self._listeners:
             try:

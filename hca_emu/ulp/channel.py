@@ -34,7 +34,7 @@ def _whole_ring(address: int, slots: int, size: int, lkey: int) -> ReceiveList:
     return ReceiveList({2 * slot + _RECEIVE: SGE(address + slot * size, size, lkey) for slot in range(slots)})
 
 
-class Ring:
+class BufferRing:
     """Equal buffers, mapped for DMA. They take real memory only once they are written."""
 
     def __init__(self, module: Module, slots: int, size: int) -> None:
@@ -82,12 +82,12 @@ class Channel:
     def add_cq(self, entries: int) -> CompletionQueue:
         return self.held.enter_context(self.module.context.create_cq(entries))
 
-    def add_ring(self, slots: int, size: int) -> Ring:
-        ring = Ring(self.module, slots, size)
+    def add_ring(self, slots: int, size: int) -> BufferRing:
+        ring = BufferRing(self.module, slots, size)
         self.held.callback(ring.close)
         return ring
 
-    def start(self, qp: QueuePair, sends: Ring, receives: Ring) -> None:
+    def start(self, qp: QueuePair, sends: BufferRing, receives: BufferRing) -> None:
         """The QP is in INIT or beyond, and has one CQ."""
         self.qp, self.sends, self.receives = qp, sends, receives
         self._wake = self.module.work.deferred(self.reap)

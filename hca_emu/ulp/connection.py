@@ -28,7 +28,7 @@ class Service(Module):
     def __init__(self, host: Host, name: str, service_port: int, process: Process | None = None) -> None:
         super().__init__(host, name, process=process)
         self.address, self.service_port = IPv4Address(host.address), service_port
-        self.connections: dict[Connection, None] = {}
+        self.connections: dict[CMChannel, None] = {}
         with self.loading():
             self.events = self.held.enter_context(_Events(self.context.process, self.work.deferred(self._dispatch)))
             self.close_with_module(self.connections)
@@ -54,7 +54,7 @@ class Service(Module):
         return ip
 
 
-class Connection(Channel):
+class CMChannel(Channel):
     """Call dial() or, with the id of a request, answer(). Whatever goes wrong later ends in failed()."""
 
     terms: dict[str, Any]  # keywords of connect and accept

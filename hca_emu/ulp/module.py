@@ -79,7 +79,7 @@ class Module:
         self.device = self.port.node
         self.work = WorkQueue(self.fabric, str(self))
         self.held = contextlib.ExitStack()
-        self._requests: deque[cm.Connection | cm.Lookup] = deque()
+        self._requests: deque[cm.Connection | cm.SIDRExchange] = deque()
         with self.loading():
             self.context = self.held.enter_context(host.open(self.device, process=process or host.kernel))
             self.context.on_event = lambda _: self.work.queue(self._take_events)
@@ -143,7 +143,7 @@ class Module:
                 source.close()
 
         def hear(news: cm.Notification) -> None:
-            if news.type is cm.Happening.REQ_RECEIVED:
+            if news.type is cm.IBCMEventType.REQ_RECEIVED:
                 self._requests.append(news.source)
                 self.work.queue(offer, news)
 

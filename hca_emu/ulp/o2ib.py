@@ -14,7 +14,7 @@ from .. import Host, Queue, Refusal, WorkCompletion, rdmacm
 from ..errors import check_range
 from ..host.pages import Caller
 from .channel import describe, queue_sizes
-from .connection import Connection, Service
+from .connection import CMChannel, Service
 from .kernel import return_code
 
 SERVICE_PORT = 987
@@ -41,7 +41,7 @@ class Network(Service):
         super().__init__(host, "ko2iblnd", SERVICE_PORT, host.add_process("ib_cm/0", pid=0, in_kernel=True))
         self.refusals: list[tuple[float, Refusal]] = []
         self.arrivals: Queue[tuple[bytes, IPv4Address]] = self.fabric.queue(f"the messages of {self}")
-        self.peers: dict[IPv4Address, _Connection] = {}  # the connection that sends to each
+        self.peers: dict[IPv4Address, _LNetConnection] = {}  # the connection that sends to each
 
     def send(self, payload: bytes, address: IPv4Address | str) -> None:
         """Queue a message, and block until there is a connection for it. Trying again is up to the caller."""
@@ -53,7 +53,7 @@ class Network(Service):
             )
         with self.entered(what):
             if (connection := self.peers.get(peer)) is None:
-                connection = _Connection(self, peer)
+                connection = _LNetConnection(self, peer)
                 connection.dial()
             connection.submit(bytes(payload))
         connection.settled.wait()
@@ -68,7 +68,7 @@ class Network(Service):
         self.host.log.write(f"LustreError: {self.context.process.pid}:0:(o2iblnd.c:{function}()) {text}")
 
     def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, greeting: bytes) -> None:
-        connection = _Connection(self, peer, cm_id)
+        connection = _LNetConnection(self, peer, cm_id)
         if _HEADER.unpack_from(greeting)[:3] == (_MAGIC, _VERSION, _CONNREQ) and greeting.startswith(
             _PARAMETERS, _HEADER.size
         ):
@@ -78,7 +78,7 @@ class Network(Service):
             connection.close()
 
 
-class _Connection(Connection):
+class _LNetConnection(CMChannel):
     def __init__(self, network: Network, peer: IPv4Address, cm_id: rdmacm.CMID | None = None) -> None:
         super().__init__(network, peer, cm_id)
         self.terms = {"retry_count": 5, "rnr_retry_count": 6, "responder_resources": 0, "initiator_depth": 0}

@@ -11,7 +11,7 @@ from ..errors import Refusal
 from ..errors.causes import gid_text, listed
 
 if TYPE_CHECKING:
-    from ..subnet.roce import NetDevice
+    from ..device.netdev import NetDevice
 
 DEFAULT_HOP_LIMIT = 64
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._engine.enums import QPType
 from ..device import Profile
-from ..device.sizing import Ring, inline_capacity, receive_ring, send_ring
+from ..device.sizing import QueueSize, inline_capacity, receive_ring, send_ring
 from ..errors import check_range
 from .cq import CompletionQueue
 from .srq import SharedReceiveQueue
@@ -35,7 +35,7 @@ _DEFAULTS = QPCaps(128, 128, 4, 4, 64)
 _LIMITS = ("max_qp_wr", "max_qp_wr", "max_sge", "max_sge", "max_inline_data")
 
 
-def grant(what: str, profile: Profile, request: QPRequest, receives: bool) -> tuple[QPCaps, list[Ring]]:
+def grant(what: str, profile: Profile, request: QPRequest, receives: bool) -> tuple[QPCaps, list[QueueSize]]:
     """The capacities, and the two rings that share its buffer."""
     asked = []
     for name, size, default, limit in zip(QPCaps._fields, request.sizes, _DEFAULTS, _LIMITS, strict=True):

@@ -22,10 +22,10 @@ class _Domain:
         self.lease = Lease(context.process, what)
         self.number = self.lease.take(context.device.pools.xrcd)
         self.openers = 0
-        self.targets: dict[int, _Target] = {}
+        self.targets: dict[int, _XRCTarget] = {}
 
 
-class _Target:
+class _XRCTarget:
     """The engine's QP behind one or more handles. It lives until the last of them is closed."""
 
     def __init__(self, xrcd: "XRCDomain", what: str) -> None:
@@ -74,7 +74,7 @@ class XRCDomain(Resource):
     def create_qp(self) -> "XRCReceiveQP":
         what = "create an XRC_RECV QP"
         self.require_open(what)
-        target = _Target(self, what)
+        target = _XRCTarget(self, what)
         self.shared.targets[target.qp_num] = target
         return XRCReceiveQP(self, target)
 
@@ -97,7 +97,7 @@ class XRCDomain(Resource):
 class XRCReceiveQP(BaseQP):
     """It has no queues: each message names an SRQ of the domain."""
 
-    def __init__(self, xrcd: XRCDomain, target: _Target) -> None:
+    def __init__(self, xrcd: XRCDomain, target: _XRCTarget) -> None:
         super().__init__(xrcd.context)
         self.type = QPType.XRC_RECV
         self.xrcd = xrcd

@@ -5,7 +5,7 @@ from fabric.networks import can_write, connected, ring, write
 
 import hca_emu as hca
 from hca_emu import PhysState, PortState, mad
-from hca_emu.subnet.mad import Mad, Method, MgmtClass, NodeInfo, PortInfo
+from hca_emu.core.mad import Mad, Method, MgmtClass, NodeInfo, PortInfo
 
 A, B, SWITCH = [], [1, 2], [1]  # directed routes from the first host
 

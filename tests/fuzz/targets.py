@@ -17,14 +17,14 @@ import hca_emu as hca
 from hca_emu import mad, sa
 from hca_emu.cli.config import read_config
 from hca_emu.cli.run import run
+from hca_emu.core.mad import Mad, MadAddress, Method, MgmtClass
 from hca_emu.device.devinfo import from_devinfo
 from hca_emu.errors import InputError
+from hca_emu.explore.tokens import Token
 from hca_emu.host import dumps
-from hca_emu.live import handlers  # noqa: F401
-from hca_emu.live.explanations import Explanations
-from hca_emu.live.session import Kernel, Session
-from hca_emu.subnet.mad import Mad, MadAddress, Method, MgmtClass
-from hca_emu.testing.tokens import Token
+from hca_emu.uapi import handlers  # noqa: F401
+from hca_emu.uapi.explanations import Explanations
+from hca_emu.uapi.session import Kernel, Session
 
 TESTS = Path(__file__).parents[1]
 SEEDS = Path(__file__).with_name("seeds")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from hca_emu.cli import main
 from hca_emu.host.dumps import MAX_LOG_BYTES, LogError, diagnose, memory_state, read_log
-from hca_emu.host.pages import GFP, Caller, Kernel, MemoryState, OOMTask, PageAllocationError, PageAllocator
+from hca_emu.host.pages import GFP, Caller, KernelRelease, MemoryState, OOMTask, PageAllocationError, PageAllocator
 from hca_emu.incidents.memory_states import FRAGMENTED, HOVERING
 
 LOGS = Path(__file__).parent / "logs"
@@ -172,7 +172,7 @@ def test_each_of_several_dumps_is_judged_alone():
 
 @pytest.mark.parametrize("kernel", ["2.6.22", "2.6.32", "3.13", "4.4", "4.9", "4.19", "5.15", "6.12"])
 def test_a_host_made_from_the_allocators_own_report_fails_the_same_request(kernel):
-    state = replace(FRAGMENTED, kernel=Kernel.parse(kernel))
+    state = replace(FRAGMENTED, kernel=KernelRelease.parse(kernel))
     log = failure_log(state, 10, GFP.KERNEL | GFP.COMP)
     assert (only(log).verdict, only(log).dump.gfp) == ("refused", GFP.KERNEL | GFP.COMP)
     assert failure_log(memory_state(log), 10, GFP.KERNEL | GFP.COMP) == log

@@ -10,7 +10,7 @@ import pytest
 
 import hca_emu as hca
 from hca_emu.host.dumps import LogError, diagnose
-from hca_emu.host.pages import Kernel, MemoryState, PageAllocationError, Reclaim
+from hca_emu.host.pages import KernelRelease, MemoryState, PageAllocationError, Reclaim
 from hca_emu.incidents.memory_states import FRAGMENTED, HOVERING
 
 MIB = 1 << 20
@@ -52,7 +52,9 @@ def test_a_shorter_send_queue_passes(fabric, depth, reclaims):
 
 
 @pytest.mark.parametrize(
-    "cure", [{"wrid_vmalloc": "always"}, {"memory": replace(FRAGMENTED, kernel=Kernel(6, 1))}], ids=["vmalloc", "6.1"]
+    "cure",
+    [{"wrid_vmalloc": "always"}, {"memory": replace(FRAGMENTED, kernel=KernelRelease(6, 1))}],
+    ids=["vmalloc", "6.1"],
 )
 def test_the_fixed_driver_creates_the_same_qp(fabric, cure):
     host = fabric.add_host(profile="mlx4", **{"memory": FRAGMENTED, **cure})

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hca_emu.host.pages import (
     GFP,
     Caller,
-    Kernel,
+    KernelRelease,
     MemoryState,
     OOMTask,
     PageAllocationError,
@@ -24,7 +24,7 @@ ONCE = GFP.KERNEL | GFP.NORETRY
 
 def one_zone(blocks, kernel="6.12", mark=0, tasks=(), reclaim=NO_RECLAIM, **zone):
     blocks = (*blocks, *[0] * (11 - len(blocks)))
-    return MemoryState((Zone("Normal", blocks, mark, mark, mark, **zone),), Kernel.parse(kernel), reclaim, tasks)
+    return MemoryState((Zone("Normal", blocks, mark, mark, mark, **zone),), KernelRelease.parse(kernel), reclaim, tasks)
 
 
 def serves(state, order, gfp=ONCE):
@@ -51,7 +51,7 @@ def test_pages_that_were_apart_do_not_merge():
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(1, 40), st.booleans()), max_size=20), st.randoms())
 def test_freeing_in_any_order_restores_the_lists(requests, chance):
-    start = replace(FRAGMENTED, kernel=Kernel(6, 1), reclaim=NO_RECLAIM)
+    start = replace(FRAGMENTED, kernel=KernelRelease(6, 1), reclaim=NO_RECLAIM)
     allocator, held = PageAllocator(start), []
     for order, count, free_one in requests:
         try:
@@ -96,7 +96,7 @@ def test_order_3_passes_only_by_retrying_and_smaller_orders_pass_at_once():
 
 
 def test_the_same_lists_pass_on_a_newer_kernel_or_under_the_default_watermarks():
-    assert serves(replace(FRAGMENTED, kernel=Kernel(4, 4)), 4)
+    assert serves(replace(FRAGMENTED, kernel=KernelRelease(4, 4)), 4)
     assert serves(FRAGMENTED.with_min_free_kbytes(16384), 4)
     assert not serves(FRAGMENTED.with_min_free_kbytes(67584), 4)
 
@@ -247,5 +247,5 @@ def test_a_request_that_may_fail_kills_nobody(order, gfp):
     ],
 )
 def test_modes_are_those_that_each_kernel_prints(kernel, gfp, mode):
-    assert gfp.encode(Kernel.parse(kernel)) == mode
-    assert GFP.decode(mode, Kernel.parse(kernel)) == gfp
+    assert gfp.encode(KernelRelease.parse(kernel)) == mode
+    assert GFP.decode(mode, KernelRelease.parse(kernel)) == gfp

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from live.ordinary_user import NOBODY, STARTED_AS_ROOT, acting_as
 
-from hca_emu.doctor import Level, check_command
+from hca_emu.doctor import Severity, check_command
 
 DEVICES = shutil.which("ibv_devices")
 COUNT = "#include <infiniband/verbs.h>\nint count(void) { int n = 0; ibv_get_device_list(&n); return n; }\n"
@@ -19,9 +19,9 @@ OWN = 'const char *words = "libibverbs: Fatal: "; int count(void) { return 0; }'
 ARCHIVE = "-l:libibverbs.a -lnl-route-3 -lnl-3"
 
 
-def told(*words, level=Level.PROBLEM):
+def told(*words, level=Severity.PROBLEM):
     results = [result for result in check_command([str(word) for word in words]) if result.level is level]
-    assert all(result.fix for result in results if level is not Level.OK)
+    assert all(result.fix for result in results if level is not Severity.OK)
     return "\n".join(result.text for result in results)
 
 
@@ -163,5 +163,5 @@ def test_the_lines_of_a_shell_script_that_leave_the_run_are_noted():
         "LD_PRELOAD=mine.so ./client",
         "x=$(timeout 5 env -i ./client)",
     ]
-    assert re.findall(r"line (\d+)", told(script("\n".join(lines)), level=Level.NOTE)) == ["4", "6", "7"]
-    assert "line 1 of the command, ssh" in told("sh", "-ec", "./server & ssh node1 ./client", level=Level.NOTE)
+    assert re.findall(r"line (\d+)", told(script("\n".join(lines)), level=Severity.NOTE)) == ["4", "6", "7"]
+    assert "line 1 of the command, ssh" in told("sh", "-ec", "./server & ssh node1 ./client", level=Severity.NOTE)

@@ -42,7 +42,7 @@ def assert_is_ours(stderr):
         (VERB, "ValueError", "ibv_devinfo"),
         (VERB, "TypeError", "ibv_devinfo"),
         (VERB, "FileNotFoundError", "ibv_devinfo"),
-        ("hca_emu.live.ucma.channel:ChannelFile.write", "KeyError", "rping -s"),
+        ("hca_emu.uapi.ucma.channel:ChannelFile.write", "KeyError", "rping -s"),
         ("hca_emu.subnet.sm:SubnetManager.reregister", "ValueError", "hca-emu ctl sm reregister"),
         ("hca_emu.sim:Scheduler._fire_timer", "OSError", "true"),
         ("hca_emu.fabric:Fabric.add_host", "AttributeError", "true"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hca_emu.live.trials import Trials
+from hca_emu.explore.reruns import Reruns
 
 SOURCE = Path(__file__).with_name("programs") / "flawed.c"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ctest"
@@ -91,7 +91,7 @@ TCP = "ibv_rc_pingpong -p {0} & hca-emu ctl wait listener --tcp {0}; HCA_EMU_HOS
 def test_waiting_for_a_server_whose_client_gave_up_is_no_hang(script, fault):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         script = script.format(unused.getsockname()[1])
-    with Trials([], ["sh", "-c", script], timeout=1000) as trials:
+    with Reruns([], ["sh", "-c", script], timeout=1000) as trials:
         trial = trials.run([f"fail {fault}"])
     assert (trial.problems, "only servers that wait" in trial.output) == ([], True)
 

@@ -8,7 +8,7 @@ from management import leftovers, watch
 
 import hca_emu as hca
 from hca_emu import mad
-from hca_emu.subnet.mad import Mad, Method
+from hca_emu.core.mad import Mad, Method
 
 PLAIN, WITH_RMPP = 0x09, 0x30
 

@@ -8,8 +8,8 @@ from management import PORT, established, leftovers, listener, routed
 
 import hca_emu as hca
 from hca_emu import sa
-from hca_emu.subnet.rdmacm import CMEventType as Event
-from hca_emu.subnet.rdmacm import PortSpace
+from hca_emu.core.rdmacm import CMEventType as Event
+from hca_emu.core.rdmacm import PortSpace
 
 GROUP = "239.1.1.1"
 

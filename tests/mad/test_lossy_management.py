@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from management import PORT, leftovers, listener, watch
 
 import hca_emu as hca
-from hca_emu.subnet.cm import State
-from hca_emu.subnet.rdmacm import CMEventType as Event
-from hca_emu.subnet.rdmacm import PortSpace
+from hca_emu.core.cm import State
+from hca_emu.core.rdmacm import CMEventType as Event
+from hca_emu.core.rdmacm import PortSpace
 
 ACTIONS = st.sampled_from(["connect", "connect", "connect", "look_up", "join", "disconnect", "close", "refuse_next"])
 STEPS = st.lists(st.tuples(ACTIONS, st.integers(0, 8), st.sampled_from([0, 0, 1e-5, 1, 20])), min_size=8, max_size=30)

@@ -7,8 +7,8 @@ import pytest
 from management import PORT, established, leftovers, listener, names, routed, watch
 
 import hca_emu as hca
-from hca_emu.subnet.rdmacm import CMError, PortSpace
-from hca_emu.subnet.rdmacm import CMEventType as Event
+from hca_emu.core.rdmacm import CMError, PortSpace
+from hca_emu.core.rdmacm import CMEventType as Event
 
 
 def refusal(call, *args, **keywords):

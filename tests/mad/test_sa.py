@@ -5,8 +5,8 @@ from management import leftovers
 
 import hca_emu as hca
 from hca_emu import mad, sa
-from hca_emu.subnet.mad import Mad, Method, Status
-from hca_emu.subnet.sa import JoinState, MCMemberRecord, PathRecord, Selector
+from hca_emu.core.mad import Mad, Method, Status
+from hca_emu.core.sa import JoinState, MCMemberRecord, PathRecord, Selector
 
 MGID = bytes.fromhex("ff12" + "00" * 13 + "01")
 

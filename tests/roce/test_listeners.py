@@ -5,7 +5,7 @@ import errno
 import pytest
 
 import hca_emu as hca
-from hca_emu.subnet.rdmacm import CMError
+from hca_emu.core.rdmacm import CMError
 
 PORT = 7000
 

@@ -8,7 +8,8 @@ import corpus
 import pytest
 
 import hca_emu as hca
-from hca_emu.testing import Diverged, Endpoint, Hang, Pair, ScheduleFailed, TokenError, explore, replay, search
+from hca_emu.explore import search
+from hca_emu.testing import Diverged, Endpoint, Hang, Pair, ScheduleFailed, TokenError, explore, replay
 
 
 def failure_of(test, *args, **keywords):

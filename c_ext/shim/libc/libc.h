@@ -17,7 +17,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-#include "../shim.h"
+#include "shim.h"
 
 _Noreturn void __chk_fail(void);
 
@@ -53,7 +53,7 @@ void *find_next(struct next *next);
 
 /* ---- marks.c ---- */
 
-/* hca_emu/live/files/mirror.py has the same numbers. A PARENT is a real directory with part of the tree below it. */
+/* hca_emu/uapi/files/mirror.py has the same numbers. A PARENT is a real directory with part of the tree below it. */
 enum kind { ELSEWHERE, DIRECTORY, ATTRIBUTE, DEVICE, LINK, PARENT, PRIVATE };
 
 struct mark {
@@ -157,7 +157,7 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
 
 /* ---- umad.c ---- */
 
-/* For a DEVICE. hca_emu/live/files/sysfs.py gives out the numbers. */
+/* For a DEVICE. hca_emu/uapi/files/sysfs.py gives out the numbers. */
 static inline bool is_umad(int fd)
 {
     dev_t rdev = ((struct mark)marks[fd]).rdev;

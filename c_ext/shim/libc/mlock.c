@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include "../pages.h"
+#include "pages.h"
 
 /* These sanitizers make mlockall do nothing, for the sake of their own reservations. */
 __attribute__((weak)) void __asan_init(void), __tsan_init(void);

@@ -10,7 +10,7 @@
 #include <sys/param.h>
 #include <sys/shm.h>
 
-#include "../pages.h"
+#include "pages.h"
 
 /* Newer than the oldest headers that we build on. */
 enum { ADVICE_DONTNEED_LOCKED = 24, ADVICE_GUARD_INSTALL = 102 };

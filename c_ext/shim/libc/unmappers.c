@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include "../pages.h"
+#include "pages.h"
 
 static void replace_pages(uintptr_t start, uintptr_t end)
 {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ..pages import GFP, Kernel, OOMTask
+from ..pages import GFP, KernelRelease, OOMTask
 from .meminfo import ZONE_LINE, MemInfo, read_mem_info
 from .text import DATE, STAMP, LogError, flatten, strip_prefixes
 
@@ -28,13 +28,13 @@ _VICTIM = re.compile(r"Kill(?:ed)? process (\d{1,9}),? (?:UID \d{1,10}, )?\(([^)
 _TASK_HEADING = re.compile(r"\[ ?pid ?\]((?: \w{1,20}){3,14}?) name")
 # What a dump's wording says about a kernel that does not name itself. The newest sign comes first.
 _SIGNS = (
-    (r"mode:0x[0-9a-f]{0,6}[89]2[0-9a-f]\(GFP_ATOMIC|free_highatomic:", Kernel(6, 3)),
-    (r"reserved_highatomic:|(?:mode:|mask=)0x[0-9a-f]{0,5}[cd][cd][0-9a-f]\b", Kernel(5, 10)),
-    (r"\((?:__)?GFP_|Node \d+ active_anon|writepending:", Kernel(4, 9)),
-    (r"\([UMEC]{0,3}H[CI]{0,2}\)|(?:mode:|mask=)0x2[0-9a-f]{6}\b", Kernel(4, 4)),
-    (r"managed:|free_cma:|kB \([UEM]", Kernel(3, 13)),
-    (r"failure: order|oom_score_adj", Kernel(3, 2)),
-    (r"active_anon", Kernel(2, 6, 32)),
+    (r"mode:0x[0-9a-f]{0,6}[89]2[0-9a-f]\(GFP_ATOMIC|free_highatomic:", KernelRelease(6, 3)),
+    (r"reserved_highatomic:|(?:mode:|mask=)0x[0-9a-f]{0,5}[cd][cd][0-9a-f]\b", KernelRelease(5, 10)),
+    (r"\((?:__)?GFP_|Node \d+ active_anon|writepending:", KernelRelease(4, 9)),
+    (r"\([UMEC]{0,3}H[CI]{0,2}\)|(?:mode:|mask=)0x2[0-9a-f]{6}\b", KernelRelease(4, 4)),
+    (r"managed:|free_cma:|kB \([UEM]", KernelRelease(3, 13)),
+    (r"failure: order|oom_score_adj", KernelRelease(3, 2)),
+    (r"active_anon", KernelRelease(2, 6, 32)),
 )
 
 
@@ -47,7 +47,7 @@ class Dump:
     mode: int | None
     gfp: GFP | None
     unknown_flags: tuple[str, ...]
-    kernel: Kernel
+    kernel: KernelRelease
     kernel_is_named: bool  # else it is inferred from the dump's wording
     trace: tuple[str, ...]  # outside the allocator, innermost first
     nodes: frozenset[int] | None  # those that the request was bound to
@@ -93,7 +93,7 @@ def _read_dump(before: str, body: str, booted: re.Match[str] | None) -> Dump:
     fields = headline.groupdict() if headline else {}
     preamble = body.partition("Mem-")[0]
     release = _RELEASE.search(preamble) or booted
-    kernel = Kernel.parse(release[1]) if release else _infer_kernel(body)
+    kernel = KernelRelease.parse(release[1]) if release else _infer_kernel(body)
     mode = int(fields["mode"], 16) if fields.get("mode") else None
     gfp = None if mode is None else GFP.decode(mode, kernel)
     names = (fields.get("names") or "").replace(" ", "")
@@ -127,8 +127,8 @@ def _read_dump(before: str, body: str, booted: re.Match[str] | None) -> Dump:
     )
 
 
-def _infer_kernel(body: str) -> Kernel:
-    return next((kernel for sign, kernel in _SIGNS if re.search(sign, body)), Kernel(2, 6, 22))
+def _infer_kernel(body: str) -> KernelRelease:
+    return next((kernel for sign, kernel in _SIGNS if re.search(sign, body)), KernelRelease(2, 6, 22))
 
 
 def _nodes(preamble: str, name: str) -> frozenset[int] | None:

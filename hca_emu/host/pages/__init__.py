@@ -2,7 +2,7 @@
 
 from .allocator import Allocation, Consumer, PageAllocationError, PageAllocator
 from .gfp import GFP
-from .kernel import Kernel
+from .kernel import KernelRelease
 from .oom import OOMTask
 from .report import Caller
 from .state import MemoryState, Reclaim, Zone
@@ -14,7 +14,7 @@ __all__ = [
     "Caller",
     "Check",
     "Consumer",
-    "Kernel",
+    "KernelRelease",
     "MemoryState",
     "OOMTask",
     "PageAllocationError",

@@ -3,7 +3,7 @@
 import enum
 import functools
 
-from .kernel import Kernel
+from .kernel import KernelRelease
 
 
 class GFP(enum.Flag):
@@ -38,7 +38,7 @@ class GFP(enum.Flag):
     HIGHUSER_MOVABLE = HIGHUSER | MOVABLE
 
     @classmethod
-    def decode(cls, mode: int, kernel: Kernel) -> "GFP":
+    def decode(cls, mode: int, kernel: KernelRelease) -> "GFP":
         flags = cls(sum(flag.value for flag, bit in _bits(kernel).items() if mode & bit))
         return flags if kernel.has_highatomic else flags | cls.KSWAPD_RECLAIM
 
@@ -55,7 +55,7 @@ class GFP(enum.Flag):
     def unknown_names(names: str) -> list[str]:
         return [name for name in names.upper().split("|") if _named(name) is None]
 
-    def encode(self, kernel: Kernel) -> int:
+    def encode(self, kernel: KernelRelease) -> int:
         mode = sum(bit for flag, bit in _bits(kernel).items() if flag in self)
         if self.is_atomic and (4, 4) <= kernel < (6, 3):
             mode |= 0x80000 if kernel < (5, 1) else 0x200
@@ -118,7 +118,7 @@ def _named(name: str) -> GFP | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _bits(kernel: Kernel) -> dict[GFP, int]:
+def _bits(kernel: KernelRelease) -> dict[GFP, int]:
     _, direct, kswapd = next(row for row in _RECLAIM_BITS if kernel >= row[0])
     moved = {flag: bits[kernel >= (5, 1)] for flag, bits in _MOVED_BITS.items()}
     return {**_FIXED_BITS, **moved, GFP.DIRECT_RECLAIM: direct, GFP.KSWAPD_RECLAIM: kswapd}

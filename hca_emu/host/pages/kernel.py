@@ -6,14 +6,14 @@ from typing import NamedTuple
 from ...errors import InputError
 
 
-class Kernel(NamedTuple):
+class KernelRelease(NamedTuple):
     major: int
     minor: int
     patch: int = 0
 
     @classmethod
-    def parse(cls, release: "str | Kernel") -> "Kernel":
-        if isinstance(release, Kernel):
+    def parse(cls, release: "str | KernelRelease") -> "KernelRelease":
+        if isinstance(release, KernelRelease):
             return release
         match = re.match(r"(\d{1,2})\.(\d{1,2})(?:\.(\d{1,3}))?", release)
         if not match:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .kernel import Kernel
+from .kernel import KernelRelease
 
 _EXEMPT = -1000
 
@@ -21,14 +21,14 @@ class OOMTask:
     uid: int = 0
     total_vm: int = 0
 
-    def badness(self, total_pages: int, kernel: Kernel) -> int:
+    def badness(self, total_pages: int, kernel: KernelRelease) -> int:
         points = self.rss + self.page_tables + self.swapped
         if self.uid == 0 and kernel.discounts_root:
             points -= points * 3 // 100
         return points + self.oom_score_adj * (total_pages // 1000)
 
 
-def rank_victims(tasks: Iterable[OOMTask], total_pages: int, kernel: Kernel) -> list[OOMTask]:
+def rank_victims(tasks: Iterable[OOMTask], total_pages: int, kernel: KernelRelease) -> list[OOMTask]:
     """The tasks that may be killed, the first to go first. `total_pages` counts RAM and swap."""
     eligible = (task for task in tasks if task.oom_score_adj != _EXEMPT and task.pid != 1)
     return sorted(eligible, key=lambda task: -task.badness(total_pages, kernel))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .gfp import GFP
-from .kernel import Kernel
+from .kernel import KernelRelease
 from .oom import OOMTask
 from .state import MemoryState, Zone
 
@@ -83,15 +83,15 @@ def mem_info(state: MemoryState) -> Iterator[str]:
 _PRINTED_SINCE = {"free_cma": (3, 7), "reserved_highatomic": (5, 5), "boost": (5, 16)}
 
 
-def _types(zone: Zone, order: int, kernel: Kernel) -> str:
+def _types(zone: Zone, order: int, kernel: KernelRelease) -> str:
     return f"({zone.types(order) or 'U'}) " if zone.free_blocks[order] and kernel >= (3, 8) else ""
 
 
-def _mode(gfp: GFP, kernel: Kernel) -> str:
+def _mode(gfp: GFP, kernel: KernelRelease) -> str:
     return f"{gfp.encode(kernel):#x}" + (f"({gfp})" if kernel >= (4, 6) else "")
 
 
-def _stack(kernel: Kernel, caller: Caller, innermost: str) -> Iterator[str]:
+def _stack(kernel: KernelRelease, caller: Caller, innermost: str) -> Iterator[str]:
     task = f"CPU: 0 PID: {caller.pid} Comm:" if kernel >= (3, 10) else f"Pid: {caller.pid}, comm:"
     yield f"{task} {caller.name} Not tainted {'.'.join(map(str, kernel))} #1"
     yield "Call Trace:"

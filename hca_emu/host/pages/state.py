@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ...errors import InputError
 from ..pinning import parse_size
 from .gfp import GFP
-from .kernel import Kernel
+from .kernel import KernelRelease
 from .oom import OOMTask
 
 ZONE_NAMES = ("DMA", "DMA32", "Normal", "HighMem", "Movable")
@@ -110,7 +110,7 @@ class Reclaim:
 @dataclass(frozen=True)
 class MemoryState:
     zones: tuple[Zone, ...]
-    kernel: Kernel = Kernel(6, 12)  # noqa: RUF009
+    kernel: KernelRelease = KernelRelease(6, 12)  # noqa: RUF009
     reclaim: Reclaim = Reclaim()
     tasks: tuple[OOMTask, ...] = ()
     swap: int = 0
@@ -126,7 +126,7 @@ class MemoryState:
         size: int,
         *,
         nodes: int = 1,
-        kernel: str | Kernel = "6.12",
+        kernel: str | KernelRelease = "6.12",
         min_free_kbytes: int | None = None,
         cache: float = 0.0,
     ) -> "MemoryState":
@@ -144,7 +144,7 @@ class MemoryState:
                     reserve = tuple(sum(sizes[rank + 1 : top + 1]) // _RESERVE_RATIO for top in range(4))
                     blocks = largest_blocks(pages - cached, ORDERS)
                     zones.append(Zone(ZONE_NAMES[rank], blocks, 0, 0, 0, reserve, node, pages, cached))
-        state = cls(tuple(zones), Kernel.parse(kernel))
+        state = cls(tuple(zones), KernelRelease.parse(kernel))
         if min_free_kbytes is None:
             min_free_kbytes = min(max(math.isqrt(16 * size // 1024), 128), 262144 if state.kernel >= (5, 7) else 65536)
         return state.with_min_free_kbytes(min_free_kbytes)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .gfp import GFP
-from .kernel import Kernel
+from .kernel import KernelRelease
 from .state import Zone
 
 ORDINARY_TYPES = "UMER"
@@ -37,7 +37,7 @@ class Rights(NamedTuple):
     ignores_watermarks: bool = False
 
     @classmethod
-    def of(cls, gfp: GFP, kernel: Kernel, *, slow_path: bool = True) -> "Rights":
+    def of(cls, gfp: GFP, kernel: KernelRelease, *, slow_path: bool = True) -> "Rights":
         types = ORDINARY_TYPES + "C" * (GFP.MOVABLE in gfp)
         if not slow_path:
             return cls(types=types)
@@ -102,7 +102,7 @@ _RESTRICTED_TYPES = {
 }
 
 
-def judge(zone: Zone, order: int, mark: int, reserve: int, rights: Rights, kernel: Kernel) -> ZoneVerdict:
+def judge(zone: Zone, order: int, mark: int, reserve: int, rights: Rights, kernel: KernelRelease) -> ZoneVerdict:
     pages = zone.free - ((1 << order) + 1 if kernel.off_by_two else (1 << order) - 1)
     if rights.high and not order:
         mark -= zone.boost

@@ -9,7 +9,7 @@ ANY = "any"
 _WAY_UP = (QPState.RESET, QPState.INIT, QPState.RTR, QPState.RTS)
 
 
-class State(NamedTuple):
+class DiagramState(NamedTuple):
     name: str
     facts: tuple[tuple[str, str], ...] = ()  # such as ("post_send", "refused")
 
@@ -38,7 +38,7 @@ class Machine(NamedTuple):
     """The first `spine` states are the way up, in order."""
 
     title: str
-    states: tuple[State, ...]
+    states: tuple[DiagramState, ...]
     moves: tuple[Move, ...]
     spine: int
 
@@ -57,4 +57,6 @@ def qp_machine(qp_type: QPType) -> Machine:
         if end not in exits
     ]
     moves += [Move(ANY, end.name, but=tuple(s.name for s in states if (s, end) not in rules)) for end in exits]
-    return Machine(f"{qp_type.name} QP", tuple(State(state.name) for state in states), tuple(moves), len(_WAY_UP))
+    return Machine(
+        f"{qp_type.name} QP", tuple(DiagramState(state.name) for state in states), tuple(moves), len(_WAY_UP)
+    )

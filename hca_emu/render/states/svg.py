@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from .machine import ANY, Machine, Move, State
+from .machine import ANY, DiagramState, Machine, Move
 
 _STYLE = """
 .hca-states{--ink:#1f2328;--soft:#59636e;--paper:#fff;--box:#f6f8fa;--lit:#0969da;--bad:#cf222e;
@@ -112,7 +112,7 @@ class _Drawing:
         for state in self._machine.states:
             self._box(_add(root, "g", css="current" * (state.name == current), **{"data-state": state.name}), state)
 
-    def _box(self, group: Element, state: State) -> None:
+    def _box(self, group: Element, state: DiagramState) -> None:
         corner, size = self._centres[state.name] - self._half, self._half * 2
         _add(group, "rect", x=corner.real, y=corner.imag, width=size.real, height=size.imag, rx=7)
         _add(group, "text", state.name, "name", x=corner.real + self._half.real, y=corner.imag + 20)

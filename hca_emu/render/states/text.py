@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from .machine import ANY, Machine, Move, State
+from .machine import ANY, DiagramState, Machine, Move
 
 _WIDTH = 100
 
@@ -17,7 +17,7 @@ def _branch(move: Move, lead: str, rest: str) -> Iterator[str]:
         lead = rest
 
 
-def _state(state: State, moves: list[Move], following: str | None, width: int) -> Iterator[str]:
+def _state(state: DiagramState, moves: list[Move], following: str | None, width: int) -> Iterator[str]:
     onward = next((move for move in moves if move.end == following), None)
     aside = [move for move in moves if move is not onward]
     yield f"┌─{'─' * width}─┐"

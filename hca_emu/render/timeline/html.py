@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 import jinja2
 
 from ..._engine.enums import PortState, QPType
-from ...trace.events import Event
-from ..states import ANY, Machine, Move, State, qp_machine, to_svg
+from ...trace.events import TraceEvent
+from ..states import ANY, DiagramState, Machine, Move, qp_machine, to_svg
 from .reading import read_chart
 
 _SCRIPTS = ("dom", "data", "rows", "lanes", "drawing", "panel", "pools", "main")  # in order, as one module
@@ -33,11 +33,11 @@ def _diagrams() -> dict[str, str]:
     way_up = [state.name for state in PortState]
     moves = (*itertools.starmap(Move, itertools.pairwise(way_up)), Move(ANY, way_up[0]))
     machines = {kind.name: qp_machine(kind) for kind in QPType}
-    machines["port"] = Machine("Port", tuple(map(State, way_up)), moves, len(way_up))
+    machines["port"] = Machine("Port", tuple(map(DiagramState, way_up)), moves, len(way_up))
     return {name: to_svg([machine], bare=True) for name, machine in machines.items()}
 
 
-def render(events: Sequence[Event], title: str, story: str | Sequence[str]) -> str:
+def render(events: Sequence[TraceEvent], title: str, story: str | Sequence[str]) -> str:
     # Packed, the data is small, and no user's text in it can be taken for markup.
     chart = json.dumps(read_chart(events).for_script(), separators=(",", ":"), check_circular=False)
     packed = base64.b64encode(gzip.compress(chart.encode(), compresslevel=3, mtime=0)).decode()

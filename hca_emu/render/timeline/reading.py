@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...trace import events
 from .chart import SM_LANE, Chart, Item, Level, Track, fields_of
-from .places import Places
+from .columns import Columns
 
 _HOUSEKEEPING = ("_device", "_pd", "_cq", "_ah", "_channel", "_id", "_gid", "_pkey", "query_qp")
 _BAD_NEWS = ("_ERR", "_FATAL")
@@ -13,26 +13,26 @@ _CM_REJ = (7, 0x12)
 _MULTICAST_QPN = 0xFFFFFF
 
 
-def read_chart(trace: Sequence[events.Event]) -> Chart:
-    reader = _Reader(trace)
+def read_chart(trace: Sequence[events.TraceEvent]) -> Chart:
+    reader = _ChartBuilder(trace)
     for event in trace:
         reader.read(event)
     return reader.chart
 
 
-class _Reader:
+class _ChartBuilder:
     """Each type of event has the method of its name. One that has none shows as its summary."""
 
-    def __init__(self, trace: Sequence[events.Event]) -> None:
+    def __init__(self, trace: Sequence[events.TraceEvent]) -> None:
         self.chart = Chart(len(trace))
-        self._places = Places(self.chart, trace)
+        self._places = Columns(self.chart, trace)
         self._items = self.chart.items
         self._sendings: dict[int, Item] = {}  # by packet
         self._moves: dict[int, Item] = {}  # the last modify of each QP's track
         self._mads: set[tuple[object, ...]] = set()
         self._last_key: Item | None = None
 
-    def read(self, event: events.Event) -> None:
+    def read(self, event: events.TraceEvent) -> None:
         fields = {"type": event.type} | fields_of(event)
         del fields["time_ns"]
         item = Item(len(self._items), event.time_ns, self._places.lane(event.host), fields)
@@ -58,7 +58,7 @@ class _Reader:
     def _about(self, item: Item, *tracks: Track | None) -> None:
         item.tracks += [track.number for track in tracks if track]
 
-    def _other(self, event: events.Event, item: Item) -> None:
+    def _other(self, event: events.TraceEvent, item: Item) -> None:
         item.label = event.summary
 
     # Calls and completions
@@ -114,7 +114,7 @@ class _Reader:
 
     # Packets
 
-    def _packet(self, event: events.Packet, item: Item) -> None:
+    def _packet(self, event: events.PacketEvent, item: Item) -> None:
         kind, target = event.kind.replace("_", " "), self._places.target(event)
         item.label = f"{kind} PSN {event.psn}" + (f"+{event.count - 1}" if event.count > 1 else "")
         item.label += f", {event.length} B" if event.length else ""
@@ -145,7 +145,7 @@ class _Reader:
             sending.level = Level.WARNING
         return True
 
-    def _follow(self, event: events.Packet, item: Item) -> None:
+    def _follow(self, event: events.PacketEvent, item: Item) -> None:
         if event.id and (sending := self._sendings.get(event.id)):
             item.origin, item.aim, item.label = sending.number, sending.aim, sending.label
             item.tracks = sending.tracks.copy()

@@ -9,10 +9,10 @@ from ...trace.output import Output, Path
 LATEST_EVENTS = 200_000
 EARLIER_EVENTS = 20_000
 _TITLE = "Timeline"
-_TRAFFIC = (events.Posted, events.Packet, events.MadSent, events.Armed, events.Notified, events.PoolChange)
+_TRAFFIC = (events.Posted, events.PacketEvent, events.MadSent, events.Armed, events.Notified, events.PoolChange)
 
 
-def _is_traffic(event: events.Event) -> bool:
+def _is_traffic(event: events.TraceEvent) -> bool:
     if isinstance(event, events.Completion):
         return event.status in ("SUCCESS", "WR_FLUSH_ERR")
     return isinstance(event, _TRAFFIC) and not isinstance(event, events.PacketDropped)
@@ -22,11 +22,11 @@ class _Excerpt:
     """The latest events, after the first ones that were not plain traffic: the setting up, and the first trouble."""
 
     def __init__(self) -> None:
-        self._earlier: list[events.Event] = []
-        self._latest: deque[events.Event] = deque()
+        self._earlier: list[events.TraceEvent] = []
+        self._latest: deque[events.TraceEvent] = deque()
         self._left_out = 0
 
-    def add(self, event: events.Event) -> None:
+    def add(self, event: events.TraceEvent) -> None:
         self._latest.append(event)
         if len(self._latest) > LATEST_EVENTS:
             oldest = self._latest.popleft()
@@ -35,7 +35,7 @@ class _Excerpt:
             else:
                 self._left_out += 1
 
-    def events(self) -> list[events.Event]:
+    def events(self) -> list[events.TraceEvent]:
         why = f"above this line, the page leaves out traffic and keeps up to {EARLIER_EVENTS:,} other events"
         gap = [events.Lost(self._latest[0].time_ns, "", self._left_out, why)] if self._left_out else []
         return [*self._earlier, *gap, *self._latest]
@@ -60,7 +60,7 @@ class TimelineWriter(_Page):
         self._title, self._story = title, story
         self._excerpt = _Excerpt()
 
-    def add(self, event: events.Event) -> None:
+    def add(self, event: events.TraceEvent) -> None:
         self._excerpt.add(event)
 
     def close(self) -> None:
@@ -72,12 +72,12 @@ class TimelineWriter(_Page):
 
 
 def write_timeline(
-    trace: Iterable[events.Event], path: Path, *, title: str = _TITLE, story: str | Sequence[str] = ()
+    trace: Iterable[events.TraceEvent], path: Path, *, title: str = _TITLE, story: str | Sequence[str] = ()
 ) -> None:
     """Draw `fabric.trace`, `read_trace(file)` or any events. `story`, a text or a list of steps, heads the page."""
     excerpt = _Excerpt()
     for event in trace:
-        if not isinstance(event, events.Event):
+        if not isinstance(event, events.TraceEvent):
             raise TypeError(f"cannot draw a {type(trace).__name__}: pass fabric.trace, or read_trace(file)")
         excerpt.add(event)
     content = excerpt.page(title, story)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ... import QPState, QPType, Refusal, WorkCompletion, cm
-from ...subnet.mad import Bits, Record
+from ...core.mad import Bits, Record
 from ..channel import Channel, describe, queue_sizes
 from ..kernel import return_code
 from .packets import Encapsulation, LinkAddress
@@ -11,21 +11,21 @@ from .route import WaitingRoom
 
 if TYPE_CHECKING:
     from .interface import Interface
-    from .paths import Path
+    from .paths import IPoIBPath
 
 CONNECTED_MTU = 65520
 SERVICE_BASE = 0x1000_0000_0000_0000  # plus the datagram QP's number
 _FRAME_BYTES = Encapsulation.size + CONNECTED_MTU
 
 
-class Greeting(Record):
+class CMPrivateData(Record):
     """The private data of a REQ or a REP."""
 
     qp_num = Bits(32)  # of the sender's datagram QP
     buffer_size = Bits(32)
 
 
-class _End(Channel):
+class _RCConnection(Channel):
     connection: cm.Connection
 
     def __init__(self, interface: "Interface") -> None:
@@ -42,7 +42,7 @@ class _End(Channel):
 
     def _offer(self) -> cm.ConnParam:
         """IP does not expect a reliable link, so the QPs never retry."""
-        greeting = Greeting(qp_num=self.interface.link_address.qp_num, buffer_size=_FRAME_BYTES)
+        greeting = CMPrivateData(qp_num=self.interface.link_address.qp_num, buffer_size=_FRAME_BYTES)
         return cm.ConnParam(self.qp.qp_num, bytes(greeting), retry_count=0, rnr_retry_count=0)
 
     def received(self, data: bytes, wc: WorkCompletion) -> None:
@@ -51,8 +51,8 @@ class _End(Channel):
         self.interface.receive(data, None)
 
 
-class Outbound(_End):
-    def __init__(self, path: "Path", peer: LinkAddress) -> None:
+class Outbound(_RCConnection):
+    def __init__(self, path: "IPoIBPath", peer: LinkAddress) -> None:
         super().__init__(path.interface)
         self._path, self._peer = path, peer
         self._waiting = WaitingRoom(self.interface)
@@ -83,9 +83,9 @@ class Outbound(_End):
             self._give_up(refusal)
 
     def _hear(self, news: cm.Notification) -> None:
-        if self.closed or news.type is cm.Happening.MRA_RECEIVED:
+        if self.closed or news.type is cm.IBCMEventType.MRA_RECEIVED:
             return
-        if news.type is not cm.Happening.REP_RECEIVED:
+        if news.type is not cm.IBCMEventType.REP_RECEIVED:
             self._give_up(news.error)
             return
         try:
@@ -94,7 +94,7 @@ class Outbound(_End):
         except Refusal as refusal:
             self._give_up(refusal)
             return
-        self._largest_frame = max(Greeting.unpack(news.message.private_data).buffer_size, Encapsulation.size)
+        self._largest_frame = max(CMPrivateData.unpack(news.message.private_data).buffer_size, Encapsulation.size)
         for frame, _ in self._waiting.take():
             self.submit(frame)
 
@@ -116,13 +116,13 @@ class Outbound(_End):
         super().close()
 
 
-class Inbound(_End):
+class Inbound(_RCConnection):
     """A peer has one at most: its next request replaces a connection whose end went unnoticed."""
 
     def __init__(self, interface: "Interface", request: cm.Notification) -> None:
         super().__init__(interface)
         self.connection = self.held.enter_context(request.source)
-        self._peer = request.message.local_gid, Greeting.unpack(request.message.private_data).qp_num
+        self._peer = request.message.local_gid, CMPrivateData.unpack(request.message.private_data).qp_num
 
     def accept(self) -> None:
         interface = self.interface
@@ -139,7 +139,7 @@ class Inbound(_End):
             self.close()
 
     def _hear(self, news: cm.Notification) -> None:
-        if not self.closed and news.type not in (cm.Happening.ESTABLISHED, cm.Happening.MRA_RECEIVED):
+        if not self.closed and news.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
             self.close()
 
     def close(self) -> None:

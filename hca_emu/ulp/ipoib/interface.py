@@ -28,8 +28,8 @@ from ... import (
     rdmacm,
     sa,
 )
+from ...core.sa.records import FULL_MEMBER, find_pkey
 from ...errors import check_range, require_infiniband
-from ...subnet.sa.records import FULL_MEMBER, find_pkey
 from ..channel import Channel, describe, queue_sizes
 from ..kernel import ib_modify_qp, return_code
 from ..module import DelayedWork, Module
@@ -38,9 +38,9 @@ from .arp import Neighbours
 from .behaviour import TODAY, Behaviour, Flush
 from .connected import CONNECTED_MTU, SERVICE_BASE, Inbound
 from .inet import IPLayer, interface_address
-from .multicast import Group
+from .multicast import IPoIBGroup
 from .packets import Datagram, Encapsulation, EtherType, LinkAddress, parse_arp
-from .paths import Path
+from .paths import IPoIBPath
 
 Mode = Literal["datagram", "connected"]
 _USUAL_GROUP_MTU = 2048
@@ -101,9 +101,9 @@ class Interface(Module):
         self.stats = Stats()
         self.children: dict[int, Interface] = {}
         self.inet, self.neighbours = IPLayer(self), Neighbours(self)
-        self.paths: dict[bytes, Path] = {}
+        self.paths: dict[bytes, IPoIBPath] = {}
         self.inbound: dict[tuple[bytes, int], Inbound] = {}
-        self.broadcast = Group(self, sa.broadcast_mgid(self.pkey))
+        self.broadcast = IPoIBGroup(self, sa.broadcast_mgid(self.pkey))
         self.broadcast.listeners = 1
         self.broadcast_address = LinkAddress(MULTICAST_QPN, self.broadcast.gid)
         self.groups = {self.broadcast.gid: self.broadcast}
@@ -348,8 +348,8 @@ class Interface(Module):
             return self.broadcast_address
         return LinkAddress(MULTICAST_QPN, rdmacm.Address(ip).mgid(rdmacm.PortSpace.IPOIB, self.pkey))
 
-    def _group(self, mgid: bytes) -> Group:
-        return self.groups.get(mgid) or self.groups.setdefault(mgid, Group(self, mgid))
+    def _group(self, mgid: bytes) -> IPoIBGroup:
+        return self.groups.get(mgid) or self.groups.setdefault(mgid, IPoIBGroup(self, mgid))
 
     def listen_to(self, ip: IPv4Address, change: int) -> None:
         group = self._group(self.group_address(ip).gid)
@@ -373,7 +373,9 @@ class Interface(Module):
             self.stats.tx_dropped += 1
             return
         gid = to.gid
-        route = self._group(gid) if to.is_group else self.paths.get(gid) or self.paths.setdefault(gid, Path(self, gid))
+        route = (
+            self._group(gid) if to.is_group else self.paths.get(gid) or self.paths.setdefault(gid, IPoIBPath(self, gid))
+        )
         route.send(bytes(Encapsulation(ether_type=ether_type)) + packet, to)
         route.refresh()
 

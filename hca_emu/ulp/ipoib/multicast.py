@@ -18,7 +18,7 @@ _MAX_COMPLAINTS = 20
 _INHERITED = ("qkey", "mtu", "traffic_class", "rate", "sl", "flow_label", "hop_limit")
 
 
-class Group(Route):
+class IPoIBGroup(Route):
     """With no listeners it is joined only to send, and only when there is something to send."""
 
     def __init__(self, interface: "Interface", mgid: bytes) -> None:

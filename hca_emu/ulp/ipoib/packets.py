@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple, Self
 
 from ... import MULTICAST_QPN
-from ...subnet.mad import Bits, Octets, Record, Reserved
+from ...core.mad import Bits, Octets, Record, Reserved
 from ..kernel import checksum
 
 MAX_PACKET = 0xFFFF

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _QUERY_TIMEOUT = 1
 
 
-class Path(Route):
+class IPoIBPath(Route):
     """A stale path goes on being used until the new answer comes."""
 
     def __init__(self, interface: "Interface", gid: bytes) -> None:

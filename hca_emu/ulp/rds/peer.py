@@ -7,9 +7,9 @@ from ipaddress import IPv4Address
 from typing import TYPE_CHECKING, NamedTuple
 
 from ... import SGE, Opcode, RemoteAddress, SendWR, WorkCompletion, rdmacm
-from ...subnet.mad import Bits, Record, Reserved
+from ...core.mad import Bits, Record, Reserved
 from ..channel import RDMA_ID, queue_sizes
-from ..connection import Connection
+from ..connection import CMChannel
 from ..kernel import checksum
 from ..module import DelayedWork
 
@@ -25,7 +25,7 @@ _RNR_TIMER = 10  # 0.32 ms
 _SHORTEST_DELAY, _LONGEST_DELAY = 0.001, 1.0
 
 
-class Header(Record):
+class RDSHeader(Record):
     sequence = Bits(64)  # 0 for a bare acknowledgement
     ack = Bits(64)
     length = Bits(32)
@@ -40,7 +40,7 @@ class Header(Record):
     _2 = Reserved(88)
 
 
-class Greeting(Record):
+class ConnectPrivateData(Record):
     source = Bits(32)
     destination = Bits(32)
     major_version = Bits(8)
@@ -63,7 +63,7 @@ class RDMA(NamedTuple):
 
 @dataclasses.dataclass
 class _Message:
-    header: Header
+    header: RDSHeader
     payload: bytes
     rdma: RDMA | None
     is_resent: bool = False
@@ -72,7 +72,7 @@ class _Message:
 class Peer:
     def __init__(self, transport: "Transport", address: IPv4Address) -> None:
         self.transport, self.address = transport, address
-        self.link: Link | None = None
+        self.link: RDSConnection | None = None
         self.received_up_to = 0
         self._sequences = itertools.count(1)
         self._unsent: deque[_Message] = deque()
@@ -83,7 +83,7 @@ class Peer:
 
     def submit(self, source_port: int, destination_port: int, payload: bytes, rdma: RDMA | None) -> None:
         ports = {"source_port": source_port, "destination_port": destination_port}
-        header = Header(sequence=next(self._sequences), length=len(payload), **ports)
+        header = RDSHeader(sequence=next(self._sequences), length=len(payload), **ports)
         if rdma is not None:
             header = header.replace(extension=_RDMA_EXTENSION, rdma_rkey=rdma.rkey)
         self._unsent.append(_Message(header, payload, rdma))
@@ -94,7 +94,7 @@ class Peer:
     def _dial(self) -> None:
         self._redial = None
         if self.link is None and self._unsent:
-            self.link = Link(self)
+            self.link = RDSConnection(self)
             self.link.dial()
 
     def take_request(self, cm_id: rdmacm.CMID, greeting: bytes) -> None:
@@ -105,8 +105,8 @@ class Peer:
             return
         if old is not None:
             old.failed(ConnectionResetError("the peer has connected anew"))
-        self.acknowledge(Greeting.unpack(greeting).ack)
-        self.link = Link(self, cm_id)
+        self.acknowledge(ConnectPrivateData.unpack(greeting).ack)
+        self.link = RDSConnection(self, cm_id)
         self.link.answer()
 
     def connected(self) -> None:
@@ -132,7 +132,7 @@ class Peer:
         while link is not None and link.is_up and not link.broken and link.sends.free:
             if not self._unsent:
                 if self._owes_ack:
-                    self._send(link, _Message(Header(), b"", None))
+                    self._send(link, _Message(RDSHeader(), b"", None))
                 return
             message = self._unsent.popleft()
             # An RDMA with a bad key would break every new connection too, so none is tried twice.
@@ -142,7 +142,7 @@ class Peer:
                 self._unacknowledged.append(message)
                 self._send(link, message)
 
-    def _send(self, link: "Link", message: _Message) -> None:
+    def _send(self, link: "RDSConnection", message: _Message) -> None:
         sequence, rdma, self._owes_ack = message.header.sequence, message.rdma, False
         flags = _ACK_REQUIRED | _RETRANSMITTED if message.is_resent else _ACK_REQUIRED * (sequence % _ACK_INTERVAL == 1)
         header = message.header.replace(ack=self.received_up_to, flags=flags)
@@ -154,7 +154,7 @@ class Peer:
             ahead = SendWR(rdma.opcode, local, RDMA_ID, remote, signaled=False)
             link.send(data, rdma=[ahead], fence=rdma.fence and rdma.opcode is Opcode.RDMA_READ)
 
-    def receive(self, header: Header, payload: bytes) -> bool:
+    def receive(self, header: RDSHeader, payload: bytes) -> bool:
         """Whether a socket has taken the message. A gap in the numbers is accepted."""
         self.acknowledge(header.ack)
         self._owes_ack |= bool(header.flags & _ACK_REQUIRED)
@@ -170,7 +170,7 @@ class Peer:
             self._redial.cancel()
 
 
-class Link(Connection):
+class RDSConnection(CMChannel):
     def __init__(self, peer: Peer, cm_id: rdmacm.CMID | None = None) -> None:
         super().__init__(peer.transport, peer.address, cm_id)
         self.terms = {"retry_count": 2, "rnr_retry_count": 7}
@@ -181,23 +181,23 @@ class Link(Connection):
     def build(self) -> None:
         self.cm_id.set_option(min_rnr_timer=_RNR_TIMER)
         receives = self._transport.receive_slots
-        cq, size = self.add_cq(_SEND_SLOTS + receives + 1), Header.size + FRAGMENT_SIZE
+        cq, size = self.add_cq(_SEND_SLOTS + receives + 1), RDSHeader.size + FRAGMENT_SIZE
         qp = self.cm_id.create_qp(self._transport.pd, send_cq=cq, **queue_sizes(_SEND_SLOTS, receives))
         # A message may take two send slots, with its RDMA.
         self.start(qp, self.add_ring(_SEND_SLOTS // 2, size), self.add_ring(receives, size))
 
     def greeting(self) -> bytes:
         ends = {"source": int(self._transport.address), "destination": int(self.peer)}
-        return bytes(Greeting(major_version=3, minor_mask=1, ack=self._peer.received_up_to, **ends))
+        return bytes(ConnectPrivateData(major_version=3, minor_mask=1, ack=self._peer.received_up_to, **ends))
 
     def established(self, greeting: bytes) -> None:
-        self._peer.acknowledge(Greeting.unpack(greeting).ack)
+        self._peer.acknowledge(ConnectPrivateData.unpack(greeting).ack)
         self._peer.connected()
 
     def received(self, data: bytes, wc: WorkCompletion) -> None:
         self._posted -= 1
-        is_sound = not checksum(data[: Header.size])
-        if not (is_sound and self._peer.receive(Header.unpack(data), data[Header.size :])):
+        is_sound = not checksum(data[: RDSHeader.size])
+        if not (is_sound and self._peer.receive(RDSHeader.unpack(data), data[RDSHeader.size :])):
             self._transport.fragments.give_back(1)
         if not is_sound:
             self.failed(ConnectionError("a message had a corrupt header"))

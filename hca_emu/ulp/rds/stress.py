@@ -6,7 +6,7 @@ from collections import deque
 from ipaddress import IPv4Address
 
 from ... import ExhaustedError, Opcode, Queue
-from ...subnet.mad import Bits, Record
+from ...core.mad import Bits, Record
 from .peer import RDMA
 from .transport import Socket, Transport
 
@@ -23,7 +23,7 @@ _PATIENCE = 30
 class BogusHeader(Exception):
     """A message was not the next one. The text is the program's output."""
 
-    def __init__(self, expected: "Header", got: "Header") -> None:
+    def __init__(self, expected: "StressHeader", got: "StressHeader") -> None:
         lines = ["An incoming message had a header which", "didn't contain the fields we expected:"]
         lines.append(f"{'member':>10} {'expected':>15} eq {'got':>15}")
         for name in _CHECKED:
@@ -34,7 +34,7 @@ class BogusHeader(Exception):
         self.expected, self.got = expected, got
 
 
-class Header(Record):
+class StressHeader(Record):
     seq = Bits(32)  # counts requests and acks alike
     from_addr = Bits(32)
     to_addr = Bits(32)
@@ -49,7 +49,7 @@ class Header(Record):
 _CHECKED = ("seq", "from_addr", "from_port", "to_addr", "to_port", "index", "op")
 
 
-def _shown(header: Header, name: str) -> object:
+def _shown(header: StressHeader, name: str) -> object:
     return IPv4Address(getattr(header, name)) if name.endswith("addr") else getattr(header, name)
 
 
@@ -63,7 +63,7 @@ class _Partner:
     received: int = 0
     requests_sent: int = 0
     requests_received: int = 0
-    unanswered: deque[Header] = dataclasses.field(default_factory=deque)
+    unanswered: deque[StressHeader] = dataclasses.field(default_factory=deque)
 
     @property
     def acks_received(self) -> int:
@@ -111,7 +111,7 @@ class Stress:
         while True:
             while socket.unread:
                 data, (_, port) = socket.recvmsg()
-                self._check(socket, partners[port - _FIRST_PORT], Header.unpack(data))
+                self._check(socket, partners[port - _FIRST_PORT], StressHeader.unpack(data))
             for partner in partners:
                 self._fill_pipeline(socket, partner, pages)
             if all(partner.received == 2 * self.requests for partner in partners):
@@ -119,7 +119,7 @@ class Stress:
             socket.wait(_PATIENCE)
             self.transport.fabric.sleep(_WAKE_UP)
 
-    def _check(self, socket: Socket, partner: _Partner, got: Header) -> None:
+    def _check(self, socket: Socket, partner: _Partner, got: StressHeader) -> None:
         index = (partner.requests_received if got.op == _REQUEST else partner.acks_received) % self.depth
         ends = {"from_addr": int(self.peer), "from_port": partner.port, "to_addr": int(self.transport.address)}
         expected = got.replace(seq=partner.received, index=index, to_port=socket.port, **ends)
@@ -138,13 +138,13 @@ class Stress:
                 request = partner.unanswered.popleft()
                 opcode = Opcode.RDMA_READ if request.rdma_op == _READ else Opcode.RDMA_WRITE
                 rdma = RDMA(opcode, pages[0], self.rdma_size, request.rdma_key, self.fence) if request.rdma_op else None
-                self._send(socket, partner, request.replace(op=_ACK), Header.size, rdma)
+                self._send(socket, partner, request.replace(op=_ACK), StressHeader.size, rdma)
             if partner.requests_sent < limit:
                 self._send(socket, partner, self._request(socket, partner, pages), _REQUEST_SIZE)
                 partner.requests_sent += 1
 
-    def _request(self, socket: Socket, partner: _Partner, pages: list[int]) -> Header:
-        request = Header(op=_REQUEST, index=partner.requests_sent % self.depth)
+    def _request(self, socket: Socket, partner: _Partner, pages: list[int]) -> StressHeader:
+        request = StressHeader(op=_REQUEST, index=partner.requests_sent % self.depth)
         if self.rdma_size and partner.sent >= _PLAIN_MESSAGES:
             try:
                 request = request.replace(rdma_op=partner.next_rdma, rdma_key=socket.get_mr(pages))
@@ -153,7 +153,9 @@ class Stress:
                 self.unlent += 1
         return request
 
-    def _send(self, socket: Socket, partner: _Partner, header: Header, size: int, rdma: RDMA | None = None) -> None:
+    def _send(
+        self, socket: Socket, partner: _Partner, header: StressHeader, size: int, rdma: RDMA | None = None
+    ) -> None:
         ends = {"from_addr": int(self.transport.address), "from_port": socket.port, "to_addr": int(self.peer)}
         header = header.replace(seq=partner.sent, to_port=partner.port, **ends)
         socket.sendmsg(bytes(header).ljust(size, b"\0"), (self.peer, partner.port), rdma)

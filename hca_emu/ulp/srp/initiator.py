@@ -9,7 +9,7 @@ from ...errors import check_range
 from ..channel import Channel, describe, queue_sizes
 from ..module import Module
 from . import units
-from .units import BLOCK_SIZE, Command, Response, TargetAddress, Unit
+from .units import BLOCK_SIZE, Response, SRPCommand, TargetAddress, Unit
 
 _UNIT_LENGTH = 260
 _SLOTS = units.REQUEST_LIMIT + 1
@@ -28,7 +28,7 @@ class Initiator(Module):
     def __init__(self, host: Host, target: TargetAddress) -> None:
         super().__init__(host, "ib_srp")
         self.target = target
-        self._session: _Session | None = None
+        self._session: _InitiatorChannel | None = None
         self.held.callback(self._log_out)
 
     def _log_out(self) -> None:
@@ -40,7 +40,7 @@ class Initiator(Module):
         path = self.host.sa.path(self.target.gid, port=self.port)
         with self.entered("log in"):
             self._log_out()
-            self._session = session = _Session(self)
+            self._session = session = _InitiatorChannel(self)
             try:
                 session.connect(path)
             except Refusal:
@@ -52,16 +52,16 @@ class Initiator(Module):
 
     def read(self, block: int, blocks: int = 1) -> bytes:
         buffer = bytearray(check_range("read a disk", "blocks", blocks, 1, 0xFFFF) * BLOCK_SIZE)
-        self._execute("read a disk", Command(operation=units.READ_10, data_in_format=1), block, buffer)
+        self._execute("read a disk", SRPCommand(operation=units.READ_10, data_in_format=1), block, buffer)
         return bytes(buffer)
 
     def write(self, block: int, data: bytes) -> None:
         what = "write a disk"
         if not data or len(data) % BLOCK_SIZE:
             raise Refusal(what, f"the data has {len(data)} bytes", f"give whole blocks of {BLOCK_SIZE}")
-        self._execute(what, Command(operation=units.WRITE_10, data_out_format=1), block, bytearray(data))
+        self._execute(what, SRPCommand(operation=units.WRITE_10, data_out_format=1), block, bytearray(data))
 
-    def _execute(self, what: str, command: Command, block: int, buffer: bytearray) -> None:
+    def _execute(self, what: str, command: SRPCommand, block: int, buffer: bytearray) -> None:
         self.require_open(what)
         session, length = self._session, len(buffer)
         if session is None:
@@ -84,7 +84,7 @@ class Initiator(Module):
             raise Refusal(what, why, "stay within the disk", errno=errno.EIO)
 
 
-class _Session(Channel):
+class _InitiatorChannel(Channel):
     def __init__(self, initiator: Initiator) -> None:
         super().__init__(initiator)
         self.settled = initiator.fabric.event(f"the answer to the login of {initiator}")
@@ -92,7 +92,7 @@ class _Session(Channel):
         self._target = initiator.target
         self._credits = 0
         self._tags = itertools.count(1)
-        self._unsent: deque[Command] = deque()
+        self._unsent: deque[SRPCommand] = deque()
         self._outcomes: dict[int, Queue[int | None]] = {}  # by tag: the status, or None for a lost connection
 
     def connect(self, path: sa.PathRecord) -> None:
@@ -112,9 +112,9 @@ class _Session(Channel):
         self.held.enter_context(connection)
 
     def _hear(self, news: cm.Notification) -> None:
-        if self.closed or news.type is cm.Happening.MRA_RECEIVED:
+        if self.closed or news.type is cm.IBCMEventType.MRA_RECEIVED:
             return
-        if news.type is cm.Happening.REP_RECEIVED:
+        if news.type is cm.IBCMEventType.REP_RECEIVED:
             try:
                 self.move_qp(news.source)
                 news.source.confirm()
@@ -123,7 +123,7 @@ class _Session(Channel):
                 return
             self._grant(units.LoginResponse.unpack(news.message.private_data).request_limit_delta)
             self.settled.set()
-        elif news.type is cm.Happening.REJ_RECEIVED:
+        elif news.type is cm.IBCMEventType.REJ_RECEIVED:
             self.failed(self._rejection(news.message.reason, units.LoginReject.unpack(news.message.private_data)))
         else:
             self.failed(news.error or ConnectionResetError("the target disconnected"))
@@ -137,7 +137,7 @@ class _Session(Channel):
         error.cm_reason, error.reason = cm_reason, reason
         return error
 
-    def submit(self, command: Command) -> Queue[int | None]:
+    def submit(self, command: SRPCommand) -> Queue[int | None]:
         outcome: Queue[int | None] = self.module.fabric.queue(f"the target's response to {self.module}")
         if self.closed:
             outcome.put(None)

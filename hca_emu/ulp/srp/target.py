@@ -4,11 +4,11 @@ import contextlib
 
 from ... import ClosedError, Host, Opcode, QPState, QPType, Refusal, RemoteAddress, SendWR, WorkCompletion, cm
 from ...errors import check_range
-from ..channel import RDMA_ID, Channel, Ring, queue_sizes
+from ..channel import RDMA_ID, BufferRing, Channel, queue_sizes
 from ..kernel import return_code
 from ..module import Module
 from . import units
-from .units import BLOCK_SIZE, Command, LoginRequest, Rejection, Response, TargetAddress, Unit
+from .units import BLOCK_SIZE, LoginRequest, Rejection, Response, SRPCommand, TargetAddress, Unit
 
 _RESPONSE_SLOTS = units.REQUEST_LIMIT + 1
 _MAX_UNIT_LENGTH = 2116
@@ -34,7 +34,7 @@ class Target(Module):
         with self.loading():
             self.disk_region = self.pd.reg_mr(self.disk)
             self.srq = self.pd.create_srq(srq_size)
-            self.commands = Ring(self, srq_size, _MAX_UNIT_LENGTH)
+            self.commands = BufferRing(self, srq_size, _MAX_UNIT_LENGTH)
             self.held.callback(self.commands.close)
             self.commands.post(self.srq)
             self.close_with_module(self.channels)
@@ -52,7 +52,7 @@ class Target(Module):
             "info",
         )
         login = _Login(self, news.source)
-        if not Command.size <= request.max_unit_length <= _MAX_UNIT_LENGTH:
+        if not SRPCommand.size <= request.max_unit_length <= _MAX_UNIT_LENGTH:
             login.reject(
                 request, Rejection.IU_LENGTH_TOO_LARGE, f"its length ({request.max_unit_length}) is out of range"
             )
@@ -110,11 +110,11 @@ class _Login(Channel):
         self.close()
 
     def _hear(self, news: cm.Notification) -> None:
-        if news.type not in (cm.Happening.ESTABLISHED, cm.Happening.MRA_RECEIVED):
+        if news.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
             self.close()
 
     def received(self, data: bytes, wc: WorkCompletion) -> None:
-        command, region = Command.unpack(data), self._target.disk_region
+        command, region = SRPCommand.unpack(data), self._target.disk_region
         start, length = command.block * BLOCK_SIZE, command.blocks * BLOCK_SIZE
         response = Response(opcode=Unit.RSP, request_limit_delta=1, tag=command.tag)
         direction = _DIRECTIONS.get(command.operation)

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from ...subnet.mad import Bits, Octets, Record, Reserved
+from ...core.mad import Bits, Octets, Record, Reserved
 
 BLOCK_SIZE = 512
 READ_10, WRITE_10 = 0x28, 0x2A
@@ -67,7 +67,7 @@ class LoginReject(Record):
     _3 = Reserved(48)
 
 
-class Command(Record):
+class SRPCommand(Record):
     """An SRP_CMD with a ten-byte CDB and one direct buffer descriptor."""
 
     opcode = Bits(8)

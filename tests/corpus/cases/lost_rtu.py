@@ -16,12 +16,12 @@ def listen(end):
     accepted = []
 
     def handle(news):
-        if news.type is hca.cm.Happening.REQ_RECEIVED:
+        if news.type is hca.cm.IBCMEventType.REQ_RECEIVED:
             climb(end.qp, news.source, hca.QPState.INIT, hca.QPState.RTR)
             end.qp.post_recv(end.mr)
             accepted.append(news.source)
             news.source.accept(hca.cm.ConnParam(end.qp.qp_num))
-        elif news.type is hca.cm.Happening.ESTABLISHED:
+        elif news.type is hca.cm.IBCMEventType.ESTABLISHED:
             climb(end.qp, news.source, hca.QPState.RTS)
 
     end.host.cm.listen(SERVICE, handle)
@@ -44,7 +44,7 @@ def run(fabric, fixed):
     news = fabric.queue("the CM's news")
     path = client.host.sa.path(server.host.port.gid)
     connection = client.host.cm.connect(path, SERVICE, hca.cm.ConnParam(client.qp.qp_num), news.put)
-    assert news.get().type is hca.cm.Happening.REP_RECEIVED
+    assert news.get().type is hca.cm.IBCMEventType.REP_RECEIVED
     climb(client.qp, connection, hca.QPState.INIT, hca.QPState.RTR, hca.QPState.RTS)
     client.qp.post_recv(client.mr)
     connection.confirm()

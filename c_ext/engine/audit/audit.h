@@ -1,0 +1,75 @@
+/* Where the data path lets the audits look. Each is behind one test, which soon stops being true. */
+#pragma once
+#include "transport/qp.h"
+#include <hca/audit.h>
+
+/* In send_wqe.flags. */
+#define WQE_AUDITED 0x40  /* it has its place and its count of arrivals */
+#define WQE_DIGESTED 0x80 /* and the digest of a buffer that is yet to be given back */
+
+/* audit_sends.c */
+COLD void audit_posted(const struct end *end, uint32_t count);
+COLD void audit_reading(const struct end *end, struct send_wqe *wqe);
+COLD void audit_returning(const struct end *end, uint32_t position);
+COLD void audit_polled(const struct end *end, uint32_t position);
+COLD void audit_count_packet(const struct end *receiver, const struct packet *packet);
+COLD void audit_count_arrival(struct hca_actor *actor, uint32_t space);
+COLD void audit_drop(const struct end *sender, const struct packet *packet, const struct hca_cause *cause);
+void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t place, uint64_t wr_id,
+                    const struct hca_cause *cause);
+
+/* The low bit of a count of arrivals. Nothing is counted until an audited send sets it. */
+#define ARRIVAL_AWAITED 1u
+
+/* Processes that share a count can hide a finding from each other, but never cause one. A simulation is one process. */
+static inline _Atomic uint32_t *arrivals_of(const struct hca_actor *actor, uint32_t space)
+{
+    return &actor->fabric->arrivals[actor->live ? space % ARRIVAL_COUNTS : 0];
+}
+
+static inline bool awaits_arrival(const struct hca_actor *actor, uint32_t space)
+{
+    return load(arrivals_of(actor, space)) & ARRIVAL_AWAITED;
+}
+
+static inline void audit_receive_polled(struct hca_actor *actor)
+{
+    if (unlikely(awaits_arrival(actor, actor->space)))
+        audit_count_arrival(actor, actor->space);
+}
+
+/* A request, or the answer to a READ or an atomic. */
+static inline void audit_packet(const struct end *receiver, const struct packet *packet)
+{
+    if (unlikely(awaits_arrival(receiver->actor, receiver->qp->init.space)))
+        audit_count_packet(receiver, packet);
+}
+
+/* These go around the delivery of a request, whose data may be seen before it has been counted. */
+static inline void audit_delivering(const struct end *receiver)
+{
+    store(&receiver->actor->seat->delivering_to, receiver->qp->init.space);
+}
+
+static inline void audit_delivered(const struct end *receiver, const struct packet *packet)
+{
+    audit_packet(receiver, packet);
+    store(&receiver->actor->seat->delivering_to, 0);
+}
+
+/* audit_cq.c */
+void audit_enrol(struct hca_actor *actor, struct qp *qp);
+void audit_withdraw(struct hca_actor *actor, struct qp *qp);
+COLD void audit_demand(struct hca_actor *actor, struct cq *cq);
+void audit_arming(struct hca_actor *actor, struct cq *cq);
+COLD void audit_poll(struct hca_actor *actor, struct cq *cq);
+
+/* Threads may race over `headroom`, which only says when to count again. */
+static inline void audit_growth(struct hca_actor *actor, hca_ref ref, uint32_t requests)
+{
+    struct cq *cq = at(actor, ref);
+    int64_t headroom = load(&cq->audit.headroom) - requests;
+    store(&cq->audit.headroom, headroom);
+    if (unlikely(headroom < 0))
+        audit_demand(actor, cq);
+}

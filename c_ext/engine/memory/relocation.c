@@ -1,0 +1,108 @@
+/*
+ * Pinned pages that have moved. A card holds physical pages, but the MTT here holds addresses, so a program's shim
+ * says where it has put the pages of a region that the program unmaps. These relocations hang off the region and
+ * leave the MTT alone, because the driver may be giving its entries to another region at that very moment.
+ */
+#include "audit/audit.h"
+#include "platform/process.h"
+
+struct hca_actor *hca_pages_actor(struct hca_actor *actor, void (*on_shut)(struct hca_actor *))
+{
+    if (actor->live)
+        return hca_actor_create(process_of(actor));
+    actor->on_shut = on_shut;
+    return actor;
+}
+
+/* NULL if it has been destroyed. Either way, call leave() afterwards. */
+static struct mpt *enter_region(struct hca_actor *actor, const struct hca_pinned_region *region)
+{
+    struct mpt *mpt = at(actor, region->ref);
+    enter(actor);
+    fence();
+    bool is_same = load(&mpt->version) == 1 && mpt->attr.kind == HCA_MR_PINNED && mpt->attr.lkey == region->lkey &&
+                   mpt->attr.address == region->address && !is_foreign(actor, mpt->attr.space);
+    return is_same ? mpt : NULL;
+}
+
+static void set_frozen_by(struct hca_actor *actor, const struct hca_pinned_region *region, uint32_t seat)
+{
+    struct mpt *mpt = enter_region(actor, region);
+    if (mpt) {
+        store(&mpt->frozen_by, seat);
+        ((struct node *)at(actor, mpt->node))->invalidations++;
+    }
+    leave(actor);
+}
+
+void hca_mr_freeze(struct hca_actor *actor, const struct hca_pinned_region *region, int32_t tid)
+{
+    if (!actor->live)
+        return;
+    actor->seat->tid = tid;
+    set_frozen_by(actor, region, actor->number);
+}
+
+void hca_mr_thaw(struct hca_actor *actor, const struct hca_pinned_region *region)
+{
+    set_frozen_by(actor, region, 0);
+}
+
+void hca_mr_relocate(struct hca_actor *actor, const struct hca_pinned_region *region,
+                     const struct hca_relocation *relocation)
+{
+    struct mpt *mpt = enter_region(actor, region);
+    hca_ref ref = mpt ? arena_alloc(actor, sizeof(struct relocation)) : 0;
+    if (ref) {
+        *(struct relocation *)at(actor, ref) = (struct relocation){ *relocation, load(&mpt->relocations), false };
+        store(&mpt->relocations, ref);
+    }
+    leave(actor);
+}
+
+void free_relocations(struct hca_actor *actor, void *region)
+{
+    for (hca_ref ref = load(&((struct mpt *)region)->relocations), older; ref; ref = older) {
+        older = ((struct relocation *)at(actor, ref))->older;
+        arena_free(actor, ref, sizeof(struct relocation));
+    }
+}
+
+struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t origin,
+                                   uint64_t *length)
+{
+    for (hca_ref ref = load(&region->relocations); ref;) {
+        struct relocation *relocation = at(actor, ref);
+        const struct hca_relocation *pages = &relocation->pages;
+        if (origin - pages->origin < pages->length) {
+            *length = MIN(*length, pages->origin + pages->length - origin);
+            return relocation;
+        }
+        if (pages->origin > origin)
+            *length = MIN(*length, pages->origin - origin);
+        ref = relocation->older;
+    }
+    return NULL;
+}
+
+/* Where the request that this actor is carrying was posted, if that is known. */
+static uint32_t place_of_request(struct hca_actor *actor)
+{
+    if (!actor->holding)
+        return 0;
+    struct end end = end_of(actor, actor->holding);
+    const struct requester *requester = &end.life->requester;
+    const struct send_wqe *wqe = send_wqe_at(&end, requester->sending - (requester->sending == requester->posted));
+    return wqe->flags & WQE_AUDITED ? wqe->place : 0;
+}
+
+void report_stale_use(struct hca_actor *actor, const struct key_user *user, const struct spans *spans, bool is_write)
+{
+    const struct qp *qp = table_get(actor, &user->node->qps, user->qp_number);
+    const struct hca_relocation *pages = &spans->stale->pages;
+    if (qp && !atomic_exchange(&spans->stale->was_reported, true))
+        report_finding(
+            actor, HCA_FINDING_STALE_REGION, qp->init.cookie, place_of_request(actor), 0,
+            &(struct hca_cause){
+                .a = spans->stale_key, .b = pages->registered_place, .c = pages->gone_place, .d = is_write });
+}

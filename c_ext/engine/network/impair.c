@@ -1,0 +1,61 @@
+/* Putting a packet on the wire, where it may be lost, doubled or delayed. */
+#include "audit/trace.h"
+
+void hca_send_singly(struct hca_actor *actor, bool singly)
+{
+    actor->fabric->sends_singly = singly;
+}
+
+void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment)
+{
+    actor->fabric->impairment = *impairment;
+    actor->fabric->impaired = impairment->loss > 0 || impairment->duplication > 0 || impairment->delay > 0;
+}
+
+static bool happens(struct hca_actor *actor, double chance)
+{
+    return chance > 0 && random_fraction(actor) < chance;
+}
+
+static int64_t random_delay(struct hca_actor *actor)
+{
+    return (int64_t)(random_fraction(actor) * (double)actor->fabric->impairment.max_delay_ns);
+}
+
+/* A request has spent its latency waiting in the requester. */
+int64_t answer_latency(struct hca_actor *actor, const struct packet *packet)
+{
+    return is_answer(packet) ? path_timing(actor, packet->source, packet->av->dlid).latency_ns : 0;
+}
+
+COLD static bool send_traced(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+{
+    struct packet numbered = trace_departure(actor, packet);
+    return rules_apply(actor, &numbered, 0, false, why);
+}
+
+NOINLINE bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+{
+    if (unlikely(actor->fabric->is_traced))
+        return send_traced(actor, packet, why);
+    return unlikely(load(&actor->fabric->rules)) ? rules_apply(actor, packet, 0, false, why)
+                                                 : wire_release(actor, packet, why);
+}
+
+bool wire_release(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+{
+    const struct hca_impairment *impairment = &actor->fabric->impairment;
+    int64_t latency_ns = answer_latency(actor, packet);
+    if (unlikely(actor->fabric->impaired)) {
+        if (happens(actor, impairment->loss))
+            return DROP(port_node(actor, packet->source), packet->src_qp, LINK_LOSS, packet->psn);
+        if (happens(actor, impairment->duplication) &&
+            !flight_launch(actor, packet, latency_ns + random_delay(actor), true, why))
+            return false;
+        if (happens(actor, impairment->delay))
+            return flight_launch(actor, packet, latency_ns + random_delay(actor), true, why);
+    }
+    if (is_answer(packet) && !actor->live)
+        return flight_launch(actor, packet, latency_ns, packet->length && packet->payload.bytes, why);
+    return wire_deliver(actor, packet, why);
+}

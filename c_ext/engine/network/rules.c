@@ -1,0 +1,255 @@
+/* Matching packets against the fault rules, and doing what those say. */
+#include "audit/trace.h"
+#include "counters.h"
+
+#define MAX_PAYLOAD 4096
+
+struct rule {
+    _Atomic hca_ref next;
+    _Atomic bool removed;
+    struct hca_rule given;
+    OWN_LINE _Atomic uint64_t matched;
+    _Atomic uint64_t bytes;
+    _Atomic uint64_t fired;
+};
+
+/* MADs are single packets anyway. */
+static void note_rules(struct hca_actor *actor)
+{
+    bool cuts = false;
+    for (hca_ref ref = load(&actor->fabric->rules); ref; ref = load(&((struct rule *)at(actor, ref))->next))
+        cuts |= !((struct rule *)at(actor, ref))->given.match.is_mad;
+    actor->fabric->rules_cut_runs = cuts;
+}
+
+static _Atomic hca_ref *link_to(struct hca_actor *actor, hca_ref ref)
+{
+    _Atomic hca_ref *link = &actor->fabric->rules;
+    while (load(link) != ref)
+        link = &((struct rule *)at(actor, load(link)))->next;
+    return link;
+}
+
+hca_ref hca_rule_add(struct hca_actor *actor, const struct hca_rule *given)
+{
+    hca_ref ref = arena_alloc(actor, sizeof(struct rule));
+    if (!ref)
+        return 0;
+    ((struct rule *)at(actor, ref))->given = *given;
+    actor->fabric->rules_cut_runs |= !given->match.is_mad;
+    store(link_to(actor, 0), ref);
+    return ref;
+}
+
+void hca_rule_remove(struct hca_actor *actor, hca_ref ref)
+{
+    struct rule *rule = at(actor, ref);
+    store(link_to(actor, ref), load(&rule->next));
+    note_rules(actor);
+    store(&rule->removed, true);
+    arena_retire_behind(actor, ref, sizeof(*rule), ANY_HOLDER);
+}
+
+uint64_t hca_rule_matched(struct hca_actor *actor, hca_ref rule)
+{
+    return load(&((struct rule *)at(actor, rule))->matched);
+}
+
+uint64_t hca_rule_fired(struct hca_actor *actor, hca_ref ref)
+{
+    struct rule *rule = at(actor, ref);
+    return MIN(load(&rule->fired), rule->given.times);
+}
+
+void hca_watch_data_calls(struct hca_actor *actor, uint32_t calls)
+{
+    for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
+        actor->fabric->data_calls_watched[call] = calls >> call & 1;
+}
+
+const bool *hca_data_calls_watched(struct hca_actor *actor)
+{
+    return actor->fabric->data_calls_watched;
+}
+
+static bool is_bound_for(const struct hca_actor *actor, const struct packet *packet, hca_ref ref)
+{
+    const struct node *node = at(actor, ref);
+    for (unsigned number = 0; number <= node->config.num_ports; number++)
+        if (port_owns_lid(&node->ports[number], packet->av->dlid))
+            return true;
+    return false;
+}
+
+static bool has_ends(const struct hca_actor *actor, const struct hca_match *match, const struct packet *packet)
+{
+    hca_ref source = packet->source->node;
+    if ((match->source && match->source != source) ||
+        (match->destination && !is_bound_for(actor, packet, match->destination)))
+        return false;
+    bool from_it =
+        (!match->qp_number || match->qp_number == packet->src_qp) && (!match->either || match->either == source);
+    return from_it || ((!match->qp_number || match->qp_number == packet->dest_qp) &&
+                       (!match->either || is_bound_for(actor, packet, match->either)));
+}
+
+static bool read_payload(struct hca_actor *actor, const struct packet *packet, unsigned char *bytes, uint32_t length)
+{
+    struct hca_cause unreadable;
+    return dma_snapshot(actor, bytes, &packet->payload, length, &unreadable);
+}
+
+static bool is_matching_mad(struct hca_actor *actor, const struct hca_match *match, const struct packet *packet)
+{
+    unsigned char header[HCA_MAD_HEADER_SIZE];
+    if (!is_datagram(packet->transport) || packet->dest_qp > HCA_QPT_GSI || packet->length < sizeof(header) ||
+        !read_payload(actor, packet, header, sizeof(header)))
+        return false;
+    for (size_t i = 0; i < sizeof(header); i++)
+        if ((header[i] ^ match->mad_bits[i]) & match->mad_mask[i])
+            return false;
+    return true;
+}
+
+static bool can_act_on(uint32_t action, const struct packet *packet)
+{
+    switch (action) {
+    case HCA_ACTION_FLIP_BIT:
+        return packet->length;
+    case HCA_ACTION_FAIL_SEND:
+        return !is_answer(packet) && packet->traits & PACKET_FIRST;
+    case HCA_ACTION_FAIL_RECV:
+        return packet->kind == HCA_PACKET_SEND && packet->traits & PACKET_FIRST;
+    default:
+        return true;
+    }
+}
+
+static bool matches(struct hca_actor *actor, const struct hca_rule *rule, const struct packet *packet)
+{
+    const struct hca_match *match = &rule->match;
+    if ((match->kinds && !(match->kinds >> packet->kind & 1)) ||
+        (match->transports && !(match->transports >> packet->transport & 1)) || !has_ends(actor, match, packet) ||
+        !can_act_on(rule->action, packet))
+        return false;
+    if (match->owner) {
+        struct qp *qp = origin_qp(actor, &packet->origin);
+        if (!qp || qp->init.owner != match->owner)
+            return false;
+    }
+    return !match->is_mad || is_matching_mad(actor, match, packet);
+}
+
+static bool is_due(struct hca_actor *actor, struct rule *rule, const struct packet *packet)
+{
+    const struct hca_rule *given = &rule->given;
+    if (given->counts_with)
+        rule = at(actor, given->counts_with);
+    uint64_t matched = ++rule->matched, bytes = rule->bytes += packet->length;
+    if (given->action == HCA_ACTION_TRIP && load(&rule->fired))
+        return true;
+    return matched > given->skip && (!given->skip_bytes || bytes > given->skip_bytes) &&
+           (given->chance >= 1 || random_fraction(actor) < given->chance) && rule->fired++ < given->times;
+}
+
+static void tell(struct hca_actor *actor, enum hca_notice_kind kind, const struct rule *rule, hca_ref held)
+{
+    notify_driver(actor, (struct hca_notice){ .kind = kind, .object = held, .cookie = rule->given.id });
+}
+
+static bool hold(struct hca_actor *actor, enum hca_notice_kind kind, const struct rule *rule,
+                 const struct packet *packet, struct hca_cause *why)
+{
+    hca_ref held;
+    bool is_readable = flight_hold(actor, packet, &held, why);
+    if (held)
+        tell(actor, kind, rule, held);
+    if (held && kind == HCA_NOTICE_HELD)
+        packet_drop(actor, packet,
+                    CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, HELD, rule->given.id));
+    return is_readable;
+}
+
+/* A program can wait where it is, which spares copying the rest of a long message. */
+static void wait_until_removed(struct hca_actor *actor, struct rule *rule)
+{
+    tell(actor, HCA_NOTICE_TRIPPED, rule, 0);
+    for (uint32_t turns = 0; !load(&rule->removed) && !wait_for(actor, DRIVER_SEAT, &turns);)
+        continue;
+}
+
+static struct rule *first_rule_from(struct hca_actor *actor, uint32_t id)
+{
+    hca_ref ref = load(&actor->fabric->rules);
+    while (ref && ((struct rule *)at(actor, ref))->given.id < id)
+        ref = load(&((struct rule *)at(actor, ref))->next);
+    return ref ? at(actor, ref) : NULL;
+}
+
+static bool send_with_bit_flipped(struct hca_actor *actor, const struct packet *packet, uint32_t next_id,
+                                  struct hca_cause *why)
+{
+    unsigned char bytes[MAX_PAYLOAD];
+    struct packet damaged = *packet;
+    if (packet->length <= sizeof(bytes) && read_payload(actor, packet, bytes, packet->length)) {
+        uint32_t bit = (uint32_t)(random_fraction(actor) * packet->length * 8);
+        bytes[bit / 8] ^= (unsigned char)(1 << bit % 8);
+        damaged.payload = (struct buffer){ .bytes = bytes };
+    }
+    return rules_apply(actor, &damaged, next_id, false, why);
+}
+
+bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t first_id, bool agreed,
+                 struct hca_cause *why)
+{
+    const struct node *node = port_node(actor, packet->source);
+    /* By id, since waiting for the driver lets it change the list. */
+    for (struct rule *rule = first_rule_from(actor, first_id); rule;
+         rule = first_rule_from(actor, rule->given.id + 1)) {
+        const struct hca_rule *given = &rule->given;
+        if (!agreed || given->id != first_id) {
+            if (!matches(actor, given, packet))
+                continue;
+            if (given->asks)
+                return hold(actor, HCA_NOTICE_ASKED, rule, packet, why);
+        }
+        if (!is_due(actor, rule, packet))
+            continue;
+        if (given->action != HCA_ACTION_TRIP)
+            TRACE(actor, fault, actor, packet, given->id);
+        struct packet doomed;
+        switch ((enum hca_action)given->action) {
+        case HCA_ACTION_DROP:
+            return DROP(node, packet->src_qp, DROPPED_BY_RULE, given->id);
+        case HCA_ACTION_CORRUPT:
+            if (packet->source->peer)
+                count_error(actor, at(actor, packet->source->peer), HCA_COUNTER_RCV_ERRORS, 1);
+            return DROP(node, packet->src_qp, BAD_CRC, given->id);
+        case HCA_ACTION_DELAY:
+            return flight_launch(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why);
+        case HCA_ACTION_DUPLICATE:
+            if (!flight_launch(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why))
+                return false;
+            break;
+        case HCA_ACTION_FLIP_BIT:
+            return send_with_bit_flipped(actor, packet, given->id + 1, why);
+        case HCA_ACTION_HOLD:
+            return hold(actor, HCA_NOTICE_HELD, rule, packet, why);
+        case HCA_ACTION_FAIL_SEND:
+            *why = CAUSE(node->config.id, packet->src_qp, FAILED_BY_RULE, given->id);
+            why->status = given->status;
+            return false;
+        case HCA_ACTION_FAIL_RECV:
+            doomed = *packet;
+            doomed.traits |= PACKET_DOOMED;
+            doomed.syndrome = given->status;
+            doomed.why = &CAUSE(node->config.id, packet->src_qp, FAILED_BY_RULE, given->id);
+            return rules_apply(actor, &doomed, given->id + 1, false, why);
+        case HCA_ACTION_TRIP:
+            if (is_driver(actor))
+                return hold(actor, HCA_NOTICE_TRIPPED, rule, packet, why);
+            wait_until_removed(actor, rule);
+        }
+    }
+    return wire_release(actor, packet, why);
+}

@@ -1,0 +1,417 @@
+/* A fabric in a memfd, on the monotonic clock: who is in it, and how they wake and wait for each other. */
+#include "process.h"
+#include "transport/qp.h"
+#include <fcntl.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+int fd_get(struct hca_process *process, enum hca_fd_kind kind, uint32_t id)
+{
+    struct known_fd *known = &process->fds[id % FD_SLOTS][kind];
+    for (;;) {
+        pthread_rwlock_rdlock(&process->fds_lock);
+        if (known->id_plus_one == id + 1)
+            return known->fd;
+        pthread_rwlock_unlock(&process->fds_lock);
+
+        int fd = process->fetch ? process->fetch(kind, id) : -1;
+        if (fd < 0)
+            return -1;
+        pthread_rwlock_wrlock(&process->fds_lock);
+        if (known->id_plus_one)
+            process->release(known->fd);
+        *known = (struct known_fd){ id + 1, fd };
+        process->fd_slots_used = MAX(process->fd_slots_used, id % FD_SLOTS + 1);
+        pthread_rwlock_unlock(&process->fds_lock);
+    }
+}
+
+void fd_put(struct hca_process *process)
+{
+    pthread_rwlock_unlock(&process->fds_lock);
+}
+
+void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd)
+{
+    process_of(actor)->fds[id % FD_SLOTS][kind] = (struct known_fd){ fd < 0 ? 0 : id + 1, fd };
+}
+
+static int64_t monotonic_ns(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+/* A thread that is cancelled in a system call of ours would leave with a QP's lock. A card leaves errno alone. */
+#define UNCANCELLED(statement)                                                                                         \
+    do {                                                                                                               \
+        int cancel_state, saved_errno = errno;                                                                         \
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);                                                 \
+        statement;                                                                                                     \
+        errno = saved_errno;                                                                                           \
+        pthread_setcancelstate(cancel_state, NULL);                                                                    \
+    } while (0)
+
+/* The call bypasses libc, where a sanitizer would take the cancelling of the value for a race. */
+static bool write_signal(struct hca_actor *actor, uint32_t id)
+{
+    int fd = fd_get(process_of(actor), HCA_FD_CHANNEL, id);
+    if (fd < 0)
+        return true;
+    long written = syscall(SYS_write, (long)fd, &actor->seat->signal_value, sizeof(eventfd_t));
+    fd_put(process_of(actor));
+    return written > 0 || load(&actor->seat->signal_value) != SIGNAL_CANCELLED;
+}
+
+static bool signal_channel(struct hca_actor *actor, uint32_t id)
+{
+    bool result;
+    UNCANCELLED(result = write_signal(actor, id));
+    return result;
+}
+
+static void ring_driver(struct hca_actor *actor)
+{
+    UNCANCELLED(eventfd_write(process_of(actor)->doorbell_fd, 1));
+}
+
+static enum copy_result copy(struct hca_actor *actor, const struct spans *to, const struct spans *from,
+                             uint64_t *copied)
+{
+    enum copy_result result;
+    UNCANCELLED(result = copy_across(actor, to, from, copied));
+    return result;
+}
+
+/* A thread inside a copy is runnable or in uninterruptible sleep; a stop takes hold only on the way out. */
+static bool may_be_copying(const struct seat *seat)
+{
+    char path[64], stat[128];
+    snprintf(path, sizeof(path), "/proc/%d/task/%d/stat", seat->pid, seat->tid);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return errno != ENOENT && errno != ESRCH;
+    ssize_t length = read(fd, stat, sizeof(stat));
+    close(fd);
+    const char *name_end = length > 0 ? memrchr(stat, ')', (size_t)length) : NULL;
+    return name_end && (name_end[2] == 'R' || name_end[2] == 'D');
+}
+
+static bool is_out_of_action(struct hca_actor *actor, struct seat *other)
+{
+    if (other == seat_at(actor, DRIVER_SEAT))
+        return poll(&(struct pollfd){ .fd = process_of(actor)->lifeline }, 1, 0) > 0;
+    if (may_be_copying(other))
+        return false;
+    /* Look again after revoking: it may have been continued just before. */
+    revoke_copy(other);
+    return !may_be_copying(other);
+}
+
+static bool give_way(struct hca_actor *actor, struct seat *other)
+{
+    bool result;
+    sched_yield();
+    UNCANCELLED(result = is_out_of_action(actor, other));
+    return result;
+}
+
+static uint64_t count_sleeps(const struct seat *seat)
+{
+    char line[128], state = 'R';
+    uint64_t sleeps = 0;
+    snprintf(line, sizeof(line), "/proc/%d/task/%d/status", seat->pid, seat->tid);
+    FILE *status = fopen(line, "re");
+    if (!status)
+        return 0;
+    while (fgets(line, sizeof(line), status)) {
+        sscanf(line, "State: %c", &state);
+        sscanf(line, "voluntary_ctxt_switches: %" SCNu64, &sleeps);
+    }
+    fclose(status);
+    return state == 'R' ? 0 : sleeps;
+}
+
+static void close_fd(int fd)
+{
+    close(fd);
+}
+
+static void close_fabric(struct hca_actor *actor)
+{
+    if (actor->fabric->presence)
+        pthread_mutex_unlock(at(actor, actor->fabric->presence));
+    close(process_of(actor)->arena_fd);
+    hca_forsake(process_of(actor));
+    free(actor);
+}
+
+static const struct world live = {
+    monotonic_ns, copy, signal_channel, ring_driver, give_way, count_sleeps, close_fabric
+};
+
+/*
+ * Valgrind's leak check reads each readable mapping to its end, and reading a memfd allocates it. It skips one that is
+ * only writable, which the hardware lets us read all the same.
+ */
+static int arena_protection(void)
+{
+    const char *preloads = getenv("LD_PRELOAD");
+    return preloads && strstr(preloads, "/vgpreload_") ? PROT_WRITE : PROT_READ | PROT_WRITE;
+}
+
+/* After mlockall(MCL_FUTURE) a new mapping is locked and filled, but one that is unlocked stays so as it grows. */
+static void *map_arena(int fd)
+{
+    size_t page = (size_t)getpagesize();
+    void *start = mmap(NULL, page, arena_protection(), MAP_SHARED | MAP_NORESERVE, fd, 0);
+    if (start == MAP_FAILED)
+        return start;
+    munlock(start, page);
+    void *arena = mremap(start, page, ARENA_BYTES, MREMAP_MAYMOVE);
+    if (arena == MAP_FAILED)
+        munmap(start, page);
+    return arena;
+}
+
+static struct hca_process *process_create(int arena_fd, int doorbell_fd, hca_release_fd release)
+{
+    struct hca_process *process = calloc(1, sizeof(*process));
+    if (!process)
+        return NULL;
+    process->arena = map_arena(arena_fd);
+    if (process->arena == MAP_FAILED) {
+        free(process);
+        return NULL;
+    }
+    madvise(process->arena, ARENA_BYTES, MADV_DONTDUMP);
+    process->doorbell_fd = doorbell_fd;
+    process->lifeline = -1;
+    process->release = release;
+    pthread_rwlock_init(&process->fds_lock, NULL);
+    return process;
+}
+
+struct hca_actor *hca_open_live(uint64_t seed)
+{
+    struct live_actor *driver = calloc(1, sizeof(*driver));
+    int arena_fd = memfd_create("hca-emu", MFD_CLOEXEC), doorbell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (!driver || arena_fd < 0 || doorbell_fd < 0 || ftruncate(arena_fd, ARENA_BYTES) ||
+        !(driver->process = process_create(arena_fd, doorbell_fd, close_fd))) {
+        int error = errno;
+        close(doorbell_fd);
+        close(arena_fd);
+        free(driver);
+        errno = error;
+        return NULL;
+    }
+    struct hca_actor *actor = &driver->actor;
+    driver->process->arena_fd = arena_fd;
+    fabric_format(actor, driver->process->arena, &live, HCA_MAX_ACTORS, seed);
+    actor->fabric->process_vm_kills = process_vm_kills();
+    actor->fabric->spaces = arena_alloc(actor, (HCA_DRIVER_SPACE + 1 + HCA_MAX_SPACES) * sizeof(struct space));
+    return actor;
+}
+
+/* The kernel clears the owner of a robust mutex when it dies, so a polling loop need make no call to find out. */
+void hca_live_supervise(struct hca_actor *actor)
+{
+    actor->fabric->presence = arena_alloc(actor, sizeof(pthread_mutex_t));
+    pthread_mutex_t *presence = at(actor, actor->fabric->presence);
+    pthread_mutexattr_t robust;
+    pthread_mutexattr_init(&robust);
+    pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
+    pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
+    pthread_mutex_init(presence, &robust);
+    pthread_mutex_lock(presence);
+}
+
+const int *hca_supervisor_word(struct hca_process *process)
+{
+    struct hca_actor reader = { .fabric = process->arena };
+    return &((pthread_mutex_t *)at(&reader, reader.fabric->presence))->__data.__lock;
+}
+
+int hca_live_arena_fd(struct hca_actor *actor)
+{
+    return process_of(actor)->arena_fd;
+}
+
+int hca_live_doorbell_fd(struct hca_actor *actor)
+{
+    return process_of(actor)->doorbell_fd;
+}
+
+uint64_t hca_wiring(struct hca_actor *actor)
+{
+    return load(&actor->fabric->wiring);
+}
+
+void hca_rewire(struct hca_actor *actor)
+{
+    rewire(actor);
+}
+
+const uint64_t *hca_map_wiring(int arena_fd)
+{
+    const struct fabric *fabric = mmap(NULL, sizeof(*fabric), PROT_READ, MAP_SHARED, arena_fd, 0);
+    return fabric == MAP_FAILED ? NULL : (const uint64_t *)&fabric->wiring;
+}
+
+uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
+{
+    for (uint32_t index = HCA_DRIVER_SPACE + 1; index <= HCA_DRIVER_SPACE + HCA_MAX_SPACES; index++) {
+        struct space *slot = space_slot(actor, index);
+        if (load(&slot->id))
+            continue;
+        slot->pid = pid;
+        slot->guard = guard;
+        slot->has_exited = false;
+        for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
+            store(&slot->data_calls[call], 0);
+        store(&slot->id, slot->uses++ * FD_SLOTS + index);
+        return load(&slot->id);
+    }
+    return 0;
+}
+
+void hca_note_exit(struct hca_actor *actor)
+{
+    space_slot(actor, actor->space)->has_exited = true;
+}
+
+bool hca_space_has_exited(struct hca_actor *actor, uint32_t space)
+{
+    return space_slot(actor, space)->has_exited;
+}
+
+bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call)
+{
+    return actor->live && ++space_slot(actor, actor->space)->data_calls[call] < HCA_DATA_CALLS_COUNTED;
+}
+
+uint32_t hca_data_calls_counted(struct hca_actor *actor, uint32_t space, enum hca_data_call call)
+{
+    return load(&space_slot(actor, space)->data_calls[call]);
+}
+
+static void release_if_held(_Atomic uint32_t *lock, uint32_t holder)
+{
+    atomic_compare_exchange_strong(lock, &holder, 0);
+}
+
+/* Its thread died, maybe inside another QP's responder, and maybe between breaking that QP and saying so. */
+static void vacate(struct hca_actor *actor, uint32_t number)
+{
+    struct seat *seat = seat_at(actor, number);
+    struct node *node = seat->visiting_node ? at(actor, seat->visiting_node) : NULL;
+    struct qp *qp = node ? table_get(actor, &node->qps, seat->visiting_qp) : NULL;
+    if (node)
+        release_if_held(&node->atomic_turn, number);
+    if (qp) {
+        struct end end = end_of(actor, qp);
+        release_if_held(&end.life->responder.lock, number);
+        datagram_recover(&end, number);
+        alarm_for_qp(actor, qp, now(actor));
+    }
+    cq_notify_for_dead(actor, seat);
+    seat->visiting_node = 0;
+    seat->has_datagram_claim = false;
+    store(&seat->copies_by_call, false);
+    store(&seat->copies, (load(&seat->copies) + 1) & ~1u);
+    store(&seat->entered, 0);
+    store(&seat->space, 0);
+}
+
+void hca_space_destroy(struct hca_actor *actor, uint32_t space)
+{
+    store(&space_slot(actor, space)->id, 0);
+    for (uint32_t number = load(&actor->fabric->last_seat); number; number--)
+        if (load(&seat_at(actor, number)->space) == space)
+            vacate(actor, number);
+}
+
+uint64_t hca_guard_page(void)
+{
+    /* Between 1 and 17 TiB nothing else is put, and under a sanitizer or a small address space the kernel picks. */
+    uint64_t bits = 0;
+    getentropy(&bits, sizeof(bits));
+    void *hint = (void *)(uintptr_t)((UINT64_C(1) << 40) + (bits >> 36 << 16));
+    void *page = mmap(hint, HCA_PAGE_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return page == MAP_FAILED ? 0 : (uintptr_t)page;
+}
+
+struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
+                             hca_release_fd release)
+{
+    struct hca_process *process = process_create(arena_fd, doorbell_fd, release);
+    int error = errno;
+    close(arena_fd);
+    if (!process) {
+        release(doorbell_fd);
+        errno = error;
+        return NULL;
+    }
+    process->lifeline = lifeline;
+    process->space = space;
+    process->fetch = fetch;
+    return process;
+}
+
+void hca_forsake(struct hca_process *process)
+{
+    for (uint32_t slot = 0; slot < process->fd_slots_used; slot++)
+        for (int kind = 0; kind < FD_KINDS; kind++)
+            if (process->fds[slot][kind].id_plus_one)
+                process->release(process->fds[slot][kind].fd);
+    process->release(process->doorbell_fd);
+    munmap(process->arena, ARENA_BYTES);
+    free(process);
+}
+
+struct hca_actor *hca_actor_create(struct hca_process *process)
+{
+    struct live_actor *made = malloc(sizeof(*made));
+    if (!made)
+        return NULL;
+    struct hca_actor *actor = &made->actor;
+    *actor = (struct hca_actor){ .fabric = process->arena, .world = &live, .live = true };
+    made->process = process;
+    made->guard_byte = 0;
+    for (uint32_t number = DRIVER_SEAT + 1; number <= HCA_MAX_ACTORS; number++) {
+        uint32_t vacant = 0, last = load(&actor->fabric->last_seat);
+        while (last < number && !atomic_compare_exchange_weak(&actor->fabric->last_seat, &last, number))
+            continue;
+        if (!atomic_compare_exchange_strong(&seat_at(actor, number)->space, &vacant, process->space))
+            continue;
+        actor_seat(actor, number, process->space);
+        actor->seat->pid = space_slot(actor, process->space)->pid;
+        actor->seat->tid = gettid();
+        return actor;
+    }
+    free(made);
+    return NULL;
+}
+
+bool hca_call_on_leaving(struct hca_actor *actor, void (*callback)(void))
+{
+    if (actor->depth)
+        actor->on_leaving = callback;
+    return actor->depth;
+}
+
+void hca_actor_destroy(struct hca_actor *actor)
+{
+    store(&actor->seat->space, 0);
+    free(actor);
+}

@@ -1,0 +1,130 @@
+/*
+ * Completion queues. A CQ is a mailbox of CQEs: cq.c puts them in and raises events, and poll.c takes them out.
+ *
+ * A CQE names a work request and leaves the rest to the poller, which is in the owner's process. That is what lets a
+ * flush go ahead while a stopped sender is half way through a delivery: the poller drops the CQE if it ever comes.
+ */
+#pragma once
+#include "firmware/node.h"
+#include "platform/mailbox.h"
+
+#define CQE_DATA_BYTES 20
+#define CQ_STALLED_SLOTS 8
+
+enum cqe_kind {
+    CQE_SEND,
+    CQE_RECV, /* index: the position in the QP's receive queue */
+    CQE_SRQ,  /* index: the slot */
+};
+
+enum cqe_trait {
+    CQE_HAS_DETAILS = 1 << 0,
+    CQE_STAGED = 1 << 1,   /* scatter to CQE: the message is in `data` if it fits there, or else in the attachment */
+    CQE_QUIESCES = 1 << 2, /* hands back memory that another actor may still be copying to */
+    CQE_SOLICITED = 1 << 3,
+    CQE_XRC = 1 << 4,      /* outlives its QP, which may be another process's */
+    CQE_ABANDONS = 1 << 5, /* is no completion: `data` has the mark of a claim that its sender will not fill */
+};
+
+struct cqe {
+    uint32_t qp_key;
+    uint32_t serial; /* of the QP's life */
+    uint32_t index;
+    uint32_t byte_len;
+    uint32_t imm_data;
+    uint32_t srq_number : 24;
+    uint32_t traits : 8;
+    uint8_t kind;
+    uint8_t status;
+    uint8_t opcode;
+    uint8_t flags;
+    unsigned char data[CQE_DATA_BYTES];
+};
+
+/* What most completions do without. It comes first in the attachment. */
+struct cqe_details {
+    OWN_LINE int64_t timestamp_ns;
+    uint32_t src_qp;
+    uint16_t slid;
+    uint16_t pkey_index;
+    uint8_t sl;
+    uint8_t dlid_path_bits;
+    struct hca_cause cause;
+};
+
+struct channel {
+    _Atomic hca_ref cqs;
+    uint32_t id;
+    _Atomic uint64_t events;
+    _Atomic uint64_t signals; /* attempts to signal its descriptor */
+};
+
+/* See audit_cq.c. */
+struct cq_audit {
+    _Atomic int64_t headroom; /* requests that may be posted before they are counted again */
+    _Atomic uint64_t sleeper; /* a thread that waited while it held completions, until it is next polled */
+    _Atomic hca_ref queues[2];
+    uint64_t slots; /* of those queues */
+    uint64_t work;
+    uint32_t sent_when_armed;
+    uint32_t sleeper_place;
+    uint32_t slept_on;
+    bool has_judged_sleep;
+    bool has_ack;
+};
+
+struct cq {
+    struct mailbox mailbox;
+
+    OWN_LINE struct hca_cq_attr attr;
+    hca_ref node;
+    _Atomic hca_ref next_on_channel;
+    _Atomic bool overrun;
+    _Atomic bool watched;
+    bool was_watched;
+    _Atomic bool has_stale; /* a QP was reset or destroyed since the last settling */
+
+    OWN_LINE _Atomic uint64_t notification; /* see cq.c */
+    _Atomic uint64_t oldest_event;
+    _Atomic uint32_t events_taken;
+
+    /* The owner's. */
+    OWN_LINE _Atomic uint32_t lock;
+    _Atomic uint32_t settled_count;
+    hca_ref first_settled, last_settled;
+    _Atomic bool has_stalled;
+    _Atomic uint32_t stalled[CQ_STALLED_SLOTS]; /* keys of QPs that wait out an RNR NAK; a poll may retry them early */
+    struct cq_audit audit;
+};
+
+/* A CQE in the making. Begin it, fill `cqe` and as much of `details` and `data` as was asked for, and push it. */
+struct completion {
+    struct cqe cqe;
+    struct cqe_details *details;
+    unsigned char *data;
+    struct cq *cq;
+    struct draft draft;
+};
+
+/* Both are false if the CQ has overrun. cq_begin reads the traits and byte_len. */
+bool cq_begin(struct hca_actor *actor, struct cq *cq, struct completion *completion);
+bool cq_push(struct hca_actor *actor, struct completion *completion);
+
+static inline uint32_t cqe_staged_bytes(const struct cqe *cqe)
+{
+    return cqe->traits & CQE_STAGED ? cqe->byte_len : 0;
+}
+
+static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *attachment)
+{
+    if (cqe_staged_bytes(cqe) <= CQE_DATA_BYTES)
+        return cqe->data;
+    return (unsigned char *)attachment + (cqe->traits & CQE_HAS_DETAILS ? sizeof(struct cqe_details) : 0);
+}
+
+/* Raise and signal the event for a completion whose sender died before it could. */
+void cq_notify_for_dead(struct hca_actor *actor, struct seat *dead);
+
+uint32_t cq_events_unread(struct cq *cq);
+bool cq_is_armed(struct cq *cq); /* for any completion */
+void cq_free_settled(struct hca_actor *actor, struct cq *cq);

@@ -1,0 +1,347 @@
+/*
+ * The consuming side of a CQ, in its owner's process: turning CQEs into work completions.
+ *
+ * Finishing a CQE finds its request and frees its receive. Settling finishes CQEs ahead of the poll and keeps the
+ * results on a list. A message that came in its CQE is written only by the poll that returns it: until then the program
+ * may free the buffer and never ask.
+ */
+#include "audit/audit.h"
+#include "audit/trace.h"
+
+#define POISON_WORD 0xdeadbeefu
+
+/* A message that came in its CQE, and where it belongs. There is none if the length is 0. */
+struct staged {
+    struct hca_sge sge;
+    uint32_t pd;
+    unsigned char data[HCA_MAX_SCATTER_TO_CQE];
+};
+
+/* A finished CQE. A send's slots are freed only when this is polled. */
+struct settled {
+    hca_ref next;
+    uint32_t qp_key;
+    uint32_t serial; /* 0 if it does not depend on its QP */
+    bool is_send;
+    uint32_t position;
+    struct hca_wc wc;
+    struct staged staged;
+};
+
+/* False if the QP has been reset or destroyed since. */
+static bool find_end(struct hca_actor *actor, struct cq *cq, uint32_t key, uint32_t serial, struct end *end)
+{
+    struct node *node = at(actor, cq->node);
+    struct qp *qp = table_get(actor, &node->qps, key);
+    *end = qp ? end_of(actor, qp) : (struct end){ .actor = actor, .node = node };
+    return qp && end->life->serial == serial;
+}
+
+static void describe(struct hca_wc *wc, const struct cqe *cqe, const struct cqe_details *details)
+{
+    static const struct cqe_details none;
+    if (!(cqe->traits & CQE_HAS_DETAILS))
+        details = &none;
+    wc->timestamp_ns = details->timestamp_ns;
+    wc->byte_len = cqe->byte_len;
+    wc->imm_data = cqe->flags & (HCA_WCF_WITH_IMM | HCA_WCF_WITH_INV) ? cqe->imm_data : 0;
+    wc->qp_num = cqe->qp_key & SPECIAL_QP_KEY ? cqe->qp_key & 1 : cqe->qp_key;
+    wc->src_qp = details->src_qp;
+    wc->slid = details->slid;
+    wc->pkey_index = details->pkey_index;
+    wc->status = cqe->status;
+    wc->opcode = cqe->opcode;
+    wc->flags = cqe->flags;
+    wc->sl = details->sl;
+    wc->dlid_path_bits = details->dlid_path_bits;
+    wc->vendor_err = 0;
+    if (cqe->status)
+        wc->cause = details->cause;
+}
+
+/* Only wr_id, status, qp_num and vendor_err are defined in an error completion. */
+COLD static void mark_failed(struct hca_wc *wc, const struct hca_quirks *quirks)
+{
+    wc->vendor_err = quirks->vendor_err[wc->status];
+    wc->flags = 0;
+    if (!quirks->poisons_failed_wc)
+        return;
+    wc->opcode = HCA_OP_POISONED;
+    wc->byte_len = wc->imm_data = wc->src_qp = POISON_WORD;
+    wc->slid = wc->pkey_index = (uint16_t)POISON_WORD;
+    wc->sl = wc->dlid_path_bits = (uint8_t)POISON_WORD;
+}
+
+static void keep_staged(struct staged *staged, const struct recv_wqe *wqe, uint32_t pd, struct cqe *cqe,
+                        void *attachment)
+{
+    staged->sge = (struct hca_sge){ wqe->sges->addr, cqe->byte_len, wqe->sges->lkey };
+    staged->pd = pd;
+    if (cqe->byte_len <= CQE_DATA_BYTES)
+        memcpy(staged->data, cqe->data, CQE_DATA_BYTES); /* a constant length needs no call */
+    else
+        memcpy(staged->data, cqe_staged_data(cqe, attachment), cqe->byte_len);
+}
+
+/* Whoever failed the receive also breaks the QP, but the program must not see the one without the other. */
+COLD static void after_failed_receive(const struct end *end, const struct hca_wc *wc)
+{
+    if (wc->status == HCA_WC_WR_FLUSH_ERR)
+        return;
+    qp_break(end, &wc->cause, wc->status);
+    qp_report_failure(end, HCA_NOTICE_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
+}
+
+COLD static void fail_scatter(const struct end *end, const struct buffer *target, struct hca_wc *wc)
+{
+    /* The key was good on arrival, so the receive succeeded. But memory that was deregistered may be anyone's now. */
+    if (!buffer_check(end->actor, target, wc->byte_len, &(struct hca_cause){ 0 })) {
+        report_finding(end->actor, HCA_FINDING_POLLED_LATE, end->qp->init.cookie, 0, wc->wr_id,
+                       &(struct hca_cause){ .a = wc->byte_len });
+        return;
+    }
+    wc->status = HCA_WC_LOC_PROT_ERR;
+    end->life->only_flushes = true;
+    after_failed_receive(end, wc);
+    mark_failed(wc, &end->node->config.quirks);
+}
+
+static inline void scatter(const struct end *end, struct staged *staged, struct hca_wc *wc)
+{
+    struct buffer target = {
+        .sges = &staged->sge, .num_sge = 1, .access = HCA_ACCESS_LOCAL_WRITE, .user = key_user_of(end, staged->pd)
+    };
+    if (unlikely(!dma_scatter(end->actor, &target, staged->data, staged->sge.length, &wc->cause)))
+        fail_scatter(end, &target, wc);
+}
+
+COLD static void offer_again(struct hca_actor *actor, struct srq *srq, const struct recv_wqe *wqe,
+                             const struct cqe *cqe)
+{
+    uint64_t mark;
+    memcpy(&mark, cqe->data, sizeof(mark));
+    lock(actor, &srq->lock);
+    if (load(&wqe->claim) == mark)
+        srq_offer(actor, srq, cqe->index);
+    unlock(&srq->lock);
+}
+
+/* This and finish_from_rq are false for a CQE that is to be discarded. */
+static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *cqe, void *attachment,
+                            struct hca_wc *wc, struct staged *staged)
+{
+    struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
+    if (!srq || is_foreign(end->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
+        return false;
+    struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, cqe->index);
+    if (unlikely(cqe->traits & CQE_ABANDONS))
+        return offer_again(end->actor, srq, wqe, cqe), false;
+    if (!is_claimed_by(wqe, cqe->serial))
+        return false;
+    bool is_wanted = is_current || cqe->traits & CQE_XRC;
+    wc->wr_id = wqe->wr_id;
+    if (is_wanted && cqe->traits & CQE_STAGED)
+        keep_staged(staged, wqe, srq->attr.pd, cqe, attachment);
+    srq_release(end->actor, srq, cqe->index);
+    if (unlikely(wc->status) && is_current)
+        after_failed_receive(end, wc);
+    return is_wanted;
+}
+
+static bool finish_from_rq(const struct end *end, struct cqe *cqe, void *attachment, struct hca_wc *wc,
+                           struct staged *staged)
+{
+    struct life *life = end->life;
+    /* A stalled sender's CQE comes second if a flush or another sender has completed its receive. */
+    if ((int32_t)(cqe->index - load(&life->receives_polled)) < 0)
+        return false;
+    const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, cqe->index);
+    wc->wr_id = wqe->wr_id;
+    if (unlikely(life->only_flushes)) {
+        wc->status = HCA_WC_WR_FLUSH_ERR;
+        wc->cause = life->first_error;
+    } else if (cqe->traits & CQE_STAGED) {
+        keep_staged(staged, wqe, end->qp->init.pd, cqe, attachment);
+    }
+    store(&life->receives_polled, cqe->index + 1);
+    if (unlikely(wc->status)) {
+        life->only_flushes = true;
+        after_failed_receive(end, wc);
+    }
+    return true;
+}
+
+static void finish_send(const struct end *end, const struct cqe *cqe, struct hca_wc *wc)
+{
+    const struct send_wqe *wqe = send_wqe_at(end, cqe->index);
+    wc->wr_id = wqe->wr_id;
+    wc->opcode = opcodes[wqe->opcode].wc_opcode;
+    wc->byte_len = (uint32_t)wqe->length;
+}
+
+/* Finish CQEs until one gives a completion. *cqe is that one, and *end its QP. */
+static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe, struct end *end, struct hca_wc *wc,
+                        struct staged *staged)
+{
+    staged->sge.length = 0;
+    for (struct lane *lane; (lane = mailbox_oldest(actor, &cq->mailbox));) {
+        const struct letter *letter = lane_head(actor, lane);
+        void *attachment = at(actor, letter->attachment);
+        memcpy(cqe, letter->body, sizeof(*cqe));
+        bool is_current = find_end(actor, cq, cqe->qp_key, cqe->serial, end);
+        bool is_wanted = is_current;
+        describe(wc, cqe, attachment);
+        if (cqe->kind == CQE_SRQ)
+            is_wanted = finish_from_srq(end, is_current, cqe, attachment, wc, staged);
+        else if (is_current && cqe->kind == CQE_SEND)
+            finish_send(end, cqe, wc);
+        else if (is_current)
+            is_wanted = finish_from_rq(end, cqe, attachment, wc, staged);
+        lane_pop(actor, lane);
+        if (!is_wanted)
+            continue;
+        if (unlikely(cqe->traits & CQE_QUIESCES) && actor->live)
+            hca_quiesce(actor);
+        if (unlikely(wc->status))
+            mark_failed(wc, &end->node->config.quirks);
+        return true;
+    }
+    return false;
+}
+
+/* Unlink the entry that `link` points to. */
+static void drop_settled(struct hca_actor *actor, struct cq *cq, hca_ref *link, hca_ref previous)
+{
+    hca_ref ref = *link;
+    if (!(*link = ((struct settled *)at(actor, ref))->next))
+        cq->last_settled = previous;
+    store(&cq->settled_count, load(&cq->settled_count) - 1);
+    arena_free(actor, ref, sizeof(struct settled));
+}
+
+void cq_free_settled(struct hca_actor *actor, struct cq *cq)
+{
+    while (cq->first_settled)
+        drop_settled(actor, cq, &cq->first_settled, 0);
+}
+
+static inline void release_sends(const struct end *end, uint32_t position, const struct hca_wc *wc)
+{
+    if (unlikely(send_wqe_at(end, position)->flags & WQE_AUDITED) && !wc->status)
+        audit_polled(end, position);
+    store(&end->life->sends_polled, position + 1);
+}
+
+static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
+{
+    for (bool is_taken = false; cq->first_settled;) {
+        struct settled *settled = at(actor, cq->first_settled);
+        struct end end;
+        if ((is_taken = !settled->serial || find_end(actor, cq, settled->qp_key, settled->serial, &end))) {
+            *wc = settled->wc;
+            if (settled->serial && settled->staged.sge.length)
+                scatter(&end, &settled->staged, wc);
+            if (settled->serial && settled->is_send)
+                release_sends(&end, settled->position, wc);
+            TRACE(actor, polled, actor, cq, wc, settled->is_send);
+        }
+        drop_settled(actor, cq, &cq->first_settled, 0);
+        if (is_taken)
+            return true;
+    }
+    return false;
+}
+
+static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
+{
+    struct cqe cqe;
+    struct end end;
+    struct staged staged;
+    if (unlikely(cq->first_settled) && take_settled(actor, cq, wc))
+        return true;
+    if (!finish_next(actor, cq, &cqe, &end, wc, &staged))
+        return false;
+    if (staged.sge.length)
+        scatter(&end, &staged, wc);
+    if (cqe.kind == CQE_SEND)
+        release_sends(&end, cqe.index, wc);
+    TRACE(actor, polled, actor, cq, wc, cqe.kind == CQE_SEND);
+    return true;
+}
+
+static bool is_empty(const struct hca_actor *actor, struct cq *cq)
+{
+    /* A CQE that another thread is settling is in neither place for a moment, but that thread has the lock. */
+    return mailbox_is_empty(actor, &cq->mailbox) && !load(&cq->lock) && !load(&cq->settled_count);
+}
+
+uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref ref, uint32_t max, struct hca_wc *wcs)
+{
+    struct cq *cq = at(actor, ref);
+    if (is_empty(actor, cq)) {
+        if (unlikely(load(&cq->has_stalled)))
+            requester_probe(actor, cq);
+        return 0;
+    }
+    uint32_t count = 0;
+    enter(actor);
+    lock(actor, &cq->lock);
+    if (unlikely(load(&cq->audit.sleeper)))
+        audit_poll(actor, cq);
+    for (; count < max && take(actor, cq, &wcs[count]); count++)
+        if (wcs[count].opcode & HCA_OP_RECV && wcs[count].qp_num > HCA_QPT_GSI)
+            audit_receive_polled(actor);
+    unlock(&cq->lock);
+    leave(actor);
+    return count;
+}
+
+static void drop_stale(struct hca_actor *actor, struct cq *cq)
+{
+    hca_ref previous = 0;
+    for (hca_ref *link = &cq->first_settled; *link;) {
+        struct settled *settled = at(actor, *link);
+        struct end end;
+        if (settled->serial && !find_end(actor, cq, settled->qp_key, settled->serial, &end)) {
+            drop_settled(actor, cq, link, previous);
+        } else {
+            previous = *link;
+            link = &settled->next;
+        }
+    }
+}
+
+static bool settle_next(struct hca_actor *actor, struct cq *cq)
+{
+    hca_ref ref = mailbox_is_empty(actor, &cq->mailbox) ? 0 : arena_alloc(actor, sizeof(struct settled));
+    struct settled *settled = at(actor, ref);
+    struct cqe cqe;
+    struct end end;
+    if (!ref || !finish_next(actor, cq, &cqe, &end, &settled->wc, &settled->staged)) {
+        arena_free(actor, ref, sizeof(*settled));
+        return false;
+    }
+    settled->qp_key = cqe.qp_key;
+    settled->serial = cqe.traits & CQE_XRC ? 0 : cqe.serial;
+    settled->is_send = cqe.kind == CQE_SEND;
+    settled->position = cqe.index;
+    *(cq->first_settled ? &((struct settled *)at(actor, cq->last_settled))->next : &cq->first_settled) = ref;
+    cq->last_settled = ref;
+    store(&cq->settled_count, load(&cq->settled_count) + 1);
+    return true;
+}
+
+void hca_cq_settle(struct hca_actor *actor, hca_ref ref)
+{
+    struct cq *cq = at(actor, ref);
+    if (is_empty(actor, cq) && !load(&cq->has_stale))
+        return;
+    enter(actor);
+    lock(actor, &cq->lock);
+    if (load(&cq->has_stale) && atomic_exchange(&cq->has_stale, false))
+        drop_stale(actor, cq);
+    while (settle_next(actor, cq))
+        continue;
+    unlock(&cq->lock);
+    leave(actor);
+}

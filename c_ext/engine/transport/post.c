@@ -1,0 +1,279 @@
+/* Posting work requests: what is refused at once, and how the rest is written to a queue. */
+#include "audit/audit.h"
+#include "audit/trace.h"
+#include <hca/scalar.h>
+
+#define REFUSE(error, code, ...) (*why = CAUSE_AT(end, code, __VA_ARGS__), error)
+
+COLD static int refuse_full_send_queue(const struct end *end, uint32_t position, struct hca_cause *why)
+{
+    uint32_t completed = end->life->requester.completed, polled = load(&end->life->sends_polled), signalled = 0;
+    for (uint32_t i = polled; i != completed; i++)
+        signalled += !!(send_wqe_at(end, i)->flags & HCA_SEND_SIGNALED);
+    return REFUSE(ENOMEM, SQ_FULL, end->qp->init.cap.max_send_wr, position - completed, signalled,
+                  completed - polled - signalled);
+}
+
+static int check_send_queue(const struct end *end, struct hca_cause *why)
+{
+    uint32_t state = load(&end->life->state);
+    if (unlikely(!end->qp->init.send_cq))
+        return REFUSE(EINVAL, NO_SUCH_QUEUE, end->qp->init.type, false);
+    if (unlikely(state < HCA_QPS_RTS) && end->node->config.quirks.early_send_errno)
+        return REFUSE(end->node->config.quirks.early_send_errno, POST_IN_STATE, state);
+    return 0;
+}
+
+static void copy_inline(struct send_wqe *wqe, const struct hca_send_wr *wr)
+{
+    unsigned char *next = (unsigned char *)wqe->sges;
+    for (uint32_t i = 0; i < wr->num_sge; next += wr->sg_list[i++].length)
+        if (wr->sg_list[i].length)
+            memcpy(next, (const void *)(uintptr_t)wr->sg_list[i].addr, wr->sg_list[i].length);
+}
+
+static int write_send(const struct end *end, uint32_t position, const struct hca_send_wr *wr, struct hca_cause *why)
+{
+    const struct hca_qp_init *init = &end->qp->init;
+    const struct hca_node_config *config = &end->node->config;
+    if (unlikely(position - load(&end->life->sends_polled) >= init->cap.max_send_wr))
+        return refuse_full_send_queue(end, position, why);
+    if (unlikely(wr->opcode > HCA_WR_REG_MR || !opcodes[wr->opcode].traits || !(config->opcodes >> wr->opcode & 1)))
+        return REFUSE(EINVAL, UNKNOWN_OPCODE, wr->opcode);
+
+    uint8_t traits = opcodes[wr->opcode].traits;
+    bool has_list = !(traits & OP_LOCAL) && wr->opcode != HCA_WR_ATOMIC_WRITE;
+    bool is_inline = wr->flags & HCA_SEND_INLINE && has_list && !(traits & OP_FETCHES);
+    uint32_t num_sge = has_list ? wr->num_sge : 0;
+    if (unlikely(num_sge > init->cap.max_send_sge))
+        return REFUSE(config->quirks.oversize_errno ?: EINVAL, TOO_MANY_SGES, num_sge, init->cap.max_send_sge);
+    uint64_t length = wr->opcode == HCA_WR_ATOMIC_WRITE ? sizeof(uint64_t) : total_length(wr->sg_list, num_sge);
+    if (unlikely(is_inline && length > init->cap.max_inline_data))
+        return REFUSE(config->quirks.oversize_errno ?: EINVAL, INLINE_TOO_LONG, length, init->cap.max_inline_data);
+    if (unlikely(traits & OP_ATOMIC && length != sizeof(uint64_t)))
+        return REFUSE(EINVAL, ATOMIC_LENGTH, length);
+    if (unlikely(is_datagram(init->type) && traits & OP_ON_UD && !wr->av))
+        return REFUSE(EINVAL, NO_ADDRESS);
+
+    struct send_wqe *wqe = send_wqe_at(end, position);
+    wqe->wr_id = wr->wr_id;
+    wqe->posted_ns = end->actor->fabric->now_ns;
+    wqe->length = length;
+    wqe->imm_data = wr->imm_data;
+    wqe->remote_number = wr->remote_number & HCA_MULTICAST_QPN;
+    wqe->opcode = (uint8_t)wr->opcode;
+    wqe->flags = (uint8_t)((wr->flags & (HCA_SEND_FENCE | HCA_SEND_SIGNALED | HCA_SEND_SOLICITED)) |
+                           (is_inline ? HCA_SEND_INLINE : 0) | (init->sq_sig_all ? HCA_SEND_SIGNALED : 0));
+    wqe->num_sge = (uint8_t)num_sge;
+    wqe->status = HCA_WC_SUCCESS;
+    if (is_datagram(init->type)) {
+        wqe->datagram.av = traits & OP_ON_UD ? *wr->av : (struct hca_av){ 0 };
+        wqe->datagram.qkey = wr->remote_qkey;
+        wqe->datagram.pkey_index = wr->pkey_index;
+    } else if (wr->opcode == HCA_WR_BIND_MW || wr->opcode == HCA_WR_REG_MR) {
+        wqe->binding = binding_from(end->actor, wr->binding ?: &(struct hca_binding){ 0 });
+    } else {
+        wqe->remote.addr = wr->remote_addr;
+        wqe->remote.rkey = wr->rkey;
+        wqe->remote.compare_add = wr->compare_add;
+        wqe->remote.swap = wr->swap;
+    }
+    if (is_inline)
+        copy_inline(wqe, wr);
+    else
+        for (uint32_t i = 0; i < num_sge; i++)
+            wqe->sges[i] = wr->sg_list[i];
+    return 0;
+}
+
+static struct end hold(struct hca_actor *actor, hca_ref ref)
+{
+    struct qp *qp = at(actor, ref);
+    enter(actor);
+    lock(actor, &qp->lock);
+    actor->holding = qp;
+    return end_of(actor, qp);
+}
+
+static void let_go(const struct end *end)
+{
+    end->actor->holding = NULL;
+    end->actor->caller.place = 0;
+    unlock(&end->qp->lock);
+    leave(end->actor);
+}
+
+/* Some programs spin on a full queue, so a refusal is reported only when it differs from the last. */
+static bool is_news(uint16_t *last_refusal, const struct hca_cause *why)
+{
+    bool differs = *last_refusal != why->code;
+    *last_refusal = why->code;
+    return differs;
+}
+
+/* How many of a list to keep, of which `written` were accepted. */
+static uint32_t keep(uint32_t written, int error, uint32_t *posted)
+{
+    if (posted)
+        *posted = written;
+    return error && !posted ? 0 : written;
+}
+
+FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca_send_wr *wrs, uint32_t count,
+                          uint32_t *posted, struct hca_cause *why)
+{
+    struct end end = hold(actor, ref);
+    struct requester *requester = &end.life->requester;
+    uint32_t written = 0;
+    int error = count ? check_send_queue(&end, why) : 0;
+    while (!error && written < count && !(error = write_send(&end, requester->posted + written, &wrs[written], why)))
+        written++;
+    uint32_t kept = keep(written, error, posted);
+    requester->posted += kept;
+    TRACE(actor, sends, &end, kept, error, why);
+    if (unlikely(end.qp->audits_left))
+        audit_posted(&end, kept);
+    if (likely(kept))
+        audit_growth(actor, end.qp->init.send_cq, kept);
+    if (unlikely(error) && is_news(&requester->last_refusal, why))
+        qp_report_failure(&end, HCA_NOTICE_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
+    requester->probing = actor->live && requester->rnr_deadline != HCA_NEVER;
+    qp_serve(&end);
+    let_go(&end);
+    return error;
+}
+
+static void write_recv(struct recv_wqe *wqe, const struct hca_recv_wr *wr)
+{
+    wqe->wr_id = wr->wr_id;
+    wqe->length = total_length(wr->sg_list, wr->num_sge);
+    wqe->num_sge = wr->num_sge;
+    for (uint32_t i = 0; i < wr->num_sge; i++)
+        wqe->sges[i] = wr->sg_list[i];
+}
+
+/* How many of the receives a queue can take. *why, which lacks only its place, says what is wrong with the next. */
+static uint32_t acceptable(const struct hca_recv_wr *wrs, uint32_t count, uint32_t in_use, uint32_t max_wr,
+                           uint32_t max_sge, int *error, struct hca_cause *why)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        if (unlikely(in_use + i >= max_wr)) {
+            *why = CAUSE(0, 0, RQ_FULL, max_wr);
+            *error = ENOMEM;
+            return i;
+        }
+        if (unlikely(wrs[i].num_sge > max_sge)) {
+            *why = CAUSE(0, 0, TOO_MANY_SGES, wrs[i].num_sge, max_sge);
+            *error = EINVAL;
+            return i;
+        }
+    }
+    return count;
+}
+
+static int check_receive_queue(const struct end *end, struct hca_cause *why)
+{
+    if (unlikely(end->qp->init.srq || !end->qp->init.recv_cq))
+        return REFUSE(EINVAL, NO_SUCH_QUEUE, end->qp->init.type, !!end->qp->init.srq);
+    if (unlikely(load(&end->life->state) == HCA_QPS_RESET) && end->node->config.quirks.early_recv_errno)
+        return REFUSE(end->node->config.quirks.early_recv_errno, POST_IN_STATE, HCA_QPS_RESET);
+    return 0;
+}
+
+int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr *wrs, uint32_t count, uint32_t *posted,
+                  struct hca_cause *why)
+{
+    struct end end = hold(actor, ref);
+    struct life *life = end.life;
+    const struct hca_qp_cap *cap = &end.qp->init.cap;
+    uint32_t position = life->receives_written, in_use = position - load(&life->receives_polled);
+    int error = count ? check_receive_queue(&end, why) : 0;
+    uint32_t good = error ? 0 : acceptable(wrs, count, in_use, cap->max_recv_wr, cap->max_recv_sge, &error, why);
+    uint32_t kept = keep(good, error, posted);
+    for (uint32_t i = 0; i < kept; i++)
+        write_recv(ring_at(actor, &end.qp->rq, position++), &wrs[i]);
+    TRACE(actor, receives, actor, end.node, HCA_QUEUE_RECEIVE, end.qp->init.number, wrs, kept);
+    life->receives_written = position;
+    store(&life->receives_posted, position);
+    if (likely(kept))
+        audit_growth(actor, end.qp->init.recv_cq, kept);
+    if (unlikely(error)) {
+        why->node = end.node->config.id;
+        why->qpn = end.qp->init.number;
+        TRACE(actor, refusal, actor, HCA_QUEUE_RECEIVE, why->qpn, error, why);
+        if (is_news(&life->requester.last_refusal, why))
+            qp_report_failure(&end, HCA_NOTICE_RECV_REFUSED, (uint32_t)error, wrs[good].wr_id, why);
+    }
+    if (unlikely(load(&life->state) == HCA_QPS_ERR))
+        qp_serve(&end);
+    let_go(&end);
+    return error;
+}
+
+static void offer(struct hca_actor *actor, struct srq *srq, const struct hca_recv_wr *wr)
+{
+    uint32_t slot = srq->first_free ? srq->first_free - 1 : srq->slots_touched;
+    struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
+    if (srq->first_free)
+        srq->first_free = wqe->next_free;
+    else
+        srq->slots_touched++;
+    srq->in_use++;
+    write_recv(wqe, wr);
+    srq_offer(actor, srq, slot);
+}
+
+int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr *wrs, uint32_t count,
+                      uint32_t *posted, struct hca_cause *why)
+{
+    struct srq *srq = at(actor, ref);
+    int error = 0;
+    lock(actor, &srq->lock);
+    uint32_t good = acceptable(wrs, count, srq->in_use, srq->attr.max_wr, srq->attr.max_sge, &error, why);
+    uint32_t kept = keep(good, error, posted);
+    TRACE(actor, receives, actor, at(actor, srq->node), HCA_QUEUE_SHARED, srq->attr.number, wrs, kept);
+    for (uint32_t i = 0; i < kept; i++)
+        offer(actor, srq, &wrs[i]);
+    if (unlikely(error)) {
+        why->node = ((struct node *)at(actor, srq->node))->config.id;
+        TRACE(actor, refusal, actor, HCA_QUEUE_SHARED, srq->attr.number, error, why);
+        if (srq->attr.space != HCA_DRIVER_SPACE && is_news(&srq->last_refusal, why))
+            notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_SRQ_REFUSED,
+                                                      .code = (uint32_t)error,
+                                                      .node = why->node,
+                                                      .object = srq->attr.number,
+                                                      .cookie = srq->attr.cookie,
+                                                      .wr_id = wrs[good].wr_id,
+                                                      .cause = *why });
+    }
+    unlock(&srq->lock);
+    actor->caller.place = 0;
+    return error;
+}
+
+int hca_post_send_one(struct hca_actor *actor, hca_ref qp, uint64_t wr_id, uint32_t opcode, uint32_t flags,
+                      uint64_t addr, uint32_t length, uint32_t lkey, uint64_t remote_addr, uint32_t rkey,
+                      uint32_t imm_data)
+{
+    struct hca_send_wr wr = { .wr_id = wr_id,
+                              .sg_list = &(struct hca_sge){ addr, length, lkey },
+                              .num_sge = !!length,
+                              .opcode = opcode,
+                              .flags = flags & ~HCA_SEND_INLINE,
+                              .imm_data = imm_data,
+                              .remote_addr = remote_addr,
+                              .rkey = rkey };
+    return hca_post_send(actor, qp, &wr, 1, NULL, &actor->last_refusal);
+}
+
+int hca_post_recv_one(struct hca_actor *actor, hca_ref qp, uint64_t wr_id, uint64_t addr, uint32_t length,
+                      uint32_t lkey)
+{
+    struct hca_recv_wr wr = { wr_id, &(struct hca_sge){ addr, length, lkey }, !!length };
+    return hca_post_recv(actor, qp, &wr, 1, NULL, &actor->last_refusal);
+}
+
+const struct hca_cause *hca_last_refusal(struct hca_actor *actor)
+{
+    return &actor->last_refusal;
+}

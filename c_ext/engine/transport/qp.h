@@ -1,0 +1,381 @@
+/*
+ * Queue pairs and shared receive queues.
+ *
+ * A QP's requester and completer run under its lock, in its owner's process or in the driver. Its responder runs in
+ * whichever process sent the packet, and that process may stall at any point. So all that changes between two resets is
+ * in a separate block, the QP's life: a reset starts a new one and leaves a stalled sender scribbling on the old.
+ */
+#pragma once
+#include "cq.h"
+#include "network/wire.h"
+
+#define RNR_RETRY_FOREVER 7
+#define SPECIAL_QP_KEY (1u << 24) /* QP0 and QP1 exist on each port, so their keys add the port to the number */
+
+/* Slots in the arena, addressed by a position that only grows. */
+struct ring {
+    hca_ref slots;
+    uint32_t stride;
+    uint32_t mask;
+};
+
+struct send_wqe {
+    uint64_t wr_id;
+    uint64_t first_psn; /* The requester counts PSNs in 64 bits, and wraps them only on the wire. */
+    int64_t posted_ns;  /* in virtual time */
+    uint64_t length;
+    uint32_t packets;
+    uint32_t imm_data;
+    uint32_t remote_number;
+    uint8_t opcode;
+    uint8_t flags;
+    uint8_t num_sge;
+    uint8_t status; /* set when it fails locally, though it completes only in its turn */
+    uint32_t place; /* These four are set only if it is audited. */
+    uint32_t arrivals;
+    uint32_t digest;
+    bool is_sampled;
+    union {
+        struct {
+            uint64_t addr;
+            uint32_t rkey;
+            uint64_t compare_add;
+            uint64_t swap;
+        } remote;
+        struct {
+            struct hca_av av;
+            uint32_t qkey;
+            uint16_t pkey_index;
+        } datagram;
+        struct binding binding;
+    };
+    struct hca_sge sges[]; /* or the inline data */
+};
+
+struct recv_wqe {
+    uint64_t wr_id;
+    _Atomic uint64_t claim; /* in an SRQ: SLOT_OFFERED and its position, or who took it: see claim_mark() */
+    uint64_t length;
+    uint32_t num_sge;
+    uint32_t next_free; /* in an SRQ */
+    struct hca_sge sges[];
+};
+
+#define SLOT_OFFERED (UINT64_C(1) << 32)
+#define TAKER_SHIFT 33
+
+/* The life that took a receive, and the actor that did it for that life. */
+static inline uint64_t claim_mark(uint32_t serial, uint32_t seat, uint32_t tenancy)
+{
+    return serial | ((uint64_t)tenancy << 16 | seat) << TAKER_SHIFT;
+}
+
+static inline bool is_claimed_by(const struct recv_wqe *wqe, uint32_t serial)
+{
+    return load(&wqe->claim) % (UINT64_C(1) << TAKER_SHIFT) == serial;
+}
+
+struct srq {
+    struct hca_srq_attr attr;
+    hca_ref node;
+    uint32_t serial;
+    struct ring slots;
+    struct ring offers; /* slot numbers, in the order of posting */
+    _Atomic uint32_t limit;
+
+    OWN_LINE _Atomic uint32_t offered;
+    OWN_LINE _Atomic uint32_t next_offer; /* a hint, which any sender moves past a slot that is taken */
+
+    /* The owner's. */
+    OWN_LINE _Atomic uint32_t lock;
+    uint32_t in_use;
+    uint32_t slots_touched;
+    uint32_t first_free; /* plus one */
+    uint16_t last_refusal;
+};
+
+#define CIRCUIT_HOPS 12 /* across a three-level fat tree and back */
+
+/* See circuit.c. */
+struct circuit {
+    uint64_t wiring; /* it holds while the fabric's is the same. A modify rewires, so that is never 0 */
+    hca_ref peer;
+    hca_ref peer_life;
+    uint32_t hops_out;
+    uint32_t hops;
+    uint32_t exits[CIRCUIT_HOPS]; /* the indices of ports */
+};
+
+/* Positions in the send queue: completed <= sending <= started <= posted. PSNs: acked <= next_psn <= high_psn. */
+struct requester {
+    uint32_t posted;
+    uint32_t started; /* have their PSNs */
+    uint32_t sending;
+    uint32_t completed;
+    uint64_t free_psn;
+    uint64_t next_psn;
+    uint64_t high_psn;
+    uint64_t acked;
+    uint32_t reads_open;
+    uint32_t retries;
+    uint32_t rnr_retries;
+    bool rewound;  /* has gone back since the last progress, so more signs of that loss mean nothing */
+    bool has_drop; /* status.last_drop is from this attempt */
+    bool probing;  /* is trying ahead of the RNR timer, so another RNR NAK does not count */
+    bool stalled;  /* virtual time: the next packet sets out now, not when it was posted */
+    bool draining;
+    uint16_t last_refusal;
+    int64_t ack_deadline;
+    int64_t rnr_deadline;
+    int64_t send_deadline;
+    int64_t wire_free_ns;
+    int64_t alarm_ns; /* when the driver is known to be coming */
+    struct circuit circuit;
+    struct hca_cause local_error;
+    struct hca_cause last_drop;
+    uint64_t retransmissions;
+    uint64_t rnr_naks;
+    uint64_t drops;
+};
+
+struct atomic_answer {
+    uint32_t psn_plus_one;
+    uint64_t value;
+};
+
+struct responder {
+    _Atomic uint32_t lock; /* only ever tried: a second sender to a connected QP loses its packet */
+    _Atomic uint32_t turn; /* senders of datagrams wait for this instead */
+    uint32_t expected_psn;
+    _Atomic uint32_t taken; /* from the receive queue */
+    uint32_t posted_seen;   /* spares reading the owner's cache line for every message */
+    bool nak_sent;
+    bool established;
+    bool in_message;
+    bool has_claim;
+    uint8_t message_kind;
+    struct claim claim;
+    uint32_t received; /* bytes of this message */
+    struct hca_sge target;
+    uint32_t next_answer;
+    uint32_t messages; /* executed, for the MSN in captures */
+    uint64_t duplicates;
+};
+
+struct life {
+    uint32_t serial;
+    _Atomic uint32_t state;
+    bool has_migrated;
+    struct hca_qp_attr attr;
+    _Atomic bool has_error;
+    _Atomic uint32_t findings; /* a bit for each enum hca_finding that was reported */
+    struct hca_cause first_error;
+
+    OWN_LINE struct requester requester;
+
+    /* The receive queue's producer, under the QP's lock. Senders read the count from a cache line of its own. */
+    uint32_t receives_written;
+    uint32_t flushed_until;
+    bool flushed;
+    _Atomic uint64_t first_flushed; /* one more than the position of the first receive flushed, set before its CQE */
+    OWN_LINE _Atomic uint32_t receives_posted;
+
+    /* The pollers'. */
+    OWN_LINE _Atomic uint32_t sends_polled;
+    _Atomic uint32_t receives_polled;
+    bool only_flushes; /* an error was polled, so a message that straggles in is flushed */
+
+    OWN_LINE struct responder responder;
+    struct atomic_answer answers[]; /* the last max_qp_rd_atom, for answering a duplicate without executing it */
+};
+
+struct qp_link {
+    _Atomic hca_ref next;
+    hca_ref previous;
+};
+
+struct qp {
+    struct timer timer;
+    struct hca_qp_init init;
+    hca_ref node;
+    uint32_t key; /* in the node's table */
+    _Atomic hca_ref life;
+    struct ring sq;
+    struct ring rq;
+    struct qp_link on_cq[2]; /* among the queues of its send CQ and of its receive CQ */
+
+    OWN_LINE _Atomic uint32_t lock;
+    _Atomic uint32_t audits_left;
+    _Atomic uint32_t own_arrivals; /* see audit_count_packet() */
+};
+
+/* A QP in one of its lives, with what nearly every step needs. */
+struct end {
+    struct hca_actor *actor;
+    struct node *node;
+    struct qp *qp;
+    struct life *life;
+};
+
+static inline struct end end_of(struct hca_actor *actor, struct qp *qp)
+{
+    return (struct end){ actor, at(actor, qp->node), qp, at(actor, load(&qp->life)) };
+}
+
+#define CAUSE_AT(end, code, ...) CAUSE((end)->node->config.id, (end)->qp->init.number, code, __VA_ARGS__)
+
+static inline void *ring_at(const struct hca_actor *actor, const struct ring *ring, uint32_t position)
+{
+    return (char *)at(actor, ring->slots) + (uint64_t)(position & ring->mask) * ring->stride;
+}
+
+static inline struct send_wqe *send_wqe_at(const struct end *end, uint32_t position)
+{
+    return ring_at(end->actor, &end->qp->sq, position);
+}
+
+static inline uint64_t total_length(const struct hca_sge *sges, uint32_t count)
+{
+    uint64_t length = 0;
+    for (uint32_t i = 0; i < count; i++)
+        length += sges[i].length;
+    return length;
+}
+
+static inline uint32_t whole_lines(size_t bytes)
+{
+    return (uint32_t)((bytes + LINE - 1) / LINE * LINE);
+}
+
+static inline uint32_t recv_stride(uint32_t max_sge)
+{
+    return whole_lines(sizeof(struct recv_wqe) + max_sge * sizeof(struct hca_sge));
+}
+
+static inline uint32_t special_qp_key(uint32_t port, uint32_t number)
+{
+    return SPECIAL_QP_KEY | port << 1 | number;
+}
+
+static inline bool is_datagram(uint32_t type)
+{
+    return type == HCA_QPT_UD || type <= HCA_QPT_GSI;
+}
+
+static inline bool is_reliable(uint32_t type)
+{
+    return type == HCA_QPT_RC || type >= HCA_QPT_XRC_SEND;
+}
+
+static inline bool receives_in(uint32_t state)
+{
+    return state >= HCA_QPS_RTR && state != HCA_QPS_ERR;
+}
+
+static inline struct port *port_of(const struct end *end)
+{
+    return &end->node->ports[end->life->attr.port_num];
+}
+
+static inline uint32_t read_depth(const struct end *end, uint32_t attribute)
+{
+    return MAX(attribute, end->node->config.quirks.zero_depth_is_one);
+}
+
+static inline struct key_user key_user_of(const struct end *end, uint32_t pd)
+{
+    return (struct key_user){ end->node, pd, end->qp->init.number };
+}
+
+static inline struct buffer receive_buffer(const struct key_user *user, const struct recv_wqe *wqe)
+{
+    return (
+        struct buffer){ .sges = wqe->sges, .num_sge = wqe->num_sge, .access = HCA_ACCESS_LOCAL_WRITE, .user = *user };
+}
+
+/* opcodes.c */
+enum opcode_trait {
+    OP_KNOWN = 1 << 0,
+    OP_ON_UC = 1 << 1,
+    OP_ON_UD = 1 << 2,
+    OP_FETCHES = 1 << 3, /* is finished only by its own answer, and counts against the read depth */
+    OP_ATOMIC = 1 << 4,
+    OP_LOCAL = 1 << 5, /* sends nothing */
+};
+
+struct opcode {
+    uint8_t traits;
+    uint8_t packet_kind;
+    uint8_t last_packet_traits;
+    uint8_t wc_opcode;
+};
+
+extern const struct opcode opcodes[HCA_WR_REG_MR + 1];
+
+/* qp.c */
+bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride);
+void ring_retire(struct hca_actor *actor, const struct ring *ring);
+bool qp_begin_life(struct hca_actor *actor, struct qp *qp);
+
+/* With the lock held: send, flush, or whatever else is due, and see that the driver comes when more will be. */
+void qp_serve(const struct end *end);
+void qp_wake(struct hca_actor *actor, struct qp *qp);
+
+/* From any actor. False if it was in RESET or ERR already. The flush follows when the QP is next served. */
+bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status);
+void qp_break_with_event(const struct end *end, const struct hca_cause *cause, enum hca_event event);
+void qp_blame(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status);
+void qp_raise(const struct end *end, enum hca_event event, const struct hca_cause *cause);
+void qp_report_failure(const struct end *end, enum hca_notice_kind kind, uint32_t code, uint64_t wr_id,
+                       const struct hca_cause *cause);
+void qp_overran(const struct end *end, const struct cq *cq);
+void qp_migrate(const struct end *end);
+
+/* requester.c */
+void requester_run(const struct end *end);
+void requester_probe(struct hca_actor *actor, struct cq *cq);
+void packet_address(struct packet *packet, const struct end *end, const struct hca_av *av, uint32_t pkey_index);
+struct buffer wqe_buffer(const struct end *end, struct send_wqe *wqe);
+
+/* completer.c */
+void completer_receive(const struct end *end, const struct packet *packet);
+void completer_retire(const struct end *end);
+void completer_check_timers(const struct end *end);
+void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why);
+void completer_flush(const struct end *end);
+
+/* wire.c, responder.c and datagram.c: these return as wire_send does. */
+bool deliver_to_qp(const struct end *end, struct port *port, const struct packet *packet, struct hca_cause *why);
+bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_index, const struct packet *packet,
+                      struct hca_cause *why);
+bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
+
+/* Undo or finish what a sender that died had begun on a QP. */
+void datagram_recover(const struct end *end, uint32_t dead_seat);
+
+/* `circuit` is the sender, if the packet came by its circuit, or else NULL. */
+bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit,
+                       struct hca_cause *why);
+
+/* circuit.c: wire_send for a requester, and the ACK of what came that way. */
+bool circuit_send(const struct end *end, const struct packet *packet, struct hca_cause *why);
+void circuit_acknowledge(const struct end *end, const struct end *peer, uint32_t psn);
+
+/* atomic.c */
+enum copy_result atomic_execute(const struct end *end, const struct packet *packet, const struct buffer *target,
+                                uint64_t *old, struct hca_cause *why);
+
+/* receive.c */
+bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim);
+void srq_offer(struct hca_actor *actor, struct srq *srq, uint32_t slot);
+void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot);
+struct recv_wqe *claim_wqe(const struct end *end, const struct srq *srq, const struct claim *claim);
+
+/* Begin a completion whose other fields are set. False, with the QP broken, if the CQ has overrun. */
+bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index, struct completion *completion);
+bool receive_push(const struct end *end, struct completion *completion);
+void receive_fail(const struct end *end, const struct srq *srq, uint32_t index, enum hca_wc_status status,
+                  const struct hca_cause *cause);
+void receive_return_claim(const struct end *end);
+void receive_abandon_claim(const struct end *end, uint32_t seat_number);
+void receive_flush(const struct end *end);

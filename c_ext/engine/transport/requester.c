@@ -1,0 +1,286 @@
+/*
+ * The requester turns work requests into packets.
+ *
+ * A request is started once: it is checked, and given its PSNs. It may then be sent many times, from any of its packets
+ * on, because the completer winds next_psn back after a loss. An answer can come while a packet is still being sent, so
+ * the requester moves past a packet before sending it and looks at its state afresh afterwards.
+ */
+#include "audit/audit.h"
+
+#define HEADER_BYTES 26                 /* LRH, BTH and both CRCs */
+#define ACK_TIMEOUT_UNIT_NS 4096        /* times 2 to the power of the QP's timeout */
+#define MAX_UNACKED_PSNS (PSN_MASK / 2) /* any more, and a new packet could not be told from a duplicate */
+#define QKEY_USE_OWN 0x80000000u
+
+static bool is_timed(const struct end *end)
+{
+    return !end->actor->live;
+}
+
+static uint32_t mtu_of(const struct end *end)
+{
+    return mtu_bytes(is_datagram(end->qp->init.type) ? port_of(end)->info.active_mtu : end->life->attr.path_mtu);
+}
+
+struct buffer wqe_buffer(const struct end *end, struct send_wqe *wqe)
+{
+    if (wqe->flags & HCA_SEND_INLINE)
+        return (struct buffer){ .bytes = (unsigned char *)wqe->sges };
+    return (struct buffer){ .sges = wqe->sges,
+                            .num_sge = wqe->num_sge,
+                            .access = opcodes[wqe->opcode].traits & OP_FETCHES ? HCA_ACCESS_LOCAL_WRITE : 0,
+                            .user = key_user_of(end, end->qp->init.pd) };
+}
+
+static NOINLINE enum hca_wc_status execute_locally(const struct end *end, struct send_wqe *wqe, struct hca_cause *why)
+{
+    struct key_user user = key_user_of(end, end->qp->init.pd);
+    bool done = wqe->opcode == HCA_WR_LOCAL_INV ? key_invalidate(end->actor, &user, wqe->imm_data, false, why)
+                                                : key_bind(end->actor, &user, wqe->opcode, &wqe->binding, why);
+    return done ? HCA_WC_SUCCESS : HCA_WC_MW_BIND_ERR;
+}
+
+#define FAIL(status, code, ...) (*why = CAUSE_AT(end, code, __VA_ARGS__), HCA_WC_##status)
+
+static enum hca_wc_status admit(const struct end *end, struct send_wqe *wqe, struct hca_cause *why)
+{
+    uint32_t type = end->qp->init.type, traits = opcodes[wqe->opcode].traits;
+    uint32_t limit = is_datagram(type) ? mtu_of(end) : end->node->config.max_msg_size;
+    if (unlikely(!is_reliable(type) && !(traits & (is_datagram(type) ? OP_ON_UD : OP_ON_UC))))
+        return FAIL(LOC_QP_OP_ERR, WRONG_TRANSPORT, wqe->opcode, type);
+    if (unlikely(traits & OP_LOCAL))
+        return execute_locally(end, wqe, why);
+    if (unlikely(wqe->length > limit))
+        return FAIL(LOC_LEN_ERR, MESSAGE_TOO_LONG, wqe->length, limit, is_datagram(type));
+    if (unlikely(traits & OP_FETCHES && !read_depth(end, end->life->attr.max_rd_atomic)))
+        return FAIL(LOC_QP_OP_ERR, NO_READ_DEPTH);
+    if (unlikely(type == HCA_QPT_GSI && wqe->datagram.pkey_index >= end->node->config.pkey_table_size))
+        return FAIL(LOC_QP_OP_ERR, BAD_VALUE, HCA_QP_PKEY_INDEX, wqe->datagram.pkey_index, 0,
+                    end->node->config.pkey_table_size - 1u);
+    /* The buffer of a READ or an atomic is not looked at until the answer comes, so the responder executes it anyway.
+     */
+    struct buffer source = wqe_buffer(end, wqe);
+    if (!(traits & OP_FETCHES) && unlikely(!buffer_check(end->actor, &source, wqe->length, why)))
+        return HCA_WC_LOC_PROT_ERR;
+    return HCA_WC_SUCCESS;
+}
+
+static bool may_start(const struct end *end, const struct send_wqe *wqe)
+{
+    const struct requester *requester = &end->life->requester;
+    uint8_t traits = opcodes[wqe->opcode].traits;
+    if (load(&end->life->state) != HCA_QPS_RTS)
+        return false;
+    if (likely(requester->completed == requester->started))
+        return true;
+    if (traits & OP_LOCAL && (wqe->flags & HCA_SEND_FENCE || wqe->opcode == HCA_WR_LOCAL_INV))
+        return false; /* An earlier request may have to be sent again under the key. */
+    if (requester->reads_open && wqe->flags & HCA_SEND_FENCE)
+        return false;
+    if (traits & OP_FETCHES && requester->reads_open >= MAX(end->life->attr.max_rd_atomic, 1))
+        return false;
+    return requester->free_psn - requester->acked + wqe->length / mtu_of(end) < MAX_UNACKED_PSNS;
+}
+
+static void start(const struct end *end, struct send_wqe *wqe)
+{
+    struct requester *requester = &end->life->requester;
+    uint8_t traits = opcodes[wqe->opcode].traits;
+    if (unlikely(wqe->flags & WQE_DIGESTED) && is_timed(end))
+        audit_reading(end, wqe);
+    wqe->status = admit(end, wqe, &requester->local_error);
+    wqe->first_psn = requester->free_psn;
+    wqe->packets = wqe->status || traits & OP_LOCAL ? 0 : packets_in(wqe->length, mtu_of(end));
+    requester->free_psn += wqe->packets;
+    requester->reads_open += !!(traits & OP_FETCHES);
+    requester->started++;
+}
+
+void packet_address(struct packet *packet, const struct end *end, const struct hca_av *av, uint32_t pkey_index)
+{
+    struct port *port = port_of(end);
+    packet->transport = (uint8_t)end->qp->init.type;
+    packet->source = port;
+    packet->av = av;
+    packet->slid = port->info.settings.lid | (av->src_path_bits & port_path_bits(port));
+    packet->pkey = port_pkey(end->actor, port, pkey_index);
+    packet->src_qp = end->qp->init.number;
+    packet->dest_qp = end->life->attr.dest_qp_num;
+    packet->traits |= end->life->has_migrated ? PACKET_MIGRATED : 0;
+}
+
+static uint64_t bytes_sent(const struct end *end, const struct send_wqe *wqe)
+{
+    return (end->life->requester.next_psn - wqe->first_psn) * mtu_of(end);
+}
+
+/* A READ is one request for all that is left. */
+static uint32_t next_run_bytes(const struct end *end, const struct send_wqe *wqe, uint64_t offset)
+{
+    uint64_t left = wqe->length - offset;
+    return (uint32_t)(wqe->opcode == HCA_WR_RDMA_READ ? left : MIN(left, run_limit(end->actor, mtu_of(end))));
+}
+
+static void build(const struct end *end, struct send_wqe *wqe, struct packet *packet)
+{
+    const struct requester *requester = &end->life->requester;
+    const struct hca_qp_attr *attr = &end->life->attr;
+    const struct opcode *opcode = &opcodes[wqe->opcode];
+    uint64_t offset = bytes_sent(end, wqe);
+    uint32_t bytes = next_run_bytes(end, wqe, offset), mtu = mtu_of(end);
+    bool is_read = wqe->opcode == HCA_WR_RDMA_READ;
+
+    packet->kind = opcode->packet_kind;
+    packet->traits = !offset || is_read ? PACKET_FIRST : 0;
+    if (offset + bytes == wqe->length)
+        packet->traits |=
+            PACKET_LAST | opcode->last_packet_traits | (wqe->flags & HCA_SEND_SOLICITED ? PACKET_SOLICITED : 0);
+    packet->mtu = (uint16_t)mtu;
+    packet->reads_open = (uint16_t)requester->reads_open;
+    packet->psn = requester->next_psn & PSN_MASK;
+    packet->count = packets_in(bytes, mtu);
+    packet->length = is_read || opcode->traits & OP_ATOMIC ? 0 : bytes;
+    packet->imm_data = wqe->imm_data;
+    packet->origin = (struct origin){ end->qp->node, end->qp->key, end->life->serial, 0 };
+    packet->why = NULL;
+    packet->payload = wqe_buffer(end, wqe);
+    packet->payload.offset = offset;
+
+    if (is_datagram(end->qp->init.type)) {
+        bool is_gsi = end->qp->init.type == HCA_QPT_GSI;
+        packet_address(packet, end, &wqe->datagram.av, is_gsi ? wqe->datagram.pkey_index : attr->pkey_index);
+        packet->dest_qp = wqe->remote_number;
+        packet->qkey = wqe->datagram.qkey & QKEY_USE_OWN ? attr->qkey : wqe->datagram.qkey;
+        return;
+    }
+    packet_address(packet, end, &attr->av, attr->pkey_index);
+    packet->srq_number = wqe->remote_number;
+    packet->remote = is_read ? (struct hca_sge){ wqe->remote.addr + offset, bytes, wqe->remote.rkey }
+                             : (struct hca_sge){ wqe->remote.addr, (uint32_t)wqe->length, wqe->remote.rkey };
+    packet->compare_add = wqe->remote.compare_add;
+    packet->swap = wqe->remote.swap;
+}
+
+static void transmit(const struct end *end, struct send_wqe *wqe)
+{
+    struct requester *requester = &end->life->requester;
+    uint64_t psn = requester->next_psn;
+    struct packet packet;
+    build(end, wqe, &packet);
+    packet.is_retry = psn < requester->high_psn;
+    requester->retransmissions += packet.is_retry && !requester->probing;
+    requester->next_psn += packet.count;
+    requester->high_psn = MAX(requester->high_psn, requester->next_psn);
+
+    struct hca_cause why;
+    if (unlikely(!circuit_send(end, &packet, &why))) {
+        wqe->status = why.status ?: HCA_WC_LOC_PROT_ERR;
+        requester->local_error = why;
+        requester->next_psn = psn;
+    } else if (!is_reliable(end->qp->init.type)) {
+        requester->acked = requester->next_psn;
+        requester->has_drop = false;
+    }
+}
+
+/*
+ * In virtual time a run is read, carried and delivered at the moment its last byte would arrive. A READ is charged
+ * here for the time that its answer takes on the wire.
+ */
+static NOINLINE bool has_arrived(const struct end *end, const struct send_wqe *wqe, bool is_started)
+{
+    struct requester *requester = &end->life->requester;
+    int64_t time = now(end->actor);
+    const struct hca_av *av = is_datagram(end->qp->init.type) ? &wqe->datagram.av : &end->life->attr.av;
+    struct hca_path path = path_timing(end->actor, port_of(end), av->dlid);
+    if (requester->stalled)
+        requester->wire_free_ns = MAX(requester->wire_free_ns, time + path.latency_ns);
+    requester->stalled = false;
+
+    uint64_t bytes = HEADER_BYTES + next_run_bytes(end, wqe, is_started ? bytes_sent(end, wqe) : 0);
+    int64_t arrival =
+        MAX(wqe->posted_ns + path.latency_ns, requester->wire_free_ns) + (int64_t)(bytes * 8000 / path.rate_mbps);
+    if (arrival > time) {
+        requester->send_deadline = arrival;
+        return false;
+    }
+    requester->wire_free_ns = time;
+    return true;
+}
+
+/* Send one run, or move past one request. False when nothing can be done for now. */
+static bool step(const struct end *end)
+{
+    struct requester *requester = &end->life->requester;
+    uint32_t state = load(&end->life->state);
+    if (requester->sending == requester->posted)
+        return false;
+    struct send_wqe *wqe = send_wqe_at(end, requester->sending);
+    bool is_started = requester->sending != requester->started;
+    if (is_started && !wqe->status && requester->next_psn >= wqe->first_psn + wqe->packets) {
+        requester->sending++;
+        return true;
+    }
+    bool is_waiting = requester->rnr_deadline != HCA_NEVER && !requester->probing;
+    if ((state != HCA_QPS_RTS && state != HCA_QPS_SQD) || is_waiting ||
+        (is_started ? wqe->status != HCA_WC_SUCCESS : !may_start(end, wqe))) {
+        requester->stalled = true;
+        return false;
+    }
+    if (is_timed(end) && !has_arrived(end, wqe, is_started))
+        return false;
+    if (!is_started)
+        start(end, wqe);
+    if (wqe->packets)
+        transmit(end, wqe);
+    completer_retire(end);
+    return true;
+}
+
+void requester_run(const struct end *end)
+{
+    struct requester *requester = &end->life->requester;
+    const struct hca_qp_attr *attr = &end->life->attr;
+    requester->send_deadline = HCA_NEVER;
+    while (step(end))
+        continue;
+    requester->probing = false;
+
+    bool awaits_ack = requester->acked < requester->next_psn && requester->rnr_deadline == HCA_NEVER;
+    if (!awaits_ack || !attr->timeout)
+        requester->ack_deadline = HCA_NEVER;
+    else if (requester->ack_deadline == HCA_NEVER)
+        requester->ack_deadline = now(end->actor) + ((int64_t)ACK_TIMEOUT_UNIT_NS << attr->timeout);
+
+    if (unlikely(requester->draining) && requester->completed == requester->started) {
+        requester->draining = false;
+        if (attr->en_sqd_async_notify && load(&end->life->state) == HCA_QPS_SQD)
+            qp_raise(end, HCA_EVENT_SQ_DRAINED, NULL);
+    }
+}
+
+/* A program that polls while its sends wait out an RNR NAK tries them again, since the receive often comes at once. */
+void requester_probe(struct hca_actor *actor, struct cq *cq)
+{
+    struct node *node = at(actor, cq->node);
+    enter(actor);
+    atomic_exchange(&cq->has_stalled, false);
+    for (int slot = 0; slot < CQ_STALLED_SLOTS; slot++) {
+        uint32_t key = load(&cq->stalled[slot]);
+        struct qp *qp = key ? table_get(actor, &node->qps, key) : NULL;
+        if (!qp || qp->init.send_cq != ref_of(actor, cq))
+            continue;
+        if (!try_lock(actor, &qp->lock)) {
+            store(&cq->has_stalled, true);
+            continue;
+        }
+        struct end end = end_of(actor, qp);
+        actor->holding = qp;
+        store(&cq->stalled[slot], 0);
+        if ((end.life->requester.probing = end.life->requester.rnr_deadline != HCA_NEVER))
+            qp_serve(&end);
+        actor->holding = NULL;
+        unlock(&qp->lock);
+    }
+    leave(actor);
+}

@@ -1,0 +1,94 @@
+/*
+ * What pinning is to the kernel. Copies from other processes ignore page protection, so it is checked here, once.
+ * The pages are faulted in but not locked: pages.c keeps them if the program gives them up.
+ */
+#include <sys/mman.h>
+
+#include "pages.h"
+
+#define WRITING_ACCESS                                                                                                 \
+    (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)
+
+/* hca_emu/uapi/handlers/memory.py has the same numbers. */
+enum obstacle { NO_OBSTACLE, NOT_MAPPED, NOT_READABLE, NOT_WRITABLE, PAST_END_OF_FILE, DEVICE_MAPPING, OUT_OF_MEMORY };
+
+static int advise(uintptr_t start, size_t length, int advice)
+{
+    return -KERNEL(madvise, page_floor(start), start - page_floor(start) + length, advice);
+}
+
+/* The kernel does this with get_user_pages, as it does pinning, and so refuses the same pages. Returns an errno. */
+static int populate(uintptr_t start, size_t length, bool for_writing)
+{
+    /* madvise carries on past a hole, so a wild length would fill every later mapping. */
+    if (advise(start, length, MADV_WILLNEED) == ENOMEM)
+        return ENOMEM;
+    return advise(start, length, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+}
+
+/* What the list of mappings shows to be in the way. *address advances to it. */
+static enum obstacle check_mappings(uintptr_t *address, uintptr_t end, bool for_writing)
+{
+    struct mappings mappings;
+    struct mapping mapping;
+    enum obstacle obstacle = NOT_MAPPED;
+    if (!mappings_open(&mappings))
+        return obstacle;
+    while (obstacle == NOT_MAPPED && mappings_next(&mappings, &mapping) && mapping.start <= *address) {
+        if (mapping.end <= *address)
+            continue;
+        if (for_writing ? !mapping.is_writable : !mapping.is_readable)
+            obstacle = mapping.is_readable ? NOT_WRITABLE : NOT_READABLE;
+        else if ((*address = mapping.end) >= end)
+            obstacle = NO_OBSTACLE;
+    }
+    mappings_close(&mappings);
+    return obstacle;
+}
+
+/* Some page of the range cannot be faulted in. */
+static uintptr_t first_refused_page(uintptr_t start, uintptr_t end, bool for_writing)
+{
+    start = page_floor(start);
+    for (uintptr_t half; (half = page_floor((page_ceiling(end) - start) / 2));)
+        if (populate(start, half, for_writing))
+            end = start + half;
+        else
+            start += half;
+    return start;
+}
+
+static enum obstacle find_obstacle(uintptr_t start, size_t length, bool for_writing, uintptr_t *address)
+{
+    int error = length ? populate(start, length, for_writing) : 0;
+    if (!error)
+        return NO_OBSTACLE;
+    *address = start;
+    enum obstacle obstacle = check_mappings(address, start + length, for_writing);
+    /* Before Linux 5.14 even this stack cannot be populated, and then the mappings have the last word. */
+    if (obstacle || populate((uintptr_t)__builtin_frame_address(0), 1, false))
+        return obstacle;
+    *address = first_refused_page(start, start + length, for_writing);
+    return error == ENOMEM ? OUT_OF_MEMORY : error == EINVAL ? DEVICE_MAPPING : PAST_END_OF_FILE;
+}
+
+bool accessible(uintptr_t start, size_t length, bool for_writing)
+{
+    uintptr_t address;
+    return !find_obstacle(start, length, for_writing, &address);
+}
+
+bool is_writable_access(unsigned access)
+{
+    return access & WRITING_ACCESS;
+}
+
+void pin_range(struct message *request, const void *addr, size_t length, unsigned access)
+{
+    uintptr_t start = (uintptr_t)addr, address;
+    if (access & IBV_ACCESS_ON_DEMAND || start + length < start)
+        return;
+    enum obstacle obstacle = find_obstacle(start, length, is_writable_access(access), &address);
+    if (obstacle)
+        message_add(request, " fault.address=%" PRIuPTR " fault.obstacle=%d", address, obstacle);
+}

@@ -1,0 +1,150 @@
+"""What the verbs and the engine tell the audits. Engine.auditor is one of these."""
+
+import functools
+import itertools
+from collections import Counter
+from typing import Any
+
+from .._engine import DRIVER_SPACE, Cause, Engine, ffi, lib
+from ..errors import word
+from ..errors.causes import counted
+from ..trace.callers import Site, place_of
+from ..trace.callsites import is_test_runners
+from ..verbs import BaseQP, CompletionQueue, Keyed, QueuePair, Resource, SharedReceiveQueue
+from .paths import PathAudit
+from .report import Findings
+
+_QUEUES_SEARCHED = 16  # for a key that is being deregistered, unless strict
+
+
+class Auditor:
+    def __init__(self, engine: Engine, findings: Findings) -> None:
+        self.findings = findings
+        self.paths = PathAudit(findings)
+        self.events_owed: Counter[Resource] = Counter()  # async events that programs have not acknowledged
+        self.awaits_own_acks: Resource | None = None  # a program is destroying it, and tells if that blocks
+        self._engine = engine
+        self._sites: dict[Resource, Site] = {}  # where each queue was created
+        self._queues: dict[tuple[int, int], dict[QueuePair | SharedReceiveQueue, None]] = {}  # by device and PD
+
+    def created(self, queue: QueuePair | SharedReceiveQueue | CompletionQueue) -> None:
+        if queue.context.is_users:
+            self._sites[queue] = self._engine.callers.here()
+            if not isinstance(queue, CompletionQueue):
+                self._queues.setdefault((queue.device.id, queue.pd.number), {})[queue] = None
+
+    def closing(self, thing: Resource) -> None:
+        if isinstance(thing, BaseQP):
+            self.paths.forget(thing)
+        if thing not in self._sites:
+            return
+        self._check_acknowledgements(thing)
+        del self._sites[thing]
+        if isinstance(thing, QueuePair | SharedReceiveQueue):
+            del self._queues[thing.device.id, thing.pd.number][thing]
+
+    def conclude(self) -> None:
+        """The fabric is closing with these still open."""
+        self.findings.settle()
+        for queue in list(self._sites):
+            self._check_acknowledgements(queue)
+        self._sites.clear()
+
+    def _check_acknowledgements(self, queue: Resource) -> None:
+        """Completion events may be acknowledged in batches, so they count only if none ever was."""
+        owed = self.events_owed.pop(queue, 0) + queue.unacknowledged
+        if isinstance(queue, CompletionQueue):
+            owed += lib.hca_cq_conclude(self._engine.actor, queue.ref) - queue.events_to_ack
+        queue.context.scheduler.take_notices()
+        if owed > 0 and queue is not self.awaits_own_acks and not self._was_killed(queue.context.process.space):
+            text = f"{counted('event', owed)} of {queue} at {queue.device}, created here, never got acknowledged"
+            self.findings.add("events-unacknowledged", queue.context, self._sites[queue], text)
+
+    def _was_killed(self, space: int) -> bool:
+        engine = self._engine
+        is_gone = engine.live and space != DRIVER_SPACE and not engine.callers.requests
+        return is_gone and not lib.hca_space_has_exited(engine.actor, space)
+
+    def deregistering(self, region: Keyed) -> None:
+        queues = self._queues.get((region.device.id, region.pd.number))
+        if not queues or region.closed or region.device.failed:
+            return
+        use = ffi.new("struct hca_key_use *")
+        newest = itertools.islice(reversed(queues), None if self.findings.strict else _QUEUES_SEARCHED)
+        if queue := next((queue for queue in newest if self._uses_key(queue, region.lkey, use)), None):
+            request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
+            text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
+            site = self._engine.callers.here()
+            if not self._engine.live and (place := place_of(site)) and is_test_runners(place.file):
+                site, text = (
+                    self._sites[queue],
+                    f"{text}. Python freed it as the test returned; the queue was made here",
+                )
+            report = functools.partial(self.findings.add, "buffer-deregistered", region.context, site, text)
+            if use.is_unfinished:
+                report()
+            else:
+                self.findings.provisional.setdefault((queue, use.is_send), report)
+
+    def _uses_key(self, queue: QueuePair | SharedReceiveQueue, lkey: int, use: Any) -> bool:
+        if isinstance(queue, QueuePair):
+            return bool(lib.hca_qp_uses_key(self._engine.actor, queue.ref, lkey, use))
+        return self._is_receiving(queue) and bool(lib.hca_srq_uses_key(self._engine.actor, queue.ref, lkey, use))
+
+    def destroying(self, queue: Resource) -> None:
+        """A teardown may begin with the memory, if no message then comes for it and no send of it is polled."""
+        provisional = self.findings.provisional
+        if not provisional or queue.closed:
+            return
+        status = ffi.new("struct hca_qp_status *")
+        if isinstance(queue, QueuePair):
+            lib.hca_qp_status(self._engine.actor, queue.ref, status)
+        if status.first_error.status != lib.HCA_WC_LOC_PROT_ERR:
+            provisional.pop((queue, False), None)
+        if status.sends_queued:
+            provisional.pop((queue, True), None)
+
+    def _is_receiving(self, srq: SharedReceiveQueue) -> bool:
+        """An SRQ cannot be flushed, and is harmless once nothing can take from it."""
+        newest = itertools.islice(reversed(srq.users), _QUEUES_SEARCHED)
+        return any(isinstance(qp, BaseQP) and lib.HCA_QPS_RESET < qp.state < lib.HCA_QPS_ERR for qp in newest)
+
+    def _numbered(self, wr_id: int) -> str:
+        return "" if self._engine.may_be_address(wr_id) else f" with wr_id {wr_id}"
+
+    def take_notice(self, notice: Any) -> None:
+        queue = self._engine.objects.get(notice.cookie)
+        if queue not in self._sites:
+            return
+        cause, add = Cause.read(notice.cause), self.findings.add
+        site = self._engine.callers.site(notice.object)
+        site = site or (isinstance(queue, BaseQP) and self.paths.site_of(queue)) or self._sites[queue]
+        where, send = f"{queue} at {queue.device}", f"the send{self._numbered(notice.wr_id)}"
+        if notice.code == lib.HCA_FINDING_BUFFER_CHANGED:
+            moment = "the device had read it" if cause.a else "its completion was polled"
+            add("buffer-changed", queue.context, site, f"the buffer of {send} on {where} changed before {moment}")
+        elif notice.code == lib.HCA_FINDING_SENT_EARLY:
+            text = f"{send} on {where} was dropped, because {word(self._engine, cause)[0]}"
+            add("send-before-rtr", queue.context, site, text)
+        elif notice.code == lib.HCA_FINDING_LID_UNKNOWN:
+            self.paths.sent_to_unknown_lid(queue, cause.a, cause.b, site)
+        elif notice.code == lib.HCA_FINDING_POLLED_LATE:
+            text = (
+                f"the receive{self._numbered(notice.wr_id)} on {where} was polled after its region was deregistered, "
+                f"so the {counted('byte', cause.a)} that came in its CQE never reached the buffer"
+            )
+            add("buffer-deregistered", queue.context, site, text)
+        elif notice.code == lib.HCA_FINDING_STALE_REGION:
+            text = (
+                f"{where} {'wrote to' if cause.d else 'read'} MR {cause.a:#x} after its memory was freed or unmapped"
+                "{}. The region still has the pages that were there when it was registered{}"
+            )
+            add("region-unmapped", queue.context, site, text, *map(self._engine.callers.site, (cause.c, cause.b)))
+        elif notice.code == lib.HCA_FINDING_CQ_TOO_SMALL:
+            posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
+            text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"
+            add("cq-too-small", queue.context, site, text)
+        else:
+            held = counted("completion", cause.a)
+            text = f"a wait for an event began while {where} held {held} from before it was armed"
+            add("asleep-on-cq", queue.context, site, text)

@@ -1,0 +1,127 @@
+"""What connections and service lookups share: a state, a handler, and one message that is being repeated."""
+
+import contextlib
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from ...device import Port
+from ...errors import Refusal
+from ..mad import Mad, MadAddress, Method, MgmtClass, Record, Send
+
+if TYPE_CHECKING:
+    from .manager import ConnectionManager
+
+
+class State(enum.Enum):
+    IDLE = enum.auto()
+    REQ_SENT = enum.auto()
+    REQ_RECEIVED = enum.auto()
+    REP_SENT = enum.auto()
+    REP_RECEIVED = enum.auto()
+    ESTABLISHED = enum.auto()
+    DREQ_SENT = enum.auto()
+    DREQ_RECEIVED = enum.auto()
+    TIMEWAIT = enum.auto()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class IBCMEventType(enum.Enum):
+    REQ_RECEIVED = enum.auto()  # or a SIDR_REQ
+    REP_RECEIVED = enum.auto()  # or a SIDR_REP
+    MRA_RECEIVED = enum.auto()
+    REJ_RECEIVED = enum.auto()
+    ESTABLISHED = enum.auto()  # by the RTU, or by a first packet
+    DREQ_RECEIVED = enum.auto()
+    DREP_RECEIVED = enum.auto()
+    REQ_UNANSWERED = enum.auto()
+    REP_UNANSWERED = enum.auto()
+    DREQ_UNANSWERED = enum.auto()
+    TIMEWAIT_EXIT = enum.auto()
+
+
+class Notification(NamedTuple):
+    """`source` is the Connection or the Lookup. `message` is what arrived, and `error` what went unanswered."""
+
+    type: IBCMEventType
+    source: Any
+    message: Any = None
+    error: OSError | None = None
+
+
+Handler = Callable[[Notification], object]
+
+
+class Exchange:
+    """A passive one starts with its listener's `handler`, which must not block."""
+
+    def __init__(self, cm: "ConnectionManager", port: Port, to: MadAddress, handler: Handler) -> None:
+        self.cm, self.port, self.handler = cm, port, handler
+        self.state = State.IDLE
+        self.closed = False
+        self.local_id = cm.new_id()
+        self.remote_id = 0
+        self._to = to
+        self._tid = 0
+        self._repeating: Send | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.local_id:#x} from {self.port} to {self._to.av.destination}: {self.state}>"
+
+    def _require(self, what: str, *states: State) -> None:
+        if self.state not in states or self.closed:
+            now = "closed" if self.closed else f"in {self.state}"
+            raise Refusal(what, f"the CM id is {now}, and that needs {' or '.join(map(str, states))}")
+
+    def _new_transaction(self) -> None:
+        self._tid = self.cm.host.mad.port(self.port).client(MgmtClass.CM).new_tid()
+
+    def _send(self, message: Record) -> None:
+        self.cm.send(self.port, message, self._to, self._tid)
+
+    def _repeat(self, message: Record, timeout: float, retries: int, unanswered: IBCMEventType) -> None:
+        def give_up(send: Send) -> None:
+            self._unanswered()
+            self._tell(unanswered, error=send.error)
+
+        mad = Mad.of(Method.SEND, message)
+        mad.tid = self._tid
+        agent = self.cm.host.mad.port(self.port).client(MgmtClass.CM)
+        self._repeating = agent.send(mad, self._to, timeout=timeout, retries=retries, on_done=give_up, keep_tid=True)
+
+    def _enter(self, state: State) -> None:
+        if self._repeating is not None:
+            self._repeating.cancel()
+        self._repeating, self.state = None, state
+
+    def _unanswered(self) -> None:
+        self._enter(State.IDLE)
+
+    def _tell(self, happening: IBCMEventType, message: Record | None = None, error: OSError | None = None) -> None:
+        if not self.closed:
+            self.handler(Notification(happening, self, message, error))
+
+    def ignore(self) -> None:
+        """Drop a request without a word, so that the peer's next try is taken as new."""
+        self._enter(State.IDLE)
+        self.closed = True
+
+    def _take_leave(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """The peer is told once, by whichever message suits the state."""
+        if not (self.closed or self.port.node.engine.closed):
+            with contextlib.suppress(Refusal):
+                self._take_leave()
+            if self.state is not State.TIMEWAIT:
+                self._enter(State.IDLE)
+        self.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

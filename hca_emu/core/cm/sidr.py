@@ -1,0 +1,43 @@
+"""SIDR, by which a datagram user learns the QP number and Q_Key of a service."""
+
+from .exchange import Exchange, IBCMEventType, State
+from .messages import SIDR_REP, SIDR_REQ, SIDRStatus
+
+
+class SIDRExchange(Exchange):
+    """One request and one reply. After those it is IDLE."""
+
+    service_id = 0
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.port, self._to.av.destination, self.remote_id
+
+    def _enter(self, state: State) -> None:
+        super()._enter(state)
+        self.cm.forget_lookup(self)
+
+    def start(self, req: SIDR_REQ, timeout: float, retries: int) -> None:
+        self._new_transaction()
+        self._repeat(req.replace(request_id=self.local_id), timeout, retries, IBCMEventType.REQ_UNANSWERED)
+        self.state = State.REQ_SENT
+
+    def on_req(self, req: SIDR_REQ, tid: int) -> None:
+        self._tid, self.service_id, self.state = tid, req.service_id, State.REQ_RECEIVED
+        self._tell(IBCMEventType.REQ_RECEIVED, req)
+
+    def on_rep(self, rep: SIDR_REP) -> None:
+        self._enter(State.IDLE)
+        self._tell(IBCMEventType.REP_RECEIVED, rep)
+
+    def answer(
+        self, qp_num: int = 0, qkey: int = 0, private_data: bytes = b"", status: int = SIDRStatus.SUCCESS
+    ) -> None:
+        self._require("answer a service lookup", State.REQ_RECEIVED)
+        fields = {"request_id": self.remote_id, "service_id": self.service_id, "qp_num": qp_num, "qkey": qkey}
+        self._send(SIDR_REP(status=status, private_data=private_data, **fields))
+        self._enter(State.IDLE)
+
+    def _take_leave(self) -> None:
+        if self.state is State.REQ_RECEIVED:
+            self.answer(status=SIDRStatus.REJECTED)

@@ -1,0 +1,214 @@
+"""The Ethernet interface behind a RoCE port: its addresses, and the GID table that Linux makes of them."""
+
+import errno
+import ipaddress
+from typing import TYPE_CHECKING, cast
+
+from .._engine import lib
+from .._engine.enums import MTU, EventType, GIDType, PortState
+from ..errors import ExhaustedError, Refusal, check_range
+from ..errors.causes import gid_text, mac_of
+from ..sim import Delay, check_delay
+from . import Device, GIDEntry, Port
+from .gids import IP, gid_of, is_ipv4, is_link_local
+from .node import require_room
+
+if TYPE_CHECKING:
+    from ..subnet.ethernet import Ethernet
+
+_VERSIONS = (GIDType.ROCE_V1, GIDType.ROCE_V2)
+_HEADROOM = 96  # what Linux keeps for IP, UDP, the longest transport headers and the ICRC
+_LONGEST_FRAME = 9978
+
+
+def check_mtu(what: str, mtu: int) -> int:
+    return check_range(what, "the Ethernet MTU", mtu, MTU.MTU_256.bytes + _HEADROOM, _LONGEST_FRAME)
+
+
+def _parse(what: str, address: IP | str) -> IP:
+    if not isinstance(address, IP | str):
+        raise TypeError(f"cannot {what}: expected an IP address, not {type(address).__name__}")
+    try:
+        ip = ipaddress.ip_interface(str(address).strip()).ip
+    except ValueError:
+        raise Refusal(what, f"{address!r} is no IP address", "write one such as 10.0.0.5 or fd00::5") from None
+    return getattr(ip, "ipv4_mapped", None) or ip
+
+
+class NetDevice:
+    """`port.netdev`. As under a network manager, its addresses go with its link, and return a little after it."""
+
+    name, ifindex = "lo", 1  # where the machine itself has the first addresses
+
+    def __init__(self, network: "Ethernet", port: Port, station: int, mtu: int) -> None:
+        self.network, self.port, self.station = network, port, station
+        self.device = device = cast(Device, port.node)
+        self.host = device.host
+        self.mac = mac = mac_of(station)
+        self._addresses: list[IP] = []
+        self._has_addresses = False
+        self._address_delay: Delay | None = 0.01
+        self._slots: dict[int, GIDEntry] = {}
+        self._unlisted: dict[int, GIDEntry] = {}
+        guid = bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:]
+        attached = lib.hca_ethernet_attach(device.engine.actor, device.ref, port.number, station, int.from_bytes(guid))
+        require_room(attached, "add a port")
+        self.link_local = ipaddress.IPv6Address(b"\xfe\x80" + bytes(6) + guid)
+        self.mtu = mtu
+
+    def __repr__(self) -> str:
+        return f"<NetDevice {self.mac.hex(':')} at {self.port}>"
+
+    # What a user sets
+
+    @property
+    def mtu(self) -> int:
+        """Of the Ethernet. The port's active MTU is the largest that fits in it."""
+        return self._mtu
+
+    @mtu.setter
+    def mtu(self, mtu: int) -> None:
+        self._mtu = mtu = check_mtu(f"set the MTU of {self.port}", mtu)
+        room, device = mtu - _HEADROOM, self.device
+        active = max(code for code in MTU if code.bytes <= min(room, device.profile.max_mtu))
+        lib.hca_ethernet_set_mtu(device.engine.actor, device.ref, self.port.number, active, room)
+
+    @property
+    def address_delay(self) -> Delay | None:
+        """The seconds from PORT_ACTIVE until the addresses are back. With None they stay while the link is down."""
+        return self._address_delay
+
+    @address_delay.setter
+    def address_delay(self, delay: Delay | None) -> None:
+        self.network.catch_up()
+        self._address_delay = None if delay is None else check_delay(delay)
+
+    @property
+    def addresses(self) -> list[IP]:
+        """Those that it is configured with, whether or not its link is up. The link-local one is not among them."""
+        self.network.catch_up()
+        return list(self._addresses)
+
+    def add_address(self, address: IP | str) -> None:
+        what = f"add an address to {self.port}"
+        ip = self._prepare(what, address)
+        if ip.is_multicast or int(ip) <= 1 or ip == ipaddress.ip_address("127.0.0.1"):
+            raise Refusal(what, f"{ip} cannot be the address of one port", errno=errno.EADDRNOTAVAIL)
+        if owner := self.network.owners.get(gid_of(ip)):
+            raise Refusal(what, f"{owner.port} has {ip}", "remove it there first", errno=errno.EEXIST)
+        if len(self._free_slots()) < len(_VERSIONS) * (1 + len(self._addresses) * (not self._has_addresses)):
+            why = f"its {self.device.profile.gid_tbl_len} GID slots are taken"
+            raise ExhaustedError(what, why, "remove an address, or raise roce_gid_tbl_len", errno=errno.ENOSPC)
+        self._addresses.append(ip)
+        self.network.owners[gid_of(ip)] = self
+        if self._has_addresses:
+            self._announce(self._list(ip))
+
+    def remove_address(self, address: IP | str) -> None:
+        what = f"remove an address from {self.port}"
+        ip = self._prepare(what, address)
+        if ip not in self._addresses:
+            why = f"it has {', '.join(map(str, self._addresses)) or 'none to remove'}, and not {ip}"
+            raise Refusal(what, why, errno=errno.EADDRNOTAVAIL)
+        self._addresses.remove(ip)
+        del self.network.owners[gid_of(ip)]
+        self._announce(self._unlist(ip))
+
+    def _prepare(self, what: str, address: IP | str) -> IP:
+        self.device.engine.require_open(what)
+        self.device.require_working(what)
+        self.network.catch_up()
+        return _parse(what, address)
+
+    # The GID table
+
+    @property
+    def gids(self) -> list[GIDEntry]:
+        self.network.catch_up()
+        return sorted(self._slots.values())
+
+    def gid_in(self, slot: int, *, or_former: bool = False) -> GIDEntry | None:
+        return self._slots.get(slot) or (self._unlisted.get(slot) if or_former else None)
+
+    def source_gid(self, remote: bytes) -> bytes:
+        """The address that it would use to reach that one."""
+        self.network.catch_up()
+        own = [gid for gid in map(gid_of, self._addresses) if is_ipv4(gid) == is_ipv4(remote)]
+        if not is_ipv4(remote) and (is_link_local(remote) or not own):
+            return self.link_local.packed
+        if not own:
+            why = f"{self.port} has no IPv4 address"
+            raise Refusal(f"reach {gid_text(remote)}", why, "add one", errno=errno.EADDRNOTAVAIL)
+        return remote if remote in own else own[0]
+
+    def _free_slots(self) -> list[int]:
+        """A slot stays taken while a QP or an address handle names it, so an address may return to another."""
+        held = {thing.gid_slot for thing in self.device.held_objects()}
+        slots = range(self.device.profile.gid_tbl_len)
+        return [slot for slot in slots if slot not in self._slots and (self.port, slot) not in held]
+
+    def _list(self, ip: IP) -> int:
+        """Returns how many entries it made."""
+        entries = [GIDEntry(slot, gid_of(ip), kind) for slot, kind in zip(self._free_slots(), _VERSIONS, strict=False)]
+        for entry in entries:
+            self._slots[entry.slot] = entry
+            self._write(entry, is_listed=True)
+        if len(entries) < len(_VERSIONS):
+            self.host.log.write(f"{self.device.name}: unable to add gid {gid_text(gid_of(ip))} error=-{errno.ENOSPC}")
+        return len(entries)
+
+    def _unlist(self, ip: IP) -> int:
+        entries = [entry for entry in self._slots.values() if entry.gid == gid_of(ip)]
+        for entry in entries:
+            self._unlisted[entry.slot] = self._slots.pop(entry.slot)
+            self._write(entry, is_listed=False)
+        return len(entries)
+
+    def _write(self, entry: GIDEntry, *, is_listed: bool) -> None:
+        device, fields = self.device, [(entry.gid, entry.network, is_listed)]
+        lib.hca_ethernet_set_gid(device.engine.actor, device.ref, self.port.number, entry.slot, fields)
+
+    def _announce(self, changes: int) -> None:
+        for _ in range(changes * (not self.device.failed)):
+            self.device.raise_port_event(EventType.GID_CHANGE, self.port)
+        self.port.wake_waiters()
+
+    # Following the link
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self.port.raw_info.state == PortState.ACTIVE)
+
+    def boot(self, address: ipaddress.IPv4Address) -> None:
+        """For the network. If someone has taken its address by now, it goes without."""
+        owners = self.network.owners
+        owners[self.link_local.packed] = self
+        if owners.setdefault(gid_of(address), self) is self:
+            self._addresses.append(address)
+        self._has_addresses = self.is_up
+        for ip in (self.link_local, *self._addresses * self.is_up):
+            self._list(ip)
+
+    def follow_link(self) -> None:
+        """For the network: the link has gone down, come up, or both."""
+        scheduler, awaiting = self.device.scheduler, self.network.awaiting_addresses
+        if timer := awaiting.pop(self, None):
+            timer.cancel()
+        if self._has_addresses and self._address_delay is not None:
+            self._has_addresses = False
+            self._announce(sum(map(self._unlist, self._addresses)))
+        if self.is_up and not self._has_addresses:
+            seconds = scheduler.pick(self._address_delay or 0, f"the return of the addresses of {self.port}")
+            awaiting[self] = scheduler.call_later(seconds, self._restore_addresses)
+        self.port.wake_waiters()
+
+    def _restore_addresses(self) -> None:
+        del self.network.awaiting_addresses[self]
+        self._has_addresses = True
+        self._announce(sum(map(self._list, self._addresses)))
+
+    def wait_configured(self) -> None:
+        """Block while its addresses are on their way back."""
+        self.network.catch_up()
+        awaiting = self.network.awaiting_addresses
+        self.port.changed.wait_for(lambda: self not in awaiting, f"the addresses of {self.port}", None)

@@ -1,0 +1,62 @@
+"""Following a token, and noticing when the code no longer does what it did."""
+
+from .._engine import Engine
+from ..sim.explored import ChoiceKind, ChoicePoint
+from ..sim.scheduler import Hardware, Scheduler
+from ..trace.callers import place_of
+from ..trace.callsites import CallSite
+from .schedule import Schedule
+from .tokens import Token, fingerprint, name_code
+
+_WHY = (
+    "\n  Why: the code or its settings have changed, or it depends on something that the fabric does not control, such"
+    " as real time, an unseeded random number or the order of a set."
+    "\n  Fix: explore again. After a fix, that is also what shows that the race has gone."
+)
+
+
+class Diverged(AssertionError):
+    """A replay was not the run that its token recorded."""
+
+
+class Replay(Schedule):
+    """It also notes the line of each task's point, for the story."""
+
+    reported = True
+
+    def __init__(self, token: Token) -> None:
+        super().__init__((), token.max_steps)
+        self.token = token
+        self.places: list[CallSite | None] = []
+
+    def scheduler(self, engine: Engine, hardware: Hardware, seed: int) -> Scheduler:
+        self._scheduler = super().scheduler(engine, hardware, seed)
+        return self._scheduler
+
+    def decide(self, point: ChoicePoint) -> int:
+        in_a_task = point.kind in (ChoiceKind.TASK, ChoiceKind.RANGE) and not self._scheduler.in_callback
+        self.places.append(place_of(self._scheduler.engine.callers.here()) if in_a_task else None)
+        return self.token.departures.get((name_code(point.who), point.nth), 0)
+
+    def divergence(self) -> Diverged | None:
+        """Whether the recorded order could not be brought about."""
+        wanted, taken = self.token.departures, self.departures
+        if len(taken) < len(wanted):
+            how = f"only {len(taken)} of its {len(wanted)} departure(s) could be taken"
+        elif [departure.delay_ns for departure in taken] != list(wanted.values()):
+            how = "a recorded delay is no longer possible"
+        elif taken and fingerprint(self.points[: taken[-1].position + 1]) != self.token.lead_in:
+            how = "what led up to its departures is not what was recorded"
+        else:
+            return None
+        return Diverged(f"the replay diverged: {how}.{_WHY}")
+
+    def caveat(self) -> str:
+        """A line if the order was brought about and the code then did something else, as it may after a fix."""
+        if fingerprint(self.points[: self.token.length]) == self.token.whole:
+            return ""
+        return "The replay took every departure as recorded, and diverged after the last.\n"
+
+
+def unrepeatable(failure: object) -> Diverged:
+    return Diverged(f"a schedule failed, and passed when it was run again. The failure was:\n  {failure}{_WHY}")

@@ -1,0 +1,50 @@
+"""A schedule: the answers that one run got, as its departures from the plain schedule."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..sim.explored import ChoicePoint, Chooser
+
+PLAIN_STEP_LIMIT = 1_000_000
+
+
+class Hang(BaseException):
+    """A run went on and on. It is no Exception, so that a retry loop does not swallow it."""
+
+
+class Deviation(NamedTuple):
+    point: ChoicePoint
+    delay_ns: int
+    position: int  # among the run's points
+
+
+class Schedule(Chooser):
+    """Takes the departures of `plan` when their points come, and records every point."""
+
+    reported = False  # Nobody reads the report of a run within a search.
+
+    def __init__(self, plan: Iterable[Deviation] = (), max_steps: int = PLAIN_STEP_LIMIT) -> None:
+        self.max_steps = max_steps
+        self.already_warned: set[object] | None = None  # of findings, within a search
+        self.points: list[ChoicePoint] = []
+        self.departures: list[Deviation] = []
+        self._plan = {(point.who, point.nth): delay_ns for point, delay_ns, _ in plan}
+        self._calm_ns = self._calm_steps = 0
+
+    def decide(self, point: ChoicePoint) -> int:
+        return self._plan.get((point.who, point.nth), 0)
+
+    def choose(self, point: ChoicePoint) -> int:
+        self.points.append(point)
+        if delay_ns := min(self.decide(point), point.most_ns):
+            self.departures.append(Deviation(point, delay_ns, len(self.points) - 1))
+            self._calm_ns = max(self._calm_ns, point.time_ns + delay_ns)
+        elif point.time_ns >= self._calm_ns:  # Waiting out the explorer's own delay is not hanging.
+            self._calm_steps += 1
+            if self._calm_steps > self.max_steps:
+                self._calm_steps = 0
+                raise Hang(
+                    f"still busy at {point.time_ns / 1e9:.9g} s, after {self.max_steps:,} steps."
+                    "\n  If the test really needs so many, raise max_steps."
+                )
+        return delay_ns

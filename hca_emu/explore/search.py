@@ -1,0 +1,155 @@
+"""The search for a failing schedule: the plain one, then all the nearest while they are few, then PCT."""
+
+import dataclasses
+import itertools
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..errors import check_range
+from ..errors.causes import counted
+from ..sim import to_ns
+from ..sim.explored import ChoiceKind
+from .exhaustive import Bounds, Exhaustive
+from .pct import PCTSchedule, RunStatistics
+from .schedule import PLAIN_STEP_LIMIT, Schedule
+from .shrink import Shrinker
+
+_SPARE_STEPS = 50_000
+_SECOND_LOOK = 1000  # schedules
+_PROGRESS_SECONDS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    schedules: int = 1000
+    seed: int = 0
+    max_delay: float = 0.01  # the longest, in seconds, that a task, a timer or a packet is put off
+    max_steps: int | None = None  # beyond which a run counts as hung
+    shard: tuple[int, int] = (0, 1)  # this one's index, and how many share the schedules
+
+    def __post_init__(self) -> None:
+        check_range("explore", "schedules", self.schedules, 1, 1 << 62)
+        check_range("explore", "seed", self.seed, 0, 2**64 - 1)
+        to_ns(self.max_delay)
+        if self.max_steps is not None:
+            check_range("explore", "max_steps", self.max_steps, 1, 1 << 62)
+        check_range("explore", "the shard's index", self.shard[0], 0, self.shard[1] - 1)
+
+
+class Coverage(NamedTuple):
+    """What a search tried."""
+
+    schedules: int
+    depth: int  # every schedule with up to so many departures was among them
+    by_pct: int
+    exhaustive: bool  # there is no other
+
+    @classmethod
+    def of_shards(cls, shards: Sequence["Coverage"]) -> "Coverage":
+        depth = min((shard.depth for shard in shards if not shard.exhaustive), default=0)
+        schedules = sum(shard.schedules - 1 for shard in shards) + 1  # each ran the plain one
+        return cls(schedules, depth, sum(shard.by_pct for shard in shards), all(shard.exhaustive for shard in shards))
+
+    def __str__(self) -> str:
+        total = f"{self.schedules:,} schedule{'s' * (self.schedules != 1)}"
+        if self.exhaustive:
+            return f"{total}, exhaustively: there is no other order"
+        if not self.by_pct:
+            return total
+        nearest = f"exhaustively up to {counted('departure', self.depth)}, and " if self.depth else ""
+        return f"{total}: {nearest}{self.by_pct:,} by PCT"
+
+
+class Progress:
+    """A line on stderr now and then, so that a long search is seen to be alive."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._started = self._shown = time.monotonic()
+
+    def __call__(self, done: int, total: int) -> None:
+        if (now := time.monotonic()) - self._shown >= _PROGRESS_SECONDS:
+            self._shown = now
+            left = (now - self._started) * (total - done) / done
+            print(f"{self._name}: {done:,} of {total:,} schedules, {left:.0f} s to go", file=sys.stderr, flush=True)
+
+
+class Search:
+    """`fails` runs the test once, on a fresh fabric that follows the given schedule."""
+
+    def __init__(self, fails: Callable[[Schedule], bool], settings: Settings) -> None:
+        self._run_once, self._settings = fails, settings
+        self._already_warned: set[object] = set()
+        index, shards = settings.shard
+        self._total = len(range(index, settings.schedules - 1, shards)) + 1
+        self._done = self._by_pct = 0
+        self._exhaustive: Exhaustive | None = None
+        self._start: tuple[Schedule, Bounds] | None = None
+
+    @property
+    def coverage(self) -> Coverage:
+        depth, complete = (self._exhaustive.depth, self._exhaustive.complete) if self._exhaustive else (0, False)
+        return Coverage(self._done, depth, self._by_pct, complete and not self._by_pct)
+
+    @property
+    def discovery(self) -> str:
+        """A line on how the failure was found."""
+        method = "PCT" if self._by_pct else "exhaustive search"
+        return f"Found at schedule {self._done:,}, by {method}.\n" if self._done > 1 else ""
+
+    def run(self, progress: Callable[[int, int], object] | None = None) -> Schedule | None:
+        """The shrunk schedule of the first failure."""
+        for schedule in self._schedules():
+            self._done += 1
+            if self._fails(schedule):
+                return self._fewest(schedule)
+            if progress is not None:
+                progress(self._done, self._total)
+        return None
+
+    def _fails(self, schedule: Schedule) -> bool:
+        schedule.already_warned = self._already_warned
+        return self._run_once(schedule)
+
+    def _fewest(self, failing: Schedule) -> Schedule:
+        """Shrinking only takes departures away, and fewer may do at quite other points."""
+        best = self._shrunk(failing)
+        if self._start is None or len(best.departures) <= self.coverage.depth + 1:
+            return best
+        plain, bounds = self._start
+        nearest = Exhaustive(bounds, 10 * _SECOND_LOOK, (0, 1))  # Here a part of a round is worth running.
+        for schedule in itertools.islice(nearest.schedules(plain), _SECOND_LOOK):
+            if nearest.depth + 1 >= len(best.departures):
+                break
+            if self._fails(schedule):
+                return self._shrunk(schedule)
+        return best
+
+    def _shrunk(self, failing: Schedule) -> Schedule:
+        return Shrinker(failing, self._fails, to_ns(self._settings.max_delay)).shrink()
+
+    def _schedules(self) -> Iterator[Schedule]:
+        settings = self._settings
+        yield (plain := Schedule((), settings.max_steps or PLAIN_STEP_LIMIT))
+        bounds = Bounds(to_ns(settings.max_delay), settings.max_steps or _SPARE_STEPS + 4 * len(plain.points))
+        self._start = plain, bounds
+        survey = RunStatistics(bounds)
+        survey.add(plain)
+        has_range = any(point.kind is ChoiceKind.RANGE for point in plain.points)
+        self._exhaustive = Exhaustive(bounds, self._total // 2, settings.shard)
+        for schedule in self._exhaustive.schedules(plain):
+            yield schedule
+            survey.add(schedule)
+            has_range = has_range or any(point.kind is ChoiceKind.RANGE for point in schedule.points)
+        # What follows from the end of a range may meet a task anywhere, so no list of its values is complete.
+        if self._exhaustive.complete and not has_range:
+            return
+        rng = random.Random(f"{settings.seed} {settings.shard}")
+        while self._done < self._total:
+            self._by_pct += 1
+            aimed = survey.leads and self._by_pct % 2
+            yield (schedule := Schedule(survey.leads.pop(), bounds.max_steps) if aimed else PCTSchedule(survey, rng))
+            survey.add(schedule)

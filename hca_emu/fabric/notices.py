@@ -1,0 +1,107 @@
+"""Pass the engine's notices to the objects they concern, and tell the scheduler what the hardware is waiting for."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._engine import Cause, lib
+from .._engine.enums import EventType, PortState
+from ..device import Device
+from ..errors import PostError, explain_completion, refusal_from
+from ..verbs import BaseQP
+
+if TYPE_CHECKING:
+    from .fabric import Fabric
+
+_CQ_READY: int = lib.HCA_NOTICE_CQ_READY
+_FAILURES = {lib.HCA_NOTICE_SEND_FAILED: "send", lib.HCA_NOTICE_RECV_FAILED: "receive"}
+_INIT = PortState.INIT
+_EVENTS = {int(event): event for event in EventType}
+_MAX_HINTS = 8
+_PORT_EVENTS = frozenset(
+    {
+        EventType.PORT_ACTIVE,
+        EventType.PORT_ERR,
+        EventType.LID_CHANGE,
+        EventType.PKEY_CHANGE,
+        EventType.SM_CHANGE,
+        EventType.CLIENT_REREGISTER,
+        EventType.GID_CHANGE,
+    }
+)
+
+
+class NoticeDispatcher:
+    def __init__(self, fabric: "Fabric") -> None:
+        self._fabric = fabric
+        self._engine = fabric.engine
+        self._objects = fabric.engine.objects
+        self._backlogs: dict[BaseQP, tuple[int, int, bool]] = {}
+
+    def dispatch(self, notice: Any) -> None:
+        kind = notice.kind
+        if kind == _CQ_READY:
+            if cq := self._objects.get(notice.cookie):
+                cq.wake()
+        elif kind == lib.HCA_NOTICE_CHANNEL:
+            if channel := self._engine.channels.get(notice.object & 0xFFFF):
+                channel.arrived.notify_all()
+        elif kind == lib.HCA_NOTICE_PORT_STATE:
+            if port := self._engine.nodes[notice.node].ports.get(notice.object):
+                port.wake_waiters()
+                if notice.code <= _INIT or self._engine.ethernet:
+                    self._fabric.network.link_changed(port)
+        elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:
+            self._engine.rules[notice.cookie].take_notice(notice)
+        elif kind == lib.HCA_NOTICE_FINDING:
+            self._engine.auditor.take_notice(notice)
+        elif kind == lib.HCA_NOTICE_TRACE:
+            self._fabric.trace.read_soon()
+        elif kind == lib.HCA_NOTICE_EVENT:
+            self._raise_event(notice)
+        else:
+            self._fabric.explain(lambda: self._word(notice))
+
+    def _raise_event(self, notice: Any) -> None:
+        event, node = _EVENTS[notice.code], self._engine.nodes[notice.node]
+        if event not in _PORT_EVENTS:
+            if element := self._objects.get(notice.cookie):
+                element.raise_event(event, Cause.read(notice.cause))
+        elif isinstance(node, Device) and not node.failed:
+            node.raise_port_event(event, node.ports[notice.object])
+
+    def _word(self, notice: Any) -> str:
+        engine, cause = self._engine, Cause.read(notice.cause)
+        unnamed = f"{'SRQ' if notice.kind == lib.HCA_NOTICE_SRQ_REFUSED else 'QP'} {notice.object:#x}"
+        queue = f"{self._objects.get(notice.cookie, unnamed)} at {engine.nodes[notice.node]}"
+        if notice.kind in _FAILURES:
+            return explain_completion(engine, f"{_FAILURES[notice.kind]} {notice.wr_id} on {queue}", notice.code, cause)
+        noun = "send" if notice.kind == lib.HCA_NOTICE_SEND_REFUSED else "receive"
+        return str(refusal_from(PostError, engine, f"post a {noun} to {queue}", notice.code, cause))
+
+    def _qps(self) -> Iterator[BaseQP]:
+        return (qp for qp in self._objects.values() if isinstance(qp, BaseQP) and not qp.device.failed)
+
+    def only_retrying(self, afresh: bool) -> bool:
+        """True once every busy QP has had further RNR NAKs, which it retries for ever, and has finished nothing."""
+        now = {qp: backlog for qp in self._qps() if (backlog := qp.backlog())}
+        before = self._backlogs
+        if afresh or {qp: left for qp, (left, _, _) in now.items()} != {
+            qp: left for qp, (left, _, _) in before.items()
+        }:
+            self._backlogs = now
+            return False
+        return bool(now) and all(endless and naks > before[qp][1] + 1 for qp, (_, naks, endless) in now.items())
+
+    def hints(self) -> list[str]:
+        fabric = self._fabric
+        no_sm = "" if fabric.network.on_its_way else ", and no SM is running"
+        ports = (
+            f"Port {port.number} of {device} is {port.state}{no_sm}."
+            for host in fabric.hosts.values()
+            for device in host.devices
+            for port in device.ports.values()
+            if port.link is not None and port.state is not PortState.ACTIVE
+        )
+        troubles = filter(None, (qp.trouble() for qp in self._qps()))
+        return list(itertools.islice(itertools.chain(troubles, ports), _MAX_HINTS))

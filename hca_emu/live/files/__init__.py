@@ -1,5 +1,0 @@
-"""/sys/class/infiniband* and /dev/infiniband. c_ext/shim/libc is the other end."""
-
-from .device_file import Caller, DeviceFile, MustWait
-
-__all__ = ["Caller", "DeviceFile", "MustWait"]

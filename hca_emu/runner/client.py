@@ -1,0 +1,61 @@
+"""How `hca-emu ctl` reaches the supervisor."""
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from ..uapi.messages import MAX_MESSAGE_BYTES
+from . import SOCKET_VARIABLE
+
+
+class RunEnded(OSError):
+    def __init__(self) -> None:
+        super().__init__("the run that this process belongs to has ended")
+
+
+class Client:
+    """By default, of the run that this process is in."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self._path = path or os.environ.get(SOCKET_VARIABLE, "")
+        if not self._path:
+            raise OSError("`hca-emu ctl` works only inside a run; try `hca-emu run -- bash`")
+
+    def ask(self, command: str, **arguments: object) -> Any:
+        return _exchange(self._path, command, arguments)
+
+    def change(self, command: str, **arguments: object) -> Any:
+        """Returns once the subnet manager has caught up, which takes it a fraction of a millisecond."""
+        answer = self.ask(command, **arguments)
+        while self.ask("settling"):
+            pass
+        return answer
+
+    def wait(self, condition: str, timeout: float, pids: Sequence[int] = (), **arguments: object) -> Any:
+        answer = self.ask("wait", condition=condition, timeout=timeout, pids=pids, arguments=arguments)
+        if "timeout" in answer:
+            raise TimeoutError(answer["timeout"])
+        if "ended" in answer:
+            raise ProcessLookupError(answer["ended"])
+        if "refused" in answer:
+            raise OSError(answer["refused"])
+        return answer["found"]
+
+
+def _exchange(path: str, command: str, arguments: dict[str, object]) -> Any:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        try:
+            connection.connect(path)
+            connection.send(b"control\n" + json.dumps([command, arguments]).encode())
+            reply, fds, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, 1)
+        except (ConnectionError, FileNotFoundError):
+            reply, fds = b"", []
+    if not fds:
+        raise OSError(os.fsdecode(reply.partition(b"\n")[2])) if reply else RunEnded()
+    # The answer comes in a file, because a large fabric's status does not fit in a message. A wait's comes later.
+    with open(fds[0], "rb") as answer:
+        if not (text := answer.read()):
+            raise RunEnded
+    return json.loads(text)

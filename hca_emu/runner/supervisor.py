@@ -1,0 +1,230 @@
+"""One run, from building its fabric to the end of its last process."""
+
+import contextlib
+import errno
+import gc
+import os
+import re
+import resource
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..check.report import paragraphs
+from ..device import Profile
+from ..errors import InputError
+from ..errors.causes import counted
+from ..errors.internal import InternalError
+from ..fabric import Fabric
+from ..fabric.topology import Topology
+from ..uapi.explanations import Explanations, say
+from ..uapi.session import Kernel, Session
+from . import HOST_VARIABLE
+from .command import ChildProcess, send_signal
+from .environment import find_shim, program_environment, run_directory
+from .loop import Loop
+from .server import Server
+
+if TYPE_CHECKING:
+    from .exit_monitor import ExitMonitor
+
+_GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for processes that outlive COMMAND
+_SETTLING_SECONDS = 0.2
+_NOT_FOUND, _NOT_EXECUTABLE, TIMED_OUT = 127, 126, 124
+
+
+class RunOptions(NamedTuple):
+    hosts: int
+    topology: Topology | None  # in place of `hosts`
+    profile: Profile
+    device_name: str
+    link: str
+    mtu: int | None  # of an Ethernet
+    sm_delay: float | None  # None for no subnet manager
+    memlock: str | None
+    host_state: str | None  # the path of a kernel log
+    seed: int
+    verbose: bool
+    faults: Sequence[str]
+    check: bool
+    strict: bool
+    silence: Sequence[str]
+    timeout: float | None
+    survey: str | None  # a file through which sweep and explore ask about the run
+
+
+def _build_fabric(options: RunOptions) -> Fabric:
+    if not re.fullmatch(r"\w[\w.-]{0,62}", options.device_name, re.ASCII):
+        raise InputError(f"a device name is 1 to 63 letters, digits, '_', '.' or '-', not {options.device_name!r}")
+    memory = None
+    if options.host_state is not None:
+        from ..host.pages import MemoryState
+
+        memory = MemoryState.from_log(options.host_state)
+    fabric = Fabric(
+        seed=options.seed,
+        link=options.link,
+        mtu=options.mtu,
+        sm=options.sm_delay == 0,
+        live=True,
+        strict=options.strict,
+        silence=options.silence,
+    )
+    each: dict[str, Any] = {
+        "profile": options.profile,
+        "device_name": options.device_name,
+        "memory": memory,
+        "memlock": options.memlock,
+    }
+    if options.topology is None:
+        for _ in range(options.hosts):
+            fabric.add_host(**each)
+    elif not fabric.add_topology(options.topology, **each):
+        raise InputError("the topology has only switches, and so no host to run on")
+    if options.sm_delay:
+        fabric.sm.start(after=options.sm_delay)
+    return fabric
+
+
+def supervise(argv: Sequence[str], options: RunOptions, on_start: Callable[[], object]) -> int:
+    """Returns COMMAND's exit code, which is negative for a signal. The caller's signals stay blocked.
+
+    `on_start` is called once COMMAND is running, when nothing about the run can be refused any more.
+    """
+    shim = find_shim()
+    fabric = _build_fabric(options)
+    explanations = Explanations(streaming=options.verbose)
+    fabric.on_explanation = explanations.add
+    if options.verbose:
+        fabric.findings.on_finding = lambda finding: say(f"finding {finding}")
+    kernel = Kernel(fabric, explanations)
+    kernel.host(os.environ.get(HOST_VARIABLE, ""))
+    for text in options.faults:
+        fabric.faults.add(text)
+
+    command = ChildProcess()
+    loop = Loop(fabric.scheduler, kernel.waits.review)
+    loop.watch(command.signal_fd, command.handle_signals)
+    with contextlib.ExitStack() as running, run_directory() as directory:
+        kernel.home = loop, directory
+        socket_path = os.path.join(directory, "socket")
+        Server(loop, socket_path, lambda pid: Session(kernel, pid))
+        environment = program_environment(shim, directory, socket_path)
+        witness = _call_witness(kernel, directory, options)
+        try:
+            command.start(argv, witness.environment(environment) if witness else environment)
+        except OSError as error:
+            say(f"cannot run {argv[0]}: {error.strerror}")
+            return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+        running.enter_context(_errors_are_ours())
+        try:
+            on_start()
+            _raise_descriptor_limit()
+            _collect_garbage_promptly()
+            exit_code = _await_command(command, loop, fabric, options.timeout, witness)
+            if exit_code:
+                explanations.print_latest()
+            if witness:
+                _let_leftovers_settle(command, loop, fabric)
+            _let_leftovers_end(command, loop, fabric)
+        finally:
+            command.kill_leftovers()
+        complaints = witness.conclude(command) if witness else []
+        used_ip = os.path.exists(f"{socket_path}.ip")  # which the shim's socket() makes
+        if "faults" in vars(fabric):
+            complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
+        complaints += _report_findings(kernel, options, used_ip)
+        exit_code = exit_code or int(bool(complaints))
+        if witness:
+            witness.write_survey(exit_code)
+    for complaint in complaints:
+        say(complaint)
+    return exit_code
+
+
+@contextlib.contextmanager
+def _errors_are_ours() -> Iterator[None]:
+    """Once COMMAND runs, bad input is refused in a reply. So here even a ValueError or an OSError is our own fault."""
+    try:
+        yield
+    except Exception as error:
+        raise InternalError from error
+
+
+def _report_findings(kernel: Kernel, options: RunOptions, used_ip: bool) -> list[str]:
+    """Returns a complaint if they are to fail the run."""
+    findings = kernel.fabric.findings
+    kernel.fabric.engine.auditor.conclude()
+    is_inspection = kernel.device_was_inspected and not used_ip  # and not a fallback on TCP after a probe
+    if not (kernel.device_was_opened or is_inspection):
+        findings.add("no-device-opened", None, None, "nothing in this run opened a device, so it tested no RDMA")
+    found = list(findings)
+    for paragraph in () if options.verbose else paragraphs(found):
+        say(f"finding {paragraph}")
+    return [f"--strict fails the run for its {counted('finding', len(found))}"] * bool(found and options.strict)
+
+
+def _call_witness(kernel: Kernel, directory: str, options: RunOptions) -> "ExitMonitor | None":
+    if not (options.check or options.survey):
+        return None
+    from .exit_monitor import ExitMonitor
+
+    if options.timeout is not None:  # or a script that waits for a server which has given up would seem to hang
+        kernel.waits.longest = options.timeout / 2
+    return ExitMonitor(kernel, directory, options.survey)
+
+
+def _await_command(
+    command: ChildProcess, loop: Loop, fabric: Fabric, seconds: float | None, witness: "ExitMonitor | None"
+) -> int:
+    limit = None if seconds is None else fabric.call_later(seconds, lambda: None)
+    if witness:
+        witness.watch_for_idle_servers(command)
+
+    def is_overdue() -> bool:
+        return (limit is not None and limit.callback is None) or (witness is not None and witness.gave_up)
+
+    loop.run_until(lambda: command.exit_code is not None or is_overdue())
+    if command.exit_code is not None:
+        return command.exit_code
+    overdue = f"the command was still running after {seconds or 0:g} s"
+    if witness:
+        witness.note_hang(overdue, command)
+    else:
+        say(overdue)
+    return TIMED_OUT
+
+
+def _raise_descriptor_limit() -> None:
+    """The supervisor holds a few for each process, context and channel. COMMAND keeps the limit that it was given."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _collect_garbage_promptly() -> None:
+    """What a dead process held is old and cyclic, and Python would let some 15 MB of it gather before looking."""
+    gc.freeze()
+    gc.set_threshold(700, 2, 2)
+
+
+def _let_leftovers_settle(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
+    """A server that is on its way out gets to finish, so that what it leaks is seen."""
+    settled = fabric.call_later(_SETTLING_SECONDS, lambda: None)
+    loop.run_until(lambda: settled.callback is None or not command.leftovers())
+
+
+def _let_leftovers_end(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
+    """Their devices work on while they clean up."""
+    grace = fabric.call_later(_GRACE_SECONDS, lambda: None)
+    asked: set[int] = set()
+
+    def ended() -> bool:
+        leftovers = command.leftovers()
+        for pid in leftovers - asked:
+            send_signal(pid, signal.SIGTERM)
+            send_signal(pid, signal.SIGCONT)
+        asked.update(leftovers)
+        command.dismissed.update(leftovers)
+        return not leftovers or grace.callback is None
+
+    loop.run_until(ended)

@@ -1,0 +1,168 @@
+"""What `hca-emu ctl wait` can wait for. Each condition gives what it found, or raises NotYet with how things stand."""
+
+import contextlib
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._engine import lib
+from .._engine.enums import PortState, QPState
+from ..errors import Refusal
+from ..fabric import Host
+from ..host import Process, owner_number
+from ..uapi import procfs
+from ..uapi.arguments import call_with, malformed
+from ..verbs import BaseQP, Call
+from .listeners import rdma_cm_listeners, tcp_listeners
+
+if TYPE_CHECKING:
+    from ..uapi.session import Kernel, Session
+
+_CONDITIONS = ("call", "qp", "port", "listener", "fault")
+_LONGEST_SECONDS = 1e9
+_LOOK_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
+
+
+class NotYet(Exception):
+    pass
+
+
+class Waits:
+    def __init__(self, kernel: "Kernel") -> None:
+        self._kernel = kernel
+        self._pending: dict[int, Callable[[], dict[str, object] | None]] = {}  # by the pipe that takes the answer
+        self._looking = False
+        self.longest = math.inf  # in seconds
+        self._calls: Counter[tuple[Host, int, str | int]] = Counter()  # by host, owner, and name or data call number
+        kernel.fabric.engine.call_hooks.append(lambda call: call.on_end.append(self._count))
+
+    def begin(self, condition: str, timeout: float, pids: list[int], arguments: dict[str, Any]) -> int:
+        """Returns a pipe, on which the answer will come. It comes early if one of `pids` ends."""
+        if condition not in _CONDITIONS:
+            raise malformed(f"there is no condition {condition!r}")
+        if not 0 <= timeout <= _LONGEST_SECONDS:
+            raise Refusal("wait", f"the timeout is {timeout}", f"keep it between 0 and {_LONGEST_SECONDS:g} seconds")
+        timeout = min(timeout, self.longest)
+        scheduler = self._kernel.fabric.scheduler
+        deadline_ns, look = scheduler.deadline(timeout), getattr(Waits, f"_{condition}")
+        assert deadline_ns is not None
+
+        def outcome() -> dict[str, object] | None:
+            ended = next(filter(_has_ended, pids), None)
+            try:
+                return {"found": call_with(arguments, look, self)}
+            except NotYet as state:
+                if ended:
+                    return {"ended": f"process {ended} has ended, and {state}"}
+                return {"timeout": f"waited {timeout:g} s, and {state}"} if scheduler.now_ns >= deadline_ns else None
+
+        outcome()  # which refuses bad arguments
+        theirs, ours = os.pipe()
+        self._pending[ours] = outcome
+        return theirs
+
+    def review(self) -> None:
+        """Called at each turn of the loop, so that a state which one request leaves is seen before the next."""
+        for pipe, outcome in list(self._pending.items()):
+            try:
+                answer = outcome()
+            except Refusal as refusal:  # what it waits for has gone, as a device does when it is removed
+                answer = {"refused": str(refusal)}
+            if answer is not None:
+                import json
+
+                del self._pending[pipe]
+                with contextlib.suppress(BrokenPipeError), open(pipe, "w") as file:
+                    json.dump(answer, file)
+        if self._pending and not self._looking:
+            self._looking = True
+            self._kernel.fabric.call_later(_LOOK_SECONDS, setattr, self, "_looking", False)
+
+    def _count(self, call: Call) -> None:
+        if self._kernel.asking is not None and not call.process.in_kernel:
+            self._calls[call.process.host, owner_number(call.process.name), call.name] += 1
+
+    def _data_calls(self, session: "Session") -> Counter[tuple[Host, int, str | int]]:
+        actor, owner = self._kernel.fabric.engine.actor, owner_number(session.name)
+        counts = [lib.hca_data_calls_counted(actor, session.space, call) for call in range(lib.HCA_DATA_CALLS)]
+        return Counter({(host, owner, call): count for host in session.processes for call, count in enumerate(counts)})
+
+    def keep_counts(self, session: "Session") -> None:
+        self._calls += self._data_calls(session)
+
+    def _hosts(self, name: str | None) -> list[Host]:
+        return list(self._kernel.fabric.hosts.values()) if name is None else [self._kernel.host(name)]
+
+    def _processes(self, host: str | None, program: str | None) -> Iterator[Process]:
+        hosts = self._hosts(host)
+        for session in self._kernel.sessions:
+            if program is None or owner_number(program) == owner_number(session.name):
+                yield from (process for process in session.processes.values() if process.host in hosts)
+
+    # The conditions
+
+    def _call(self, name: str, count: int, host: str | None, program: str | None) -> int:
+        from ..faults.names import DATA_CALLS, OBSERVABLE_CALLS, call_named
+
+        name = call_named("wait for a call", name, OBSERVABLE_CALLS)
+        calls, hosts = self._calls, self._hosts(host)
+        key = DATA_CALLS.index(name) if name in DATA_CALLS else name
+        if name in DATA_CALLS:
+            if count > lib.HCA_DATA_CALLS_COUNTED:
+                why = f"a process counts only its first {lib.HCA_DATA_CALLS_COUNTED} calls of each data verb"
+                raise Refusal("wait for a call", why, "wait for a fault that has nth=N")
+            calls = sum(map(self._data_calls, self._kernel.sessions), calls)
+        made = sum(
+            number
+            for (where, owner, called), number in calls.items()
+            if called == key and where in hosts and (program is None or owner == owner_number(program))
+        )
+        if made < count:
+            raise NotYet(f"{name} has been called {made} time(s), not {count}")
+        return made
+
+    def _qp(self, state: str, count: int, host: str | None, program: str | None) -> list[int]:
+        wanted = QPState[_choose("QP state", state, QPState)]
+        contexts = [context for process in self._processes(host, program) for context in process.contexts]
+        qps = [qp for context in contexts for qp in context.resources if isinstance(qp, BaseQP)]
+        if len(found := [qp.qp_num for qp in qps if qp.state is wanted]) < count:
+            states = ", ".join(f"{number} in {state}" for state, number in Counter(qp.state for qp in qps).items())
+            raise NotYet(f"there are not {count} QP(s) in {wanted}, but {states or 'none at all'}")
+        return found[:count]
+
+    def _port(self, state: str, host: str | None) -> None:
+        wanted = PortState[_choose("port state", state, PortState)]
+        for port in (host.port for host in self._hosts(host)):
+            if port.state is not wanted:
+                raise NotYet(f"{port} is {port.state}, not {wanted}")
+
+    def _listener(self, port: int | None, host: str | None, tcp: bool) -> int:
+        if tcp and port is None:
+            raise Refusal("wait for a TCP listener", "no port was given", "give the one that the program listens on")
+        hosts = self._hosts(host)
+        ports = tcp_listeners() if tcp else [number for host in hosts for number in rdma_cm_listeners(host)]
+        if found := [number for number in ports if port in (None, number)]:
+            return found[0]
+        kind, hint = ("TCP", "") if tcp else ("rdma_cm", "; there is a TCP listener, which --tcp waits for")
+        raise NotYet(f"no {kind} listener has come{f' on port {port}' * bool(port)}{hint * (port in tcp_listeners())}")
+
+    def _fault(self, number: int, count: int) -> int:
+        fault = self._kernel.fabric.faults.numbered(number)
+        if fault.fired < count:
+            raise NotYet(f"`{fault}` has fired {fault.fired} time(s), not {count}")
+        return fault.fired
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return not procfs.status_of(pid).is_alive
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def _choose(noun: str, name: str, states: type[QPState] | type[PortState]) -> str:
+    from ..faults.options import choose
+
+    return choose("wait", noun, name, states.__members__)

@@ -1,0 +1,123 @@
+"""What Ethernet switches do by themselves: find the way to each station, and pass multicast along a spanning tree."""
+
+import errno
+from typing import TYPE_CHECKING
+
+from .._engine import lib
+from ..device import Device, Port, Profile
+from ..device.netdev import NetDevice, check_mtu
+from ..errors import ExhaustedError, UnsupportedError
+from ..sim import Timer
+from .lids import UNICAST_LIDS, LidTable
+from .multicast import Multicast, MulticastTree
+from .routing import Routing
+
+if TYPE_CHECKING:
+    from ..fabric import Fabric
+
+_FIRST_GIDS = 4  # a link-local and an IPv4 address, for each version
+
+
+class Ethernet:
+    """`fabric.network` on RoCE. It catches up with changes in the same instant, or sooner if anyone looks."""
+
+    on_its_way = True  # a port whose link is up is ACTIVE
+
+    def __init__(self, fabric: "Fabric", mtu: int) -> None:
+        self.owners: dict[bytes, NetDevice] = {}  # of each address, as a GID
+        self.awaiting_addresses: dict[NetDevice, Timer] = {}
+        self._fabric, self._mtu = fabric, check_mtu("make a fabric", mtu)
+        self._stations = LidTable()
+        self._routing = Routing(fabric.engine)
+        self._multicast = Multicast(fabric.engine, self._routing)
+        # Ports that want any group are sent them all, and their HCAs filter.
+        self._listeners = self._multicast.groups[b""] = MulticastTree(lib.HCA_FIRST_MULTICAST_LID)
+        self._listeners.is_kept = True
+        self._new: list[NetDevice] = []
+        self._changed: dict[Port, None] = {}
+        self._is_reshaped = False
+        self._timer: Timer | None = None
+
+    def __repr__(self) -> str:
+        return f"<Ethernet of {len(self._stations.of)} stations>"
+
+    @property
+    def busy(self) -> bool:
+        return self._timer is not None or bool(self.awaiting_addresses)
+
+    # Building
+
+    def fit(self, profile: Profile) -> Profile:
+        """The profile as it is on Ethernet."""
+        if profile.roce_gid_tbl_len < _FIRST_GIDS:
+            fix = f"use generic, mlx4 or mlx5, or set roce_gid_tbl_len to {_FIRST_GIDS} or more"
+            raise UnsupportedError("add a device", f"the {profile.name} profile has no RoCE", fix)
+        return profile._replace(gid_tbl_len=profile.roce_gid_tbl_len, max_pkeys=1)
+
+    def require_lids(self, what: str, count: int) -> None:
+        if count > UNICAST_LIDS - len(self._stations.of):
+            raise ExhaustedError(what, f"a RoCE fabric has at most {UNICAST_LIDS} ports", errno=errno.ENOSPC)
+
+    def suggest_lid(self, port: Port, lid: int, lmc: int) -> None:
+        """A topology file's LIDs mean nothing here."""
+
+    def install(self, device: Device) -> None:
+        self.require_lids(f"add {device.name}", len(device.ports))
+        for port in device.ports.values():
+            self._stations.renew(port)
+            port.netdev = NetDevice(self, port, self._stations.of[port][0], self._mtu)
+            self._new.append(port.netdev)
+        self._plan()
+
+    def adopt(self, one: Port, other: Port) -> None:
+        for end, far in ((one, other), (other, one)):
+            if end.node.is_switch:
+                self._is_reshaped |= end.node not in self._routing.trunks
+                self._routing.trunks.setdefault(end.node, []).extend([end] * far.node.is_switch)
+            self.link_changed(end)
+
+    def port_at(self, station: int) -> Port | None:
+        return self._stations.owners.get(station)
+
+    # Changes
+
+    def link_changed(self, port: Port) -> None:
+        self._changed[port] = None
+        self._plan()
+
+    def _plan(self) -> None:
+        scheduler = self._fabric.scheduler
+        self._timer = self._timer or scheduler.call_at(scheduler.now_ns, self.catch_up)
+
+    def catch_up(self) -> None:
+        if self._timer is None:
+            return
+        self._timer.cancel()
+        new, changed = self._new, self._changed
+        self._timer, self._new, self._changed = None, [], {}
+        self._route(list(changed))
+        for netdev in new:
+            changed.pop(netdev.port, None)
+            if self._fabric.hosts.get(netdev.host.name) is netdev.host:
+                netdev.boot(self._fabric.directory.first_address(netdev.host, netdev.port))
+        for port in changed:
+            if port.netdev is not None:
+                port.netdev.follow_link()
+
+    def _route(self, changed: list[Port]) -> None:
+        ends = [port for port in changed if port.netdev is not None]
+        if self._is_reshaped or any(port.node.is_switch and port.peer and port.peer.node.is_switch for port in changed):
+            self._is_reshaped, ends = False, list(self._stations.of)
+            self._routing.explore_all()
+        self._routing.route(self._stations, ends)
+        if ends:
+            self._multicast.follow_tree()
+
+    # Multicast
+
+    def listen(self, port: Port) -> None:
+        self.catch_up()
+        self._multicast.join(self._listeners, port)
+
+    def stop_listening(self, port: Port) -> None:
+        self._multicast.leave(b"", port)

@@ -1,0 +1,195 @@
+"""The subnet administrator, which answers on the built-in SM's port from what that SM knows."""
+
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._engine import ffi, lib
+from ..core.mad import Mad, Method, MgmtClass, NodeDescription, NodeInfo, PortInfo, Record, Status
+from ..core.mad.datagram import SAHeader
+from ..core.sa.records import (
+    PACKET_LIFE,
+    Denial,
+    MCMemberRecord,
+    NodeRecord,
+    PathRecord,
+    PortInfoRecord,
+    SAClassPortInfo,
+    fit,
+    mismatch,
+    rate_code,
+)
+from ..device import Port
+from ..sim import Delay, check_delay, to_ns
+from .sa_groups import GroupTable
+
+if TYPE_CHECKING:
+    from ..core.mad.port import MadPort
+    from ..fabric import Fabric
+
+_RESPONSE_TIME = 18
+_MULTICAST_SUPPORTED = 0x200
+_SEND_ONLY_FULL_MEMBERS = 1 << 12
+# What a path query hands in to be handed back, and what says how to answer it.
+_ECHOED = ("service_id", "flow_label", "traffic_class", "qos_class", "sl")
+_UNCOMPARED = ("num_paths", "reversible", "sgid", "dgid", "hop_limit")
+
+
+def _from_sma(port: Port, layout: type[Record], modifier: int = 0) -> bytes:
+    data = ffi.new("uint8_t[]", lib.HCA_SMP_DATA_BYTES)
+    lib.hca_sma_get(port.node.engine.actor, port.node.ref, port.number, layout.attribute, modifier, data)
+    return bytes(data)[: layout.size]
+
+
+class SubnetAdministrator:
+    """`fabric.sa`. Its attributes may be changed at any time."""
+
+    def __init__(self, fabric: "Fabric") -> None:
+        self.silent = False  # it drops every query
+        self.busy = False  # it answers every query with the status BUSY
+        self.queries: Counter[str] = Counter()  # those that have arrived, by name
+        self.groups = GroupTable(fabric.sm)
+        self._sm, self._scheduler = fabric.sm, fabric.scheduler
+        self._delay: Delay = 0
+        self._changes: defaultdict[int, deque[Mad]] = defaultdict(deque)  # unanswered, by LID
+        self._service_ns = self._free_ns = self._waiting = self._starts = 0
+        self._sources: dict[type[Record], Callable[[Any], Iterator[Record]]] = {
+            SAClassPortInfo: self._class_port_info,
+            NodeRecord: self._nodes,
+            PortInfoRecord: self._ports,
+            PathRecord: self._paths,
+            MCMemberRecord: self.groups.records,
+        }
+        fabric.sm.on_stop.append(self._lose_queue)
+
+    def slow(self, delay: Delay = 0, *, each: float = 0) -> None:
+        """Answer `delay` seconds late. With `each`, work that long on one query at a time, so that a crowd queues."""
+        self._delay, self._service_ns = check_delay(delay), to_ns(each)
+
+    def trouble(self) -> str:
+        """Why a query may have gone unanswered."""
+        if not self._sm.running:
+            return "The built-in SM is not running."
+        if self.silent:
+            return "The SA is set to be silent."
+        return f"The SA is slow, and has {self._waiting} queries in hand." if self._waiting else ""
+
+    def _lose_queue(self) -> None:
+        self._starts += 1
+        self._changes.clear()
+        self._free_ns = self._waiting = 0
+
+    def receive(self, port: "MadPort", request: Mad) -> None:
+        if not self._sm.running or port.port is not self._sm.port:
+            return
+        self.queries[str(request).removeprefix("SA ")] += 1
+        if self.silent:
+            return
+        agent, starts = port.client(MgmtClass.SA), self._starts
+        if self.busy:
+            agent.reply(request, request.data, Status.BUSY)
+            return
+
+        # One port's joins and leaves keep their order, or a repeated leave could undo the join that came after it.
+        assert request.sender is not None
+        changes = request.method in (Method.SET, Method.DELETE)
+        line = self._changes[request.sender.av.dlid] if changes else deque[Mad]()
+        line.append(request)
+
+        def answer() -> None:
+            if starts == self._starts:
+                self._waiting -= 1
+                oldest = line.popleft()
+                if not agent.closed:
+                    assert oldest.sender is not None
+                    agent.send(self._response(oldest), oldest.sender)
+
+        self._waiting += 1
+        self._free_ns = max(self._free_ns, self._scheduler.now_ns) + self._service_ns
+        delay = self._scheduler.pick(self._delay, "the SA's answer")
+        self._scheduler.call_at(self._free_ns + to_ns(delay), answer)
+
+    def _response(self, request: Mad) -> Mad:
+        try:
+            records = self._serve(request)
+        except Denial as denial:
+            return request.response(request.data, denial.status)
+        assert request.layout is not None
+        response = request.response(b"".join(map(bytes, records)))
+        header = SAHeader.unpack(response.class_header).replace(attribute_offset=request.layout.size // 8, sm_key=0)
+        response.class_header = bytes(header.replace(active=request.method == Method.GET_TABLE))
+        return response
+
+    def _serve(self, request: Mad) -> list[Record]:
+        layout, method = request.layout, request.method
+        if request.class_version != 2:
+            raise Denial(Status.BAD_VERSION)
+        if method not in (Method.GET, Method.GET_TABLE, Method.SET, Method.DELETE):
+            raise Denial(Status.UNSUPPORTED_METHOD)
+        if layout is None or layout not in self._sources:
+            raise Denial(Status.UNSUPPORTED_ATTRIBUTE)
+        query = request.read(layout)
+        if method == Method.GET_TABLE:
+            return list(self._sources[layout](query))
+        if method == Method.GET:
+            records = list(itertools.islice(self._sources[layout](query), 2))
+            if len(records) != 1:
+                raise Denial(Status.TOO_MANY_RECORDS if records else Status.NO_RECORDS)
+            return records
+        if not isinstance(query, MCMemberRecord):
+            raise Denial(Status.UNSUPPORTED_ATTRIBUTE)
+        assert request.sender is not None
+        asker = self._sm.port_by_lid(request.sender.av.dlid)
+        if asker is None or asker.gid != query.port_gid:
+            raise Denial(Status.REQUEST_INVALID)
+        return [(self.groups.join if method == Method.SET else self.groups.leave)(asker, query)]
+
+    # The records
+
+    def _class_port_info(self, query: SAClassPortInfo) -> Iterator[Record]:
+        masks = {"capability_mask": _MULTICAST_SUPPORTED, "capability_mask2": _SEND_ONLY_FULL_MEMBERS}
+        yield SAClassPortInfo(base_version=1, class_version=2, response_time=_RESPONSE_TIME, **masks)
+
+    def _named(self, query: Record, lid: str, gid: str = "") -> list[Port]:
+        """The port that a query names by one of these fields, or else all."""
+        given = query.given_fields()
+        if gid in given:
+            port = self._sm.port_by_guid(int.from_bytes(getattr(query, gid)[8:]))
+        elif lid in given:
+            port = self._sm.port_by_lid(getattr(query, lid))
+        else:
+            return self._sm.ports()
+        return [port] if port else []
+
+    def _nodes(self, query: NodeRecord) -> Iterator[Record]:
+        for port in self._named(query, "lid"):
+            key = port.lid.to_bytes(2) + bytes(2)
+            record = NodeRecord.unpack(key + _from_sma(port, NodeInfo) + _from_sma(port, NodeDescription))
+            if not mismatch(query, record, ignoring=("lid",)):
+                yield record
+
+    def _ports(self, query: PortInfoRecord) -> Iterator[Record]:
+        for end in self._named(query, "end_port_lid"):
+            for number in sorted(end.node.ports) if end.node.is_switch else [end.number]:
+                key = end.lid.to_bytes(2) + bytes([number, 0])
+                record = PortInfoRecord.unpack(key + _from_sma(end, PortInfo, number)).replace(m_key=0)
+                if not mismatch(query, record, ignoring=("end_port_lid", "options")):
+                    yield record
+
+    def _paths(self, query: PathRecord) -> Iterator[Record]:
+        given = query.given_fields()
+        echoed = {name: getattr(query, name) for name in (*_ECHOED, "slid", "dlid") if name in given}
+        for source, target in itertools.product(self._named(query, "slid", "sgid"), self._named(query, "dlid", "dgid")):
+            if (path := self._sm.path(source, target)) is None:
+                continue
+            ends: dict[str, Any] = {
+                "sgid": source.gid,
+                "dgid": target.gid,
+                "slid": source.lid,
+                "dlid": target.lid,
+            } | echoed
+            best = PathRecord(reversible=1, packet_life=0 if source is target else PACKET_LIFE, **ends)
+            best = fit(query, best, path.mtu, rate_code(path.rate_mbps))
+            records = (best.replace(pkey=pkey) for pkey in path.pkeys)
+            yield from itertools.islice((one for one in records if not mismatch(query, one, _UNCOMPARED)), 1)

@@ -1,0 +1,1 @@
+"""The kernel's side of the shim: its requests and their handlers, sysfs, and the device files."""

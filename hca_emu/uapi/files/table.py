@@ -1,0 +1,81 @@
+"""The open device files of a run. Each is a socket that holds a byte while the file is readable."""
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+
+from ...errors import Refusal
+from ...fabric import Host
+from ...runner.loop import Loop
+from ..arguments import malformed
+from ..messages import Reply
+from ..session import Session
+from .device_file import CallingProcess, DeviceFile, MustWait
+from .mirror import Mirror
+from .sysfs import tree_of
+from .tree import Special, resolve
+
+_DEVICE_TAG = 0x4843  # c_ext/shim/libc/device_file.c says what it is for
+
+
+class Files:
+    def __init__(self, loop: Loop, directory: str) -> None:
+        self._loop = loop
+        self.mirror = Mirror(directory)
+        self._open: dict[tuple[int, int], DeviceFile] = {}  # by the device and inode of the program's end
+
+    def opened_as(self, status: os.stat_result) -> DeviceFile | None:
+        return self._open.get((status.st_dev, status.st_ino))
+
+    def open(self, session: Session, host: Host, path: str, flags: int) -> Reply:
+        """Gives the program its end. None of it is kept here, so that its last close is a hang-up."""
+        _, node = resolve(tree_of(host), path, follow=True)
+        if not isinstance(node, Special):
+            raise Refusal(f"open {path}", "it is no device file", errno=errno.ENXIO)
+        file = node.open(CallingProcess(session), flags)
+        try:
+            ours, theirs = socket.socketpair(type=file.socket_type)
+        except OSError:
+            file.close()
+            raise
+        ours.setblocking(False)
+        status = os.fstat(theirs.fileno())
+        key = status.st_dev, status.st_ino
+        tag = struct.pack("ll", _DEVICE_TAG << 32 | os.makedev(node.major, node.minor), 0)
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, tag)
+        self._open[key] = file
+        file.inlet = ours
+        self._loop.watch(ours.fileno(), lambda: self._listen(key, ours))
+        return Reply({"must_wait": file.is_opening}, fds=[theirs.detach()], gives_fds=True)
+
+    def _listen(self, key: tuple[int, int], ours: socket.socket) -> None:
+        with contextlib.suppress(ConnectionError):
+            if ours.recv(1 << 16):  # written behind the shim's back
+                return
+        self._loop.unwatch(ours.fileno())
+        ours.close()
+        self._open.pop(key).close()
+
+    def use(self, session: Session, fd: int, operation: str, address: int, size: int) -> Reply:
+        """`fd` is the program's end, on loan."""
+        file = self.opened_as(os.fstat(fd))
+        if file is None:
+            raise Refusal(f"{operation} a device file", "it is not one of this run's", errno=errno.EBADF)
+        caller, result = CallingProcess(session), 0
+        try:
+            if operation == "flush":
+                file.flush(caller)
+            elif operation == "finish_opening":
+                return Reply({"must_wait": file.is_opening})
+            elif operation in ("read", "write", "ioctl"):
+                result = getattr(file, operation)(caller, address, size)
+            elif operation != "settle":
+                raise malformed(f"a device file has no operation {operation!r}")
+        except MustWait:
+            return Reply({"must_wait": True})
+        finally:
+            file.settle(fd)
+        touched = {} if caller.other_fd is None else {"touched_another": True, "other_fd": caller.other_fd}
+        return Reply({"result": result, **touched})

@@ -1,0 +1,116 @@
+"""Joining the fabric, opening devices, their events, and destroying things."""
+
+import os
+from typing import Any
+
+from ..._engine import lib
+from ..._engine.enums import EventType
+from ...device import Device
+from ...errors import ExhaustedError, Refusal, check_range
+from ...verbs import AsyncEvent, Call, CompletionChannel, Context, Resource
+from ..async_file import EventFile
+from ..messages import Reply
+from ..session import Session, handles
+
+
+@handles
+def describe_device(session: Session, index: int, body: str = "") -> Reply:
+    """`body` names the host. Past its last device, the reply is empty."""
+    devices = session.kernel.host(body).devices
+    return Reply({"guid": devices[index].guid}, devices[index].name) if 0 <= index < len(devices) else Reply()
+
+
+@handles
+def device_inspected(session: Session) -> Reply:
+    session.kernel.device_was_inspected = True
+    return Reply()
+
+
+@handles
+def join(session: Session, guard: int, fd: int | None = None) -> Reply:
+    """`fd` is the process's /proc/self/mem."""
+    kernel, engine = session.kernel, session.kernel.fabric.engine
+    if not session.space:
+        session.space = lib.hca_space_create(
+            engine.actor, session.pid, check_range("join a run", "guard", guard, 0, 2**64 - 1)
+        )
+        if not session.space:
+            why = f"a run has room for {lib.HCA_MAX_SPACES} processes that use verbs at once"
+            raise ExhaustedError("open a device", why, "let some of them exit")
+        kernel.sessions[session] = None
+        if fd is not None:
+            kernel.lend_fd(lib.HCA_FD_MEMORY, session.space, os.dup(fd))
+        else:
+            closed = f"{session} could not open /proc/self/mem, so other processes may not reach its memory"
+            kernel.explanations.add(f"{closed}.\n  Fix: keep it dumpable (PR_SET_DUMPABLE), and see `hca-emu doctor`.")
+    fds = lib.hca_live_arena_fd(engine.actor), lib.hca_live_doorbell_fd(engine.actor)
+    return Reply(
+        {"space": session.space, "first_id": next(engine.handles), "is_traced": kernel.fabric.trace.on}, fds=fds
+    )
+
+
+@handles
+def fetch_fd(session: Session, kind: int, number: int) -> Reply:
+    fd = session.kernel.lent_fds.get((kind, number))
+    return Reply(fds=() if fd is None else (fd,))
+
+
+@handles
+def open_device(session: Session, guid: int) -> Reply:
+    nodes = session.kernel.fabric.engine.nodes.values()
+    device = next((node for node in nodes if node.guid == guid and isinstance(node, Device)), None)
+    if device is None or not session.space:
+        raise Refusal("open a device", "it is not one of this run's", "list the devices again")
+    context = device.host.open(device, process=session.process_on(device.host))
+    try:
+        events = session.event_files[context] = EventFile(context)
+    except OSError:
+        context.close()
+        raise
+    context.on_event = lambda event: _announce(session, context, event)
+    return Reply(session.adopt(context, num_comp_vectors=device.profile.num_comp_vectors), fds=[events.fileno()])
+
+
+def _announce(session: Session, context: Context, event: AsyncEvent) -> None:
+    events = session.event_files[context]
+    events.announce()
+    if event.type is EventType.DEVICE_FATAL and context.device.removed:
+        events.hang_up()
+        for channel in context.resources:
+            if isinstance(channel, CompletionChannel):
+                os.eventfd_write(session.kernel.lent_fds[lib.HCA_FD_CHANNEL, channel.id], lib.HCA_CHANNEL_HANG_UP)
+
+
+@handles
+def close_device(session: Session, context: Context) -> Reply:
+    session.close_context(context)
+    return Reply()
+
+
+@handles
+def get_async_event(session: Session, context: Context) -> Reply:
+    reply: dict[str, Any] = {}
+
+    def take() -> AsyncEvent | None:
+        if (taken := session.event_files[context].take()) is None:
+            return None
+        reply.update(found=True, event_type=taken[0].type, element=taken[1])
+        return taken[0]
+
+    Call("get_async_event", context.process, context).make(context.engine.call_hooks, take)
+    return Reply(reply)
+
+
+@handles
+def destroy(session: Session, target: Resource, even_if_removed: int = 0) -> Reply:
+    # A program that is told EIO keeps its side of the object, so the engine's side must stay too.
+    if target.device.removed and not even_if_removed and not isinstance(target, CompletionChannel):
+        raise target.device.failure(f"close {target}")
+    target.engine.auditor.awaits_own_acks = target
+    try:
+        target.close()
+    except Refusal:
+        if not target.closed:
+            raise
+    session.forget(target)
+    return Reply({"events_reported": session.event_files[target.context].retire(target)})

@@ -1,0 +1,199 @@
+"""What `hca-emu ctl` asks for."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ...device import Device, Port
+from ...errors import Refusal
+from ...errors.causes import gid_text
+from ...host import Process
+from ...runner.waits import Waits
+from ...subnet.sm import ports_at
+from ...verbs import BaseQP, QueuePair
+from .. import libc
+from ..arguments import call_with, malformed
+from ..messages import Reply
+from ..session import Kernel, Session, handles
+
+if TYPE_CHECKING:
+    from ...device.netdev import NetDevice
+
+_STATUS_FORMAT = 1
+
+
+def _link(kernel: Kernel, name: str, up: bool, to: str | None = None) -> None:
+    links = kernel.fabric.find_links(name, to=to)
+    # A switch may have a dead HCA among its neighbours, and that link is no reason to leave the rest down.
+    for link in [link for link in links if not link.is_dead] or links:
+        (link.up if up else link.down)()
+
+
+def _sm(kernel: Kernel, action: str, on: str | None = None, reassign_lids: bool = False) -> None:
+    sm = kernel.fabric.sm
+    port = None if on is None else kernel.fabric.wiring.find_place(on)
+    if action == "stop":
+        sm.stop()
+    elif action == "reregister":
+        sm.reregister()
+    elif action == "restart" or reassign_lids:
+        sm.restart(port=port, reassign_lids=reassign_lids)
+    else:
+        sm.start(port=port)
+
+
+def _netdev(kernel: Kernel, name: str, what: str) -> "NetDevice":
+    netdev = next((port.netdev for port in ports_at(kernel.fabric.wiring.find_place(name))), None)
+    if netdev is None:
+        raise Refusal(what, f"{name} has no Ethernet interface", "name a host or one of its ports, under --link roce")
+    return netdev
+
+
+def _address(kernel: Kernel, name: str, add: bool, address: str) -> None:
+    netdev = _netdev(kernel, name, "change an address")
+    (netdev.add_address if add else netdev.remove_address)(address)
+
+
+def _mtu(kernel: Kernel, name: str, mtu: int) -> None:
+    _netdev(kernel, name, "set an MTU").mtu = mtu
+
+
+def _device(kernel: Kernel, host: str, remove: bool) -> None:
+    device = kernel.host(host).device
+    (device.remove if remove else device.fail)()
+
+
+def _settling(kernel: Kernel) -> bool:
+    """Whether a port is still being brought up."""
+    return kernel.fabric.network.busy
+
+
+def _describe_port(port: Port) -> dict[str, Any]:
+    view: dict[str, Any] = {"number": port.number, "state": port.state.name, "lid": port.lid}
+    if port.netdev:
+        gids = [{"index": entry.slot, "gid": gid_text(entry.gid), "type": entry.type.label} for entry in port.gids]
+        view |= {"mtu": port.netdev.mtu, "gids": gids}
+    return view
+
+
+def _describe_device(device: Device) -> dict[str, Any]:
+    ports = [_describe_port(port) for port in device.ports.values()]
+    return {"name": device.name, "profile": device.profile.name, "failed": device.failed, "ports": ports}
+
+
+def _describe_qp(qp: BaseQP) -> dict[str, Any]:
+    view: dict[str, Any] = {"qp_num": qp.qp_num, "type": qp.type.name, "state": qp.state.name}
+    view["peer"] = None
+    if not qp.device.failed and (attributes := qp.query_struct()).dest_qp_num:
+        view["peer"] = {"lid": attributes.av.dlid, "qp_num": attributes.dest_qp_num}
+        if attributes.av.network:
+            view["peer"]["gid"] = gid_text(bytes(attributes.av.dgid))
+    caps = qp.cap if isinstance(qp, QueuePair) else None
+    view |= {"max_send_wr": caps.max_send_wr if caps else 0, "max_recv_wr": caps.max_recv_wr if caps else 0}
+    status = qp.status()._asdict()
+    view["error"] = status.pop("first_error")
+    return view | status
+
+
+def _describe_process(process: Process) -> dict[str, Any]:
+    held = [resource for context in process.contexts for resource in context.resources]
+    qps = [qp for qp in held if isinstance(qp, BaseQP)]
+    return {
+        "name": process.name,
+        "pid": process.pid,
+        "objects": Counter(type(thing).__name__ for thing in (*process.contexts, *held)),
+        "qps": [_describe_qp(qp) for qp in qps],
+    }
+
+
+def _sm_state(kernel: Kernel) -> str:
+    if kernel.fabric.engine.ethernet:
+        return "none"
+    sm = kernel.fabric.sm
+    return "running" if sm.running else "starting" if sm.on_its_way else "stopped"
+
+
+def _status(kernel: Kernel) -> dict[str, Any]:
+    processes = [process for session in kernel.sessions for process in session.processes.values()]
+    return {
+        "format": _STATUS_FORMAT,
+        "link": "roce" if kernel.fabric.engine.ethernet else "ib",
+        "sm": _sm_state(kernel),
+        "hosts": [
+            {
+                "name": host.name,
+                "devices": [_describe_device(device) for device in host.devices],
+                "processes": [_describe_process(process) for process in processes if process.host is host],
+            }
+            for host in kernel.fabric.hosts.values()
+        ],
+    }
+
+
+def _add_fault(kernel: Kernel, text: str) -> int:
+    return kernel.fabric.faults.add(text).id
+
+
+def _faults(kernel: Kernel) -> list[dict[str, Any]]:
+    return [
+        {"id": fault.id, "text": str(fault), "state": fault.state, "matched": fault.matched, "fired": fault.fired}
+        for fault in kernel.fabric.faults
+    ]
+
+
+def _remove_fault(kernel: Kernel, number: int | None, count: int | None = None, discard: bool = False) -> None:
+    """With a count, a hold only lets that many packets go. With no number, all faults are removed."""
+    from ...faults import Hold
+
+    faults = kernel.fabric.faults
+    if number is None:
+        faults.clear()
+    elif isinstance(fault := faults.numbered(number), Hold):
+        fault.discard() if discard else fault.release(count)
+    elif count is None and not discard:
+        fault.remove()
+    else:
+        raise Refusal(f"let go of the packets of `{fault}`", "it is not a hold", "remove it instead")
+
+
+_COMMANDS: dict[str, Callable[..., object]] = {
+    "link": _link,
+    "sm": _sm,
+    "address": _address,
+    "mtu": _mtu,
+    "device": _device,
+    "settling": _settling,
+    "status": _status,
+    "add_fault": _add_fault,
+    "faults": _faults,
+    "remove_fault": _remove_fault,
+    "complaints": lambda kernel: kernel.fabric.faults.complaints(),
+}
+
+
+def _read(body: str) -> tuple[str, dict[str, Any]]:
+    import json
+
+    try:
+        request = json.loads(body)
+        os.fsencode(json.dumps(request, ensure_ascii=False, allow_nan=False))  # text that no reply could quote
+    except (ValueError, RecursionError) as error:
+        raise malformed(str(error)) from None
+    match request:
+        case [str(command), dict(arguments)] if command == "wait" or command in _COMMANDS:
+            return command, arguments
+    raise malformed("it is not a command of `hca-emu ctl` with its arguments")
+
+
+@handles
+def control(session: Session, body: str) -> Reply:
+    import json
+
+    command, arguments = _read(body)
+    if command == "wait":
+        return Reply(fds=[call_with(arguments, Waits.begin, session.kernel.waits)], gives_fds=True)
+    answer = json.dumps(call_with(arguments, _COMMANDS[command], session.kernel))
+    fd = libc.memfd_create("hca-emu-answer")
+    os.pwrite(fd, answer.encode(), 0)
+    return Reply(fds=[fd], gives_fds=True)

@@ -1,0 +1,17 @@
+"""Data verbs, which come here only while something watches them."""
+
+from ...verbs import Call, Resource
+from ..arguments import malformed
+from ..messages import Reply
+from ..session import Session, handles
+
+
+@handles
+def data_call(session: Session, kind: int, target: Resource) -> Reply:
+    """The program makes the call itself, unless a hook refuses it."""
+    from ...faults.names import DATA_CALLS
+
+    if not 0 <= kind < len(DATA_CALLS):
+        raise malformed(f"there is no data call {kind}")
+    Call(DATA_CALLS[kind], target.context.process, target).make(target.engine.call_hooks, lambda: None)
+    return Reply()
