@@ -22,6 +22,8 @@ __tracebackhide__ = True
 T = TypeVar("T")
 
 LIBRARY_TIMER = "a timer of the"
+# Replay tokens hash a timer's name, which has its class in it. So a class that is renamed keeps its first name here.
+_NAMES_IN_TOKENS = {"BaseID": "Endpoint", "_PortGroup": "_Group"}
 _PACKET_NAMES = {
     number: name.removeprefix("HCA_PACKET_").replace("_", " ")
     for number, name in ffi.typeof("enum hca_packet_kind").elements.items()
@@ -59,7 +61,8 @@ def _timer_name(callback: Any) -> str:
     function = callback.func if isinstance(callback, functools.partial) else callback
     name: str = getattr(function, "__qualname__", type(function).__name__)
     if str(getattr(function, "__module__", "")).startswith("hca_emu."):
-        return f"{LIBRARY_TIMER} {name.partition('.')[0]}"
+        owner = name.partition(".")[0]
+        return f"{LIBRARY_TIMER} {_NAMES_IN_TOKENS.get(owner, owner)}"
     return f"the timer for {name.rpartition('.')[2]}"
 
 

@@ -6,6 +6,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import corpus
 import pytest
 from formats import scenarios
 
@@ -52,6 +53,17 @@ def test_a_token_replays_its_failure(line):
     scenario, error, token = line.split()
     with pytest.raises(ScheduleFailed) as failure:
         replay(getattr(scenarios, scenario), token)
+    assert type(failure.value.__cause__).__name__ == error
+
+
+@pytest.mark.parametrize(
+    "line", (STORED / "corpus-tokens.txt").read_text().splitlines(), ids=lambda line: line.split()[0]
+)
+def test_a_token_replays_its_race_in_the_corpus(line):
+    case, error, token = line.split()
+    test, keywords = corpus.load(case, fixed=False)
+    with pytest.raises(ScheduleFailed) as failure:
+        replay(test, token, **keywords)
     assert type(failure.value.__cause__).__name__ == error
 
 
