@@ -11,7 +11,7 @@ HEADERS = [
     "verbs.h",
     "cause.h",
     "data.h",
-    "driver.h",
+    "supervisor.h",
     "faults.h",
     "explore.h",
     "firmware.h",

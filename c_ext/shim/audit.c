@@ -22,16 +22,16 @@ static inline __attribute__((always_inline)) uint64_t stack_key(int depth)
 static uint32_t find_place(struct hca_actor *actor, int depth)
 {
     uint64_t key = python_line_key() ?: stack_key(depth);
-    uint32_t place = hca_place_find(actor, key);
+    uint32_t place = hca_callsite_find(actor, key);
     if (place)
         return place;
     char text[PLACE_BYTES];
-    return hca_place_add(actor, key, text, describe_stack(text, sizeof text, false));
+    return hca_callsite_add(actor, key, text, describe_stack(text, sizeof text, false));
 }
 
 NOINLINE void note_place(struct hca_actor *actor)
 {
-    ((struct hca_caller *)actor)->place = find_place(actor, POST_FRAMES);
+    ((struct hca_caller *)actor)->callsite = find_place(actor, POST_FRAMES);
 }
 
 uint32_t find_registration_place(struct hca_actor *actor)
@@ -44,7 +44,8 @@ uint32_t find_place_in_libc(struct hca_actor *actor)
 {
     char text[PLACE_BYTES / 2];
     uint64_t key = stack_key(MOST_FRAMES);
-    return hca_place_find(actor, key) ?: hca_place_add(actor, key, text, describe_machine_stack(text, sizeof text));
+    return hca_callsite_find(actor, key)
+               ?: hca_callsite_add(actor, key, text, describe_machine_stack(text, sizeof text));
 }
 
 /* A process that is killed never had its chance to acknowledge events. */

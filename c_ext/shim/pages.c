@@ -346,7 +346,7 @@ static void commit(struct extent *extent, intptr_t distance, uint32_t place)
         pages->state = MAX(pages->state, HCA_PAGES_PROTECTED);
     } else if (pages->state != HCA_PAGES_GONE) {
         pages->state = HCA_PAGES_GONE;
-        pages->gone_place = place;
+        pages->unmapped_callsite = place;
     }
     tell_engine(extent);
 }
@@ -447,7 +447,7 @@ bool pin_region(struct mr *mr)
     bool may_vanish = !is_libc_watched || has_truncatable_pages(start, end);
     struct hca_relocation pages = { .origin = start,
                                     .state = may_vanish ? HCA_PAGES_UNWATCHED : HCA_PAGES_IN_PLACE,
-                                    .registered_place = find_registration_place(caller) };
+                                    .registered_callsite = find_registration_place(caller) };
     *pin = (struct pin){ .actor = actor, .region = region_of(mr), .context = mr->verbs.context, .owner = owner };
 
     lock_pages();

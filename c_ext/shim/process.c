@@ -34,7 +34,7 @@ struct hca_actor *create_thread_actor(void)
 static void leave_fabric_in_child(void)
 {
     if (process)
-        hca_forsake(process);
+        hca_unmap_after_fork(process);
     process = NULL;
     supervisor_word = &never_gone;
     thread_actor = NULL;

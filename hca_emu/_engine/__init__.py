@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from ..trace import Callers
     from ..trace.recorder import Recorder
 
-__all__ = ["DRIVER_SPACE", "NEVER", "PAGE_SIZE", "Cause", "ClosedError", "Engine", "ffi", "lib"]
+__all__ = ["NEVER", "PAGE_SIZE", "SUPERVISOR_SPACE", "Cause", "ClosedError", "Engine", "ffi", "lib"]
 
 NEVER: int = lib.HCA_NEVER
 PAGE_SIZE: int = lib.HCA_PAGE_SIZE
-DRIVER_SPACE: int = lib.HCA_DRIVER_SPACE
+SUPERVISOR_SPACE: int = lib.HCA_SUPERVISOR_SPACE
 _LOWEST_POINTER = 1 << 20
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from .._engine import DRIVER_SPACE, Cause, Engine, ffi, lib
+from .._engine import SUPERVISOR_SPACE, Cause, Engine, ffi, lib
 from ..errors import word
 from ..errors.causes import counted
 from ..trace.callers import Site, place_of
@@ -62,7 +62,7 @@ class Auditor:
 
     def _was_killed(self, space: int) -> bool:
         engine = self._engine
-        is_gone = engine.live and space != DRIVER_SPACE and not engine.callers.requests
+        is_gone = engine.live and space != SUPERVISOR_SPACE and not engine.callers.requests
         return is_gone and not lib.hca_space_has_exited(engine.actor, space)
 
     def deregistering(self, region: Keyed) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from .._engine import DRIVER_SPACE, lib
+from .._engine import SUPERVISOR_SPACE, lib
 from .._engine.enums import MTU, QPType
 from ..device import Device, Port
 from ..trace.callers import Site
@@ -37,7 +37,7 @@ class _ConnectedQP:
 
 def _reader(context: Context) -> Hashable:
     """Whose variables a LID is kept in: a program's, or those of a host's Python code."""
-    return context.device.host if context.process.space == DRIVER_SPACE else context.process.space
+    return context.device.host if context.process.space == SUPERVISOR_SPACE else context.process.space
 
 
 class PathAudit:

@@ -186,7 +186,7 @@ class Device(Node):
         if not self.removed:
             self.removed = True
             self.host.devices.remove(self)
-            lib.hca_rewire(self.engine.actor)
+            lib.hca_invalidate_routes(self.engine.actor)
             self.fail()
 
     def abandon(self) -> None:

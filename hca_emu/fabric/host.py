@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
-from .._engine import DRIVER_SPACE
+from .._engine import SUPERVISOR_SPACE
 from ..device import Device, DMAMapping, Identity, Port, Profile
 from ..errors import Refusal, check_type, require_infiniband
 from ..host import Buffer, KernelLog, Process, parse_memlock
@@ -167,7 +167,7 @@ class Host:
         raise Refusal(f"find {name or 'a device'}", f"{self.name} has {present}", errno=errno.ENODEV)
 
     def add_process(
-        self, name: str, *, pid: int | None = None, space: int = DRIVER_SPACE, in_kernel: bool = False
+        self, name: str, *, pid: int | None = None, space: int = SUPERVISOR_SPACE, in_kernel: bool = False
     ) -> Process:
         """Another owner of contexts. Closing it is that process's death."""
         return Process(self, name, next(self._pids) if pid is None else pid, space, in_kernel)

@@ -13,8 +13,8 @@ from ..verbs import BaseQP
 if TYPE_CHECKING:
     from .fabric import Fabric
 
-_CQ_READY: int = lib.HCA_NOTICE_CQ_READY
-_FAILURES = {lib.HCA_NOTICE_SEND_FAILED: "send", lib.HCA_NOTICE_RECV_FAILED: "receive"}
+_CQ_READY: int = lib.HCA_REPORT_CQ_READY
+_FAILURES = {lib.HCA_REPORT_SEND_FAILED: "send", lib.HCA_REPORT_RECV_FAILED: "receive"}
 _INIT = PortState.INIT
 _EVENTS = {int(event): event for event in EventType}
 _MAX_HINTS = 8
@@ -43,21 +43,21 @@ class NoticeDispatcher:
         if kind == _CQ_READY:
             if cq := self._objects.get(notice.cookie):
                 cq.wake()
-        elif kind == lib.HCA_NOTICE_CHANNEL:
+        elif kind == lib.HCA_REPORT_CHANNEL:
             if channel := self._engine.channels.get(notice.object & 0xFFFF):
                 channel.arrived.notify_all()
-        elif kind == lib.HCA_NOTICE_PORT_STATE:
+        elif kind == lib.HCA_REPORT_PORT_STATE:
             if port := self._engine.nodes[notice.node].ports.get(notice.object):
                 port.wake_waiters()
                 if notice.code <= _INIT or self._engine.ethernet:
                     self._fabric.network.link_changed(port)
-        elif lib.HCA_NOTICE_HELD <= kind <= lib.HCA_NOTICE_TRIPPED:
+        elif lib.HCA_REPORT_HELD <= kind <= lib.HCA_REPORT_TRIPPED:
             self._engine.rules[notice.cookie].take_notice(notice)
-        elif kind == lib.HCA_NOTICE_FINDING:
+        elif kind == lib.HCA_REPORT_FINDING:
             self._engine.auditor.take_notice(notice)
-        elif kind == lib.HCA_NOTICE_TRACE:
+        elif kind == lib.HCA_REPORT_TRACE:
             self._fabric.trace.read_soon()
-        elif kind == lib.HCA_NOTICE_EVENT:
+        elif kind == lib.HCA_REPORT_EVENT:
             self._raise_event(notice)
         else:
             self._fabric.explain(lambda: self._word(notice))
@@ -72,11 +72,11 @@ class NoticeDispatcher:
 
     def _word(self, notice: Any) -> str:
         engine, cause = self._engine, Cause.read(notice.cause)
-        unnamed = f"{'SRQ' if notice.kind == lib.HCA_NOTICE_SRQ_REFUSED else 'QP'} {notice.object:#x}"
+        unnamed = f"{'SRQ' if notice.kind == lib.HCA_REPORT_SRQ_REFUSED else 'QP'} {notice.object:#x}"
         queue = f"{self._objects.get(notice.cookie, unnamed)} at {engine.nodes[notice.node]}"
         if notice.kind in _FAILURES:
             return explain_completion(engine, f"{_FAILURES[notice.kind]} {notice.wr_id} on {queue}", notice.code, cause)
-        noun = "send" if notice.kind == lib.HCA_NOTICE_SEND_REFUSED else "receive"
+        noun = "send" if notice.kind == lib.HCA_REPORT_SEND_REFUSED else "receive"
         return str(refusal_from(PostError, engine, f"post a {noun} to {queue}", notice.code, cause))
 
     def _qps(self) -> Iterator[BaseQP]:

@@ -161,12 +161,12 @@ class PacketFault(Fault):
     def _take(self, kind: int, rule_id: int, held: int) -> None:
         agreed = False
         try:
-            if kind == lib.HCA_NOTICE_ASKED:
+            if kind == lib.HCA_REPORT_ASKED:
                 agreed = self.active and self._agrees(self._describe(held))
-            elif kind == lib.HCA_NOTICE_TRIPPED and self.active and self.on_fire is not None:
+            elif kind == lib.HCA_REPORT_TRIPPED and self.active and self.on_fire is not None:
                 self.on_fire()
         finally:
-            if kind == lib.HCA_NOTICE_TRIPPED:
+            if kind == lib.HCA_REPORT_TRIPPED:
                 self.remove()  # only now, since this lets a live sender go on
             if held:
                 lib.hca_held_resume(self.plan.engine.actor, held, rule_id, agreed)
@@ -224,7 +224,7 @@ class Hold(PacketFault):
         self._resume(len(self._held))
 
     def _take(self, kind: int, rule_id: int, held: int) -> None:
-        if kind == lib.HCA_NOTICE_HELD and self.active:
+        if kind == lib.HCA_REPORT_HELD and self.active:
             self._held.append((rule_id, held))
             self._arrived.notify_all()
         else:

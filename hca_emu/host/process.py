@@ -4,7 +4,7 @@ import os
 import zlib
 from typing import TYPE_CHECKING, Protocol
 
-from .._engine import DRIVER_SPACE
+from .._engine import SUPERVISOR_SPACE
 from .memory import AddressSpace
 from .pinning import Residence
 
@@ -25,7 +25,9 @@ def owner_number(name: str) -> int:
 class Process:
     """Python code runs in its host's first process. A live program's has the program's own engine `space`."""
 
-    def __init__(self, host: "Host", name: str, pid: int, space: int = DRIVER_SPACE, in_kernel: bool = False) -> None:
+    def __init__(
+        self, host: "Host", name: str, pid: int, space: int = SUPERVISOR_SPACE, in_kernel: bool = False
+    ) -> None:
         self.host = host
         self.name = name
         self.pid = pid

@@ -17,7 +17,7 @@ class Loop:
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._endings: set[int] = set()
         lib.hca_live_supervise(scheduler.engine.actor)
-        self._doorbell: int = lib.hca_live_doorbell_fd(scheduler.engine.actor)
+        self._doorbell: int = lib.hca_live_wakeup_fd(scheduler.engine.actor)
         self.watch(self._doorbell, self._answer_doorbell)
 
     def watch(self, fd: int, callback: Callable[[], None], *, is_ending: bool = False) -> None:

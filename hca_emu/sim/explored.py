@@ -164,7 +164,7 @@ class ExploredScheduler(Scheduler):
         rivals: tuple[str, ...] = ()
         if self.ready:
             rivals = tuple(self._names[other] for other in self.ready if not (other is self.main and self._main_drives))
-        if rivals or lib.hca_advance(self.engine.actor, -1, 0) == lib.HCA_STOP_NOTICE:
+        if rivals or lib.hca_advance(self.engine.actor, -1, 0) == lib.HCA_STOP_REPORT:
             next_ns = now_ns
         else:
             next_ns = max(now_ns, min(lib.hca_next_deadline(self.engine.actor), self._next_timer_ns()))
@@ -222,7 +222,7 @@ class ExploredScheduler(Scheduler):
             steps -= 1
             lib.hca_next_work(actor, self._work)
             if self._work.node and self._offers and self._make_offers("before a packet"):
-                return int(lib.HCA_STOP_NOTICE)  # which makes the loop look at everything afresh
+                return int(lib.HCA_STOP_REPORT)  # which makes the loop look at everything afresh
             stop = lib.hca_advance(actor, until_ns, 0 if self._put_off(self._work) else 1)
         return stop
 

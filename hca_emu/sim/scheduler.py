@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 T = TypeVar("T")
 
-_next_notice, _STOP_NOTICE = lib.hca_next_notice, lib.HCA_STOP_NOTICE
+_next_report, _STOP_REPORT = lib.hca_next_report, lib.HCA_STOP_REPORT
 _LAST_INSTANT_NS = 1 << 62
 _BATCH = 1024  # engine steps between looks at whether it is getting anywhere
 # How long background timers alone may run before a wait is hopeless. Endless retries cost real time, so less then.
@@ -79,7 +79,7 @@ class Scheduler:
         self._essential_tasks = 0
         self._order = itertools.count()
         self._pending_timers = self._foreground_timers = 0
-        self._notice = ffi.new("struct hca_notice *")
+        self._notice = ffi.new("struct hca_report *")
         self._closing = False
         self._main_awaits_idle = self._main_awaits_tasks = False
         self._progressed = True  # since the loop last looked
@@ -283,7 +283,7 @@ class Scheduler:
         if not self.in_callback:
             self.in_callback = True
             try:
-                while _next_notice(actor, notice):
+                while _next_report(actor, notice):
                     self._hardware.dispatch(notice)
             finally:
                 self.in_callback = False
@@ -309,7 +309,7 @@ class Scheduler:
         stop = self._advance_engine(actor, until, steps)
         if engine_first and stop == lib.HCA_STOP_TIME:
             stop = lib.HCA_STOP_STEPS  # a single step must not go on to a timer
-        if stop == _STOP_NOTICE:
+        if stop == _STOP_REPORT:
             self.take_notices()
             return True
         if not self._foreground_timers and self._hopeless(steps, until, stop == lib.HCA_STOP_STEPS):
@@ -428,7 +428,7 @@ class Scheduler:
                 self.take_notices()
             if self.ready:
                 self._run_ready(len(self.ready))
-            elif stop != _STOP_NOTICE:
+            elif stop != _STOP_REPORT:
                 return
 
     def next_deadline(self) -> int | None:

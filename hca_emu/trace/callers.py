@@ -10,7 +10,7 @@ from .callsites import CallSite, caller
 # Finding a program's line is slow, so that waits until somebody needs it.
 Site: TypeAlias = CallSite | Callable[[], CallSite | None] | None
 
-_NUMBERED: int = lib.HCA_NUMBERED_PLACE
+_NUMBERED: int = lib.HCA_NUMBERED_CALLSITE
 
 
 def place_of(site: Site) -> CallSite | None:
@@ -40,7 +40,7 @@ class Callers:
         if place not in self._numbers:
             self._numbers[place] = number = _NUMBERED + len(self._numbers)
             self._sites[number] = place
-        self.next.place = self._numbers[place]
+        self.next.callsite = self._numbers[place]
 
     def note_every_post(self) -> None:
         self.posts_noted = -1
@@ -51,5 +51,7 @@ class Callers:
     def site(self, number: int) -> Site:
         """What a place in the engine stands for."""
         if number not in self._sites:
-            self._sites[number] = self.read_stack(ffi.string(lib.hca_place_text(self._scheduler.engine.actor, number)))
+            self._sites[number] = self.read_stack(
+                ffi.string(lib.hca_callsite_text(self._scheduler.engine.actor, number))
+            )
         return self._sites[number]

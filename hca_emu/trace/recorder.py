@@ -5,7 +5,7 @@ import errno
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._engine import DRIVER_SPACE, Cause, ffi
+from .._engine import SUPERVISOR_SPACE, Cause, ffi
 from .._engine.enums import MASK_KEYWORDS, MTU, Access, EventType, MigrationState, QPState
 from ..errors import Postponed, Refusal
 from ..errors.causes import name_in
@@ -65,7 +65,7 @@ def _arguments(call: "Call") -> dict[str, Any]:
     shown = {name: _plain(value) for name, value in given.items()}
     if isinstance(access := given.get("access"), int):
         shown["access"] = "|".join(str(flag.name) for flag in Access if flag & access) or 0
-    if call.process.space != DRIVER_SPACE:
+    if call.process.space != SUPERVISOR_SPACE:
         return {name: value for name, value in shown.items() if name not in _ADDRESSES}
     return shown
 

@@ -67,7 +67,7 @@ class Decoder:
         return self._hosts[node]
 
     def _place(self, record: Any) -> str | None:
-        site = self._engine.callers.site(record.place)
+        site = self._engine.callers.site(record.callsite)
         if site not in self._places:
             self._places[site] = short_place(site)
         return self._places[site]

@@ -23,7 +23,7 @@ Path = str | os.PathLike[str]
 DEFAULT_KEEP = 100_000
 _UNREAD_MARKS = 8192  # more than the engine lets wait beyond `keep`
 _LIVE_BATCH = 256  # records that the supervisor reads before it looks at its other work
-_DRIVER, _CAPTURED, _LOST = lib.HCA_RECORD_DRIVER, lib.HCA_RECORD_CAPTURED, lib.HCA_RECORD_LOST
+_DRIVER, _CAPTURED, _LOST = lib.HCA_RECORD_SUPERVISOR, lib.HCA_RECORD_CAPTURED, lib.HCA_RECORD_LOST
 
 
 class Writer(Protocol):

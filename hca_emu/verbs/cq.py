@@ -58,7 +58,7 @@ class CompletionChannel(Resource):
                 raise self.device.failure("get a completion event")
             return found
 
-        if not self.closed and timeout != 0 and lib.hca_channel_strands(self.engine.actor, self.ref):
+        if not self.closed and timeout != 0 and lib.hca_channel_has_unsignalled_cqes(self.engine.actor, self.ref):
             self._note_sleep()
         self.arrived.wait_for(taken, _EventWait(self), timeout)
         cq: CompletionQueue = self.engine.objects[cookie[0]]
@@ -307,7 +307,7 @@ class CompletionQueue(Resource):
         """Drop the completions of a QP that was reset or destroyed. A live program does this for itself."""
         if self.ref and not self._live:
             self._held[:] = [wc for wc in self._held if wc.qp_num != qp_num]
-            lib.hca_cq_settle(self._actor, self.ref)
+            lib.hca_cq_clean(self._actor, self.ref)
 
     def _destroy(self) -> None:
         self._watcher = None

@@ -4,7 +4,7 @@ import contextlib
 import errno
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._engine import DRIVER_SPACE, PAGE_SIZE, lib
+from .._engine import PAGE_SIZE, SUPERVISOR_SPACE, lib
 from .._engine.enums import Access
 from ..device import Lease
 from ..errors import Refusal, check_range
@@ -80,7 +80,7 @@ class MemoryRegion(Keyed):
         process = self.context.process
         if iova is not None:
             iova = check_range(what, "iova", iova, 0, U64_MAX)
-        if isinstance(source, Range) == (process.space == DRIVER_SPACE):
+        if isinstance(source, Range) == (process.space == SUPERVISOR_SPACE):
             raise TypeError(f"cannot {what}: Python code registers buffers, and only live programs address ranges")
         zero_based = access & lib.HCA_ACCESS_ZERO_BASED
         if isinstance(source, Range):

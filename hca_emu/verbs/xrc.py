@@ -35,7 +35,7 @@ class _XRCTarget:
         with Lease(xrcd.context.process, what) as self.lease:
             self.qp_num = self.lease.take(device.pools.qp)
             fields = {"type": QPType.XRC_RECV, "number": self.qp_num, "xrcd": xrcd.number, "cookie": self.cookie}
-            init = ffi.new("struct hca_qp_init *", fields | {"space": lib.HCA_DRIVER_SPACE})
+            init = ffi.new("struct hca_qp_init *", fields | {"space": lib.HCA_SUPERVISOR_SPACE})
             self.ref = require_room(lib.hca_qp_create(engine.actor, device.ref, init), what)
         engine.objects[self.cookie] = self
 

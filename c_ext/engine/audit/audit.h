@@ -8,15 +8,15 @@
 #define WQE_DIGESTED 0x80 /* and the digest of a buffer that is yet to be given back */
 
 /* audit_sends.c */
-COLD void audit_posted(const struct end *end, uint32_t count);
-COLD void audit_reading(const struct end *end, struct send_wqe *wqe);
-COLD void audit_returning(const struct end *end, uint32_t position);
-COLD void audit_polled(const struct end *end, uint32_t position);
-COLD void audit_count_packet(const struct end *receiver, const struct packet *packet);
+COLD void audit_posted(const struct qp_view *view, uint32_t count);
+COLD void audit_reading(const struct qp_view *view, struct send_wqe *wqe);
+COLD void audit_returning(const struct qp_view *view, uint32_t position);
+COLD void audit_polled(const struct qp_view *view, uint32_t position);
+COLD void audit_count_packet(const struct qp_view *receiver, const struct packet *packet);
 COLD void audit_count_arrival(struct hca_actor *actor, uint32_t space);
-COLD void audit_drop(const struct end *sender, const struct packet *packet, const struct hca_cause *cause);
-void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t place, uint64_t wr_id,
-                    const struct hca_cause *cause);
+COLD void audit_drop(const struct qp_view *sender, const struct packet *packet, const struct hca_cause *cause);
+void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t callsite,
+                    uint64_t wr_id, const struct hca_cause *cause);
 
 /* The low bit of a count of arrivals. Nothing is counted until an audited send sets it. */
 #define ARRIVAL_AWAITED 1u
@@ -39,22 +39,22 @@ static inline void audit_receive_polled(struct hca_actor *actor)
 }
 
 /* A request, or the answer to a READ or an atomic. */
-static inline void audit_packet(const struct end *receiver, const struct packet *packet)
+static inline void audit_packet(const struct qp_view *receiver, const struct packet *packet)
 {
     if (unlikely(awaits_arrival(receiver->actor, receiver->qp->init.space)))
         audit_count_packet(receiver, packet);
 }
 
 /* These go around the delivery of a request, whose data may be seen before it has been counted. */
-static inline void audit_delivering(const struct end *receiver)
+static inline void audit_delivering(const struct qp_view *receiver)
 {
-    store(&receiver->actor->seat->delivering_to, receiver->qp->init.space);
+    store(&receiver->actor->slot->delivering_to, receiver->qp->init.space);
 }
 
-static inline void audit_delivered(const struct end *receiver, const struct packet *packet)
+static inline void audit_delivered(const struct qp_view *receiver, const struct packet *packet)
 {
     audit_packet(receiver, packet);
-    store(&receiver->actor->seat->delivering_to, 0);
+    store(&receiver->actor->slot->delivering_to, 0);
 }
 
 /* audit_cq.c */

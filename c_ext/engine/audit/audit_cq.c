@@ -60,16 +60,16 @@ void audit_withdraw(struct hca_actor *actor, struct qp *qp)
 #define UNLOCKED __attribute__((no_sanitize_thread))
 
 /* The completions that a QP's side is sure to bring, or has brought and not had polled. */
-UNLOCKED static uint32_t demand_of(const struct end *end, enum side side, uint64_t *work)
+UNLOCKED static uint32_t demand_of(const struct qp_view *view, enum side side, uint64_t *work)
 {
-    struct life *life = end->life;
-    uint32_t posted = side == SENDS ? life->requester.posted : load(&life->receives_posted), signalled = 0;
-    uint32_t polled = load(side == SENDS ? &life->sends_polled : &life->receives_polled);
+    struct qp_context *ctx = view->ctx;
+    uint32_t posted = side == SENDS ? ctx->requester.posted : load(&ctx->receives_posted), signalled = 0;
+    uint32_t polled = load(side == SENDS ? &ctx->sends_polled : &ctx->receives_polled);
     ++*work;
     if (side == RECEIVES)
         return (uint32_t)MAX((int32_t)(posted - polled), 0);
     for (; (int32_t)(posted - polled) > 0; polled++, ++*work)
-        signalled += !!(send_wqe_at(end, polled)->flags & HCA_SEND_SIGNALED);
+        signalled += !!(send_wqe_at(view, polled)->flags & HCA_SEND_SIGNALED);
     return signalled;
 }
 
@@ -83,8 +83,8 @@ UNLOCKED void audit_demand(struct hca_actor *actor, struct cq *cq)
     }
     for (enum side side = SENDS; side <= RECEIVES; side++) {
         for (hca_ref ref = load(&audit->queues[side]); ref; ref = load(&link_at(actor, ref, side)->next)) {
-            struct end end = end_of(actor, at(actor, ref));
-            demand[side] += demand_of(&end, side, &audit->work);
+            struct qp_view view = view_of(actor, at(actor, ref));
+            demand[side] += demand_of(&view, side, &audit->work);
         }
     }
     int64_t headroom = (int64_t)cq->attr.size - (int64_t)(demand[SENDS] + demand[RECEIVES]);
@@ -100,9 +100,9 @@ UNLOCKED void audit_demand(struct hca_actor *actor, struct cq *cq)
 static uint32_t ever(const struct hca_actor *actor, struct cq *cq, bool received)
 {
     uint32_t count = 0;
-    for (hca_ref ref = load(&cq->mailbox.lanes); ref; ref = ((struct lane *)at(actor, ref))->next) {
-        struct lane *lane = at(actor, ref);
-        count += load(received ? &lane->received : &lane->sent);
+    for (hca_ref ref = load(&cq->queue.rings); ref; ref = ((struct producer_ring *)at(actor, ref))->next) {
+        struct producer_ring *ring = at(actor, ref);
+        count += load(received ? &ring->received : &ring->sent);
     }
     return count;
 }
@@ -115,23 +115,23 @@ void audit_arming(struct hca_actor *actor, struct cq *cq)
 /* Only those from before the arming: a later one's event may be on its way. */
 static uint32_t stranded(const struct hca_actor *actor, struct cq *cq)
 {
-    uint32_t settled = load(&cq->settled_count), taken = ever(actor, cq, true) - settled;
+    uint32_t backlog = load(&cq->backlog_count), taken = ever(actor, cq, true) - backlog;
     return load(&cq->has_stale) ? 0 : (uint32_t)MAX((int32_t)(cq->audit.sent_when_armed - taken), 0);
 }
 
-bool hca_channel_strands(struct hca_actor *actor, hca_ref channel)
+bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel)
 {
-    bool strands = false, has_event = false;
+    bool has_unsignalled = false, has_event = false;
     enter(actor);
     fence();
     for (hca_ref next = load(&((struct channel *)at(actor, channel))->cqs); next && !has_event;) {
         struct cq *cq = at(actor, next);
         has_event = cq_events_unread(cq);
-        strands |= !has_event && cq_is_armed(cq) && stranded(actor, cq);
+        has_unsignalled |= !has_event && cq_is_armed(cq) && stranded(actor, cq);
         next = load(&cq->next_on_channel);
     }
     leave(actor);
-    return strands && !has_event;
+    return has_unsignalled && !has_event;
 }
 
 static uint64_t thread_of(const struct hca_actor *actor)
@@ -146,19 +146,19 @@ void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel)
     for (hca_ref next = load(&((struct channel *)at(actor, channel))->cqs); next;) {
         struct cq *cq = at(actor, next);
         if (cq_is_armed(cq) && !cq->audit.has_judged_sleep && (cq->audit.slept_on = stranded(actor, cq))) {
-            cq->audit.sleeper_place = actor->caller.place;
+            cq->audit.sleeper_callsite = actor->caller.callsite;
             store(&cq->audit.sleeper, thread_of(actor));
         }
         next = load(&cq->next_on_channel);
     }
     leave(actor);
-    actor->caller.place = 0;
+    actor->caller.callsite = 0;
 }
 
 static void report_sleeper(struct hca_actor *actor, struct cq *cq)
 {
     cq->audit.has_judged_sleep = true;
-    report_finding(actor, HCA_FINDING_ASLEEP, cq->attr.cookie, cq->audit.sleeper_place, 0,
+    report_finding(actor, HCA_FINDING_ASLEEP, cq->attr.cookie, cq->audit.sleeper_callsite, 0,
                    &(struct hca_cause){ .a = cq->audit.slept_on });
 }
 

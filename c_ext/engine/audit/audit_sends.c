@@ -16,24 +16,24 @@ void hca_audit_everything(struct hca_actor *actor, bool everything)
     actor->fabric->audits_everything = everything;
 }
 
-void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t place, uint64_t wr_id,
-                    const struct hca_cause *cause)
+void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t callsite,
+                    uint64_t wr_id, const struct hca_cause *cause)
 {
-    notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_FINDING,
-                                              .code = finding,
-                                              .object = place,
-                                              .cookie = cookie,
-                                              .wr_id = wr_id,
-                                              .cause = *cause });
+    report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_FINDING,
+                                                     .code = finding,
+                                                     .object = callsite,
+                                                     .cookie = cookie,
+                                                     .wr_id = wr_id,
+                                                     .cause = *cause });
 }
 
 /* Once in a QP's life. */
-static void report(const struct end *end, enum hca_finding finding, const struct send_wqe *wqe,
-                   const struct hca_cause *cause)
+static void report_on_send(const struct qp_view *view, enum hca_finding finding, const struct send_wqe *wqe,
+                           const struct hca_cause *cause)
 {
-    if (!(atomic_fetch_or(&end->life->findings, 1u << finding) >> finding & 1))
-        report_finding(end->actor, finding, end->qp->init.cookie, wqe->flags & WQE_AUDITED ? wqe->place : 0, wqe->wr_id,
-                       cause);
+    if (!(atomic_fetch_or(&view->ctx->findings, 1u << finding) >> finding & 1))
+        report_finding(view->actor, finding, view->qp->init.cookie, wqe->flags & WQE_AUDITED ? wqe->callsite : 0,
+                       wqe->wr_id, cause);
 }
 
 static bool digest_part(struct hca_actor *actor, struct buffer buffer, uint64_t from, uint64_t to, uint64_t *digest)
@@ -53,12 +53,12 @@ static bool digest_part(struct hca_actor *actor, struct buffer buffer, uint64_t 
 }
 
 /* False if the buffer cannot be read. */
-static bool digest_of(const struct end *end, struct send_wqe *wqe, uint32_t *digest)
+static bool digest_of(const struct qp_view *view, struct send_wqe *wqe, uint32_t *digest)
 {
-    struct buffer buffer = wqe_buffer(end, wqe);
+    struct buffer buffer = wqe_buffer(view, wqe);
     uint64_t head = wqe->is_sampled ? HCA_AUDITED_BYTES : 0, tail = head ? wqe->length - head : 0, sum = 0;
     bool is_read =
-        digest_part(end->actor, buffer, 0, head, &sum) && digest_part(end->actor, buffer, tail, wqe->length, &sum);
+        digest_part(view->actor, buffer, 0, head, &sum) && digest_part(view->actor, buffer, tail, wqe->length, &sum);
     *digest = (uint32_t)sum;
     return is_read;
 }
@@ -72,7 +72,7 @@ void audit_count_arrival(struct hca_actor *actor, uint32_t space)
 }
 
 /* A QP leaves its own traffic out of its count: what it fetches, and what it sends to another QP of its process. */
-void audit_count_packet(const struct end *receiver, const struct packet *packet)
+void audit_count_packet(const struct qp_view *receiver, const struct packet *packet)
 {
     struct hca_actor *actor = receiver->actor;
     uint32_t space = receiver->qp->init.space;
@@ -88,31 +88,31 @@ void audit_count_packet(const struct end *receiver, const struct packet *packet)
     }
 }
 
-static uint32_t arrivals_now(const struct end *end)
+static uint32_t arrivals_now(const struct qp_view *view)
 {
-    return (load(arrivals_of(end->actor, end->qp->init.space)) | ARRIVAL_AWAITED) - load(&end->qp->own_arrivals);
+    return (load(arrivals_of(view->actor, view->qp->init.space)) | ARRIVAL_AWAITED) - load(&view->qp->own_arrivals);
 }
 
 /* Returns the count, as of the moment from which the next arrival is sure to move it. */
-static uint32_t await_arrival(const struct end *end)
+static uint32_t await_arrival(const struct qp_view *view)
 {
-    uint32_t arrivals = atomic_fetch_or(arrivals_of(end->actor, end->qp->init.space), ARRIVAL_AWAITED);
-    return (arrivals | ARRIVAL_AWAITED) - load(&end->qp->own_arrivals);
+    uint32_t arrivals = atomic_fetch_or(arrivals_of(view->actor, view->qp->init.space), ARRIVAL_AWAITED);
+    return (arrivals | ARRIVAL_AWAITED) - load(&view->qp->own_arrivals);
 }
 
-static bool is_being_delivered_to(const struct end *end)
+static bool is_being_delivered_to(const struct qp_view *view)
 {
-    for (uint32_t number = load(&end->actor->fabric->last_seat); number; number--) {
-        const struct seat *seat = seat_at(end->actor, number);
-        if (seat != end->actor->seat && load(&seat->delivering_to) == end->qp->init.space && load(&seat->entered))
+    for (uint32_t number = load(&view->actor->fabric->last_thread_slot); number; number--) {
+        const struct thread_slot *slot = thread_slot_at(view->actor, number);
+        if (slot != view->actor->slot && load(&slot->delivering_to) == view->qp->init.space && load(&slot->entered))
             return true;
     }
     return false;
 }
 
-static bool may_have_had_reply(const struct end *end, const struct send_wqe *wqe)
+static bool may_have_had_reply(const struct qp_view *view, const struct send_wqe *wqe)
 {
-    return is_being_delivered_to(end) || arrivals_now(end) != wqe->arrivals;
+    return is_being_delivered_to(view) || arrivals_now(view) != wqe->arrivals;
 }
 
 static bool has_own_memory(const struct send_wqe *wqe)
@@ -120,45 +120,45 @@ static bool has_own_memory(const struct send_wqe *wqe)
     return wqe->num_sge && wqe->length && !(wqe->flags & HCA_SEND_INLINE);
 }
 
-static bool has_changed(const struct end *end, struct send_wqe *wqe)
+static bool has_changed(const struct qp_view *view, struct send_wqe *wqe)
 {
     uint32_t digest;
-    return digest_of(end, wqe, &digest) && digest != wqe->digest;
+    return digest_of(view, wqe, &digest) && digest != wqe->digest;
 }
 
-void audit_reading(const struct end *end, struct send_wqe *wqe)
+void audit_reading(const struct qp_view *view, struct send_wqe *wqe)
 {
-    if (has_changed(end, wqe))
-        report(end, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = true });
+    if (has_changed(view, wqe))
+        report_on_send(view, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = true });
 }
 
 /* A later READ or atomic may bring its result to the same buffer. */
-static bool is_followed_by_fetch(const struct end *end, uint32_t position)
+static bool is_followed_by_fetch(const struct qp_view *view, uint32_t position)
 {
-    while (++position != end->life->requester.posted)
-        if (opcodes[send_wqe_at(end, position)->opcode].traits & OP_FETCHES)
+    while (++position != view->ctx->requester.posted)
+        if (opcodes[send_wqe_at(view, position)->opcode].traits & OP_FETCHES)
             return true;
     return false;
 }
 
 /* Another thread may poll the completion during the look, and a reply may land, so both are ruled out afterwards. */
-void audit_returning(const struct end *end, uint32_t position)
+void audit_returning(const struct qp_view *view, uint32_t position)
 {
-    struct send_wqe *wqe = send_wqe_at(end, position);
-    if (load(&end->life->findings) >> HCA_FINDING_BUFFER_CHANGED & 1 || arrivals_now(end) != wqe->arrivals ||
-        !has_changed(end, wqe))
+    struct send_wqe *wqe = send_wqe_at(view, position);
+    if (load(&view->ctx->findings) >> HCA_FINDING_BUFFER_CHANGED & 1 || arrivals_now(view) != wqe->arrivals ||
+        !has_changed(view, wqe))
         return;
-    bool is_polled = (int32_t)(position - load(&end->life->sends_polled)) < 0;
-    if (!is_polled && !may_have_had_reply(end, wqe) && !is_followed_by_fetch(end, position))
-        report(end, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = false });
+    bool is_polled = (int32_t)(position - load(&view->ctx->sends_polled)) < 0;
+    if (!is_polled && !may_have_had_reply(view, wqe) && !is_followed_by_fetch(view, position))
+        report_on_send(view, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = false });
 }
 
 /* A completion also gives back the buffers of the unsignalled sends before it. */
-void audit_polled(const struct end *end, uint32_t position)
+void audit_polled(const struct qp_view *view, uint32_t position)
 {
-    for (uint32_t next = load(&end->life->sends_polled); (int32_t)(position - next) >= 0; next++)
-        if (send_wqe_at(end, next)->flags & WQE_DIGESTED)
-            audit_returning(end, next);
+    for (uint32_t next = load(&view->ctx->sends_polled); (int32_t)(position - next) >= 0; next++)
+        if (send_wqe_at(view, next)->flags & WQE_DIGESTED)
+            audit_returning(view, next);
 }
 
 static bool overlaps(const struct send_wqe *one, const struct send_wqe *other)
@@ -171,57 +171,58 @@ static bool overlaps(const struct send_wqe *one, const struct send_wqe *other)
 }
 
 /* Looks at the last send from the same memory, whose completion may never be polled. It looked at the one before. */
-static void audit_reuse(const struct end *end, uint32_t position)
+static void audit_reuse(const struct qp_view *view, uint32_t position)
 {
-    const struct send_wqe *wqe = send_wqe_at(end, position);
-    uint32_t unpolled = position - load(&end->life->sends_polled);
+    const struct send_wqe *wqe = send_wqe_at(view, position);
+    uint32_t unpolled = position - load(&view->ctx->sends_polled);
     for (uint32_t age = 1; age <= MIN(unpolled, HCA_AUDITED_SENDS); age++) {
-        const struct send_wqe *earlier = send_wqe_at(end, position - age);
+        const struct send_wqe *earlier = send_wqe_at(view, position - age);
         if (!(earlier->flags & WQE_AUDITED) || earlier->arrivals != wqe->arrivals)
             return;
         if (earlier->flags & WQE_DIGESTED && overlaps(earlier, wqe)) {
             /* One that has yet to start is looked at when it does. */
-            if ((int32_t)(position - age - end->life->requester.started) < 0)
-                audit_returning(end, position - age);
+            if ((int32_t)(position - age - view->ctx->requester.started) < 0)
+                audit_returning(view, position - age);
             return;
         }
     }
 }
 
-void audit_posted(const struct end *end, uint32_t count)
+void audit_posted(const struct qp_view *view, uint32_t count)
 {
-    bool everything = end->actor->fabric->audits_everything;
-    uint32_t arrivals = await_arrival(end);
-    for (; count && load(&end->qp->audits_left); count--) {
-        uint32_t position = end->life->requester.posted - count;
-        struct send_wqe *wqe = send_wqe_at(end, position);
-        end->qp->audits_left -= !everything;
+    bool everything = view->actor->fabric->audits_everything;
+    uint32_t arrivals = await_arrival(view);
+    for (; count && load(&view->qp->audits_left); count--) {
+        uint32_t position = view->ctx->requester.posted - count;
+        struct send_wqe *wqe = send_wqe_at(view, position);
+        view->qp->audits_left -= !everything;
         wqe->flags |= WQE_AUDITED;
-        wqe->place = end->actor->caller.place;
+        wqe->callsite = view->actor->caller.callsite;
         wqe->arrivals = arrivals;
         wqe->is_sampled = !everything && wqe->length > 2 * HCA_AUDITED_BYTES;
         /* What follows a fence may be sending what a READ is yet to fetch. */
         if (!has_own_memory(wqe) || opcodes[wqe->opcode].traits & OP_FETCHES || wqe->flags & HCA_SEND_FENCE)
             continue;
-        if (digest_of(end, wqe, &wqe->digest))
+        if (digest_of(view, wqe, &wqe->digest))
             wqe->flags |= WQE_DIGESTED;
-        if (load(&end->life->state) == HCA_QPS_RTS)
-            audit_reuse(end, position);
+        if (load(&view->ctx->state) == HCA_QPS_RTS)
+            audit_reuse(view, position);
     }
 }
 
-void audit_drop(const struct end *sender, const struct packet *packet, const struct hca_cause *cause)
+void audit_drop(const struct qp_view *sender, const struct packet *packet, const struct hca_cause *cause)
 {
-    struct requester *requester = &sender->life->requester;
+    struct requester *requester = &sender->ctx->requester;
     if (sender->actor->holding != sender->qp || is_answer(packet) || !packet->av || is_multicast(packet->av->dlid))
         return;
     const struct send_wqe *wqe = send_wqe_at(sender, requester->sending);
     /* A connection that has carried something finds its peer in RESET or INIT when that has given up on it. */
     bool is_new = is_datagram(packet->transport) ? cause->a == HCA_QPS_INIT : !requester->completed;
     if (cause->code == HCA_WHY_QP_NOT_READY && cause->a < HCA_QPS_RTR && is_new && !packet->is_retry)
-        report(sender, HCA_FINDING_SENT_EARLY, wqe, cause);
+        report_on_send(sender, HCA_FINDING_SENT_EARLY, wqe, cause);
     if ((cause->code == HCA_WHY_NO_ROUTE || cause->code == HCA_WHY_WRONG_DLID) && !packet->is_retry)
-        report(sender, HCA_FINDING_LID_UNKNOWN, wqe, &(struct hca_cause){ .a = cause->a, .b = packet->dest_qp });
+        report_on_send(sender, HCA_FINDING_LID_UNKNOWN, wqe,
+                       &(struct hca_cause){ .a = cause->a, .b = packet->dest_qp });
 }
 
 static bool names_key(const struct hca_sge *sges, uint32_t count, uint32_t lkey)
@@ -232,18 +233,18 @@ static bool names_key(const struct hca_sge *sges, uint32_t count, uint32_t lkey)
     return false;
 }
 
-static bool sends_use_key(const struct end *end, uint32_t lkey, struct hca_key_use *use)
+static bool sends_use_key(const struct qp_view *view, uint32_t lkey, struct hca_key_use *use)
 {
-    const struct requester *requester = &end->life->requester;
+    const struct requester *requester = &view->ctx->requester;
     uint32_t posted = requester->posted;
-    for (uint32_t position = load(&end->life->sends_polled); (int32_t)(posted - position) > 0; position++) {
-        const struct send_wqe *wqe = send_wqe_at(end, position);
-        if (!has_own_memory(wqe) || !names_key(wqe->sges, MIN(wqe->num_sge, end->qp->init.cap.max_send_sge), lkey))
+    for (uint32_t position = load(&view->ctx->sends_polled); (int32_t)(posted - position) > 0; position++) {
+        const struct send_wqe *wqe = send_wqe_at(view, position);
+        if (!has_own_memory(wqe) || !names_key(wqe->sges, MIN(wqe->num_sge, view->qp->init.cap.max_send_sge), lkey))
             continue;
         bool is_finished = (int32_t)(position - requester->completed) < 0;
         bool is_audited = wqe->flags & WQE_AUDITED;
         *use = (struct hca_key_use){ wqe->wr_id, true, !is_finished };
-        if (is_audited ? (!is_finished || wqe->flags & HCA_SEND_SIGNALED) && !may_have_had_reply(end, wqe)
+        if (is_audited ? (!is_finished || wqe->flags & HCA_SEND_SIGNALED) && !may_have_had_reply(view, wqe)
                        : (int32_t)(position - requester->started) >= 0)
             return true;
     }
@@ -252,19 +253,19 @@ static bool sends_use_key(const struct end *end, uint32_t lkey, struct hca_key_u
 
 bool hca_qp_uses_key(struct hca_actor *actor, hca_ref ref, uint32_t lkey, struct hca_key_use *use)
 {
-    struct end end = end_of(actor, at(actor, ref));
-    uint32_t state = load(&end.life->state), posted = load(&end.life->receives_posted);
+    struct qp_view view = view_of(actor, at(actor, ref));
+    uint32_t state = load(&view.ctx->state), posted = load(&view.ctx->receives_posted);
     if (state == HCA_QPS_RESET || state == HCA_QPS_ERR)
         return false;
-    uint32_t taken = load(&end.life->responder.taken), polled = load(&end.life->receives_polled);
+    uint32_t taken = load(&view.ctx->responder.taken), polled = load(&view.ctx->receives_polled);
     for (uint32_t position = (int32_t)(polled - taken) > 0 ? polled : taken; (int32_t)(posted - position) > 0;
          position++) {
-        const struct recv_wqe *wqe = ring_at(actor, &end.qp->rq, position);
+        const struct recv_wqe *wqe = ring_at(actor, &view.qp->rq, position);
         *use = (struct hca_key_use){ wqe->wr_id, false, false };
-        if (names_key(wqe->sges, MIN(wqe->num_sge, end.qp->init.cap.max_recv_sge), lkey))
+        if (names_key(wqe->sges, MIN(wqe->num_sge, view.qp->init.cap.max_recv_sge), lkey))
             return true;
     }
-    return sends_use_key(&end, lkey, use);
+    return sends_use_key(&view, lkey, use);
 }
 
 bool hca_srq_uses_key(struct hca_actor *actor, hca_ref ref, uint32_t lkey, struct hca_key_use *use)

@@ -5,11 +5,11 @@
 
 static void record(struct hca_actor *actor, const struct hca_record *content)
 {
-    struct draft draft;
-    struct hca_record *place = record_begin(actor, &draft, 0);
-    if (place) {
-        *place = *content;
-        record_end(actor, &draft);
+    struct mpsc_reservation reservation;
+    struct hca_record *stored = record_begin(actor, &reservation, 0);
+    if (stored) {
+        *stored = *content;
+        record_end(actor, &reservation);
     }
 }
 
@@ -21,7 +21,7 @@ static bool is_routine(uint32_t qp_number, uint8_t status)
 
 static struct hca_record of_call(const struct hca_actor *actor, enum hca_record_kind kind, uint32_t node, uint32_t qp)
 {
-    return (struct hca_record){ .kind = kind, .node = node, .qp = qp, .place = actor->caller.place };
+    return (struct hca_record){ .kind = kind, .node = node, .qp = qp, .callsite = actor->caller.callsite };
 }
 
 /* Addresses differ from run to run, and offsets do not. */
@@ -35,25 +35,26 @@ static void locate(const struct hca_actor *actor, struct node *node, const struc
     request->offset = is_inside ? (int64_t)(sge->addr - region->attr.iova) : -1;
 }
 
-void trace_sends(const struct end *end, uint32_t count, int error, const struct hca_cause *why)
+void trace_sends(const struct qp_view *view, uint32_t count, int error, const struct hca_cause *why)
 {
-    for (; count && !is_routine(end->qp->init.number, 0); count--) {
-        const struct send_wqe *wqe = send_wqe_at(end, end->life->requester.posted - count);
+    for (; count && !is_routine(view->qp->init.number, 0); count--) {
+        const struct send_wqe *wqe = send_wqe_at(view, view->ctx->requester.posted - count);
         const struct opcode *opcode = &opcodes[wqe->opcode];
         bool is_remote =
-            !is_datagram(end->qp->init.type) && opcode->packet_kind != HCA_PACKET_SEND && !(opcode->traits & OP_LOCAL);
-        struct hca_record posted = of_call(end->actor, HCA_RECORD_POSTED, end->node->config.id, end->qp->init.number);
+            !is_datagram(view->qp->init.type) && opcode->packet_kind != HCA_PACKET_SEND && !(opcode->traits & OP_LOCAL);
+        struct hca_record posted =
+            of_call(view->actor, HCA_RECORD_POSTED, view->node->config.id, view->qp->init.number);
         posted.request = (struct hca_request_record){ .wr_id = wqe->wr_id,
                                                       .length = wqe->length,
                                                       .rkey = is_remote ? wqe->remote.rkey : 0,
                                                       .opcode = wqe->opcode,
                                                       .flags = wqe->flags };
-        locate(end->actor, end->node, wqe->num_sge && !(wqe->flags & HCA_SEND_INLINE) ? wqe->sges : NULL,
+        locate(view->actor, view->node, wqe->num_sge && !(wqe->flags & HCA_SEND_INLINE) ? wqe->sges : NULL,
                &posted.request);
-        record(end->actor, &posted);
+        record(view->actor, &posted);
     }
     if (error)
-        trace_refusal(end->actor, HCA_QUEUE_SEND, end->qp->init.number, error, why);
+        trace_refusal(view->actor, HCA_QUEUE_SEND, view->qp->init.number, error, why);
 }
 
 void trace_receives(struct hca_actor *actor, struct node *node, enum hca_queue queue, uint32_t number,
@@ -82,12 +83,12 @@ void trace_refusal(struct hca_actor *actor, enum hca_queue queue, uint32_t numbe
 }
 
 /* The receive that a CQE is for. */
-static const struct recv_wqe *receive_of(const struct end *end, const struct cqe *cqe)
+static const struct recv_wqe *receive_of(const struct qp_view *view, const struct cqe *cqe)
 {
     if (cqe->kind != CQE_SRQ)
-        return ring_at(end->actor, &end->qp->rq, cqe->index);
-    const struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
-    return srq ? ring_at(end->actor, &srq->slots, cqe->index) : NULL;
+        return ring_at(view->actor, &view->qp->rq, cqe->index);
+    const struct srq *srq = table_get(view->actor, &view->node->srqs, cqe->srq_number);
+    return srq ? ring_at(view->actor, &srq->slots, cqe->index) : NULL;
 }
 
 void trace_queued(struct hca_actor *actor, const struct completion *completion)
@@ -97,7 +98,7 @@ void trace_queued(struct hca_actor *actor, const struct completion *completion)
     struct qp *qp = table_get(actor, &node->qps, cqe->qp_key);
     if (!qp || is_routine(qp->init.number, cqe->status) || cqe->traits & CQE_ABANDONS)
         return;
-    struct end end = end_of(actor, qp);
+    struct qp_view view = view_of(actor, qp);
     struct hca_record queued = { .kind = HCA_RECORD_QUEUED, .node = node->config.id, .qp = qp->init.number };
     queued.completion = (struct hca_completion_record){ .cq = completion->cq->attr.number,
                                                         .byte_len = cqe->byte_len,
@@ -106,11 +107,11 @@ void trace_queued(struct hca_actor *actor, const struct completion *completion)
                                                         .opcode = cqe->opcode };
     const struct recv_wqe *receive;
     if (cqe->kind == CQE_SEND) {
-        const struct send_wqe *wqe = send_wqe_at(&end, cqe->index);
+        const struct send_wqe *wqe = send_wqe_at(&view, cqe->index);
         queued.completion.wr_id = wqe->wr_id;
         queued.completion.opcode = opcodes[wqe->opcode].wc_opcode;
         queued.completion.byte_len = (uint32_t)wqe->length;
-    } else if ((receive = receive_of(&end, cqe))) {
+    } else if ((receive = receive_of(&view, cqe))) {
         queued.completion.wr_id = receive->wr_id;
     }
     if (cqe->status)
@@ -140,7 +141,7 @@ void trace_cq(struct hca_actor *actor, const struct cq *cq, enum hca_record_kind
     call.a = solicited_only;
     call.completion.cq = cq->attr.number;
     record(actor, &call);
-    actor->caller.place = 0;
+    actor->caller.callsite = 0;
 }
 
 /* Fields that this kind of packet does not carry were never set. */
@@ -191,16 +192,16 @@ static struct hca_record of_packet(const struct hca_actor *actor, enum hca_recor
 static void record_with_payload(struct hca_actor *actor, const struct hca_record *content, const struct packet *packet,
                                 uint32_t bytes)
 {
-    struct draft draft;
+    struct mpsc_reservation reservation;
     struct hca_cause unreadable;
     assert(bytes <= HCA_TRACE_PAYLOAD);
-    struct hca_record *place = record_begin(actor, &draft, bytes);
-    if (!place)
+    struct hca_record *stored = record_begin(actor, &reservation, bytes);
+    if (!stored)
         return;
-    *place = *content;
-    if (bytes && dma_snapshot(actor, (unsigned char *)(place + 1), &packet->payload, bytes, &unreadable))
-        place->payload_bytes = (uint16_t)bytes;
-    record_end(actor, &draft);
+    *stored = *content;
+    if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), &packet->payload, bytes, &unreadable))
+        stored->payload_bytes = (uint16_t)bytes;
+    record_end(actor, &reservation);
 }
 
 static void capture(struct hca_actor *actor, struct packet run)
@@ -212,7 +213,7 @@ static void capture(struct hca_actor *actor, struct packet run)
         is_last = !run.length || run.count == 1;
         captured.packet.last &= is_last;
         captured.packet.length = is_last ? run.length : run.mtu;
-        captured.packet.msn = responder ? end_of(actor, responder).life->responder.messages : 0;
+        captured.packet.msn = responder ? view_of(actor, responder).ctx->responder.messages : 0;
         record_with_payload(actor, &captured, &run, captured.packet.length);
     }
 }
@@ -254,29 +255,29 @@ void trace_fault(struct hca_actor *actor, const struct packet *packet, uint32_t 
     record(actor, &fired);
 }
 
-static struct hca_record of_qp(const struct end *end, enum hca_record_kind kind, uint64_t a, uint64_t b)
+static struct hca_record of_qp(const struct qp_view *view, enum hca_record_kind kind, uint64_t a, uint64_t b)
 {
     return (
-        struct hca_record){ .kind = kind, .node = end->node->config.id, .qp = end->qp->init.number, .a = a, .b = b };
+        struct hca_record){ .kind = kind, .node = view->node->config.id, .qp = view->qp->init.number, .a = a, .b = b };
 }
 
-void trace_retry(const struct end *end, enum hca_retry reason)
+void trace_retry(const struct qp_view *view, enum hca_retry reason)
 {
-    const struct requester *requester = &end->life->requester;
-    struct hca_record retry = of_qp(end, HCA_RECORD_RETRY, requester->acked & PSN_MASK, reason);
+    const struct requester *requester = &view->ctx->requester;
+    struct hca_record retry = of_qp(view, HCA_RECORD_RETRY, requester->acked & PSN_MASK, reason);
     if (requester->has_drop || reason == HCA_RETRY_RNR)
         retry.cause = requester->last_drop;
     retry.cause.attempts = reason == HCA_RETRY_RNR ? (uint32_t)requester->rnr_naks : requester->retries;
-    record(end->actor, &retry);
+    record(view->actor, &retry);
 }
 
-void trace_qp_state(const struct end *end, uint32_t from, uint32_t to)
+void trace_qp_state(const struct qp_view *view, uint32_t from, uint32_t to)
 {
-    struct hca_record moved = of_qp(end, HCA_RECORD_QP_STATE, from, to);
+    struct hca_record moved = of_qp(view, HCA_RECORD_QP_STATE, from, to);
     if (to >= HCA_QPS_SQE)
-        moved.cause = end->life->first_error;
+        moved.cause = view->ctx->first_error;
     if (from != to)
-        record(end->actor, &moved);
+        record(view->actor, &moved);
 }
 
 void trace_port_state(struct hca_actor *actor, const struct port *port, enum hca_port_state state)

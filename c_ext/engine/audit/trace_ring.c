@@ -1,8 +1,8 @@
 /*
- * Keeping records until the driver reads them. They are letters in a mailbox, so a dead writer holds up nobody.
+ * Keeping records until the supervisor reads them. They are entries in an MPSC queue, so a dead writer holds up nobody.
  *
- * Their number is bounded. The driver makes room for its own records by reading or forgetting old ones. A program waits
- * for it to do that, but only while it is getting on; otherwise the record is lost, and the reader is told.
+ * Their number is bounded. The supervisor makes room for its own records by reading or forgetting old ones. A program
+ * waits for it to do that, but only while it is getting on; otherwise the record is lost, and the reader is told.
  */
 #include "trace.h"
 
@@ -13,7 +13,7 @@
 static_assert(sizeof(struct hca_record) + HCA_TRACE_PAYLOAD <= MAX_ATTACHMENT, "a whole packet must fit");
 
 struct trace {
-    struct mailbox records;
+    struct mpsc_queue records;
     struct hca_trace_options options;
     _Atomic uint32_t packets;
     _Atomic uint64_t lost;
@@ -53,19 +53,20 @@ uint32_t trace_number_packet(struct hca_actor *actor)
 static uint64_t waiting(struct trace *trace)
 {
     uint64_t taken = load(&trace->taken);
-    return load(&trace->records.tickets) - taken;
+    return load(&trace->records.last_seq) - taken;
 }
 
-static void pop(struct hca_actor *actor, struct trace *trace, struct lane *lane)
+static void pop(struct hca_actor *actor, struct trace *trace, struct producer_ring *ring)
 {
-    lane_pop(actor, lane);
+    producer_pop(actor, ring);
     store(&trace->taken, load(&trace->taken) + 1);
 }
 
 static void forget_oldest(struct hca_actor *actor, struct trace *trace)
 {
-    for (struct lane *lane; waiting(trace) > trace->options.keep && (lane = mailbox_oldest(actor, &trace->records));) {
-        pop(actor, trace, lane);
+    for (struct producer_ring *ring;
+         waiting(trace) > trace->options.keep && (ring = mpsc_oldest(actor, &trace->records));) {
+        pop(actor, trace, ring);
         trace->forgotten++;
     }
 }
@@ -79,61 +80,61 @@ void hca_trace_trim(struct hca_actor *actor)
 static bool await_room(struct hca_actor *actor, struct trace *trace)
 {
     int64_t deadline = HCA_NEVER;
-    for (uint32_t turns = 0; waiting(trace) >= trace->options.keep + (uint64_t)BACKLOG_RECORDS;) {
+    for (uint32_t spins = 0; waiting(trace) >= trace->options.keep + (uint64_t)BACKLOG_RECORDS;) {
         uint64_t progress = load(&trace->taken) + 1;
         if (load(&trace->stuck_at) == progress)
             return false;
         deadline = MIN(deadline, now(actor) + PATIENCE_NS);
-        if (wait_for(actor, DRIVER_SEAT, &turns) || now(actor) > deadline)
+        if (wait_for(actor, SUPERVISOR_SLOT, &spins) || now(actor) > deadline)
             store(&trace->stuck_at, progress);
     }
     return true;
 }
 
-struct hca_record *record_begin(struct hca_actor *actor, struct draft *draft, uint32_t payload_bytes)
+struct hca_record *record_begin(struct hca_actor *actor, struct mpsc_reservation *reservation, uint32_t payload_bytes)
 {
     struct trace *trace = trace_of(actor);
-    if ((is_driver(actor) || await_room(actor, trace)) &&
-        mailbox_begin(actor, &trace->records, (uint32_t)sizeof(struct hca_record) + payload_bytes, draft))
-        return draft->attachment;
+    if ((is_supervisor(actor) || await_room(actor, trace)) &&
+        mpsc_reserve(actor, &trace->records, (uint32_t)sizeof(struct hca_record) + payload_bytes, reservation))
+        return reservation->attachment;
     trace->lost++;
     return NULL;
 }
 
-void record_end(struct hca_actor *actor, struct draft *draft)
+void record_end(struct hca_actor *actor, struct mpsc_reservation *reservation)
 {
     struct trace *trace = trace_of(actor);
-    struct hca_record *record = draft->attachment;
+    struct hca_record *record = reservation->attachment;
     record->time_ns = now(actor);
-    mailbox_take_ticket(&trace->records, draft);
-    mailbox_publish(actor, draft, (unsigned char[LETTER_BYTES]){ 0 });
+    mpsc_take_seq(&trace->records, reservation);
+    mpsc_publish(actor, reservation, (unsigned char[ENTRY_BYTES]){ 0 });
     if (actor->live && !atomic_exchange(&trace->has_told, true))
-        notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_TRACE });
-    if (is_driver(actor) && trace->options.keep)
+        report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_TRACE });
+    if (is_supervisor(actor) && trace->options.keep)
         forget_oldest(actor, trace);
-    else if (is_driver(actor) && waiting(trace) >= SPILL_RECORDS)
+    else if (is_supervisor(actor) && waiting(trace) >= SPILL_RECORDS)
         trace->options.spill();
 }
 
 void hca_trace_mark(struct hca_actor *actor, uint64_t number)
 {
-    struct draft draft;
-    struct hca_record *record = record_begin(actor, &draft, 0);
+    struct mpsc_reservation reservation;
+    struct hca_record *record = record_begin(actor, &reservation, 0);
     if (record) {
-        *record = (struct hca_record){ .kind = HCA_RECORD_DRIVER, .a = number };
-        record_end(actor, &draft);
+        *record = (struct hca_record){ .kind = HCA_RECORD_SUPERVISOR, .a = number };
+        record_end(actor, &reservation);
     }
 }
 
 bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t *payload)
 {
     struct trace *trace = trace_of(actor);
-    struct lane *lane = mailbox_oldest(actor, &trace->records);
-    if (!lane) {
+    struct producer_ring *ring = mpsc_oldest(actor, &trace->records);
+    if (!ring) {
         atomic_exchange(&trace->has_told, false);
-        lane = mailbox_oldest(actor, &trace->records);
+        ring = mpsc_oldest(actor, &trace->records);
     }
-    const struct hca_record *oldest = lane ? at(actor, lane_head(actor, lane)->attachment) : NULL;
+    const struct hca_record *oldest = ring ? at(actor, producer_head(actor, ring)->attachment) : NULL;
     /* What was forgotten came before all that is waiting, and what was lost came after it. */
     uint64_t missing = trace->forgotten ?: oldest ? 0 : atomic_exchange(&trace->lost, 0);
     if (missing) {
@@ -143,7 +144,7 @@ bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t 
     } else if (oldest) {
         *record = *oldest;
         memcpy(payload, oldest + 1, MIN(record->payload_bytes, HCA_TRACE_PAYLOAD));
-        pop(actor, trace, lane);
+        pop(actor, trace, ring);
     }
     return missing || oldest;
 }

@@ -48,7 +48,7 @@ void firmware_send_later(struct hca_actor *actor, struct packet *packet, int64_t
 {
     struct hca_cause unused;
     packet->traits |= PACKET_UNSENT;
-    flight_launch(actor, packet, delay_ns, true, &unused);
+    inflight_schedule(actor, packet, delay_ns, true, &unused);
 }
 
 void firmware_transmit(struct hca_actor *actor, struct packet *packet)

@@ -69,7 +69,7 @@ hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *c
         return 0;
     for (size_t number = !config->is_switch; number < ports; number++)
         port_init(actor, node, (uint8_t)number, (hca_ref)(ref + pkeys_offset / LINE + number * pkey_lines));
-    rewire(actor);
+    invalidate_routes(actor);
     return ref;
 }
 
@@ -91,12 +91,12 @@ const uint16_t *hca_port_pkeys(struct hca_actor *actor, hca_ref node, uint8_t po
 void raise_event(struct hca_actor *actor, const struct node *node, enum hca_event event, uint32_t object,
                  uint64_t cookie, const struct hca_cause *cause)
 {
-    notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_EVENT,
-                                              .code = event,
-                                              .node = node->config.id,
-                                              .object = object,
-                                              .cookie = cookie,
-                                              .cause = cause ? *cause : (struct hca_cause){ 0 } });
+    report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_EVENT,
+                                                     .code = event,
+                                                     .node = node->config.id,
+                                                     .object = object,
+                                                     .cookie = cookie,
+                                                     .cause = cause ? *cause : (struct hca_cause){ 0 } });
 }
 
 static const struct hca_quirks *quirks_of(const struct hca_actor *actor, const struct port *port)
@@ -114,17 +114,17 @@ static void raise_port_event(struct hca_actor *actor, const struct port *port, e
 /* For whoever has just moved the port to `state`. */
 void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state)
 {
-    rewire(actor);
+    invalidate_routes(actor);
     TRACE(actor, port_state, actor, port, state);
     /* A program's SM does this to thousands of ports, and nothing in the supervisor waits for a switch's. */
-    if (state > HCA_PORT_INIT && !is_driver(actor) && port_node(actor, port)->config.is_switch)
+    if (state > HCA_PORT_INIT && !is_supervisor(actor) && port_node(actor, port)->config.is_switch)
         return;
     if (state == HCA_PORT_ARMED && port_node(actor, port)->config.is_switch)
         return; /* Nothing waits for that, and a large fabric has many such ports. */
-    notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_PORT_STATE,
-                                              .code = state,
-                                              .node = port_node(actor, port)->config.id,
-                                              .object = port->number });
+    report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_PORT_STATE,
+                                                     .code = state,
+                                                     .node = port_node(actor, port)->config.id,
+                                                     .object = port->number });
     if (state == HCA_PORT_ACTIVE)
         raise_port_event(actor, port, HCA_EVENT_PORT_ACTIVE);
     if (state == HCA_PORT_DOWN || (state == HCA_PORT_INIT && quirks_of(actor, port)->reports_init_as_error))
@@ -155,7 +155,7 @@ void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t number, c
     struct port *port = port_at(actor, node, number);
     struct hca_port_settings old = port->info.settings;
     port->info.settings = *settings;
-    rewire(actor);
+    invalidate_routes(actor);
     if (processor_of(actor, port))
         hca_port_configure(actor, processor_of(actor, port), 1, settings, reregister);
     if (reregister)
@@ -192,7 +192,7 @@ void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t number, u
     uint16_t *entries = (uint16_t *)at(actor, port->pkeys) + first;
     bool differs = memcmp(entries, pkeys, count * sizeof(*pkeys));
     memcpy(entries, pkeys, count * sizeof(*pkeys));
-    rewire(actor);
+    invalidate_routes(actor);
     if (processor_of(actor, port))
         hca_port_set_pkeys(actor, processor_of(actor, port), 1, first, pkeys, count);
     if (differs || quirks_of(actor, port)->reports_same_pkeys)
@@ -206,14 +206,14 @@ void hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first
     uint8_t *routes = at(actor, ((struct node *)at(actor, node))->routes);
     for (uint32_t i = 0; i < count; i++)
         routes[first_lid + i] = (uint8_t)~ports[i];
-    rewire(actor);
+    invalidate_routes(actor);
 }
 
 void hca_switch_set_top_lid(struct hca_actor *actor, hca_ref node, uint16_t lid)
 {
     assert(lid < HCA_FIRST_MULTICAST_LID);
     ((struct node *)at(actor, node))->top_lid = lid;
-    rewire(actor);
+    invalidate_routes(actor);
 }
 
 void hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t mlid, uint8_t port, bool member)

@@ -71,7 +71,7 @@ struct node {
     _Atomic bool port_state_changed;
     uint8_t switch_info[HCA_SMP_DATA_BYTES]; /* the fields that are only stored */
 
-    OWN_LINE _Atomic uint32_t atomic_turn; /* makes the device's atomics atomic among themselves */
+    OWN_LINE _Atomic uint32_t atomic_lock; /* makes the device's atomics atomic among themselves */
     struct port ports[];
 };
 

@@ -8,12 +8,12 @@ enum { CLASS_PORT_INFO = 0x01, PORT_COUNTERS = 0x12, PORT_COUNTERS_EXTENDED = 0x
 enum { PORT_SELECT = FIELD(8, 8), COUNTER_SELECT = FIELD(16, 16), SELECTOR_BYTES = 4 };
 
 /* Where each counter is in an attribute, and the bit of CounterSelect that clears it. */
-struct place {
+struct counter_field {
     field_t field;
     uint8_t select_bit;
 };
 
-static const struct place narrow[HCA_COUNTERS] = {
+static const struct counter_field narrow[HCA_COUNTERS] = {
     [HCA_COUNTER_LINK_DOWNED] = { FIELD(56, 8), 2 },
     [HCA_COUNTER_RCV_ERRORS] = { FIELD(64, 16), 3 },
     [HCA_COUNTER_RCV_SWITCH_RELAY_ERRORS] = { FIELD(96, 16), 5 },
@@ -24,7 +24,7 @@ static const struct place narrow[HCA_COUNTERS] = {
     [HCA_COUNTER_RCV_PACKETS] = { FIELD(288, 32), 15 },
 };
 
-static const struct place wide[HCA_COUNTERS] = {
+static const struct counter_field wide[HCA_COUNTERS] = {
     [HCA_COUNTER_XMIT_DATA] = { FIELD(64, 64), 0 },
     [HCA_COUNTER_RCV_DATA] = { FIELD(128, 64), 1 },
     [HCA_COUNTER_XMIT_PACKETS] = { FIELD(192, 64), 2 },
@@ -54,7 +54,7 @@ static enum mad_status class_port_info(struct query *query)
     return STATUS_OK;
 }
 
-static enum mad_status port_counters(struct query *query, const struct place *places)
+static enum mad_status port_counters(struct query *query, const struct counter_field *fields)
 {
     uint8_t *data = query->data;
     uint32_t first = 1, last = query->node->config.num_ports, cleared = 0;
@@ -65,7 +65,7 @@ static enum mad_status port_counters(struct query *query, const struct place *pl
         first = last = port->number;
     }
     for (int counter = 0; query->is_set && counter < HCA_COUNTERS; counter++)
-        if (places[counter].field && get(data, COUNTER_SELECT) >> places[counter].select_bit & 1)
+        if (fields[counter].field && get(data, COUNTER_SELECT) >> fields[counter].select_bit & 1)
             cleared |= 1u << counter;
 
     memset(data + SELECTOR_BYTES, 0, DATA_BYTES - SELECTOR_BYTES);
@@ -75,7 +75,7 @@ static enum mad_status port_counters(struct query *query, const struct place *pl
             hca_port_clear_counters(query->actor, query->entry->node, (uint8_t)number, cleared);
         hca_port_counters(query->actor, query->entry->node, (uint8_t)number, values);
         for (int counter = 0; counter < HCA_COUNTERS; counter++) {
-            field_t field = places[counter].field;
+            field_t field = fields[counter].field;
             if (field)
                 put(data, field, MIN(get(data, field) + values[counter], field_max(field)));
         }

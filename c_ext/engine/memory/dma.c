@@ -1,9 +1,9 @@
 /*
  * Moving bytes between keyed buffers.
  *
- * A copy goes in batches. Each is announced in the actor's seat before its keys are checked, so whoever invalidates a
- * key and then looks at the seats either stops the batch from starting or sees it. hca_quiesce waits for those that it
- * sees, and spoils the ones whose actors are stopped.
+ * A copy goes in batches. Each is announced in the actor's thread slot before its keys are checked, so whoever
+ * invalidates a key and then looks at the thread slots either stops the batch from starting or sees it. hca_quiesce
+ * waits for those that it sees, and spoils the ones whose actors are stopped.
  */
 #include "memory.h"
 
@@ -179,7 +179,7 @@ static void remember(struct hca_actor *actor, const struct buffer *buffer, const
     const struct hca_mr_attr *attr = &grant->key->attr;
     if (attr->kind != HCA_MR_PINNED || !is_in_place(grant->key))
         return;
-    uint64_t place = attr->page_offset + grant->offset, within = place % HCA_PAGE_SIZE;
+    uint64_t position = attr->page_offset + grant->offset, within = position % HCA_PAGE_SIZE;
     uint64_t before = MIN(within, grant->offset), after = MIN(HCA_PAGE_SIZE - within, attr->length - grant->offset);
     struct node *node = buffer->user.node;
     *cache_slot(actor, part->lkey, part->addr, buffer->access) = (struct translation){
@@ -191,7 +191,8 @@ static void remember(struct hca_actor *actor, const struct buffer *buffer, const
         .space = attr->space,
         .first = part->addr - before,
         .length = before + after,
-        .address = *page_entry(actor, &node->mtt, mtt_index(node, grant->key, place >> PAGE_SHIFT)) + within - before,
+        .address =
+            *page_entry(actor, &node->mtt, mtt_index(node, grant->key, position >> PAGE_SHIFT)) + within - before,
     };
 }
 
@@ -240,7 +241,7 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
     spans->may_fault = spans->is_unwatched = spans->ignores_protection = false;
     spans->frozen_by = 0;
     spans->stale = NULL;
-    spans->by_call = actor->turn && buffer->access; /* which a send buffer lacks */
+    spans->by_call = actor->write_lock && buffer->access; /* which a send buffer lacks */
     if (buffer->bytes)
         return append(spans, (uintptr_t)buffer->bytes + offset, length);
 
@@ -337,17 +338,17 @@ static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer 
         *frozen_by = target.frozen_by;
         return COPY_TARGET_FAULT;
     }
-    store(&actor->seat->copy_spaces[1], source.space);
-    store(&actor->seat->copy_spaces[0], target.space); /* last, since until now it said ANY_SPACE */
+    store(&actor->slot->copy_spaces[1], source.space);
+    store(&actor->slot->copy_spaces[0], target.space); /* last, since until now it said ANY_SPACE */
     if (is_direct(actor, &target) && is_direct(actor, &source)) {
         copy_directly(&target, &source);
         *done += target.bytes;
         return COPIED;
     }
     uint64_t copied = 0;
-    store(&actor->seat->copies_by_call, true);
-    enum copy_result result = actor->world->copy(actor, &target, &source, &copied);
-    store(&actor->seat->copies_by_call, false);
+    store(&actor->slot->copies_by_call, true);
+    enum copy_result result = actor->platform->copy(actor, &target, &source, &copied);
+    store(&actor->slot->copies_by_call, false);
     *done += copied;
     if (result == COPY_SOURCE_FAULT || result == COPY_TARGET_FAULT)
         refuse_unmapped(result == COPY_SOURCE_FAULT ? from : to, *done, why);
@@ -357,42 +358,44 @@ static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer 
 static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
 {
     uint32_t state = load(guard);
-    return state != HCA_QPS_RESET && state != HCA_QPS_ERR && (!actor->turn || load(actor->turn) == actor->number);
+    return state != HCA_QPS_RESET && state != HCA_QPS_ERR &&
+           (!actor->write_lock || load(actor->write_lock) == actor->number);
 }
 
 /*
  * One turn of waiting for a frozen region. If its process has stopped, the packet is as good as lost. So it is for the
- * driver, since the region stays frozen until copies end, and one of those may be asking the driver for a descriptor.
+ * supervisor, since the region stays frozen until copies end, and one of those may be asking the supervisor for a
+ * descriptor.
  */
-static COLD enum copy_result await_thaw(struct hca_actor *actor, uint32_t frozen_by, uint32_t *turns,
+static COLD enum copy_result await_thaw(struct hca_actor *actor, uint32_t frozen_by, uint32_t *spins,
                                         struct hca_cause *why)
 {
     *why = (struct hca_cause){ 0 };
-    bool is_stuck = wait_for(actor, frozen_by, turns) && load(&seat_at(actor, frozen_by)->space) != actor->space;
-    return is_stuck || is_driver(actor) ? COPY_ABANDONED : COPIED;
+    bool is_stuck = wait_for(actor, frozen_by, spins) && load(&thread_slot_at(actor, frozen_by)->space) != actor->space;
+    return is_stuck || is_supervisor(actor) ? COPY_ABANDONED : COPIED;
 }
 
 static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const struct buffer *to,
                                                  const struct buffer *from, uint64_t length, _Atomic uint32_t *guard,
                                                  struct hca_cause *why)
 {
-    struct seat *seat = actor->seat;
+    struct thread_slot *slot = actor->slot;
     enum copy_result result = COPIED;
-    uint32_t turns = 0;
+    uint32_t spins = 0;
     for (uint64_t done = 0; done < length && result == COPIED;) {
         uint32_t frozen_by = 0;
-        store(&seat->revoked, false);
+        store(&slot->revoked, false);
         if (!actor->live) {
             result = copy_batch(actor, to, from, &done, length, &frozen_by, why);
             continue;
         }
-        store(&seat->copy_spaces[0], ANY_SPACE);
-        uint32_t copies = ++seat->copies;
+        store(&slot->copy_spaces[0], ANY_SPACE);
+        uint32_t copies = ++slot->copies;
         result = !guard || may_go_on(actor, guard) ? copy_batch(actor, to, from, &done, length, &frozen_by, why)
                                                    : COPY_ABANDONED;
-        store(&seat->copies, copies + 1);
+        store(&slot->copies, copies + 1);
         if (unlikely(frozen_by))
-            result = await_thaw(actor, frozen_by, &turns, why);
+            result = await_thaw(actor, frozen_by, &spins, why);
     }
     return result;
 }
@@ -420,11 +423,11 @@ static inline bool copy_near(struct hca_actor *actor, const struct buffer *to, c
 static inline bool copy_near_announced(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
                                        uint64_t length)
 {
-    struct seat *seat = actor->seat;
-    store(&seat->copy_spaces[0], actor->space);
-    uint32_t copies = ++seat->copies;
+    struct thread_slot *slot = actor->slot;
+    store(&slot->copy_spaces[0], actor->space);
+    uint32_t copies = ++slot->copies;
     bool is_copied = copy_near(actor, to, from, length);
-    store(&seat->copies, copies + 1);
+    store(&slot->copies, copies + 1);
     return is_copied;
 }
 
@@ -460,33 +463,33 @@ bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer
     for (uint64_t done = 0; done < length; done += source.bytes) {
         if (!resolve(actor, from, done, length - done, &source, &why))
             return false;
-        if (source.space <= HCA_DRIVER_SPACE && is_direct(actor, &source)) {
+        if (source.space <= HCA_SUPERVISOR_SPACE && is_direct(actor, &source)) {
             target.count = 1;
             target.pieces[0] = (struct iovec){ bytes + done, source.bytes };
             copy_directly(&target, &source);
-        } else if ((actor->live && source.space != actor->space) || !read_warily(actor, bytes + done, &source)) {
+        } else if ((actor->live && source.space != actor->space) || !read_nofault(actor, bytes + done, &source)) {
             return false;
         }
     }
     return true;
 }
 
-static bool may_touch(struct seat *seat, uint32_t space)
+static bool may_touch(struct thread_slot *slot, uint32_t space)
 {
-    uint32_t target = load(&seat->copy_spaces[0]);
-    return target == space || target == ANY_SPACE || load(&seat->copy_spaces[1]) == space;
+    uint32_t target = load(&slot->copy_spaces[0]);
+    return target == space || target == ANY_SPACE || load(&slot->copy_spaces[1]) == space;
 }
 
 void hca_quiesce(struct hca_actor *actor)
 {
     TELL_SANITIZER(AnnotateIgnoreWritesBegin);
     fence();
-    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
-        struct seat *seat = seat_at(actor, number);
-        uint32_t copies = load(&seat->copies), turns = 0;
+    for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--) {
+        struct thread_slot *slot = thread_slot_at(actor, number);
+        uint32_t copies = load(&slot->copies), spins = 0;
         /* A thread of our own may copy with plain stores, which cannot be revoked. */
-        while (copies & 1 && load(&seat->copies) == copies && may_touch(seat, actor->space))
-            if (wait_for(actor, number, &turns) && (load(&seat->space) != actor->space || load(&seat->copies_by_call)))
+        while (copies & 1 && load(&slot->copies) == copies && may_touch(slot, actor->space))
+            if (wait_for(actor, number, &spins) && (load(&slot->space) != actor->space || load(&slot->copies_by_call)))
                 break;
     }
     TELL_SANITIZER(AnnotateIgnoreWritesEnd);

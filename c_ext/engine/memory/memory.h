@@ -20,7 +20,7 @@ struct mpt {
     uint32_t pages;           /* FMR and FAST: the length of the page list */
 
     /* A pinned region's; see relocation.c. */
-    _Atomic uint32_t frozen_by;  /* a seat */
+    _Atomic uint32_t frozen_by;  /* a thread slot */
     _Atomic hca_ref relocations; /* the newest */
 
     /* A window's. */
@@ -127,7 +127,7 @@ bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer
 
 /*
  * Copy, checking and translating both sides. hca_quiesce waits it out. A guarded copy is abandoned once
- * *guard, a QP's state, is RESET or ERR. Only the owner of the memory, or the driver, may copy with no guard.
+ * *guard, a QP's state, is RESET or ERR. Only the owner of the memory, or the supervisor, may copy with no guard.
  */
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
                           _Atomic uint32_t *guard, struct hca_cause *why);

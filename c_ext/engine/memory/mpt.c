@@ -93,11 +93,11 @@ struct hca_walk hca_mr_walk(struct hca_actor *actor, hca_ref mr, uint64_t offset
     struct mpt *region = at(actor, mr);
     struct node *node = at(actor, region->node);
     assert(region->attr.kind == HCA_MR_PINNED && offset < region->attr.length);
-    uint64_t place = region->attr.page_offset + offset;
+    uint64_t position = region->attr.page_offset + offset;
     struct hca_walk walk = { .mpt_index = mpt_index(node, region->attr.lkey),
-                             .page_offset = place % HCA_PAGE_SIZE,
-                             .page = place >> PAGE_SHIFT,
-                             .mtt_index = mtt_index(node, region, place >> PAGE_SHIFT) };
+                             .page_offset = position % HCA_PAGE_SIZE,
+                             .page = position >> PAGE_SHIFT,
+                             .mtt_index = mtt_index(node, region, position >> PAGE_SHIFT) };
     walk.address = *page_entry(actor, &node->mtt, walk.mtt_index) + walk.page_offset;
     return walk;
 }

@@ -1,7 +1,7 @@
 /*
  * Pinned pages that have moved. A card holds physical pages, but the MTT here holds addresses, so a program's shim
  * says where it has put the pages of a region that the program unmaps. These relocations hang off the region and
- * leave the MTT alone, because the driver may be giving its entries to another region at that very moment.
+ * leave the MTT alone, because the supervisor may be giving its entries to another region at that very moment.
  */
 #include "audit/audit.h"
 #include "platform/process.h"
@@ -25,11 +25,11 @@ static struct mpt *enter_region(struct hca_actor *actor, const struct hca_pinned
     return is_same ? mpt : NULL;
 }
 
-static void set_frozen_by(struct hca_actor *actor, const struct hca_pinned_region *region, uint32_t seat)
+static void set_frozen_by(struct hca_actor *actor, const struct hca_pinned_region *region, uint32_t slot)
 {
     struct mpt *mpt = enter_region(actor, region);
     if (mpt) {
-        store(&mpt->frozen_by, seat);
+        store(&mpt->frozen_by, slot);
         ((struct node *)at(actor, mpt->node))->invalidations++;
     }
     leave(actor);
@@ -39,7 +39,7 @@ void hca_mr_freeze(struct hca_actor *actor, const struct hca_pinned_region *regi
 {
     if (!actor->live)
         return;
-    actor->seat->tid = tid;
+    actor->slot->tid = tid;
     set_frozen_by(actor, region, actor->number);
 }
 
@@ -86,14 +86,14 @@ struct relocation *find_relocation(const struct hca_actor *actor, const struct m
 }
 
 /* Where the request that this actor is carrying was posted, if that is known. */
-static uint32_t place_of_request(struct hca_actor *actor)
+static uint32_t callsite_of_request(struct hca_actor *actor)
 {
     if (!actor->holding)
         return 0;
-    struct end end = end_of(actor, actor->holding);
-    const struct requester *requester = &end.life->requester;
-    const struct send_wqe *wqe = send_wqe_at(&end, requester->sending - (requester->sending == requester->posted));
-    return wqe->flags & WQE_AUDITED ? wqe->place : 0;
+    struct qp_view view = view_of(actor, actor->holding);
+    const struct requester *requester = &view.ctx->requester;
+    const struct send_wqe *wqe = send_wqe_at(&view, requester->sending - (requester->sending == requester->posted));
+    return wqe->flags & WQE_AUDITED ? wqe->callsite : 0;
 }
 
 void report_stale_use(struct hca_actor *actor, const struct key_user *user, const struct spans *spans, bool is_write)
@@ -102,7 +102,7 @@ void report_stale_use(struct hca_actor *actor, const struct key_user *user, cons
     const struct hca_relocation *pages = &spans->stale->pages;
     if (qp && !atomic_exchange(&spans->stale->was_reported, true))
         report_finding(
-            actor, HCA_FINDING_STALE_REGION, qp->init.cookie, place_of_request(actor), 0,
+            actor, HCA_FINDING_STALE_REGION, qp->init.cookie, callsite_of_request(actor), 0,
             &(struct hca_cause){
-                .a = spans->stale_key, .b = pages->registered_place, .c = pages->gone_place, .d = is_write });
+                .a = spans->stale_key, .b = pages->registered_callsite, .c = pages->unmapped_callsite, .d = is_write });
 }

@@ -48,11 +48,11 @@ struct traffic traffic_of(const struct packet *packet)
                              .multicasts = is_multicast(packet->av->dlid) };
 }
 
-/* The block stays with the seat, and the next actor there counts on. */
+/* The block stays with the thread slot, and the next actor there counts on. */
 COLD hca_ref traffic_block_create(struct hca_actor *actor, uint32_t port_index)
 {
     hca_ref block = arena_alloc(actor, PORTS_PER_TRAFFIC_BLOCK * sizeof(struct traffic));
-    store(&actor->seat->traffic[port_index / PORTS_PER_TRAFFIC_BLOCK], block);
+    store(&actor->slot->traffic[port_index / PORTS_PER_TRAFFIC_BLOCK], block);
     return block;
 }
 
@@ -64,8 +64,8 @@ COLD void count_error(struct hca_actor *actor, const struct port *port, enum hca
 static struct traffic sent_from(const struct hca_actor *actor, const struct port *port)
 {
     struct traffic sum = { 0 };
-    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
-        hca_ref block = load(&seat_at(actor, number)->traffic[port->index / PORTS_PER_TRAFFIC_BLOCK]);
+    for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--) {
+        hca_ref block = load(&thread_slot_at(actor, number)->traffic[port->index / PORTS_PER_TRAFFIC_BLOCK]);
         if (!block)
             continue;
         struct traffic *total = (struct traffic *)at(actor, block) + port->index % PORTS_PER_TRAFFIC_BLOCK;

@@ -7,10 +7,10 @@ static struct hca_gid_slot *gid_table(const struct hca_actor *actor, const struc
     return at(actor, port->gids);
 }
 
-bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t number, uint16_t station, uint64_t guid)
+bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t number, uint16_t eth_id, uint64_t guid)
 {
     struct port *port = port_at(actor, node, number);
-    port->info.settings.lid = station;
+    port->info.settings.lid = eth_id;
     port->info.guid = guid;
     port->info.capabilities = ETHERNET_CAPABILITIES;
     port->gids = arena_alloc(actor, port_node(actor, port)->config.gid_table_size * sizeof(struct hca_gid_slot));
@@ -23,7 +23,7 @@ void hca_ethernet_set_mtu(struct hca_actor *actor, hca_ref node, uint8_t number,
     struct port *port = port_at(actor, node, number);
     port->info.active_mtu = active_mtu;
     port->max_payload = max_payload;
-    rewire(actor);
+    invalidate_routes(actor);
 }
 
 void hca_ethernet_set_gid(struct hca_actor *actor, hca_ref node, uint8_t number, uint32_t index,
@@ -32,7 +32,7 @@ void hca_ethernet_set_gid(struct hca_actor *actor, hca_ref node, uint8_t number,
     struct port *port = port_at(actor, node, number);
     assert(index < port_node(actor, port)->config.gid_table_size);
     gid_table(actor, port)[index] = *slot;
-    rewire(actor);
+    invalidate_routes(actor);
 }
 
 const uint8_t *ethernet_sgid(const struct hca_actor *actor, const struct packet *packet)
@@ -56,8 +56,9 @@ static bool fits(struct hca_actor *actor, const struct port *port, const struct 
         return true;
     if (packet->mtu <= port->max_payload)
         return true;
-    if (actor->survey)
-        actor->survey->hops += CIRCUIT_HOPS + 1; /* A longer message would not get through, so keep no circuit. */
+    if (actor->path_recording)
+        actor->path_recording->hops +=
+            PATH_CACHE_HOPS + 1; /* A longer message would not get through, so keep no circuit. */
     if (packet->length <= port->max_payload)
         return true;
     count_error(actor, port, port == packet->source ? HCA_COUNTER_XMIT_DISCARDS : HCA_COUNTER_RCV_ERRORS,
@@ -77,16 +78,16 @@ bool ethernet_receive(struct hca_actor *actor, struct port *port, const struct p
     return deliver_to_port(actor, port, packet, why);
 }
 
-bool ethernet_is_peer(const struct end *end, const struct packet *packet)
+bool ethernet_is_peer(const struct qp_view *view, const struct packet *packet)
 {
-    struct hca_actor *actor = end->actor;
-    const struct hca_av *own = &end->life->attr.av;
+    struct hca_actor *actor = view->actor;
+    const struct hca_av *own = &view->ctx->attr.av;
     const uint8_t *sgid = ethernet_sgid(actor, packet);
-    uint32_t number = end->qp->init.number;
+    uint32_t number = view->qp->init.number;
     if (memcmp(sgid, own->dgid, sizeof(own->dgid)))
-        return !DROP(end->node, number, WRONG_SGID, gid_half(sgid, 0), gid_half(sgid, 1), gid_half(own->dgid, 0),
+        return !DROP(view->node, number, WRONG_SGID, gid_half(sgid, 0), gid_half(sgid, 1), gid_half(own->dgid, 0),
                      gid_half(own->dgid, 1));
     if (packet->av->network != own->network)
-        return !DROP(end->node, number, WRONG_ROCE_VERSION, own->network == HCA_NETWORK_ROCE_V1);
+        return !DROP(view->node, number, WRONG_ROCE_VERSION, own->network == HCA_NETWORK_ROCE_V1);
     return true;
 }

@@ -50,12 +50,12 @@ bool wire_release(struct hca_actor *actor, const struct packet *packet, struct h
         if (happens(actor, impairment->loss))
             return DROP(port_node(actor, packet->source), packet->src_qp, LINK_LOSS, packet->psn);
         if (happens(actor, impairment->duplication) &&
-            !flight_launch(actor, packet, latency_ns + random_delay(actor), true, why))
+            !inflight_schedule(actor, packet, latency_ns + random_delay(actor), true, why))
             return false;
         if (happens(actor, impairment->delay))
-            return flight_launch(actor, packet, latency_ns + random_delay(actor), true, why);
+            return inflight_schedule(actor, packet, latency_ns + random_delay(actor), true, why);
     }
     if (is_answer(packet) && !actor->live)
-        return flight_launch(actor, packet, latency_ns, packet->length && packet->payload.bytes, why);
+        return inflight_schedule(actor, packet, latency_ns, packet->length && packet->payload.bytes, why);
     return wire_deliver(actor, packet, why);
 }

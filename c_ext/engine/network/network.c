@@ -35,7 +35,7 @@ static uint16_t header_checksum(const struct iphdr *header)
     return (uint16_t)~(sum + (sum >> 16));
 }
 
-static void write_ipv4(uint8_t *place, const struct hca_av *av, const uint8_t *sgid, uint32_t payload)
+static void write_ipv4(uint8_t *out, const struct hca_av *av, const uint8_t *sgid, uint32_t payload)
 {
     struct iphdr header = { .version = IPVERSION,
                             .ihl = sizeof(header) / 4,
@@ -47,16 +47,16 @@ static void write_ipv4(uint8_t *place, const struct hca_av *av, const uint8_t *s
     memcpy(&header.saddr, sgid + IPV4_IN_GID, sizeof(header.saddr));
     memcpy(&header.daddr, av->dgid + IPV4_IN_GID, sizeof(header.daddr));
     header.check = header_checksum(&header);
-    memset(place, 0, HCA_GRH_SIZE - sizeof(header));
-    memcpy(place + HCA_GRH_SIZE - sizeof(header), &header, sizeof(header));
+    memset(out, 0, HCA_GRH_SIZE - sizeof(header));
+    memcpy(out + HCA_GRH_SIZE - sizeof(header), &header, sizeof(header));
 }
 
-void hca_network_header(uint8_t *place, const struct hca_av *av, const uint8_t *sgid, uint32_t transport_bytes)
+void hca_network_header(uint8_t *out, const struct hca_av *av, const uint8_t *sgid, uint32_t transport_bytes)
 {
     bool has_udp = av->network >= HCA_NETWORK_IPV4;
     uint32_t payload = transport_bytes + (has_udp ? (uint32_t)sizeof(struct udphdr) : 0);
     if (av->network == HCA_NETWORK_IPV4) {
-        write_ipv4(place, av, sgid, payload);
+        write_ipv4(out, av, sgid, payload);
         return;
     }
     struct grh grh = {
@@ -68,5 +68,5 @@ void hca_network_header(uint8_t *place, const struct hca_av *av, const uint8_t *
     };
     memcpy(grh.sgid, sgid, sizeof(grh.sgid));
     memcpy(grh.dgid, av->dgid, sizeof(grh.dgid));
-    memcpy(place, &grh, HCA_GRH_SIZE);
+    memcpy(out, &grh, HCA_GRH_SIZE);
 }

@@ -20,4 +20,4 @@ bool ethernet_receive(struct hca_actor *actor, struct port *port, const struct p
 const uint8_t *ethernet_sgid(const struct hca_actor *actor, const struct packet *packet);
 
 /* Whether the packet is from the address that the QP is connected to. If not, it has been dropped. */
-bool ethernet_is_peer(const struct end *end, const struct packet *packet);
+bool ethernet_is_peer(const struct qp_view *view, const struct packet *packet);

@@ -90,18 +90,18 @@ static void fill_table(struct hca_actor *actor, hca_ref ref, const struct graph 
 {
     struct node *node = at(actor, ref);
     uint8_t exits[256], *routes = at(actor, node->routes);
-    uint32_t index = node->routing_index, target = index, exit_count = 1, turn = 0, top = node->top_lid;
+    uint32_t index = node->routing_index, target = index, exit_count = 1, write_lock = 0, top = node->top_lid;
     for (; destination < end; destination++) {
         bool is_direct = destination->switch_index == index || destination->port == NO_EXIT;
         if (!is_direct && destination->switch_index != target) {
             exit_count = find_exits(graph, index, target = destination->switch_index, exits);
-            turn = (destination->lid + index) % exit_count;
+            write_lock = (destination->lid + index) % exit_count;
         }
         uint32_t last = destination->lid + (1u << destination->lmc) - 1;
         assert(last < HCA_FIRST_MULTICAST_LID);
         for (uint32_t lid = destination->lid; lid <= last; lid++) {
-            routes[lid] = (uint8_t)~(is_direct ? destination->port : exits[turn]);
-            turn = turn + 1 < exit_count ? turn + 1 : 0;
+            routes[lid] = (uint8_t)~(is_direct ? destination->port : exits[write_lock]);
+            write_lock = write_lock + 1 < exit_count ? write_lock + 1 : 0;
         }
         top = MAX(top, last);
     }

@@ -152,19 +152,19 @@ static bool is_due(struct hca_actor *actor, struct rule *rule, const struct pack
            (given->chance >= 1 || random_fraction(actor) < given->chance) && rule->fired++ < given->times;
 }
 
-static void tell(struct hca_actor *actor, enum hca_notice_kind kind, const struct rule *rule, hca_ref held)
+static void tell(struct hca_actor *actor, enum hca_report_kind kind, const struct rule *rule, hca_ref held)
 {
-    notify_driver(actor, (struct hca_notice){ .kind = kind, .object = held, .cookie = rule->given.id });
+    report_to_supervisor(actor, (struct hca_report){ .kind = kind, .object = held, .cookie = rule->given.id });
 }
 
-static bool hold(struct hca_actor *actor, enum hca_notice_kind kind, const struct rule *rule,
+static bool hold(struct hca_actor *actor, enum hca_report_kind kind, const struct rule *rule,
                  const struct packet *packet, struct hca_cause *why)
 {
     hca_ref held;
-    bool is_readable = flight_hold(actor, packet, &held, why);
+    bool is_readable = inflight_hold(actor, packet, &held, why);
     if (held)
         tell(actor, kind, rule, held);
-    if (held && kind == HCA_NOTICE_HELD)
+    if (held && kind == HCA_REPORT_HELD)
         packet_drop(actor, packet,
                     CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, HELD, rule->given.id));
     return is_readable;
@@ -173,8 +173,8 @@ static bool hold(struct hca_actor *actor, enum hca_notice_kind kind, const struc
 /* A program can wait where it is, which spares copying the rest of a long message. */
 static void wait_until_removed(struct hca_actor *actor, struct rule *rule)
 {
-    tell(actor, HCA_NOTICE_TRIPPED, rule, 0);
-    for (uint32_t turns = 0; !load(&rule->removed) && !wait_for(actor, DRIVER_SEAT, &turns);)
+    tell(actor, HCA_REPORT_TRIPPED, rule, 0);
+    for (uint32_t spins = 0; !load(&rule->removed) && !wait_for(actor, SUPERVISOR_SLOT, &spins);)
         continue;
 }
 
@@ -203,7 +203,7 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
                  struct hca_cause *why)
 {
     const struct node *node = port_node(actor, packet->source);
-    /* By id, since waiting for the driver lets it change the list. */
+    /* By id, since waiting for the supervisor lets it change the list. */
     for (struct rule *rule = first_rule_from(actor, first_id); rule;
          rule = first_rule_from(actor, rule->given.id + 1)) {
         const struct hca_rule *given = &rule->given;
@@ -211,7 +211,7 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
             if (!matches(actor, given, packet))
                 continue;
             if (given->asks)
-                return hold(actor, HCA_NOTICE_ASKED, rule, packet, why);
+                return hold(actor, HCA_REPORT_ASKED, rule, packet, why);
         }
         if (!is_due(actor, rule, packet))
             continue;
@@ -226,15 +226,15 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
                 count_error(actor, at(actor, packet->source->peer), HCA_COUNTER_RCV_ERRORS, 1);
             return DROP(node, packet->src_qp, BAD_CRC, given->id);
         case HCA_ACTION_DELAY:
-            return flight_launch(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why);
+            return inflight_schedule(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why);
         case HCA_ACTION_DUPLICATE:
-            if (!flight_launch(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why))
+            if (!inflight_schedule(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why))
                 return false;
             break;
         case HCA_ACTION_FLIP_BIT:
             return send_with_bit_flipped(actor, packet, given->id + 1, why);
         case HCA_ACTION_HOLD:
-            return hold(actor, HCA_NOTICE_HELD, rule, packet, why);
+            return hold(actor, HCA_REPORT_HELD, rule, packet, why);
         case HCA_ACTION_FAIL_SEND:
             *why = CAUSE(node->config.id, packet->src_qp, FAILED_BY_RULE, given->id);
             why->status = given->status;
@@ -246,8 +246,8 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
             doomed.why = &CAUSE(node->config.id, packet->src_qp, FAILED_BY_RULE, given->id);
             return rules_apply(actor, &doomed, given->id + 1, false, why);
         case HCA_ACTION_TRIP:
-            if (is_driver(actor))
-                return hold(actor, HCA_NOTICE_TRIPPED, rule, packet, why);
+            if (is_supervisor(actor))
+                return hold(actor, HCA_REPORT_TRIPPED, rule, packet, why);
             wait_until_removed(actor, rule);
         }
     }

@@ -8,7 +8,7 @@
 struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
 {
     struct qp *qp = table_get(actor, &((struct node *)at(actor, origin->node))->qps, origin->qp_key);
-    return qp && end_of(actor, qp).life->serial == origin->serial ? qp : NULL;
+    return qp && view_of(actor, qp).ctx->serial == origin->serial ? qp : NULL;
 }
 
 NOINLINE void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause)
@@ -18,8 +18,8 @@ NOINLINE void packet_drop(struct hca_actor *actor, const struct packet *packet, 
     if (!qp)
         return;
     /* The first loss of an attempt is the one that explains it; the packets behind it are merely out of sequence. */
-    struct end sender = end_of(actor, qp);
-    struct requester *requester = &sender.life->requester;
+    struct qp_view sender = view_of(actor, qp);
+    struct requester *requester = &sender.ctx->requester;
     audit_drop(&sender, packet, &cause);
     requester->drops += !is_answer(packet) && !requester->probing;
     if (requester->has_drop || (cause.code == HCA_WHY_PSN_AHEAD && requester->last_drop.code))
@@ -51,13 +51,13 @@ static bool can_talk(uint32_t sender, uint32_t receiver)
 }
 
 /* QP1 is in every partition of its port, and QP0 is outside them. */
-static bool find_pkey(const struct end *end, const struct port *port, uint16_t pkey, uint32_t *index)
+static bool find_pkey(const struct qp_view *view, const struct port *port, uint16_t pkey, uint32_t *index)
 {
-    *index = end->life->attr.pkey_index;
-    if (end->qp->init.type == HCA_QPT_SMI || pkeys_match(pkey, port_pkey(end->actor, port, *index)))
+    *index = view->ctx->attr.pkey_index;
+    if (view->qp->init.type == HCA_QPT_SMI || pkeys_match(pkey, port_pkey(view->actor, port, *index)))
         return true;
-    for (uint32_t i = 0; end->qp->init.type == HCA_QPT_GSI && i < end->node->config.pkey_table_size; i++) {
-        if (pkeys_match(pkey, port_pkey(end->actor, port, i))) {
+    for (uint32_t i = 0; view->qp->init.type == HCA_QPT_GSI && i < view->node->config.pkey_table_size; i++) {
+        if (pkeys_match(pkey, port_pkey(view->actor, port, i))) {
             *index = i;
             return true;
         }
@@ -65,70 +65,70 @@ static bool find_pkey(const struct end *end, const struct port *port, uint16_t p
     return false;
 }
 
-COLD static void follow_migration(const struct end *end, const struct port *port, const struct packet *packet)
+COLD static void follow_migration(const struct qp_view *view, const struct port *port, const struct packet *packet)
 {
-    const struct hca_av *alternate = &end->life->attr.alt_av;
+    const struct hca_av *alternate = &view->ctx->attr.alt_av;
     if (port->number == alternate->port_num && packet->slid == alternate->dlid)
-        qp_migrate(end);
+        qp_migrate(view);
     else
-        qp_raise(end, HCA_EVENT_PATH_MIG_ERR, &CAUSE_AT(end, WRONG_SLID, packet->slid, alternate->dlid));
+        qp_raise(view, HCA_EVENT_PATH_MIG_ERR, &CAUSE_AT(view, WRONG_SLID, packet->slid, alternate->dlid));
 }
 
-/* Only the QP's owner and the driver may run its completer, so an answer that strays into another QP is lost. */
-static void hand_to_completer(const struct end *end, const struct packet *packet)
+/* Only the QP's owner and the supervisor may run its completer, so an answer that strays into another QP is lost. */
+static void hand_to_completer(const struct qp_view *view, const struct packet *packet)
 {
-    struct hca_actor *actor = end->actor;
-    if (likely(actor->holding == end->qp)) {
-        completer_receive(end, packet);
-    } else if (!is_driver(actor) || actor->holding || !try_lock(actor, &end->qp->lock)) {
-        packet_drop(actor, packet, CAUSE_AT(end, RESPONDER_BUSY));
+    struct hca_actor *actor = view->actor;
+    if (likely(actor->holding == view->qp)) {
+        completer_receive(view, packet);
+    } else if (!is_supervisor(actor) || actor->holding || !try_lock(actor, &view->qp->lock)) {
+        packet_drop(actor, packet, CAUSE_AT(view, RESPONDER_BUSY));
     } else {
-        struct end held = end_of(actor, end->qp);
-        actor->holding = end->qp;
+        struct qp_view held = view_of(actor, view->qp);
+        actor->holding = view->qp;
         completer_receive(&held, packet);
         qp_serve(&held);
         actor->holding = NULL;
-        unlock(&end->qp->lock);
+        unlock(&view->qp->lock);
     }
 }
 
-bool deliver_to_qp(const struct end *end, struct port *port, const struct packet *packet, struct hca_cause *why)
+bool deliver_to_qp(const struct qp_view *view, struct port *port, const struct packet *packet, struct hca_cause *why)
 {
-    struct hca_actor *actor = end->actor;
-    const struct hca_qp_attr *attr = &end->life->attr;
-    uint32_t type = end->qp->init.type, number = end->qp->init.number, state = load(&end->life->state), pkey_index;
+    struct hca_actor *actor = view->actor;
+    const struct hca_qp_attr *attr = &view->ctx->attr;
+    uint32_t type = view->qp->init.type, number = view->qp->init.number, state = load(&view->ctx->state), pkey_index;
     if (unlikely(!can_talk(packet->transport, type)))
-        return DROP(end->node, number, QP_TYPE_MISMATCH, packet->transport, type);
+        return DROP(view->node, number, QP_TYPE_MISMATCH, packet->transport, type);
     if (unlikely(!receives_in(state)))
-        return DROP(end->node, number, QP_NOT_READY, state);
+        return DROP(view->node, number, QP_NOT_READY, state);
     if (unlikely(packet->traits & PACKET_MIGRATED) && attr->path_mig_state == HCA_MIG_ARMED)
-        follow_migration(end, port, packet);
+        follow_migration(view, port, packet);
     if (unlikely(port->number != attr->port_num))
-        return DROP(end->node, number, WRONG_PORT, port->number, attr->port_num);
-    if (unlikely(!find_pkey(end, port, packet->pkey, &pkey_index))) {
+        return DROP(view->node, number, WRONG_PORT, port->number, attr->port_num);
+    if (unlikely(!find_pkey(view, port, packet->pkey, &pkey_index))) {
         __atomic_fetch_add(&port->info.bad_pkey_count, 1, __ATOMIC_RELAXED);
-        return DROP(end->node, number, PKEY_MISMATCH, packet->pkey, port_pkey(actor, port, pkey_index));
+        return DROP(view->node, number, PKEY_MISMATCH, packet->pkey, port_pkey(actor, port, pkey_index));
     }
-    if (unlikely(attr->av.network) && !ethernet_is_peer(end, packet))
+    if (unlikely(attr->av.network) && !ethernet_is_peer(view, packet))
         return true;
     if (unlikely(packet->slid != attr->av.dlid) && !is_datagram(type))
-        return DROP(end->node, number, WRONG_SLID, packet->slid, attr->av.dlid);
-    TRACE(actor, arrival, actor, packet, end->node, number);
+        return DROP(view->node, number, WRONG_SLID, packet->slid, attr->av.dlid);
+    TRACE(actor, arrival, actor, packet, view->node, number);
     if (is_answer(packet)) {
         if (packet->kind == HCA_PACKET_READ_RESPONSE || packet->kind == HCA_PACKET_ATOMIC_ACK)
-            audit_packet(end, packet);
-        hand_to_completer(end, packet);
+            audit_packet(view, packet);
+        hand_to_completer(view, packet);
         return true;
     }
-    if (actor->survey) {
-        actor->survey->peer = ref_of(actor, end->qp);
-        actor->survey->peer_life = ref_of(actor, end->life);
-        actor->survey->hops_out = actor->survey->hops;
+    if (actor->path_recording) {
+        actor->path_recording->peer = ref_of(actor, view->qp);
+        actor->path_recording->peer_ctx = ref_of(actor, view->ctx);
+        actor->path_recording->hops_out = actor->path_recording->hops;
     }
-    audit_delivering(end);
-    bool is_readable = is_datagram(type) ? datagram_receive(end, port, pkey_index, packet, why)
-                                         : responder_receive(end, packet, NULL, why);
-    audit_delivered(end, packet);
+    audit_delivering(view);
+    bool is_readable = is_datagram(type) ? datagram_receive(view, port, pkey_index, packet, why)
+                                         : responder_receive(view, packet, NULL, why);
+    audit_delivered(view, packet);
     return is_readable;
 }
 
@@ -150,8 +150,8 @@ bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct pa
                           packet->av->dlid));
     if (unlikely(!qp))
         return DROP(node, packet->dest_qp, NO_SUCH_QP);
-    struct end end = end_of(actor, qp);
-    return deliver_to_qp(&end, port, packet, why);
+    struct qp_view view = view_of(actor, qp);
+    return deliver_to_qp(&view, port, packet, why);
 }
 
 /* The packet has come in by `entry`, and goes no further than this node. */
@@ -193,8 +193,8 @@ static inline struct port *cross(struct hca_actor *actor, struct port *exit, con
     if (is_blocked(actor, exit, packet, true))
         return NULL;
     count_traffic(actor, exit->index, run);
-    if (actor->survey)
-        actor->survey->exits[actor->survey->hops++ % CIRCUIT_HOPS] = exit->index;
+    if (actor->path_recording)
+        actor->path_recording->exits[actor->path_recording->hops++ % PATH_CACHE_HOPS] = exit->index;
     struct port *entry = at(actor, exit->peer);
     return is_blocked(actor, entry, packet, false) ? NULL : entry;
 }

@@ -133,9 +133,9 @@ static inline struct hca_path path_timing(const struct hca_actor *actor, struct 
     return path;
 }
 
-/* flight.c: keep a packet for later, with a copy of its payload if `snapshot`. */
-bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
-                   struct hca_cause *why);
-bool flight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why);
-const struct packet *flight_packet(struct hca_actor *actor, struct timer *timer);
-void flight_land(struct hca_actor *actor, struct timer *timer);
+/* inflight.c: keep a packet for later, with a copy of its payload if `snapshot`. */
+bool inflight_schedule(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
+                       struct hca_cause *why);
+bool inflight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why);
+const struct packet *inflight_unpack(struct hca_actor *actor, struct timer *timer);
+void inflight_deliver(struct hca_actor *actor, struct timer *timer);

@@ -9,7 +9,7 @@
  */
 #include "arena.h"
 
-#define SWEEP_INTERVAL 64 /* blocks retired, at the least, between two looks for stopped actors */
+#define RECLAIM_INTERVAL 64 /* blocks retired, at the least, between two looks for stopped actors */
 
 struct retired {
     hca_ref next;
@@ -18,7 +18,7 @@ struct retired {
     bool is_held;         /* during a sweep */
     uint64_t bytes;
     uint64_t epoch;
-    finisher finish; /* an address in the driver, which alone reads it */
+    finisher finish; /* an address in the supervisor, which alone reads it */
 };
 
 static unsigned size_class(uint64_t bytes)
@@ -58,8 +58,8 @@ static hca_ref take_from_top(struct fabric *fabric, uint64_t lines)
 static uint64_t oldest_entry(struct hca_actor *actor)
 {
     uint64_t oldest = UINT64_MAX;
-    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
-        uint64_t entered = load(&seat_at(actor, number)->entered);
+    for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--) {
+        uint64_t entered = load(&thread_slot_at(actor, number)->entered);
         if (entered)
             oldest = MIN(oldest, entered);
     }
@@ -75,7 +75,8 @@ hca_ref arena_alloc_raw(struct hca_actor *actor, uint64_t bytes, uint64_t zeroed
     if (!block)
         return take_from_top(actor->fabric, UINT64_C(1) << class);
 #ifdef __SANITIZE_THREAD__
-    oldest_entry(actor); /* The driver looked at the seats before freeing it, but in another process, unseen. */
+    oldest_entry(
+        actor); /* The supervisor looked at the thread slots before freeing it, but in another process, unseen. */
 #endif
     memset(at(actor, block), 0, zeroed);
     return block;
@@ -110,26 +111,26 @@ static void reclaim_at(struct hca_actor *actor, hca_ref *link)
     arena_free(actor, record, sizeof(retired));
 }
 
-/* The actor in this seat has seen no block from this one up. */
-static uint64_t horizon_of(struct hca_actor *actor, struct seat *seat, uint64_t entered)
+/* The actor in this thread slot has seen no block from this one up. */
+static uint64_t horizon_of(struct hca_actor *actor, struct thread_slot *slot, uint64_t entered)
 {
-    uint64_t sleeps = seat == actor->seat ? 0 : actor->world->count_sleeps(seat);
-    struct stall *stall = &seat->stall;
+    uint64_t sleeps = slot == actor->slot ? 0 : actor->platform->count_sleeps(slot);
+    struct stall *stall = &slot->stall;
     if (!sleeps || sleeps != stall->sleeps || entered != stall->entered)
         *stall = (struct stall){ entered, sleeps, load(&actor->fabric->top) };
     return sleeps ? stall->top : UINT64_MAX;
 }
 
 /* Reclaim the blocks that are held back only by actors who were stopped before they were made. */
-static void sweep(struct hca_actor *actor)
+static void scan_retired(struct hca_actor *actor)
 {
     struct fabric *fabric = actor->fabric;
-    for (uint32_t number = load(&fabric->last_seat); number; number--) {
-        struct seat *seat = seat_at(actor, number);
-        uint64_t entered = load(&seat->entered);
+    for (uint32_t number = load(&fabric->last_thread_slot); number; number--) {
+        struct thread_slot *slot = thread_slot_at(actor, number);
+        uint64_t entered = load(&slot->entered);
         if (!entered)
             continue;
-        uint64_t horizon = horizon_of(actor, seat, entered);
+        uint64_t horizon = horizon_of(actor, slot, entered);
         for (hca_ref next = fabric->oldest_retired; next;) {
             struct retired *retired = at(actor, next);
             retired->is_held |= retired->epoch >= entered && retired->reached_from < horizon;
@@ -146,7 +147,7 @@ static void sweep(struct hca_actor *actor)
         fabric->newest_retired = *link;
         link = &retired->next;
     }
-    fabric->held_at_sweep = fabric->retired_count;
+    fabric->held_at_last_scan = fabric->retired_count;
 }
 
 static void reclaim(struct hca_actor *actor)
@@ -156,9 +157,9 @@ static void reclaim(struct hca_actor *actor)
     while (fabric->oldest_retired && ((struct retired *)at(actor, fabric->oldest_retired))->epoch < oldest)
         reclaim_at(actor, &fabric->oldest_retired);
     /* Sweeps grow rarer as more is held, so that their cost for each block stays the same. */
-    uint32_t held = fabric->held_at_sweep = MIN(fabric->held_at_sweep, fabric->retired_count);
-    if (fabric->retired_count - held >= SWEEP_INTERVAL + held / 8)
-        sweep(actor);
+    uint32_t held = fabric->held_at_last_scan = MIN(fabric->held_at_last_scan, fabric->retired_count);
+    if (fabric->retired_count - held >= RECLAIM_INTERVAL + held / 8)
+        scan_retired(actor);
 }
 
 static void retire(struct hca_actor *actor, struct retired retired)

@@ -17,7 +17,7 @@ static inline hca_ref arena_alloc(struct hca_actor *actor, uint64_t bytes)
 void arena_free(struct hca_actor *actor, hca_ref block, uint64_t bytes);
 
 /*
- * Driver only: free a block, already unreachable, once no actor that may have reached it is still inside. Retired
+ * Supervisor only: free a block, already unreachable, once no actor that may have reached it is still inside. Retired
  * blocks may go on referring to it only if they were made no earlier.
  */
 void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes);
@@ -34,7 +34,7 @@ void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes,
 #define TABLE_FANOUT (1u << TABLE_BITS)
 #define TABLE_ROOTS 64
 
-/* Maps 26-bit keys to references. The driver writes it while others read. It never shrinks. */
+/* Maps 26-bit keys to references. The supervisor writes it while others read. It never shrinks. */
 struct table {
     _Atomic hca_ref roots[TABLE_ROOTS];
 };

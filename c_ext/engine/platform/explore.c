@@ -2,21 +2,21 @@
 #include "transport/qp.h"
 #include <hca/explore.h>
 
-static void describe_request(const struct end *end, struct hca_work *work)
+static void describe_request(const struct qp_view *view, struct hca_work *work)
 {
-    const struct requester *requester = &end->life->requester;
+    const struct requester *requester = &view->ctx->requester;
     if (requester->send_deadline != work->time_ns || requester->sending == requester->posted)
         return;
     work->slack_ns = HCA_NEVER;
-    work->node = end->node->config.id;
-    work->qp_number = end->qp->init.number;
-    work->kind = opcodes[send_wqe_at(end, requester->sending)->opcode].packet_kind;
+    work->node = view->node->config.id;
+    work->qp_number = view->qp->init.number;
+    work->kind = opcodes[send_wqe_at(view, requester->sending)->opcode].packet_kind;
 }
 
-static void describe_flight(struct hca_actor *actor, const struct packet *packet, struct hca_work *work)
+static void describe_inflight(struct hca_actor *actor, const struct packet *packet, struct hca_work *work)
 {
     struct qp *asker = is_answer(packet) ? origin_qp(actor, &packet->origin) : NULL;
-    int64_t timeout_ns = asker ? end_of(actor, asker).life->requester.ack_deadline : HCA_NEVER;
+    int64_t timeout_ns = asker ? view_of(actor, asker).ctx->requester.ack_deadline : HCA_NEVER;
     work->slack_ns = MAX(timeout_ns - work->time_ns, 0) / 2;
     work->node = port_node(actor, packet->source)->config.id;
     work->qp_number = packet->src_qp;
@@ -29,10 +29,10 @@ void hca_next_work(struct hca_actor *actor, struct hca_work *work)
     *work = (struct hca_work){ .time_ns = hca_next_deadline(actor) };
     struct timer *timer = timer_first(actor, &work->following_ns);
     if (timer->kind == TIMER_QP) {
-        struct end end = end_of(actor, (struct qp *)timer);
-        describe_request(&end, work);
+        struct qp_view view = view_of(actor, (struct qp *)timer);
+        describe_request(&view, work);
     } else {
-        describe_flight(actor, flight_packet(actor, timer), work);
+        describe_inflight(actor, inflight_unpack(actor, timer), work);
     }
 }
 
@@ -44,12 +44,12 @@ void hca_postpone_work(struct hca_actor *actor, int64_t delay_ns)
         timer_set(actor, timer, hca_next_deadline(actor) + delay_ns);
         return;
     }
-    struct end end = end_of(actor, (struct qp *)timer);
-    struct requester *requester = &end.life->requester;
+    struct qp_view view = view_of(actor, (struct qp *)timer);
+    struct requester *requester = &view.ctx->requester;
     int64_t arrival_ns = requester->send_deadline + delay_ns;
     requester->wire_free_ns = arrival_ns;
-    qp_serve(&end);
+    qp_serve(&view);
     /* That has added the request's time on the wire, which `arrival_ns` holds already. */
     requester->wire_free_ns -= requester->send_deadline - arrival_ns;
-    qp_serve(&end);
+    qp_serve(&view);
 }

@@ -1,36 +1,37 @@
-/* Setting up a fabric, and what all its actors share: locks, chance and the driver's notices. */
+/* Setting up a fabric, and what all its actors share: locks, chance and the supervisor's reports. */
 #include "arena.h"
-#include "mailbox.h"
+#include "mpsc_queue.h"
 #include "timer.h"
 #include <pthread.h>
 
 #define SPINS_BEFORE_GIVING_WAY 256
 
-void fabric_format(struct hca_actor *actor, void *arena, const struct world *world, uint32_t seats, uint64_t seed)
+void fabric_format(struct hca_actor *actor, void *arena, const struct platform_ops *platform, uint32_t thread_slots,
+                   uint64_t seed)
 {
     struct fabric *fabric = arena;
-    *actor = (struct hca_actor){ .fabric = fabric, .world = world, .live = world->now != NULL };
+    *actor = (struct hca_actor){ .fabric = fabric, .platform = platform, .live = platform->now != NULL };
     fabric->top = sizeof(*fabric) / LINE;
     fabric->epoch = 1;
     fabric->random = seed;
-    fabric->last_seat = DRIVER_SEAT;
-    fabric->seats = arena_alloc(actor, seats * sizeof(struct seat));
+    fabric->last_thread_slot = SUPERVISOR_SLOT;
+    fabric->thread_slots = arena_alloc(actor, thread_slots * sizeof(struct thread_slot));
     timers_init(actor);
-    seat_at(actor, DRIVER_SEAT)->space = HCA_DRIVER_SPACE;
-    actor_seat(actor, DRIVER_SEAT, HCA_DRIVER_SPACE);
+    thread_slot_at(actor, SUPERVISOR_SLOT)->space = HCA_SUPERVISOR_SPACE;
+    actor_take_slot(actor, SUPERVISOR_SLOT, HCA_SUPERVISOR_SPACE);
 }
 
-void actor_seat(struct hca_actor *actor, uint32_t number, uint32_t space)
+void actor_take_slot(struct hca_actor *actor, uint32_t number, uint32_t space)
 {
     actor->number = number;
     actor->space = space;
-    actor->seat = seat_at(actor, number);
-    actor->tenancy = ++actor->seat->tenancy;
+    actor->slot = thread_slot_at(actor, number);
+    actor->slot_generation = ++actor->slot->slot_generation;
 }
 
 void hca_close(struct hca_actor *actor)
 {
-    actor->world->close(actor);
+    actor->platform->close(actor);
 }
 
 void hca_claim(struct hca_actor *actor)
@@ -67,11 +68,11 @@ double random_fraction(struct hca_actor *actor)
     return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
 }
 
-bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *turns)
+bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *spins)
 {
     assert(actor->live && number != actor->number);
-    if (++*turns > SPINS_BEFORE_GIVING_WAY)
-        return actor->world->give_way(actor, seat_at(actor, number));
+    if (++*spins > SPINS_BEFORE_GIVING_WAY)
+        return actor->platform->give_way(actor, thread_slot_at(actor, number));
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -82,22 +83,22 @@ bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *turns)
 
 NOINLINE void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock)
 {
-    for (uint32_t turns = 0; !try_lock(actor, lock);) {
+    for (uint32_t spins = 0; !try_lock(actor, lock);) {
         uint32_t holder = load(lock);
-        /* A stopped thread of our own will come back to its lock. A dead driver will not. */
-        if (holder && wait_for(actor, holder, &turns) && holder == DRIVER_SEAT)
+        /* A stopped thread of our own will come back to its lock. A dead supervisor will not. */
+        if (holder && wait_for(actor, holder, &spins) && holder == SUPERVISOR_SLOT)
             atomic_compare_exchange_strong(lock, &holder, 0);
     }
 }
 
-NOINLINE void notify_driver(struct hca_actor *actor, struct hca_notice notice)
+NOINLINE void report_to_supervisor(struct hca_actor *actor, struct hca_report report)
 {
-    notice.time_ns = now(actor);
-    if (mailbox_send(actor, &actor->fabric->notices, &notice, sizeof(notice)) && actor->live)
-        actor->world->ring_driver(actor);
+    report.time_ns = now(actor);
+    if (mpsc_send(actor, &actor->fabric->reports, &report, sizeof(report)) && actor->live)
+        actor->platform->wake_supervisor(actor);
 }
 
-bool hca_next_notice(struct hca_actor *actor, struct hca_notice *notice)
+bool hca_next_report(struct hca_actor *actor, struct hca_report *report)
 {
-    return mailbox_receive(actor, &actor->fabric->notices, notice, sizeof(*notice));
+    return mpsc_receive(actor, &actor->fabric->reports, report, sizeof(*report));
 }

@@ -2,8 +2,8 @@
  * The fabric, and the threads that act on it.
  *
  * All state lives in one arena and is named by hca_ref, so each process may map it anywhere. The engine has no thread:
- * whoever posts a request carries it to the responder and back. Any of these actors but the driver may be stopped or
- * killed at any instruction, so none ever waits on another process without a way to go on without it.
+ * whoever posts a request carries it to the responder and back. Any of these actors but the supervisor may be stopped
+ * or killed at any instruction, so none ever waits on another process without a way to go on without it.
  */
 #pragma once
 #include <assert.h>
@@ -19,14 +19,14 @@
 #define ARENA_BYTES ((uint64_t)HCA_ARENA_GIB << 30)
 #define SIZE_CLASSES 29
 #define MAX_SPANS HCA_MAX_SGE
-#define MAX_IOVECS (MAX_SPANS + 2) /* with a guard byte and a tail; see world_copy.c */
+#define MAX_IOVECS (MAX_SPANS + 2) /* with a guard byte and a tail; see copy.c */
 #define MAX_QPS (1u << 21)
-#define MAX_FLIGHTS (1u << 21)
+#define MAX_INFLIGHT_PACKETS (1u << 21)
 #define TRAFFIC_BLOCKS (HCA_MAX_PORTS / PORTS_PER_TRAFFIC_BLOCK)
 #define PORTS_PER_TRAFFIC_BLOCK 4096
-#define PLACE_BUCKETS 256
+#define CALLSITE_BUCKETS 256
 #define ARRIVAL_COUNTS 1024
-#define DRIVER_SEAT 1
+#define SUPERVISOR_SLOT 1
 #define SIGNAL_CANCELLED UINT64_MAX /* the one value that an eventfd refuses */
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -45,10 +45,10 @@
 #define store(p, value) atomic_store_explicit(p, value, memory_order_release)
 #define fence() atomic_thread_fence(memory_order_seq_cst)
 
-/* A queue with many producers and one consumer; see mailbox.h. */
-struct mailbox {
-    _Atomic hca_ref lanes;
-    OWN_LINE _Atomic uint64_t tickets;
+/* A queue with many producers and one consumer; see mpsc_queue.h. */
+struct mpsc_queue {
+    _Atomic hca_ref rings;
+    OWN_LINE _Atomic uint64_t last_seq;
 };
 
 struct fabric {
@@ -64,37 +64,37 @@ struct fabric {
     uint32_t ports;
     int64_t latency_ns;
     struct hca_impairment impairment;
-    hca_ref seats;
+    hca_ref thread_slots;
     hca_ref trace;
     hca_ref spaces;   /* live only */
     hca_ref presence; /* live only; see hca_live_supervise() */
     bool process_vm_kills;
-    _Atomic uint32_t last_seat;
+    _Atomic uint32_t last_thread_slot;
     _Atomic uint64_t epoch;
-    _Atomic uint64_t wiring; /* see rewire() */
+    _Atomic uint64_t route_generation; /* see invalidate_routes() */
 
     OWN_LINE _Atomic uint64_t random;
     _Atomic uint32_t serials;
-    _Atomic uint32_t flights;
+    _Atomic uint32_t inflight_packets;
     _Atomic uint64_t top;
     _Atomic uint64_t free_blocks[SIZE_CLASSES];
 
-    _Atomic uint32_t place_count;
-    _Atomic hca_ref places[PLACE_BUCKETS];
+    _Atomic uint32_t callsite_count;
+    _Atomic hca_ref callsites[CALLSITE_BUCKETS];
 
     OWN_LINE _Atomic uint32_t arrivals[ARRIVAL_COUNTS]; /* by space; see audit_sends.c */
 
-    struct mailbox notices;
-    struct mailbox alarms; /* timers that programs ask the driver to set */
+    struct mpsc_queue reports;
+    struct mpsc_queue alarms; /* timers that programs ask the supervisor to set */
 
-    /* The driver's alone. */
+    /* The supervisor's alone. */
     OWN_LINE int64_t now_ns;
     hca_ref timers;
     uint32_t timer_count;
     uint64_t timers_set;
     uint32_t qps;
     hca_ref oldest_retired, newest_retired;
-    uint32_t retired_count, held_at_sweep;
+    uint32_t retired_count, held_at_last_scan;
 };
 
 /* A receive that a sender has taken for a message. */
@@ -104,7 +104,8 @@ struct claim {
     uint32_t index;
 };
 
-/* The driver's note of an actor that it found asleep inside the engine, and of the arena's top then. See arena.c. */
+/* The supervisor's note of an actor that it found asleep inside the engine, and of the arena's top then. See arena.c.
+ */
 struct stall {
     uint64_t entered, sleeps, top;
 };
@@ -127,15 +128,15 @@ struct receipt {
 /* A datagram that is in its buffer, described so that another actor can complete it. See datagram.c. */
 struct delivery {
     uint32_t position;
-    hca_ref lane; /* which has the CQE once its count has moved from `sent` */
+    hca_ref ring; /* which has the CQE once its count has moved from `sent` */
     uint32_t sent;
     struct receipt receipt;
 };
 
 /* What other actors can see of an actor. */
-struct seat {
+struct thread_slot {
     OWN_LINE _Atomic uint32_t space; /* 0 while vacant */
-    uint32_t tenancy;                /* tells it from earlier actors in this seat */
+    uint32_t slot_generation;        /* tells it from earlier actors in this thread slot */
     int32_t pid, tid;
     _Atomic uint64_t entered; /* the epoch at which it entered the engine; 0 while outside */
     hca_ref visiting_node;    /* whose responder it is running, for cleaning up if it dies there */
@@ -169,7 +170,7 @@ struct spans {
     bool by_call;            /* copy with a system call even within the process, so that the copy can be revoked */
     uint32_t count;
     uint64_t bytes;
-    uint32_t frozen_by;       /* they end at a region that this seat has frozen */
+    uint32_t frozen_by;       /* they end at a region that this thread slot has frozen */
     uint32_t stale_key;       /* of the region that `stale` belongs to */
     struct relocation *stale; /* some are pages that the program has given up */
     struct iovec pieces[MAX_SPANS];
@@ -178,16 +179,16 @@ struct spans {
 enum copy_result { COPIED, COPY_SOURCE_FAULT, COPY_TARGET_FAULT, COPY_ABANDONED };
 
 /* The engine's seams. A simulation has one actor, and needs only copy, signal_channel and close. */
-struct world {
+struct platform_ops {
     int64_t (*now)(void);
     /* Copy a leading part of to->bytes, which is empty if the copy was revoked. */
     enum copy_result (*copy)(struct hca_actor *, const struct spans *to, const struct spans *from, uint64_t *copied);
     bool (*signal_channel)(struct hca_actor *, uint32_t id); /* false if it was cancelled */
-    void (*ring_driver)(struct hca_actor *);
+    void (*wake_supervisor)(struct hca_actor *);
     /* Let another actor run. True if it is stopped or dead; then any copy that it had prepared will fail. */
-    bool (*give_way)(struct hca_actor *, struct seat *other);
+    bool (*give_way)(struct hca_actor *, struct thread_slot *other);
     /* How often the actor's thread has stopped or slept, this time included. 0 if it is running, or not known. */
-    uint64_t (*count_sleeps)(const struct seat *);
+    uint64_t (*count_sleeps)(const struct thread_slot *);
     void (*close)(struct hca_actor *);
 };
 
@@ -208,19 +209,19 @@ struct translation {
 struct hca_actor {
     struct hca_caller caller;
     struct fabric *fabric; /* the start of the arena */
-    const struct world *world;
-    struct seat *seat;
-    uint32_t number; /* of its seat, from 1 */
+    const struct platform_ops *platform;
+    struct thread_slot *slot;
+    uint32_t number; /* of its thread slot, from 1 */
     uint32_t space;
-    uint32_t tenancy;
+    uint32_t slot_generation;
     uint32_t depth;
     void (*volatile on_leaving)(void); /* set by a signal handler */
     bool live;
     const void *claimant;                /* the thread that last called hca_claim */
     struct qp *holding;                  /* the QP whose requester it is running */
-    _Atomic uint32_t *turn;              /* one that it believes it holds; see turn.h */
+    _Atomic uint32_t *write_lock;        /* one that it believes it holds; see revocable_lock.h */
     struct awaited_mad *awaited;         /* during hca_mad_send */
-    struct circuit *survey;              /* takes note of the way that a packet and its answer go */
+    struct path_cache *path_recording;   /* takes note of the way that a packet and its answer go */
     void (*on_shut)(struct hca_actor *); /* see hca_pages_actor */
     struct hca_cause last_refusal;
     struct translation translations[TRANSLATIONS];
@@ -236,14 +237,14 @@ static inline hca_ref ref_of(const struct hca_actor *actor, const void *object)
     return (hca_ref)((size_t)((const char *)object - (const char *)actor->fabric) / LINE);
 }
 
-static inline struct seat *seat_at(const struct hca_actor *actor, uint32_t number)
+static inline struct thread_slot *thread_slot_at(const struct hca_actor *actor, uint32_t number)
 {
-    return (struct seat *)at(actor, actor->fabric->seats) + (number - 1);
+    return (struct thread_slot *)at(actor, actor->fabric->thread_slots) + (number - 1);
 }
 
-static inline bool is_driver(const struct hca_actor *actor)
+static inline bool is_supervisor(const struct hca_actor *actor)
 {
-    return actor->number == DRIVER_SEAT;
+    return actor->number == SUPERVISOR_SLOT;
 }
 
 /* Whether another process has the space. In a simulation there is no other. */
@@ -259,7 +260,7 @@ static inline bool is_direct(const struct hca_actor *actor, const struct spans *
 
 static inline int64_t now(const struct hca_actor *actor)
 {
-    return actor->live ? actor->world->now() : actor->fabric->now_ns;
+    return actor->live ? actor->platform->now() : actor->fabric->now_ns;
 }
 
 /*
@@ -274,12 +275,12 @@ __attribute__((weak)) void AnnotateIgnoreWritesEnd(const char *file, int line);
 #define TELL_SANITIZER(annotation) (unlikely(annotation) ? annotation("", 0) : (void)0)
 #endif
 
-/* Blocks that the driver retires stay untouched until every actor that was inside has left. Take a lock next. */
+/* Blocks that the supervisor retires stay untouched until every actor that was inside has left. Take a lock next. */
 static inline void enter(struct hca_actor *actor)
 {
     TELL_SANITIZER(AnnotateIgnoreWritesBegin);
     if (!actor->depth++)
-        store(&actor->seat->entered, load(&actor->fabric->epoch));
+        store(&actor->slot->entered, load(&actor->fabric->epoch));
     atomic_signal_fence(memory_order_seq_cst);
 }
 
@@ -287,7 +288,7 @@ static inline void leave(struct hca_actor *actor)
 {
     atomic_signal_fence(memory_order_seq_cst);
     if (!--actor->depth)
-        store(&actor->seat->entered, 0);
+        store(&actor->slot->entered, 0);
     TELL_SANITIZER(AnnotateIgnoreWritesEnd);
     atomic_signal_fence(memory_order_seq_cst);
     void (*callback)(void) = actor->on_leaving;
@@ -301,12 +302,12 @@ static inline void leave(struct hca_actor *actor)
  * Call this after changing anything that decides where a packet goes or who takes it, or that sysfs shows of a port.
  * It ends every circuit, and what programs remember of sysfs.
  */
-static inline void rewire(struct hca_actor *actor)
+static inline void invalidate_routes(struct hca_actor *actor)
 {
-    actor->fabric->wiring++;
+    actor->fabric->route_generation++;
 }
 
-/* A lock holds its holder's seat number. */
+/* A lock holds its holder's thread slot number. */
 static inline bool try_lock(const struct hca_actor *actor, _Atomic uint32_t *lock)
 {
     uint32_t vacant = 0;
@@ -314,11 +315,11 @@ static inline bool try_lock(const struct hca_actor *actor, _Atomic uint32_t *loc
 }
 
 /* Read spans of this process through the kernel, so that unmapped memory is no crash. */
-bool read_warily(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from);
+bool read_nofault(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from);
 
 void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock);
 
-/* For locks that only this process's threads and the driver take. */
+/* For locks that only this process's threads and the supervisor take. */
 static inline void lock(struct hca_actor *actor, _Atomic uint32_t *word)
 {
     if (unlikely(!try_lock(actor, word)))
@@ -330,8 +331,8 @@ static inline void unlock(_Atomic uint32_t *lock)
     store(lock, 0);
 }
 
-/* One turn of waiting for the actor in seat `number`. True if it cannot be expected to move. */
-bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *turns);
+/* One turn of waiting for the actor in thread slot `number`. True if it cannot be expected to move. */
+bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *spins);
 
 /*
  * Programs poll the last 1, 4 or 8 bytes of a message, but memmove and the kernel's copies store in any order. So the
@@ -345,13 +346,14 @@ static inline size_t tail_length(size_t length)
 /* Copy to->bytes between spans of the actor's own process. */
 void copy_directly(const struct spans *to, const struct spans *from);
 
-/* Make `actor` the driver of a new fabric in a zeroed arena. */
-void fabric_format(struct hca_actor *actor, void *arena, const struct world *world, uint32_t seats, uint64_t seed);
-void actor_seat(struct hca_actor *actor, uint32_t number, uint32_t space);
+/* Make `actor` the supervisor of a new fabric in a zeroed arena. */
+void fabric_format(struct hca_actor *actor, void *arena, const struct platform_ops *platform, uint32_t thread_slots,
+                   uint64_t seed);
+void actor_take_slot(struct hca_actor *actor, uint32_t number, uint32_t space);
 uint32_t new_serial(struct hca_actor *actor);
 double random_fraction(struct hca_actor *actor);
 
-void notify_driver(struct hca_actor *actor, struct hca_notice notice);
+void report_to_supervisor(struct hca_actor *actor, struct hca_report report);
 
 /* The values after the code fill a, b, c and d. */
 #define CAUSE(node_id, qp_number, code_, ...)                                                                          \

@@ -26,7 +26,7 @@ struct known_fd {
 struct hca_process {
     void *arena;
     int arena_fd; /* the supervisor's */
-    int doorbell_fd;
+    int wakeup_fd;
     int lifeline;
     uint32_t space;
     hca_fetch_fd fetch; /* none in the supervisor, whose descriptors are lent */
@@ -60,10 +60,10 @@ static inline struct space *space_slot(const struct hca_actor *actor, uint32_t i
 int fd_get(struct hca_process *process, enum hca_fd_kind kind, uint32_t id);
 void fd_put(struct hca_process *process);
 
-/* world_copy.c */
+/* copy.c */
 enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,
                              uint64_t *copied);
-void revoke_copy(struct seat *seat);
+void revoke_copy(struct thread_slot *slot);
 
 /* Some sandboxes answer a forbidden call with SIGSYS, so under any filter a child tries first. */
 bool process_vm_kills(void);

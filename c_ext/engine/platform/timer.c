@@ -1,6 +1,7 @@
-/* A binary heap that only the driver touches. Programs send it alarms, which name a QP by key in case it has gone. */
+/* A binary heap that only the supervisor touches. Programs send it alarms, which name a QP by key in case it has gone.
+ */
 #include "timer.h"
-#include "mailbox.h"
+#include "mpsc_queue.h"
 #include "network/wire.h"
 #include "transport/qp.h"
 
@@ -12,14 +13,14 @@ struct deadline {
 
 struct alarm {
     int64_t deadline_ns;
-    hca_ref flight;
+    hca_ref inflight;
     hca_ref node;
     uint32_t qp_key;
 };
 
 void timers_init(struct hca_actor *actor)
 {
-    actor->fabric->timers = arena_alloc(actor, (MAX_QPS + MAX_FLIGHTS + 1) * sizeof(struct deadline));
+    actor->fabric->timers = arena_alloc(actor, (MAX_QPS + MAX_INFLIGHT_PACKETS + 1) * sizeof(struct deadline));
 }
 
 static struct deadline *heap_of(const struct hca_actor *actor)
@@ -78,8 +79,8 @@ NOINLINE void timer_set(struct hca_actor *actor, struct timer *timer, int64_t de
 
 static void obey(struct hca_actor *actor, const struct alarm *alarm)
 {
-    struct timer *timer = alarm->flight
-                              ? at(actor, alarm->flight)
+    struct timer *timer = alarm->inflight
+                              ? at(actor, alarm->inflight)
                               : table_get(actor, &((struct node *)at(actor, alarm->node))->qps, alarm->qp_key);
     if (timer && alarm->deadline_ns < deadline_of(actor, timer))
         timer_set(actor, timer, alarm->deadline_ns);
@@ -87,13 +88,13 @@ static void obey(struct hca_actor *actor, const struct alarm *alarm)
 
 static bool raise_alarm(struct hca_actor *actor, struct alarm alarm)
 {
-    if (is_driver(actor)) {
+    if (is_supervisor(actor)) {
         obey(actor, &alarm);
         return true;
     }
-    if (!mailbox_send(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
+    if (!mpsc_send(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
         return false;
-    actor->world->ring_driver(actor);
+    actor->platform->wake_supervisor(actor);
     return true;
 }
 
@@ -102,15 +103,15 @@ NOINLINE void alarm_for_qp(struct hca_actor *actor, struct qp *qp, int64_t deadl
     raise_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .node = qp->node, .qp_key = qp->key });
 }
 
-bool alarm_for_flight(struct hca_actor *actor, struct timer *flight, int64_t deadline_ns)
+bool alarm_for_inflight(struct hca_actor *actor, struct timer *inflight, int64_t deadline_ns)
 {
-    return raise_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .flight = ref_of(actor, flight) });
+    return raise_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .inflight = ref_of(actor, inflight) });
 }
 
 int64_t hca_next_deadline(struct hca_actor *actor)
 {
     struct alarm alarm;
-    while (actor->live && mailbox_receive(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
+    while (actor->live && mpsc_receive(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
         obey(actor, &alarm);
     return actor->fabric->timer_count ? heap_of(actor)[1].time_ns : HCA_NEVER;
 }
@@ -127,8 +128,8 @@ struct timer *timer_first(struct hca_actor *actor, int64_t *following_ns)
 enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_steps)
 {
     for (;; max_steps--) {
-        if (!mailbox_is_empty(actor, &actor->fabric->notices))
-            return HCA_STOP_NOTICE;
+        if (!mpsc_is_empty(actor, &actor->fabric->reports))
+            return HCA_STOP_REPORT;
         int64_t deadline = hca_next_deadline(actor);
         if (deadline > until || deadline == HCA_NEVER)
             return HCA_STOP_TIME;
@@ -140,7 +141,7 @@ enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_s
         if (timer->kind == TIMER_QP)
             qp_wake(actor, (struct qp *)timer);
         else
-            flight_land(actor, timer);
+            inflight_deliver(actor, timer);
     }
 }
 

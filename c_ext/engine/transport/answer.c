@@ -4,7 +4,7 @@
 static void prepare_answer(const struct request *request, struct packet *answer, enum hca_packet_kind kind,
                            uint32_t psn)
 {
-    const struct hca_qp_attr *attr = &request->end->life->attr;
+    const struct hca_qp_attr *attr = &request->view->ctx->attr;
     answer->kind = kind;
     answer->traits = 0;
     answer->psn = psn & PSN_MASK;
@@ -13,13 +13,13 @@ static void prepare_answer(const struct request *request, struct packet *answer,
     answer->compare_add = request->old_value;
     answer->origin = request->packet->origin;
     answer->why = NULL;
-    packet_address(answer, request->end, &attr->av, attr->pkey_index);
+    packet_address(answer, request->view, &attr->av, attr->pkey_index);
 }
 
 static void answer_read(struct request *request)
 {
     const struct packet *read = request->packet;
-    uint32_t mtu = path_mtu(request->end), limit = run_limit(request->end->actor, mtu), offset = 0;
+    uint32_t mtu = path_mtu(request->view), limit = run_limit(request->view->actor, mtu), offset = 0;
     do {
         struct packet answer;
         prepare_answer(request, &answer, HCA_PACKET_READ_RESPONSE, read->psn + offset / mtu);
@@ -31,7 +31,7 @@ static void answer_read(struct request *request)
         answer.traits |= offset ? 0 : PACKET_FIRST;
         offset += answer.length;
         answer.traits |= offset == read->remote.length ? PACKET_LAST : 0;
-        if (!wire_send(request->end->actor, &answer, &request->why))
+        if (!wire_send(request->view->actor, &answer, &request->why))
             return;
     } while (offset < read->remote.length);
 }
@@ -39,12 +39,12 @@ static void answer_read(struct request *request)
 static void answer(struct request *request, enum hca_packet_kind kind, uint32_t psn, uint8_t syndrome, bool with_reason)
 {
     struct packet answer;
-    if (!is_reliable(request->end->qp->init.type))
+    if (!is_reliable(request->view->qp->init.type))
         return;
     prepare_answer(request, &answer, kind, psn);
     answer.syndrome = syndrome;
     answer.why = with_reason ? &request->why : NULL;
-    wire_send(request->end->actor, &answer, NULL);
+    wire_send(request->view->actor, &answer, NULL);
 }
 
 NOINLINE void answer_request(struct request *request, enum verdict verdict, uint32_t expected_psn)
@@ -69,10 +69,10 @@ NOINLINE void answer_request(struct request *request, enum verdict verdict, uint
         answer(request, HCA_PACKET_SEQUENCE_NAK, expected_psn, 0, true);
         break;
     case NOT_READY:
-        answer(request, HCA_PACKET_RNR_NAK, packet->psn, (uint8_t)request->end->life->attr.min_rnr_timer, true);
+        answer(request, HCA_PACKET_RNR_NAK, packet->psn, (uint8_t)request->view->ctx->attr.min_rnr_timer, true);
         break;
     case IGNORED:
-        packet_drop(request->end->actor, packet, request->why);
+        packet_drop(request->view->actor, packet, request->why);
         break;
     case UNREADABLE:
         break;

@@ -2,33 +2,33 @@
  * Atomics. One in another process's memory is a read and a write, so a device does one at a time: they are atomic among
  * themselves, though not against the CPU. The turn can be taken from a holder that has stopped, whose write then fails.
  */
-#include "platform/turn.h"
+#include "platform/revocable_lock.h"
 #include "qp.h"
 
-static enum copy_result read_and_write(const struct end *end, const struct packet *packet, const struct buffer *target,
-                                       uint64_t *old, struct hca_cause *why)
+static enum copy_result read_and_write(const struct qp_view *view, const struct packet *packet,
+                                       const struct buffer *target, uint64_t *old, struct hca_cause *why)
 {
     uint64_t value = packet->compare_add;
     if (packet->kind != HCA_PACKET_ATOMIC_WRITE) {
         struct buffer fetched = { .bytes = (unsigned char *)old };
-        enum copy_result result = dma_copy(end->actor, &fetched, target, sizeof(value), &end->life->state, why);
+        enum copy_result result = dma_copy(view->actor, &fetched, target, sizeof(value), &view->ctx->state, why);
         if (result != COPIED || (packet->kind == HCA_PACKET_COMPARE_SWAP && *old != packet->compare_add))
             return result;
         value = packet->kind == HCA_PACKET_COMPARE_SWAP ? packet->swap : *old + packet->compare_add;
     }
     struct buffer stored = { .bytes = (unsigned char *)&value };
-    return dma_copy(end->actor, target, &stored, sizeof(value), &end->life->state, why);
+    return dma_copy(view->actor, target, &stored, sizeof(value), &view->ctx->state, why);
 }
 
-enum copy_result atomic_execute(const struct end *end, const struct packet *packet, const struct buffer *target,
+enum copy_result atomic_execute(const struct qp_view *view, const struct packet *packet, const struct buffer *target,
                                 uint64_t *old, struct hca_cause *why)
 {
-    if (!end->actor->live)
-        return read_and_write(end, packet, target, old, why);
+    if (!view->actor->live)
+        return read_and_write(view, packet, target, old, why);
     for (;;) {
-        turn_take(end->actor, &end->node->atomic_turn);
-        enum copy_result result = read_and_write(end, packet, target, old, why);
-        if (turn_end(end->actor, &end->node->atomic_turn) || result != COPY_ABANDONED)
+        revocable_lock(view->actor, &view->node->atomic_lock);
+        enum copy_result result = read_and_write(view, packet, target, old, why);
+        if (revocable_unlock(view->actor, &view->node->atomic_lock) || result != COPY_ABANDONED)
             return result;
     }
 }

@@ -13,11 +13,11 @@ static const uint32_t rnr_delays[32] = {
     256,   384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
 };
 
-static NOINLINE void complete(const struct end *end, enum hca_wc_status status, const struct hca_cause *cause)
+static NOINLINE void complete(const struct qp_view *view, enum hca_wc_status status, const struct hca_cause *cause)
 {
-    struct requester *requester = &end->life->requester;
+    struct requester *requester = &view->ctx->requester;
     uint32_t position = requester->completed++;
-    const struct send_wqe *wqe = send_wqe_at(end, position);
+    const struct send_wqe *wqe = send_wqe_at(view, position);
     if (requester->sending == position)
         requester->sending++;
     if (requester->started == position)
@@ -26,60 +26,60 @@ static NOINLINE void complete(const struct end *end, enum hca_wc_status status, 
         requester->reads_open--;
     if (!status && !(wqe->flags & HCA_SEND_SIGNALED)) {
         if (unlikely(wqe->flags & WQE_DIGESTED))
-            audit_returning(end, position);
+            audit_returning(view, position);
         return;
     }
 
-    struct cq *cq = at(end->actor, end->qp->init.send_cq);
+    struct cq *cq = at(view->actor, view->qp->init.send_cq);
     struct completion completion;
     completion.cqe = (struct cqe){
         .kind = CQE_SEND,
-        .qp_key = end->qp->key,
-        .serial = end->life->serial,
+        .qp_key = view->qp->key,
+        .serial = view->ctx->serial,
         .index = position,
         .status = status,
         .traits = (status ? CQE_HAS_DETAILS : 0) | (opcodes[wqe->opcode].traits & OP_LOCAL ? CQE_QUIESCES : 0),
     };
-    if (cq_begin(end->actor, cq, &completion)) {
+    if (cq_begin(view->actor, cq, &completion)) {
         if (status)
             completion.details->cause = *cause;
-        if (cq_push(end->actor, &completion))
+        if (cq_push(view->actor, &completion))
             return;
     }
-    qp_overran(end, cq);
+    qp_overran(view, cq);
 }
 
 /* The oldest request fails. A reliable QP breaks; another loses only its send queue. */
-COLD static void fail(const struct end *end, enum hca_wc_status status, struct hca_cause cause)
+COLD static void fail(const struct qp_view *view, enum hca_wc_status status, struct hca_cause cause)
 {
-    uint32_t state = load(&end->life->state);
-    if (is_reliable(end->qp->init.type)) {
-        qp_break(end, &cause, status);
+    uint32_t state = load(&view->ctx->state);
+    if (is_reliable(view->qp->init.type)) {
+        qp_break(view, &cause, status);
     } else if (state == HCA_QPS_RTS || state == HCA_QPS_SQD) {
-        qp_blame(end, &cause, status);
-        if (atomic_compare_exchange_strong(&end->life->state, &state, HCA_QPS_SQE))
-            TRACE(end->actor, qp_state, end, state, HCA_QPS_SQE);
+        qp_record_error(view, &cause, status);
+        if (atomic_compare_exchange_strong(&view->ctx->state, &state, HCA_QPS_SQE))
+            TRACE(view->actor, qp_state, view, state, HCA_QPS_SQE);
     }
-    qp_report_failure(end, HCA_NOTICE_SEND_FAILED, status, send_wqe_at(end, end->life->requester.completed)->wr_id,
+    qp_report_failure(view, HCA_REPORT_SEND_FAILED, status, send_wqe_at(view, view->ctx->requester.completed)->wr_id,
                       &cause);
-    complete(end, status, &cause);
+    complete(view, status, &cause);
 }
 
-static bool is_sending(const struct end *end)
+static bool is_sending(const struct qp_view *view)
 {
-    uint32_t state = load(&end->life->state);
+    uint32_t state = load(&view->ctx->state);
     return state == HCA_QPS_RTS || state == HCA_QPS_SQD;
 }
 
-void completer_retire(const struct end *end)
+void completer_retire(const struct qp_view *view)
 {
-    struct requester *requester = &end->life->requester;
-    while (requester->completed != requester->started && is_sending(end)) {
-        const struct send_wqe *wqe = send_wqe_at(end, requester->completed);
+    struct requester *requester = &view->ctx->requester;
+    while (requester->completed != requester->started && is_sending(view)) {
+        const struct send_wqe *wqe = send_wqe_at(view, requester->completed);
         if (unlikely(wqe->status))
-            fail(end, wqe->status, requester->local_error);
+            fail(view, wqe->status, requester->local_error);
         else if (wqe->first_psn + wqe->packets <= requester->acked)
-            complete(end, HCA_WC_SUCCESS, NULL);
+            complete(view, HCA_WC_SUCCESS, NULL);
         else
             break;
     }
@@ -90,36 +90,36 @@ void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, c
 {
     if (!try_lock(actor, &qp->lock))
         return;
-    struct end end = end_of(actor, qp);
-    struct requester *requester = &end.life->requester;
+    struct qp_view view = view_of(actor, qp);
+    struct requester *requester = &view.ctx->requester;
     actor->holding = qp;
     for (uint32_t position = requester->completed; position != requester->started; position++) {
-        struct send_wqe *wqe = send_wqe_at(&end, position);
+        struct send_wqe *wqe = send_wqe_at(&view, position);
         if (((psn - wqe->first_psn) & PSN_MASK) < wqe->packets) {
             wqe->status = why->status;
             requester->local_error = *why;
             break;
         }
     }
-    completer_retire(&end);
-    qp_serve(&end);
+    completer_retire(&view);
+    qp_serve(&view);
     actor->holding = NULL;
     unlock(&qp->lock);
 }
 
-NOINLINE void completer_flush(const struct end *end)
+NOINLINE void completer_flush(const struct qp_view *view)
 {
-    struct requester *requester = &end->life->requester;
+    struct requester *requester = &view->ctx->requester;
     while (requester->completed != requester->posted)
-        complete(end, HCA_WC_WR_FLUSH_ERR, &end->life->first_error);
+        complete(view, HCA_WC_WR_FLUSH_ERR, &view->ctx->first_error);
     requester->acked = requester->next_psn = requester->high_psn = requester->free_psn;
     requester->ack_deadline = requester->rnr_deadline = requester->send_deadline = HCA_NEVER;
     requester->draining = false;
 }
 
-static void progress_to(const struct end *end, uint64_t psn)
+static void progress_to(const struct qp_view *view, uint64_t psn)
 {
-    struct requester *requester = &end->life->requester;
+    struct requester *requester = &view->ctx->requester;
     if (psn <= requester->acked)
         return;
     requester->acked = psn;
@@ -127,17 +127,17 @@ static void progress_to(const struct end *end, uint64_t psn)
     requester->retries = requester->rnr_retries = 0;
     requester->rewound = requester->has_drop = requester->probing = false;
     requester->ack_deadline = requester->rnr_deadline = HCA_NEVER;
-    completer_retire(end);
+    completer_retire(view);
 }
 
 /* Everything before `psn` has been executed. False if the answer to some of it has not come. */
-static bool acknowledge(const struct end *end, uint64_t psn)
+static bool acknowledge(const struct qp_view *view, uint64_t psn)
 {
-    struct requester *requester = &end->life->requester;
+    struct requester *requester = &view->ctx->requester;
     uint64_t reach = psn;
     for (uint32_t position = requester->completed; requester->reads_open && position != requester->started;
          position++) {
-        const struct send_wqe *wqe = send_wqe_at(end, position);
+        const struct send_wqe *wqe = send_wqe_at(view, position);
         if (wqe->first_psn >= psn)
             break;
         if (opcodes[wqe->opcode].traits & OP_FETCHES) {
@@ -145,13 +145,13 @@ static bool acknowledge(const struct end *end, uint64_t psn)
             break;
         }
     }
-    progress_to(end, reach);
+    progress_to(view, reach);
     return reach >= psn;
 }
 
-static void rewind_to_oldest(const struct end *end)
+static void rewind_to_oldest(const struct qp_view *view)
 {
-    struct requester *requester = &end->life->requester;
+    struct requester *requester = &view->ctx->requester;
     requester->sending = requester->completed;
     requester->next_psn = requester->acked;
     requester->ack_deadline = HCA_NEVER;
@@ -159,44 +159,44 @@ static void rewind_to_oldest(const struct end *end)
     requester->has_drop = false;
 }
 
-static void retry(const struct end *end, enum hca_retry reason)
+static void retry(const struct qp_view *view, enum hca_retry reason)
 {
-    struct requester *requester = &end->life->requester;
-    const struct hca_qp_attr *attr = &end->life->attr;
+    struct requester *requester = &view->ctx->requester;
+    const struct hca_qp_attr *attr = &view->ctx->attr;
     if (requester->retries++ >= attr->retry_cnt) {
         if (attr->path_mig_state != HCA_MIG_ARMED) {
             struct hca_cause cause = requester->last_drop;
             cause.attempts = requester->retries;
-            fail(end, HCA_WC_RETRY_EXC_ERR, cause);
+            fail(view, HCA_WC_RETRY_EXC_ERR, cause);
             return;
         }
-        qp_migrate(end);
+        qp_migrate(view);
         requester->retries = 0;
     }
-    TRACE(end->actor, retry, end, reason);
-    rewind_to_oldest(end);
+    TRACE(view->actor, retry, view, reason);
+    rewind_to_oldest(view);
 }
 
-static NOINLINE void notice_loss(const struct end *end)
+static NOINLINE void notice_loss(const struct qp_view *view)
 {
-    if (!end->life->requester.rewound && is_sending(end))
-        retry(end, HCA_RETRY_SEQUENCE);
+    if (!view->ctx->requester.rewound && is_sending(view))
+        retry(view, HCA_RETRY_SEQUENCE);
 }
 
-void completer_check_timers(const struct end *end)
+void completer_check_timers(const struct qp_view *view)
 {
-    struct requester *requester = &end->life->requester;
-    int64_t time = now(end->actor);
+    struct requester *requester = &view->ctx->requester;
+    int64_t time = now(view->actor);
     if (requester->rnr_deadline <= time)
         requester->rnr_deadline = HCA_NEVER;
-    if (requester->ack_deadline <= time && is_sending(end))
-        retry(end, HCA_RETRY_TIMEOUT);
+    if (requester->ack_deadline <= time && is_sending(view))
+        retry(view, HCA_RETRY_TIMEOUT);
 }
 
-static NOINLINE void wait_for_receiver(const struct end *end, const struct packet *nak)
+static NOINLINE void wait_for_receiver(const struct qp_view *view, const struct packet *nak)
 {
-    struct requester *requester = &end->life->requester;
-    uint32_t allowed = end->life->attr.rnr_retry;
+    struct requester *requester = &view->ctx->requester;
+    uint32_t allowed = view->ctx->attr.rnr_retry;
     requester->probing = false;
     if (requester->rnr_deadline == HCA_NEVER) {
         requester->rnr_naks++;
@@ -204,17 +204,17 @@ static NOINLINE void wait_for_receiver(const struct end *end, const struct packe
         if (allowed != RNR_RETRY_FOREVER && requester->rnr_retries++ >= allowed) {
             struct hca_cause cause = *nak->why;
             cause.attempts = requester->rnr_retries;
-            fail(end, HCA_WC_RNR_RETRY_EXC_ERR, cause);
+            fail(view, HCA_WC_RNR_RETRY_EXC_ERR, cause);
             return;
         }
         requester->retries = 0;
-        requester->rnr_deadline = now(end->actor) + rnr_delays[nak->syndrome] * INT64_C(10000);
-        TRACE(end->actor, retry, end, HCA_RETRY_RNR);
+        requester->rnr_deadline = now(view->actor) + rnr_delays[nak->syndrome] * INT64_C(10000);
+        TRACE(view->actor, retry, view, HCA_RETRY_RNR);
     }
-    rewind_to_oldest(end);
-    if (end->actor->live) {
-        struct cq *cq = at(end->actor, end->qp->init.send_cq);
-        store(&cq->stalled[end->qp->key % CQ_STALLED_SLOTS], end->qp->key);
+    rewind_to_oldest(view);
+    if (view->actor->live) {
+        struct cq *cq = at(view->actor, view->qp->init.send_cq);
+        store(&cq->stalled[view->qp->key % CQ_STALLED_SLOTS], view->qp->key);
         store(&cq->has_stalled, true);
     }
 }
@@ -223,15 +223,15 @@ static NOINLINE void wait_for_receiver(const struct end *end, const struct packe
 COLD static bool has_lost_its_responder(struct hca_actor *actor, const struct packet *answer)
 {
     struct qp *qp = table_get(actor, &port_node(actor, answer->source)->qps, answer->src_qp);
-    return !qp || !receives_in(load(&end_of(actor, qp).life->state));
+    return !qp || !receives_in(load(&view_of(actor, qp).ctx->state));
 }
 
 /* The answer that the oldest request is waiting for. */
-static NOINLINE void take_data(const struct end *end, const struct packet *answer)
+static NOINLINE void take_data(const struct qp_view *view, const struct packet *answer)
 {
-    struct requester *requester = &end->life->requester;
-    struct send_wqe *wqe = send_wqe_at(end, requester->completed);
-    uint32_t mtu = mtu_bytes(end->life->attr.path_mtu);
+    struct requester *requester = &view->ctx->requester;
+    struct send_wqe *wqe = send_wqe_at(view, requester->completed);
+    uint32_t mtu = mtu_bytes(view->ctx->attr.path_mtu);
     uint8_t traits = opcodes[wqe->opcode].traits;
     bool is_atomic = answer->kind == HCA_PACKET_ATOMIC_ACK;
     uint64_t value = answer->compare_add, offset = (requester->acked - wqe->first_psn) * mtu;
@@ -239,66 +239,66 @@ static NOINLINE void take_data(const struct end *end, const struct packet *answe
     uint64_t expected = MIN(wqe->length - offset, (uint64_t)answer->count * mtu);
     if (!(traits & OP_FETCHES) || is_atomic != !!(traits & OP_ATOMIC) || length != expected ||
         answer->count != packets_in(length, mtu)) {
-        fail(end, HCA_WC_BAD_RESP_ERR, CAUSE_AT(end, BAD_RESPONSE, answer->psn, length, expected));
+        fail(view, HCA_WC_BAD_RESP_ERR, CAUSE_AT(view, BAD_RESPONSE, answer->psn, length, expected));
         return;
     }
 
-    struct buffer target = wqe_buffer(end, wqe), value_buffer = { .bytes = (unsigned char *)&value };
+    struct buffer target = wqe_buffer(view, wqe), value_buffer = { .bytes = (unsigned char *)&value };
     struct hca_cause why;
     target.offset = offset;
-    if (!buffer_check(end->actor, &target, wqe->length - offset, &why)) {
-        fail(end, HCA_WC_LOC_PROT_ERR, why);
+    if (!buffer_check(view->actor, &target, wqe->length - offset, &why)) {
+        fail(view, HCA_WC_LOC_PROT_ERR, why);
         return;
     }
     enum copy_result result =
-        dma_copy(end->actor, &target, is_atomic ? &value_buffer : &answer->payload, length, &end->life->state, &why);
-    switch (result == COPY_SOURCE_FAULT && has_lost_its_responder(end->actor, answer) ? COPY_ABANDONED : result) {
+        dma_copy(view->actor, &target, is_atomic ? &value_buffer : &answer->payload, length, &view->ctx->state, &why);
+    switch (result == COPY_SOURCE_FAULT && has_lost_its_responder(view->actor, answer) ? COPY_ABANDONED : result) {
     case COPIED:
-        progress_to(end, requester->acked + answer->count);
+        progress_to(view, requester->acked + answer->count);
         break;
     case COPY_TARGET_FAULT:
-        fail(end, HCA_WC_LOC_PROT_ERR, why);
+        fail(view, HCA_WC_LOC_PROT_ERR, why);
         break;
     case COPY_SOURCE_FAULT:
-        fail(end, HCA_WC_REM_ACCESS_ERR, why);
+        fail(view, HCA_WC_REM_ACCESS_ERR, why);
         break;
     case COPY_ABANDONED:
-        packet_drop(end->actor, answer,
-                    CAUSE(port_node(end->actor, answer->source)->config.id, answer->src_qp, PROCESS_GONE));
+        packet_drop(view->actor, answer,
+                    CAUSE(port_node(view->actor, answer->source)->config.id, answer->src_qp, PROCESS_GONE));
     }
 }
 
-void completer_receive(const struct end *end, const struct packet *answer)
+void completer_receive(const struct qp_view *view, const struct packet *answer)
 {
-    struct requester *requester = &end->life->requester;
-    if (!is_sending(end))
+    struct requester *requester = &view->ctx->requester;
+    if (!is_sending(view))
         return;
     /* A READ can take half of all PSNs, so distances are measured forwards only. */
     uint64_t psn = requester->acked + ((answer->psn - requester->acked) & PSN_MASK);
     if (psn >= requester->high_psn) {
         bool is_old = psn_distance(answer->psn, (uint32_t)requester->acked) < 0;
         if (answer->why && (answer->kind == HCA_PACKET_ACK ? !is_old : answer->kind == HCA_PACKET_SEQUENCE_NAK))
-            packet_drop(end->actor, &(struct packet){ .origin = answer->origin }, *answer->why);
+            packet_drop(view->actor, &(struct packet){ .origin = answer->origin }, *answer->why);
         return;
     }
-    if (!acknowledge(end, answer->kind == HCA_PACKET_ACK ? psn + 1 : psn)) {
-        notice_loss(end);
+    if (!acknowledge(view, answer->kind == HCA_PACKET_ACK ? psn + 1 : psn)) {
+        notice_loss(view);
         return;
     }
-    if (!is_sending(end))
+    if (!is_sending(view))
         return;
     switch (answer->kind) {
     case HCA_PACKET_READ_RESPONSE:
     case HCA_PACKET_ATOMIC_ACK:
-        take_data(end, answer);
+        take_data(view, answer);
         break;
     case HCA_PACKET_RNR_NAK:
-        wait_for_receiver(end, answer);
+        wait_for_receiver(view, answer);
         break;
     case HCA_PACKET_SEQUENCE_NAK:
-        notice_loss(end);
+        notice_loss(view);
         break;
     case HCA_PACKET_FATAL_NAK:
-        fail(end, answer->syndrome, *answer->why);
+        fail(view, answer->syndrome, *answer->why);
     }
 }

@@ -2,7 +2,7 @@
 #include "audit/audit.h"
 #include "audit/trace.h"
 
-static_assert(sizeof(struct cqe) == LETTER_BYTES, "a CQE is the body of a letter");
+static_assert(sizeof(struct cqe) == ENTRY_BYTES, "a CQE is the body of a letter");
 
 /*
  * cq.notification has the count of events raised in its upper half, and these bits below, so that one compare-and-swap
@@ -31,12 +31,12 @@ uint32_t cq_events_unread(struct cq *cq)
 static void signal_channel(struct hca_actor *actor, struct cq *cq, uint64_t raised)
 {
     struct channel *channel = at(actor, cq->attr.channel);
-    store(&actor->seat->signalling, cq->attr.channel);
+    store(&actor->slot->signalling, cq->attr.channel);
     do {
-        store(&actor->seat->signal_value, 1);
+        store(&actor->slot->signal_value, 1);
         channel->signals++;
-    } while (cq_events_unread(cq) && !actor->world->signal_channel(actor, channel->id));
-    store(&actor->seat->signalling, 0);
+    } while (cq_events_unread(cq) && !actor->platform->signal_channel(actor, channel->id));
+    store(&actor->slot->signalling, 0);
 
     uint64_t word = load(&cq->notification);
     while (word / ONE_EVENT == raised / ONE_EVENT &&
@@ -62,7 +62,7 @@ static NOINLINE void raise_completion_event(struct hca_actor *actor, struct cq *
         signal_channel(actor, cq, word);
 }
 
-void cq_notify_for_dead(struct hca_actor *actor, struct seat *dead)
+void cq_notify_for_dead(struct hca_actor *actor, struct thread_slot *dead)
 {
     struct cq *cq = dead->completing_cq && load(&dead->entered) ? at(actor, dead->completing_cq) : NULL;
     dead->completing_cq = 0;
@@ -82,14 +82,14 @@ uint64_t hca_channel_signals(struct hca_actor *actor, hca_ref ref)
 
 void hca_channel_cancel_signals(struct hca_actor *actor, hca_ref ref)
 {
-    for (uint32_t number = load(&actor->fabric->last_seat); number; number--) {
-        struct seat *seat = seat_at(actor, number);
-        if (number == actor->number || load(&seat->signalling) != ref)
+    for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--) {
+        struct thread_slot *slot = thread_slot_at(actor, number);
+        if (number == actor->number || load(&slot->signalling) != ref)
             continue;
-        atomic_store(&seat->signal_value, SIGNAL_CANCELLED);
+        atomic_store(&slot->signal_value, SIGNAL_CANCELLED);
         /* One that runs may be in the kernel, which has read the value already. */
-        for (uint32_t turns = 0; load(&seat->signalling) == ref && load(&seat->signal_value) == SIGNAL_CANCELLED;)
-            if (wait_for(actor, number, &turns))
+        for (uint32_t spins = 0; load(&slot->signalling) == ref && load(&slot->signal_value) == SIGNAL_CANCELLED;)
+            if (wait_for(actor, number, &spins))
                 break;
     }
 }
@@ -97,8 +97,8 @@ void hca_channel_cancel_signals(struct hca_actor *actor, hca_ref ref)
 NOINLINE uint32_t hca_cq_pending(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
-    uint32_t settled = load(&cq->settled_count); /* first, so that an entry on its way there is not counted twice */
-    return settled + mailbox_count(actor, &cq->mailbox);
+    uint32_t backlog = load(&cq->backlog_count); /* first, so that an entry on its way there is not counted twice */
+    return backlog + mpsc_count(actor, &cq->queue);
 }
 
 void hca_req_notify_cq(struct hca_actor *actor, hca_ref ref, bool solicited_only)
@@ -165,18 +165,19 @@ COLD static bool overrun(struct hca_actor *actor, struct cq *cq)
     return false;
 }
 
-/* Counting reads the consumer's cache line, so each count is made to last for as many tickets as there is room. */
-static bool has_room(struct hca_actor *actor, struct cq *cq, const struct draft *draft)
+/* Counting reads the consumer's cache line, so each count is made to last for as many sequence numbers as there is
+ * room. */
+static bool has_room(struct hca_actor *actor, struct cq *cq, const struct mpsc_reservation *reservation)
 {
-    struct lane *lane = draft->lane;
+    struct producer_ring *ring = reservation->ring;
     uint32_t size = cq->attr.size;
-    if (likely(draft->ticket <= lane->roomy_until && lane->roomy_for == size))
+    if (likely(reservation->seq <= ring->roomy_until && ring->roomy_for == size))
         return true;
     uint32_t held = hca_cq_pending(actor, ref_of(actor, cq));
     if (held >= size)
         return false;
-    lane->roomy_until = draft->ticket + (size - held - 1);
-    lane->roomy_for = size;
+    ring->roomy_until = reservation->seq + (size - held - 1);
+    ring->roomy_for = size;
     return true;
 }
 
@@ -188,11 +189,11 @@ bool cq_begin(struct hca_actor *actor, struct cq *cq, struct completion *complet
     uint32_t details = cqe->traits & CQE_HAS_DETAILS ? sizeof(struct cqe_details) : 0, staged = cqe_staged_bytes(cqe);
     if (unlikely(load(&cq->overrun)))
         return false;
-    if (!mailbox_begin(actor, &cq->mailbox, details + (staged > CQE_DATA_BYTES ? staged : 0), &completion->draft))
+    if (!mpsc_reserve(actor, &cq->queue, details + (staged > CQE_DATA_BYTES ? staged : 0), &completion->reservation))
         return overrun(actor, cq);
     completion->cq = cq;
-    completion->details = completion->draft.attachment;
-    completion->data = cqe_staged_data(cqe, completion->draft.attachment);
+    completion->details = completion->reservation.attachment;
+    completion->data = cqe_staged_data(cqe, completion->reservation.attachment);
     if (details)
         *completion->details = (struct cqe_details){ .timestamp_ns = cq->attr.timestamps ? now(actor) : 0 };
     return true;
@@ -201,27 +202,27 @@ bool cq_begin(struct hca_actor *actor, struct cq *cq, struct completion *complet
 bool cq_push(struct hca_actor *actor, struct completion *completion)
 {
     struct cq *cq = completion->cq;
-    mailbox_take_ticket(&cq->mailbox, &completion->draft);
-    if (!has_room(actor, cq, &completion->draft))
+    mpsc_take_seq(&cq->queue, &completion->reservation);
+    if (!has_room(actor, cq, &completion->reservation))
         return cq->attr.ignore_overrun || overrun(actor, cq);
     TRACE(actor, queued, actor, completion);
     bool solicited = completion->cqe.status || completion->cqe.traits & CQE_SOLICITED;
     if (cq->attr.channel) {
-        actor->seat->completing_solicited = solicited;
-        actor->seat->completing_cq = ref_of(actor, cq);
+        actor->slot->completing_solicited = solicited;
+        actor->slot->completing_cq = ref_of(actor, cq);
     }
-    mailbox_publish(actor, &completion->draft, &completion->cqe);
+    mpsc_publish(actor, &completion->reservation, &completion->cqe);
     if (actor->live && (cq->attr.channel || cq->was_watched))
         fence(); /* Either the owner's poll after arming sees the entry, or we see the CQ armed. */
     if (cq->attr.channel) {
         raise_completion_event(actor, cq, solicited);
-        actor->seat->completing_cq = 0;
+        actor->slot->completing_cq = 0;
     }
     if (unlikely(load(&cq->watched)) && atomic_exchange(&cq->watched, false))
-        notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_CQ_READY,
-                                                  .node = ((struct node *)at(actor, cq->node))->config.id,
-                                                  .object = cq->attr.number,
-                                                  .cookie = cq->attr.cookie });
+        report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_CQ_READY,
+                                                         .node = ((struct node *)at(actor, cq->node))->config.id,
+                                                         .object = cq->attr.number,
+                                                         .cookie = cq->attr.cookie });
     return true;
 }
 
@@ -277,8 +278,8 @@ void hca_cq_watch(struct hca_actor *actor, hca_ref ref, bool watched)
 static void cq_finish(struct hca_actor *actor, void *block)
 {
     struct cq *cq = block;
-    mailbox_free(actor, &cq->mailbox);
-    cq_free_settled(actor, cq);
+    mpsc_free(actor, &cq->queue);
+    cq_free_backlog(actor, cq);
 }
 
 void hca_cq_destroy(struct hca_actor *actor, hca_ref ref)

@@ -1,12 +1,12 @@
 /*
- * Completion queues. A CQ is a mailbox of CQEs: cq.c puts them in and raises events, and poll.c takes them out.
+ * Completion queues. A CQ is an MPSC queue of CQEs: cq.c puts them in and raises events, and poll.c takes them out.
  *
  * A CQE names a work request and leaves the rest to the poller, which is in the owner's process. That is what lets a
  * flush go ahead while a stopped sender is half way through a delivery: the poller drops the CQE if it ever comes.
  */
 #pragma once
 #include "firmware/node.h"
-#include "platform/mailbox.h"
+#include "platform/mpsc_queue.h"
 
 #define CQE_DATA_BYTES 20
 #define CQ_STALLED_SLOTS 8
@@ -67,14 +67,14 @@ struct cq_audit {
     uint64_t slots; /* of those queues */
     uint64_t work;
     uint32_t sent_when_armed;
-    uint32_t sleeper_place;
+    uint32_t sleeper_callsite;
     uint32_t slept_on;
     bool has_judged_sleep;
     bool has_ack;
 };
 
 struct cq {
-    struct mailbox mailbox;
+    struct mpsc_queue queue;
 
     OWN_LINE struct hca_cq_attr attr;
     hca_ref node;
@@ -90,8 +90,8 @@ struct cq {
 
     /* The owner's. */
     OWN_LINE _Atomic uint32_t lock;
-    _Atomic uint32_t settled_count;
-    hca_ref first_settled, last_settled;
+    _Atomic uint32_t backlog_count;
+    hca_ref backlog_head, backlog_tail;
     _Atomic bool has_stalled;
     _Atomic uint32_t stalled[CQ_STALLED_SLOTS]; /* keys of QPs that wait out an RNR NAK; a poll may retry them early */
     struct cq_audit audit;
@@ -103,7 +103,7 @@ struct completion {
     struct cqe_details *details;
     unsigned char *data;
     struct cq *cq;
-    struct draft draft;
+    struct mpsc_reservation reservation;
 };
 
 /* Both are false if the CQ has overrun. cq_begin reads the traits and byte_len. */
@@ -123,8 +123,8 @@ static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *attachment)
 }
 
 /* Raise and signal the event for a completion whose sender died before it could. */
-void cq_notify_for_dead(struct hca_actor *actor, struct seat *dead);
+void cq_notify_for_dead(struct hca_actor *actor, struct thread_slot *dead);
 
 uint32_t cq_events_unread(struct cq *cq);
 bool cq_is_armed(struct cq *cq); /* for any completion */
-void cq_free_settled(struct hca_actor *actor, struct cq *cq);
+void cq_free_backlog(struct hca_actor *actor, struct cq *cq);

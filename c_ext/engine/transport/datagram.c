@@ -3,12 +3,13 @@
  *
  * Many senders deliver to such a QP at once, and one that stops or dies must neither hold up the others nor cost a
  * receive. An SRQ's receives complete in any order, so each sender claims one for itself. A QP's own must complete in
- * order, so senders take turns (turn.h). One that loses its turn while copying starts again with a later receive. Once
- * the datagram is in its buffer, the sender describes the completion in its seat and commits the turn. If it stops
- * after that, the next sender queues the completion for it, and the poller drops whichever copy comes second.
+ * order, so senders take turns (revocable_lock.h). One that loses its turn while copying starts again with a later
+ * receive. Once the datagram is in its buffer, the sender describes the completion in its thread slot and commits the
+ * turn. If it stops after that, the next sender queues the completion for it, and the poller drops whichever copy comes
+ * second.
  */
 #include "network/network.h"
-#include "platform/turn.h"
+#include "platform/revocable_lock.h"
 #include <hca/trace.h>
 
 #define TRANSPORT_BYTES 24 /* BTH, DETH and ICRC */
@@ -22,12 +23,12 @@ struct attachment {
     uint8_t mgid[16];
 };
 
-static void write_grh(const struct hca_actor *actor, unsigned char *place, const struct packet *packet)
+static void write_grh(const struct hca_actor *actor, unsigned char *out, const struct packet *packet)
 {
     uint8_t sgid[16];
     uint32_t bytes = TRANSPORT_BYTES + (packet->traits & PACKET_IMMEDIATE ? 4 : 0) + ((packet->length + 3) & ~3u);
     packet_sgid(actor, packet, sgid);
-    hca_network_header(place, packet->av, sgid, bytes);
+    hca_network_header(out, packet->av, sgid, bytes);
 }
 
 static void describe(struct receipt *receipt, const struct port *port, uint32_t pkey_index, const struct packet *packet)
@@ -47,30 +48,30 @@ static void describe(struct receipt *receipt, const struct port *port, uint32_t 
 }
 
 /* Without a GRH, the room for one is left as it is. */
-static enum copy_result copy_datagram(const struct end *end, struct buffer *target, const struct packet *packet,
+static enum copy_result copy_datagram(const struct qp_view *view, struct buffer *target, const struct packet *packet,
                                       struct hca_cause *why)
 {
     uint32_t header = packet->av->is_global ? HCA_GRH_SIZE : 0;
     target->offset = HCA_GRH_SIZE - header;
-    if (!buffer_check(end->actor, target, header + packet->length, why))
+    if (!buffer_check(view->actor, target, header + packet->length, why))
         return COPY_TARGET_FAULT;
     if (header) {
         unsigned char grh[HCA_GRH_SIZE];
-        write_grh(end->actor, grh, packet);
+        write_grh(view->actor, grh, packet);
         enum copy_result result =
-            dma_copy(end->actor, target, &(struct buffer){ .bytes = grh }, header, &end->life->state, why);
+            dma_copy(view->actor, target, &(struct buffer){ .bytes = grh }, header, &view->ctx->state, why);
         if (result != COPIED)
             return result;
     }
     target->offset = HCA_GRH_SIZE;
-    return dma_copy(end->actor, target, &packet->payload, packet->length, &end->life->state, why);
+    return dma_copy(view->actor, target, &packet->payload, packet->length, &view->ctx->state, why);
 }
 
 /* COPIED if the receive is used up, whether or not it failed, which the receipt says. */
-static enum copy_result fill(const struct end *end, const struct recv_wqe *wqe, uint32_t pd,
+static enum copy_result fill(const struct qp_view *view, const struct recv_wqe *wqe, uint32_t pd,
                              const struct packet *packet, struct receipt *receipt, struct hca_cause *why)
 {
-    struct key_user receiver = key_user_of(end, pd);
+    struct key_user receiver = key_user_of(view, pd);
     struct buffer target = receive_buffer(&receiver, wqe);
     receipt->status = HCA_WC_SUCCESS;
     if (unlikely(packet->traits & PACKET_DOOMED)) {
@@ -80,21 +81,21 @@ static enum copy_result fill(const struct end *end, const struct recv_wqe *wqe, 
     }
     if (unlikely(receipt->byte_len > wqe->length)) {
         receipt->status = HCA_WC_LOC_LEN_ERR;
-        receipt->cause = CAUSE_AT(end, RECEIVE_SHORT, packet->length, wqe->length, HCA_GRH_SIZE);
+        receipt->cause = CAUSE_AT(view, RECEIVE_SHORT, packet->length, wqe->length, HCA_GRH_SIZE);
         return COPIED;
     }
-    enum copy_result result = copy_datagram(end, &target, packet, &receipt->cause);
+    enum copy_result result = copy_datagram(view, &target, packet, &receipt->cause);
     if (unlikely(result == COPY_SOURCE_FAULT))
         *why = receipt->cause;
     if (likely(result != COPY_TARGET_FAULT))
         return result;
-    if (!receives_in(load(&end->life->state))) /* The QP stopped under this sender, and its regions followed. */
+    if (!receives_in(load(&view->ctx->state))) /* The QP stopped under this sender, and its regions followed. */
         return COPY_ABANDONED;
     receipt->status = HCA_WC_LOC_PROT_ERR;
     return COPIED;
 }
 
-static bool begin_completion(const struct end *end, const struct srq *srq, uint32_t index,
+static bool begin_completion(const struct qp_view *view, const struct srq *srq, uint32_t index,
                              const struct receipt *receipt, struct completion *completion)
 {
     completion->cqe = (struct cqe){ .opcode = HCA_OP_RECV,
@@ -103,7 +104,7 @@ static bool begin_completion(const struct end *end, const struct srq *srq, uint3
                                     .imm_data = receipt->imm_data,
                                     .flags = receipt->flags,
                                     .traits = CQE_HAS_DETAILS | (receipt->is_solicited ? CQE_SOLICITED : 0) };
-    if (!receive_begin(end, srq, index, completion))
+    if (!receive_begin(view, srq, index, completion))
         return false;
     struct cqe_details *details = completion->details;
     details->src_qp = receipt->src_qp;
@@ -116,126 +117,128 @@ static bool begin_completion(const struct end *end, const struct srq *srq, uint3
     return true;
 }
 
-static void break_if_failed(const struct end *end, const struct receipt *receipt)
+static void break_if_failed(const struct qp_view *view, const struct receipt *receipt)
 {
     if (unlikely(receipt->status))
-        qp_break(end, &receipt->cause, receipt->status);
+        qp_break(view, &receipt->cause, receipt->status);
 }
 
 /* What follows the CQE of a committed turn. It may be done twice, and the second time very late. */
-static void conclude(const struct end *end, const struct delivery *delivery, uint32_t word)
+static void conclude(const struct qp_view *view, const struct delivery *delivery, uint32_t word)
 {
-    struct responder *responder = &end->life->responder;
+    struct responder *responder = &view->ctx->responder;
     uint32_t position = delivery->position;
     atomic_compare_exchange_strong(&responder->taken, &position, position + 1);
-    break_if_failed(end, &delivery->receipt);
-    atomic_compare_exchange_strong(&responder->turn, &word, 0);
+    break_if_failed(view, &delivery->receipt);
+    atomic_compare_exchange_strong(&responder->write_lock, &word, 0);
 }
 
-/* The holder may go on at any moment, so what was read from its seat counts only if the turn is still as it was. */
-COLD __attribute__((no_sanitize_thread)) static void complete_for_holder(const struct end *end, uint32_t word)
+/* The holder may go on at any moment, so what was read from its thread slot counts only if the turn is still as it was.
+ */
+COLD __attribute__((no_sanitize_thread)) static void complete_for_holder(const struct qp_view *view, uint32_t word)
 {
-    struct delivery delivery = seat_at(end->actor, turn_holder(word))->delivery;
+    struct delivery delivery = thread_slot_at(view->actor, revocable_holder(word))->delivery;
     struct completion completion;
     fence();
-    if (load(&end->life->responder.turn) != word)
+    if (load(&view->ctx->responder.write_lock) != word)
         return;
-    if (load(&((struct lane *)at(end->actor, delivery.lane))->sent) == delivery.sent &&
-        begin_completion(end, NULL, delivery.position, &delivery.receipt, &completion))
-        receive_push(end, &completion);
-    conclude(end, &delivery, word);
+    if (load(&((struct producer_ring *)at(view->actor, delivery.ring))->sent) == delivery.sent &&
+        begin_completion(view, NULL, delivery.position, &delivery.receipt, &completion))
+        receive_push(view, &completion);
+    conclude(view, &delivery, word);
 }
 
 /* Ends the turn. False if it had been taken away. */
-static bool complete_in_turn(const struct end *end, struct delivery *delivery)
+static bool complete_and_unlock(const struct qp_view *view, struct delivery *delivery)
 {
-    _Atomic uint32_t *turn = &end->life->responder.turn;
+    _Atomic uint32_t *write_lock = &view->ctx->responder.write_lock;
     struct completion completion;
-    if (!begin_completion(end, NULL, delivery->position, &delivery->receipt, &completion))
-        return turn_end(end->actor, turn);
-    delivery->lane = ref_of(end->actor, completion.draft.lane);
-    delivery->sent = load(&completion.draft.lane->sent);
-    uint32_t word = turn_commit(end->actor, turn, delivery->position);
+    if (!begin_completion(view, NULL, delivery->position, &delivery->receipt, &completion))
+        return revocable_unlock(view->actor, write_lock);
+    delivery->ring = ref_of(view->actor, completion.reservation.ring);
+    delivery->sent = load(&completion.reservation.ring->sent);
+    uint32_t word = revocable_commit(view->actor, write_lock, delivery->position);
     if (!word)
         return false;
-    receive_push(end, &completion);
-    conclude(end, delivery, word);
+    receive_push(view, &completion);
+    conclude(view, delivery, word);
     return true;
 }
 
 /* This and deliver_to_srq are false if no receive is left. */
-static bool deliver_to_rq(const struct end *end, const struct packet *packet, enum copy_result *result,
+static bool deliver_to_rq(const struct qp_view *view, const struct packet *packet, enum copy_result *result,
                           struct hca_cause *why)
 {
-    struct responder *responder = &end->life->responder;
-    struct delivery *delivery = &end->actor->seat->delivery;
+    struct responder *responder = &view->ctx->responder;
+    struct delivery *delivery = &view->actor->slot->delivery;
     for (;;) {
-        for (uint32_t word; unlikely(word = turn_take(end->actor, &responder->turn));)
-            complete_for_holder(end, word);
+        for (uint32_t word; unlikely(word = revocable_lock(view->actor, &responder->write_lock));)
+            complete_for_holder(view, word);
         delivery->position = load(&responder->taken);
-        if (delivery->position == load(&end->life->receives_posted)) {
-            turn_end(end->actor, &responder->turn);
+        if (delivery->position == load(&view->ctx->receives_posted)) {
+            revocable_unlock(view->actor, &responder->write_lock);
             return false;
         }
-        const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, delivery->position);
-        *result = fill(end, wqe, end->qp->init.pd, packet, &delivery->receipt, why);
-        if (*result == COPIED ? complete_in_turn(end, delivery) : turn_end(end->actor, &responder->turn))
+        const struct recv_wqe *wqe = ring_at(view->actor, &view->qp->rq, delivery->position);
+        *result = fill(view, wqe, view->qp->init.pd, packet, &delivery->receipt, why);
+        if (*result == COPIED ? complete_and_unlock(view, delivery)
+                              : revocable_unlock(view->actor, &responder->write_lock))
             return true;
     }
 }
 
-static bool deliver_to_srq(const struct end *end, struct srq *srq, const struct packet *packet,
+static bool deliver_to_srq(const struct qp_view *view, struct srq *srq, const struct packet *packet,
                            enum copy_result *result, struct hca_cause *why)
 {
-    struct seat *seat = end->actor->seat;
-    struct receipt *receipt = &seat->delivery.receipt;
+    struct thread_slot *slot = view->actor->slot;
+    struct receipt *receipt = &slot->delivery.receipt;
     struct completion completion;
-    if (!srq_claim(end, srq, &seat->datagram_claim, &seat->has_datagram_claim))
+    if (!srq_claim(view, srq, &slot->datagram_claim, &slot->has_datagram_claim))
         return false;
-    *result = fill(end, claim_wqe(end, srq, &seat->datagram_claim), srq->attr.pd, packet, receipt, why);
+    *result = fill(view, claim_wqe(view, srq, &slot->datagram_claim), srq->attr.pd, packet, receipt, why);
     if (unlikely(*result != COPIED)) {
-        receive_abandon_claim(end, end->actor->number);
-    } else if (begin_completion(end, srq, seat->datagram_claim.index, receipt, &completion)) {
-        receive_push(end, &completion);
-        break_if_failed(end, receipt);
+        receive_abandon_claim(view, view->actor->number);
+    } else if (begin_completion(view, srq, slot->datagram_claim.index, receipt, &completion)) {
+        receive_push(view, &completion);
+        break_if_failed(view, receipt);
     }
-    seat->has_datagram_claim = false;
+    slot->has_datagram_claim = false;
     return true;
 }
 
-bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_index, const struct packet *packet,
+bool datagram_receive(const struct qp_view *view, struct port *port, uint32_t pkey_index, const struct packet *packet,
                       struct hca_cause *why)
 {
-    struct hca_actor *actor = end->actor;
-    struct srq *srq = end->qp->init.srq ? at(actor, end->qp->init.srq) : NULL;
-    if (end->qp->init.type != HCA_QPT_SMI && packet->qkey != end->life->attr.qkey) {
+    struct hca_actor *actor = view->actor;
+    struct srq *srq = view->qp->init.srq ? at(actor, view->qp->init.srq) : NULL;
+    if (view->qp->init.type != HCA_QPT_SMI && packet->qkey != view->ctx->attr.qkey) {
         __atomic_fetch_add(&port->info.qkey_violation_count, 1, __ATOMIC_RELAXED);
-        packet_drop(actor, packet, CAUSE_AT(end, QKEY_MISMATCH, packet->qkey, end->life->attr.qkey));
+        packet_drop(actor, packet, CAUSE_AT(view, QKEY_MISMATCH, packet->qkey, view->ctx->attr.qkey));
         return true;
     }
 
     enum copy_result result = COPIED;
-    actor->seat->visiting_node = end->qp->node;
-    actor->seat->visiting_qp = end->qp->key;
-    describe(&actor->seat->delivery.receipt, port, pkey_index, packet);
-    if (!(srq ? deliver_to_srq(end, srq, packet, &result, why) : deliver_to_rq(end, packet, &result, why)))
-        packet_drop(actor, packet, CAUSE_AT(end, NO_RECEIVE, 0, !!srq));
+    actor->slot->visiting_node = view->qp->node;
+    actor->slot->visiting_qp = view->qp->key;
+    describe(&actor->slot->delivery.receipt, port, pkey_index, packet);
+    if (!(srq ? deliver_to_srq(view, srq, packet, &result, why) : deliver_to_rq(view, packet, &result, why)))
+        packet_drop(actor, packet, CAUSE_AT(view, NO_RECEIVE, 0, !!srq));
     else if (unlikely(result == COPY_ABANDONED))
         packet_drop(actor, packet,
-                    receives_in(load(&end->life->state)) ? CAUSE_AT(end, PROCESS_GONE)
-                                                         : CAUSE_AT(end, QP_NOT_READY, HCA_QPS_ERR));
+                    receives_in(load(&view->ctx->state)) ? CAUSE_AT(view, PROCESS_GONE)
+                                                         : CAUSE_AT(view, QP_NOT_READY, HCA_QPS_ERR));
     return result != COPY_SOURCE_FAULT;
 }
 
-void datagram_recover(const struct end *end, uint32_t dead_seat)
+void datagram_recover(const struct qp_view *view, uint32_t dead_slot)
 {
-    _Atomic uint32_t *turn = &end->life->responder.turn;
-    uint32_t word = load(turn);
-    if (turn_holder(word) == dead_seat && word & TURN_COMMITTED)
-        complete_for_holder(end, word);
-    else if (turn_holder(word) == dead_seat)
-        atomic_compare_exchange_strong(turn, &word, 0);
-    receive_abandon_claim(end, dead_seat);
+    _Atomic uint32_t *write_lock = &view->ctx->responder.write_lock;
+    uint32_t word = load(write_lock);
+    if (revocable_holder(word) == dead_slot && word & LOCK_COMMITTED)
+        complete_for_holder(view, word);
+    else if (revocable_holder(word) == dead_slot)
+        atomic_compare_exchange_strong(write_lock, &word, 0);
+    receive_abandon_claim(view, dead_slot);
 }
 
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)
@@ -248,12 +251,12 @@ bool multicast_receive(struct hca_actor *actor, struct port *port, const struct 
         hca_ref qp = load(&attachment->qp);
         if (!qp || memcmp(attachment->mgid, packet->av->dgid, sizeof(attachment->mgid)))
             continue;
-        struct end end = end_of(actor, at(actor, qp));
-        bool is_own = end.life->serial == packet->origin.serial;
-        if (end.life->attr.port_num != port->number || (is_own && end.qp->init.blocks_own_multicast))
+        struct qp_view view = view_of(actor, at(actor, qp));
+        bool is_own = view.ctx->serial == packet->origin.serial;
+        if (view.ctx->attr.port_num != port->number || (is_own && view.qp->init.blocks_own_multicast))
             continue;
         is_member = true;
-        if (!deliver_to_qp(&end, port, packet, why))
+        if (!deliver_to_qp(&view, port, packet, why))
             return false;
     }
     /* An Ethernet port that wants one group is sent them all. */
@@ -264,7 +267,7 @@ bool multicast_receive(struct hca_actor *actor, struct port *port, const struct 
 
 static _Atomic hca_ref *find_attachment(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid)
 {
-    _Atomic hca_ref *link = &end_of(actor, at(actor, qp)).node->attachments;
+    _Atomic hca_ref *link = &view_of(actor, at(actor, qp)).node->attachments;
     for (struct attachment *attachment; load(link); link = &attachment->next) {
         attachment = at(actor, load(link));
         if (attachment->qp == qp && !memcmp(attachment->mgid, mgid, sizeof(attachment->mgid)))

@@ -18,7 +18,7 @@ struct staged {
 };
 
 /* A finished CQE. A send's slots are freed only when this is polled. */
-struct settled {
+struct backlog_entry {
     hca_ref next;
     uint32_t qp_key;
     uint32_t serial; /* 0 if it does not depend on its QP */
@@ -29,12 +29,12 @@ struct settled {
 };
 
 /* False if the QP has been reset or destroyed since. */
-static bool find_end(struct hca_actor *actor, struct cq *cq, uint32_t key, uint32_t serial, struct end *end)
+static bool find_view(struct hca_actor *actor, struct cq *cq, uint32_t key, uint32_t serial, struct qp_view *view)
 {
     struct node *node = at(actor, cq->node);
     struct qp *qp = table_get(actor, &node->qps, key);
-    *end = qp ? end_of(actor, qp) : (struct end){ .actor = actor, .node = node };
-    return qp && end->life->serial == serial;
+    *view = qp ? view_of(actor, qp) : (struct qp_view){ .actor = actor, .node = node };
+    return qp && view->ctx->serial == serial;
 }
 
 static void describe(struct hca_wc *wc, const struct cqe *cqe, const struct cqe_details *details)
@@ -84,35 +84,35 @@ static void keep_staged(struct staged *staged, const struct recv_wqe *wqe, uint3
 }
 
 /* Whoever failed the receive also breaks the QP, but the program must not see the one without the other. */
-COLD static void after_failed_receive(const struct end *end, const struct hca_wc *wc)
+COLD static void after_failed_receive(const struct qp_view *view, const struct hca_wc *wc)
 {
     if (wc->status == HCA_WC_WR_FLUSH_ERR)
         return;
-    qp_break(end, &wc->cause, wc->status);
-    qp_report_failure(end, HCA_NOTICE_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
+    qp_break(view, &wc->cause, wc->status);
+    qp_report_failure(view, HCA_REPORT_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
 }
 
-COLD static void fail_scatter(const struct end *end, const struct buffer *target, struct hca_wc *wc)
+COLD static void fail_scatter(const struct qp_view *view, const struct buffer *target, struct hca_wc *wc)
 {
     /* The key was good on arrival, so the receive succeeded. But memory that was deregistered may be anyone's now. */
-    if (!buffer_check(end->actor, target, wc->byte_len, &(struct hca_cause){ 0 })) {
-        report_finding(end->actor, HCA_FINDING_POLLED_LATE, end->qp->init.cookie, 0, wc->wr_id,
+    if (!buffer_check(view->actor, target, wc->byte_len, &(struct hca_cause){ 0 })) {
+        report_finding(view->actor, HCA_FINDING_POLLED_LATE, view->qp->init.cookie, 0, wc->wr_id,
                        &(struct hca_cause){ .a = wc->byte_len });
         return;
     }
     wc->status = HCA_WC_LOC_PROT_ERR;
-    end->life->only_flushes = true;
-    after_failed_receive(end, wc);
-    mark_failed(wc, &end->node->config.quirks);
+    view->ctx->only_flushes = true;
+    after_failed_receive(view, wc);
+    mark_failed(wc, &view->node->config.quirks);
 }
 
-static inline void scatter(const struct end *end, struct staged *staged, struct hca_wc *wc)
+static inline void scatter(const struct qp_view *view, struct staged *staged, struct hca_wc *wc)
 {
     struct buffer target = {
-        .sges = &staged->sge, .num_sge = 1, .access = HCA_ACCESS_LOCAL_WRITE, .user = key_user_of(end, staged->pd)
+        .sges = &staged->sge, .num_sge = 1, .access = HCA_ACCESS_LOCAL_WRITE, .user = key_user_of(view, staged->pd)
     };
-    if (unlikely(!dma_scatter(end->actor, &target, staged->data, staged->sge.length, &wc->cause)))
-        fail_scatter(end, &target, wc);
+    if (unlikely(!dma_scatter(view->actor, &target, staged->data, staged->sge.length, &wc->cause)))
+        fail_scatter(view, &target, wc);
 }
 
 COLD static void offer_again(struct hca_actor *actor, struct srq *srq, const struct recv_wqe *wqe,
@@ -127,125 +127,125 @@ COLD static void offer_again(struct hca_actor *actor, struct srq *srq, const str
 }
 
 /* This and finish_from_rq are false for a CQE that is to be discarded. */
-static bool finish_from_srq(const struct end *end, bool is_current, struct cqe *cqe, void *attachment,
+static bool finish_from_srq(const struct qp_view *view, bool is_current, struct cqe *cqe, void *attachment,
                             struct hca_wc *wc, struct staged *staged)
 {
-    struct srq *srq = table_get(end->actor, &end->node->srqs, cqe->srq_number);
-    if (!srq || is_foreign(end->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
+    struct srq *srq = table_get(view->actor, &view->node->srqs, cqe->srq_number);
+    if (!srq || is_foreign(view->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
         return false;
-    struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, cqe->index);
+    struct recv_wqe *wqe = ring_at(view->actor, &srq->slots, cqe->index);
     if (unlikely(cqe->traits & CQE_ABANDONS))
-        return offer_again(end->actor, srq, wqe, cqe), false;
+        return offer_again(view->actor, srq, wqe, cqe), false;
     if (!is_claimed_by(wqe, cqe->serial))
         return false;
     bool is_wanted = is_current || cqe->traits & CQE_XRC;
     wc->wr_id = wqe->wr_id;
     if (is_wanted && cqe->traits & CQE_STAGED)
         keep_staged(staged, wqe, srq->attr.pd, cqe, attachment);
-    srq_release(end->actor, srq, cqe->index);
+    srq_release(view->actor, srq, cqe->index);
     if (unlikely(wc->status) && is_current)
-        after_failed_receive(end, wc);
+        after_failed_receive(view, wc);
     return is_wanted;
 }
 
-static bool finish_from_rq(const struct end *end, struct cqe *cqe, void *attachment, struct hca_wc *wc,
+static bool finish_from_rq(const struct qp_view *view, struct cqe *cqe, void *attachment, struct hca_wc *wc,
                            struct staged *staged)
 {
-    struct life *life = end->life;
+    struct qp_context *ctx = view->ctx;
     /* A stalled sender's CQE comes second if a flush or another sender has completed its receive. */
-    if ((int32_t)(cqe->index - load(&life->receives_polled)) < 0)
+    if ((int32_t)(cqe->index - load(&ctx->receives_polled)) < 0)
         return false;
-    const struct recv_wqe *wqe = ring_at(end->actor, &end->qp->rq, cqe->index);
+    const struct recv_wqe *wqe = ring_at(view->actor, &view->qp->rq, cqe->index);
     wc->wr_id = wqe->wr_id;
-    if (unlikely(life->only_flushes)) {
+    if (unlikely(ctx->only_flushes)) {
         wc->status = HCA_WC_WR_FLUSH_ERR;
-        wc->cause = life->first_error;
+        wc->cause = ctx->first_error;
     } else if (cqe->traits & CQE_STAGED) {
-        keep_staged(staged, wqe, end->qp->init.pd, cqe, attachment);
+        keep_staged(staged, wqe, view->qp->init.pd, cqe, attachment);
     }
-    store(&life->receives_polled, cqe->index + 1);
+    store(&ctx->receives_polled, cqe->index + 1);
     if (unlikely(wc->status)) {
-        life->only_flushes = true;
-        after_failed_receive(end, wc);
+        ctx->only_flushes = true;
+        after_failed_receive(view, wc);
     }
     return true;
 }
 
-static void finish_send(const struct end *end, const struct cqe *cqe, struct hca_wc *wc)
+static void finish_send(const struct qp_view *view, const struct cqe *cqe, struct hca_wc *wc)
 {
-    const struct send_wqe *wqe = send_wqe_at(end, cqe->index);
+    const struct send_wqe *wqe = send_wqe_at(view, cqe->index);
     wc->wr_id = wqe->wr_id;
     wc->opcode = opcodes[wqe->opcode].wc_opcode;
     wc->byte_len = (uint32_t)wqe->length;
 }
 
 /* Finish CQEs until one gives a completion. *cqe is that one, and *end its QP. */
-static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe, struct end *end, struct hca_wc *wc,
-                        struct staged *staged)
+static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe, struct qp_view *view,
+                        struct hca_wc *wc, struct staged *staged)
 {
     staged->sge.length = 0;
-    for (struct lane *lane; (lane = mailbox_oldest(actor, &cq->mailbox));) {
-        const struct letter *letter = lane_head(actor, lane);
-        void *attachment = at(actor, letter->attachment);
-        memcpy(cqe, letter->body, sizeof(*cqe));
-        bool is_current = find_end(actor, cq, cqe->qp_key, cqe->serial, end);
+    for (struct producer_ring *ring; (ring = mpsc_oldest(actor, &cq->queue));) {
+        const struct mpsc_entry *entry = producer_head(actor, ring);
+        void *attachment = at(actor, entry->attachment);
+        memcpy(cqe, entry->body, sizeof(*cqe));
+        bool is_current = find_view(actor, cq, cqe->qp_key, cqe->serial, view);
         bool is_wanted = is_current;
         describe(wc, cqe, attachment);
         if (cqe->kind == CQE_SRQ)
-            is_wanted = finish_from_srq(end, is_current, cqe, attachment, wc, staged);
+            is_wanted = finish_from_srq(view, is_current, cqe, attachment, wc, staged);
         else if (is_current && cqe->kind == CQE_SEND)
-            finish_send(end, cqe, wc);
+            finish_send(view, cqe, wc);
         else if (is_current)
-            is_wanted = finish_from_rq(end, cqe, attachment, wc, staged);
-        lane_pop(actor, lane);
+            is_wanted = finish_from_rq(view, cqe, attachment, wc, staged);
+        producer_pop(actor, ring);
         if (!is_wanted)
             continue;
         if (unlikely(cqe->traits & CQE_QUIESCES) && actor->live)
             hca_quiesce(actor);
         if (unlikely(wc->status))
-            mark_failed(wc, &end->node->config.quirks);
+            mark_failed(wc, &view->node->config.quirks);
         return true;
     }
     return false;
 }
 
 /* Unlink the entry that `link` points to. */
-static void drop_settled(struct hca_actor *actor, struct cq *cq, hca_ref *link, hca_ref previous)
+static void backlog_drop(struct hca_actor *actor, struct cq *cq, hca_ref *link, hca_ref previous)
 {
     hca_ref ref = *link;
-    if (!(*link = ((struct settled *)at(actor, ref))->next))
-        cq->last_settled = previous;
-    store(&cq->settled_count, load(&cq->settled_count) - 1);
-    arena_free(actor, ref, sizeof(struct settled));
+    if (!(*link = ((struct backlog_entry *)at(actor, ref))->next))
+        cq->backlog_tail = previous;
+    store(&cq->backlog_count, load(&cq->backlog_count) - 1);
+    arena_free(actor, ref, sizeof(struct backlog_entry));
 }
 
-void cq_free_settled(struct hca_actor *actor, struct cq *cq)
+void cq_free_backlog(struct hca_actor *actor, struct cq *cq)
 {
-    while (cq->first_settled)
-        drop_settled(actor, cq, &cq->first_settled, 0);
+    while (cq->backlog_head)
+        backlog_drop(actor, cq, &cq->backlog_head, 0);
 }
 
-static inline void release_sends(const struct end *end, uint32_t position, const struct hca_wc *wc)
+static inline void release_sends(const struct qp_view *view, uint32_t position, const struct hca_wc *wc)
 {
-    if (unlikely(send_wqe_at(end, position)->flags & WQE_AUDITED) && !wc->status)
-        audit_polled(end, position);
-    store(&end->life->sends_polled, position + 1);
+    if (unlikely(send_wqe_at(view, position)->flags & WQE_AUDITED) && !wc->status)
+        audit_polled(view, position);
+    store(&view->ctx->sends_polled, position + 1);
 }
 
-static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
+static bool backlog_take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
 {
-    for (bool is_taken = false; cq->first_settled;) {
-        struct settled *settled = at(actor, cq->first_settled);
-        struct end end;
-        if ((is_taken = !settled->serial || find_end(actor, cq, settled->qp_key, settled->serial, &end))) {
-            *wc = settled->wc;
-            if (settled->serial && settled->staged.sge.length)
-                scatter(&end, &settled->staged, wc);
-            if (settled->serial && settled->is_send)
-                release_sends(&end, settled->position, wc);
-            TRACE(actor, polled, actor, cq, wc, settled->is_send);
+    for (bool is_taken = false; cq->backlog_head;) {
+        struct backlog_entry *backlog = at(actor, cq->backlog_head);
+        struct qp_view view;
+        if ((is_taken = !backlog->serial || find_view(actor, cq, backlog->qp_key, backlog->serial, &view))) {
+            *wc = backlog->wc;
+            if (backlog->serial && backlog->staged.sge.length)
+                scatter(&view, &backlog->staged, wc);
+            if (backlog->serial && backlog->is_send)
+                release_sends(&view, backlog->position, wc);
+            TRACE(actor, polled, actor, cq, wc, backlog->is_send);
         }
-        drop_settled(actor, cq, &cq->first_settled, 0);
+        backlog_drop(actor, cq, &cq->backlog_head, 0);
         if (is_taken)
             return true;
     }
@@ -255,16 +255,16 @@ static bool take_settled(struct hca_actor *actor, struct cq *cq, struct hca_wc *
 static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
 {
     struct cqe cqe;
-    struct end end;
+    struct qp_view view;
     struct staged staged;
-    if (unlikely(cq->first_settled) && take_settled(actor, cq, wc))
+    if (unlikely(cq->backlog_head) && backlog_take(actor, cq, wc))
         return true;
-    if (!finish_next(actor, cq, &cqe, &end, wc, &staged))
+    if (!finish_next(actor, cq, &cqe, &view, wc, &staged))
         return false;
     if (staged.sge.length)
-        scatter(&end, &staged, wc);
+        scatter(&view, &staged, wc);
     if (cqe.kind == CQE_SEND)
-        release_sends(&end, cqe.index, wc);
+        release_sends(&view, cqe.index, wc);
     TRACE(actor, polled, actor, cq, wc, cqe.kind == CQE_SEND);
     return true;
 }
@@ -272,7 +272,7 @@ static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
 static bool is_empty(const struct hca_actor *actor, struct cq *cq)
 {
     /* A CQE that another thread is settling is in neither place for a moment, but that thread has the lock. */
-    return mailbox_is_empty(actor, &cq->mailbox) && !load(&cq->lock) && !load(&cq->settled_count);
+    return mpsc_is_empty(actor, &cq->queue) && !load(&cq->lock) && !load(&cq->backlog_count);
 }
 
 uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref ref, uint32_t max, struct hca_wc *wcs)
@@ -299,39 +299,39 @@ uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref ref, uint32_t max, struct 
 static void drop_stale(struct hca_actor *actor, struct cq *cq)
 {
     hca_ref previous = 0;
-    for (hca_ref *link = &cq->first_settled; *link;) {
-        struct settled *settled = at(actor, *link);
-        struct end end;
-        if (settled->serial && !find_end(actor, cq, settled->qp_key, settled->serial, &end)) {
-            drop_settled(actor, cq, link, previous);
+    for (hca_ref *link = &cq->backlog_head; *link;) {
+        struct backlog_entry *backlog = at(actor, *link);
+        struct qp_view view;
+        if (backlog->serial && !find_view(actor, cq, backlog->qp_key, backlog->serial, &view)) {
+            backlog_drop(actor, cq, link, previous);
         } else {
             previous = *link;
-            link = &settled->next;
+            link = &backlog->next;
         }
     }
 }
 
-static bool settle_next(struct hca_actor *actor, struct cq *cq)
+static bool backlog_append(struct hca_actor *actor, struct cq *cq)
 {
-    hca_ref ref = mailbox_is_empty(actor, &cq->mailbox) ? 0 : arena_alloc(actor, sizeof(struct settled));
-    struct settled *settled = at(actor, ref);
+    hca_ref ref = mpsc_is_empty(actor, &cq->queue) ? 0 : arena_alloc(actor, sizeof(struct backlog_entry));
+    struct backlog_entry *backlog = at(actor, ref);
     struct cqe cqe;
-    struct end end;
-    if (!ref || !finish_next(actor, cq, &cqe, &end, &settled->wc, &settled->staged)) {
-        arena_free(actor, ref, sizeof(*settled));
+    struct qp_view view;
+    if (!ref || !finish_next(actor, cq, &cqe, &view, &backlog->wc, &backlog->staged)) {
+        arena_free(actor, ref, sizeof(*backlog));
         return false;
     }
-    settled->qp_key = cqe.qp_key;
-    settled->serial = cqe.traits & CQE_XRC ? 0 : cqe.serial;
-    settled->is_send = cqe.kind == CQE_SEND;
-    settled->position = cqe.index;
-    *(cq->first_settled ? &((struct settled *)at(actor, cq->last_settled))->next : &cq->first_settled) = ref;
-    cq->last_settled = ref;
-    store(&cq->settled_count, load(&cq->settled_count) + 1);
+    backlog->qp_key = cqe.qp_key;
+    backlog->serial = cqe.traits & CQE_XRC ? 0 : cqe.serial;
+    backlog->is_send = cqe.kind == CQE_SEND;
+    backlog->position = cqe.index;
+    *(cq->backlog_head ? &((struct backlog_entry *)at(actor, cq->backlog_tail))->next : &cq->backlog_head) = ref;
+    cq->backlog_tail = ref;
+    store(&cq->backlog_count, load(&cq->backlog_count) + 1);
     return true;
 }
 
-void hca_cq_settle(struct hca_actor *actor, hca_ref ref)
+void hca_cq_clean(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
     if (is_empty(actor, cq) && !load(&cq->has_stale))
@@ -340,7 +340,7 @@ void hca_cq_settle(struct hca_actor *actor, hca_ref ref)
     lock(actor, &cq->lock);
     if (load(&cq->has_stale) && atomic_exchange(&cq->has_stale, false))
         drop_stale(actor, cq);
-    while (settle_next(actor, cq))
+    while (backlog_append(actor, cq))
         continue;
     unlock(&cq->lock);
     leave(actor);

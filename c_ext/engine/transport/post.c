@@ -3,24 +3,24 @@
 #include "audit/trace.h"
 #include <hca/scalar.h>
 
-#define REFUSE(error, code, ...) (*why = CAUSE_AT(end, code, __VA_ARGS__), error)
+#define REFUSE(error, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), error)
 
-COLD static int refuse_full_send_queue(const struct end *end, uint32_t position, struct hca_cause *why)
+COLD static int refuse_full_send_queue(const struct qp_view *view, uint32_t position, struct hca_cause *why)
 {
-    uint32_t completed = end->life->requester.completed, polled = load(&end->life->sends_polled), signalled = 0;
+    uint32_t completed = view->ctx->requester.completed, polled = load(&view->ctx->sends_polled), signalled = 0;
     for (uint32_t i = polled; i != completed; i++)
-        signalled += !!(send_wqe_at(end, i)->flags & HCA_SEND_SIGNALED);
-    return REFUSE(ENOMEM, SQ_FULL, end->qp->init.cap.max_send_wr, position - completed, signalled,
+        signalled += !!(send_wqe_at(view, i)->flags & HCA_SEND_SIGNALED);
+    return REFUSE(ENOMEM, SQ_FULL, view->qp->init.cap.max_send_wr, position - completed, signalled,
                   completed - polled - signalled);
 }
 
-static int check_send_queue(const struct end *end, struct hca_cause *why)
+static int check_send_queue(const struct qp_view *view, struct hca_cause *why)
 {
-    uint32_t state = load(&end->life->state);
-    if (unlikely(!end->qp->init.send_cq))
-        return REFUSE(EINVAL, NO_SUCH_QUEUE, end->qp->init.type, false);
-    if (unlikely(state < HCA_QPS_RTS) && end->node->config.quirks.early_send_errno)
-        return REFUSE(end->node->config.quirks.early_send_errno, POST_IN_STATE, state);
+    uint32_t state = load(&view->ctx->state);
+    if (unlikely(!view->qp->init.send_cq))
+        return REFUSE(EINVAL, NO_SUCH_QUEUE, view->qp->init.type, false);
+    if (unlikely(state < HCA_QPS_RTS) && view->node->config.quirks.early_send_errno)
+        return REFUSE(view->node->config.quirks.early_send_errno, POST_IN_STATE, state);
     return 0;
 }
 
@@ -32,12 +32,13 @@ static void copy_inline(struct send_wqe *wqe, const struct hca_send_wr *wr)
             memcpy(next, (const void *)(uintptr_t)wr->sg_list[i].addr, wr->sg_list[i].length);
 }
 
-static int write_send(const struct end *end, uint32_t position, const struct hca_send_wr *wr, struct hca_cause *why)
+static int write_send(const struct qp_view *view, uint32_t position, const struct hca_send_wr *wr,
+                      struct hca_cause *why)
 {
-    const struct hca_qp_init *init = &end->qp->init;
-    const struct hca_node_config *config = &end->node->config;
-    if (unlikely(position - load(&end->life->sends_polled) >= init->cap.max_send_wr))
-        return refuse_full_send_queue(end, position, why);
+    const struct hca_qp_init *init = &view->qp->init;
+    const struct hca_node_config *config = &view->node->config;
+    if (unlikely(position - load(&view->ctx->sends_polled) >= init->cap.max_send_wr))
+        return refuse_full_send_queue(view, position, why);
     if (unlikely(wr->opcode > HCA_WR_REG_MR || !opcodes[wr->opcode].traits || !(config->opcodes >> wr->opcode & 1)))
         return REFUSE(EINVAL, UNKNOWN_OPCODE, wr->opcode);
 
@@ -55,9 +56,9 @@ static int write_send(const struct end *end, uint32_t position, const struct hca
     if (unlikely(is_datagram(init->type) && traits & OP_ON_UD && !wr->av))
         return REFUSE(EINVAL, NO_ADDRESS);
 
-    struct send_wqe *wqe = send_wqe_at(end, position);
+    struct send_wqe *wqe = send_wqe_at(view, position);
     wqe->wr_id = wr->wr_id;
-    wqe->posted_ns = end->actor->fabric->now_ns;
+    wqe->posted_ns = view->actor->fabric->now_ns;
     wqe->length = length;
     wqe->imm_data = wr->imm_data;
     wqe->remote_number = wr->remote_number & HCA_MULTICAST_QPN;
@@ -71,7 +72,7 @@ static int write_send(const struct end *end, uint32_t position, const struct hca
         wqe->datagram.qkey = wr->remote_qkey;
         wqe->datagram.pkey_index = wr->pkey_index;
     } else if (wr->opcode == HCA_WR_BIND_MW || wr->opcode == HCA_WR_REG_MR) {
-        wqe->binding = binding_from(end->actor, wr->binding ?: &(struct hca_binding){ 0 });
+        wqe->binding = binding_from(view->actor, wr->binding ?: &(struct hca_binding){ 0 });
     } else {
         wqe->remote.addr = wr->remote_addr;
         wqe->remote.rkey = wr->rkey;
@@ -86,25 +87,25 @@ static int write_send(const struct end *end, uint32_t position, const struct hca
     return 0;
 }
 
-static struct end hold(struct hca_actor *actor, hca_ref ref)
+static struct qp_view hold(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
     enter(actor);
     lock(actor, &qp->lock);
     actor->holding = qp;
-    return end_of(actor, qp);
+    return view_of(actor, qp);
 }
 
-static void let_go(const struct end *end)
+static void let_go(const struct qp_view *view)
 {
-    end->actor->holding = NULL;
-    end->actor->caller.place = 0;
-    unlock(&end->qp->lock);
-    leave(end->actor);
+    view->actor->holding = NULL;
+    view->actor->caller.callsite = 0;
+    unlock(&view->qp->lock);
+    leave(view->actor);
 }
 
 /* Some programs spin on a full queue, so a refusal is reported only when it differs from the last. */
-static bool is_news(uint16_t *last_refusal, const struct hca_cause *why)
+static bool is_new_refusal(uint16_t *last_refusal, const struct hca_cause *why)
 {
     bool differs = *last_refusal != why->code;
     *last_refusal = why->code;
@@ -122,24 +123,24 @@ static uint32_t keep(uint32_t written, int error, uint32_t *posted)
 FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca_send_wr *wrs, uint32_t count,
                           uint32_t *posted, struct hca_cause *why)
 {
-    struct end end = hold(actor, ref);
-    struct requester *requester = &end.life->requester;
+    struct qp_view view = hold(actor, ref);
+    struct requester *requester = &view.ctx->requester;
     uint32_t written = 0;
-    int error = count ? check_send_queue(&end, why) : 0;
-    while (!error && written < count && !(error = write_send(&end, requester->posted + written, &wrs[written], why)))
+    int error = count ? check_send_queue(&view, why) : 0;
+    while (!error && written < count && !(error = write_send(&view, requester->posted + written, &wrs[written], why)))
         written++;
     uint32_t kept = keep(written, error, posted);
     requester->posted += kept;
-    TRACE(actor, sends, &end, kept, error, why);
-    if (unlikely(end.qp->audits_left))
-        audit_posted(&end, kept);
+    TRACE(actor, sends, &view, kept, error, why);
+    if (unlikely(view.qp->audits_left))
+        audit_posted(&view, kept);
     if (likely(kept))
-        audit_growth(actor, end.qp->init.send_cq, kept);
-    if (unlikely(error) && is_news(&requester->last_refusal, why))
-        qp_report_failure(&end, HCA_NOTICE_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
+        audit_growth(actor, view.qp->init.send_cq, kept);
+    if (unlikely(error) && is_new_refusal(&requester->last_refusal, why))
+        qp_report_failure(&view, HCA_REPORT_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
     requester->probing = actor->live && requester->rnr_deadline != HCA_NEVER;
-    qp_serve(&end);
-    let_go(&end);
+    qp_serve(&view);
+    let_go(&view);
     return error;
 }
 
@@ -171,42 +172,42 @@ static uint32_t acceptable(const struct hca_recv_wr *wrs, uint32_t count, uint32
     return count;
 }
 
-static int check_receive_queue(const struct end *end, struct hca_cause *why)
+static int check_receive_queue(const struct qp_view *view, struct hca_cause *why)
 {
-    if (unlikely(end->qp->init.srq || !end->qp->init.recv_cq))
-        return REFUSE(EINVAL, NO_SUCH_QUEUE, end->qp->init.type, !!end->qp->init.srq);
-    if (unlikely(load(&end->life->state) == HCA_QPS_RESET) && end->node->config.quirks.early_recv_errno)
-        return REFUSE(end->node->config.quirks.early_recv_errno, POST_IN_STATE, HCA_QPS_RESET);
+    if (unlikely(view->qp->init.srq || !view->qp->init.recv_cq))
+        return REFUSE(EINVAL, NO_SUCH_QUEUE, view->qp->init.type, !!view->qp->init.srq);
+    if (unlikely(load(&view->ctx->state) == HCA_QPS_RESET) && view->node->config.quirks.early_recv_errno)
+        return REFUSE(view->node->config.quirks.early_recv_errno, POST_IN_STATE, HCA_QPS_RESET);
     return 0;
 }
 
 int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr *wrs, uint32_t count, uint32_t *posted,
                   struct hca_cause *why)
 {
-    struct end end = hold(actor, ref);
-    struct life *life = end.life;
-    const struct hca_qp_cap *cap = &end.qp->init.cap;
-    uint32_t position = life->receives_written, in_use = position - load(&life->receives_polled);
-    int error = count ? check_receive_queue(&end, why) : 0;
+    struct qp_view view = hold(actor, ref);
+    struct qp_context *ctx = view.ctx;
+    const struct hca_qp_cap *cap = &view.qp->init.cap;
+    uint32_t position = ctx->receives_written, in_use = position - load(&ctx->receives_polled);
+    int error = count ? check_receive_queue(&view, why) : 0;
     uint32_t good = error ? 0 : acceptable(wrs, count, in_use, cap->max_recv_wr, cap->max_recv_sge, &error, why);
     uint32_t kept = keep(good, error, posted);
     for (uint32_t i = 0; i < kept; i++)
-        write_recv(ring_at(actor, &end.qp->rq, position++), &wrs[i]);
-    TRACE(actor, receives, actor, end.node, HCA_QUEUE_RECEIVE, end.qp->init.number, wrs, kept);
-    life->receives_written = position;
-    store(&life->receives_posted, position);
+        write_recv(ring_at(actor, &view.qp->rq, position++), &wrs[i]);
+    TRACE(actor, receives, actor, view.node, HCA_QUEUE_RECEIVE, view.qp->init.number, wrs, kept);
+    ctx->receives_written = position;
+    store(&ctx->receives_posted, position);
     if (likely(kept))
-        audit_growth(actor, end.qp->init.recv_cq, kept);
+        audit_growth(actor, view.qp->init.recv_cq, kept);
     if (unlikely(error)) {
-        why->node = end.node->config.id;
-        why->qpn = end.qp->init.number;
+        why->node = view.node->config.id;
+        why->qpn = view.qp->init.number;
         TRACE(actor, refusal, actor, HCA_QUEUE_RECEIVE, why->qpn, error, why);
-        if (is_news(&life->requester.last_refusal, why))
-            qp_report_failure(&end, HCA_NOTICE_RECV_REFUSED, (uint32_t)error, wrs[good].wr_id, why);
+        if (is_new_refusal(&ctx->requester.last_refusal, why))
+            qp_report_failure(&view, HCA_REPORT_RECV_REFUSED, (uint32_t)error, wrs[good].wr_id, why);
     }
-    if (unlikely(load(&life->state) == HCA_QPS_ERR))
-        qp_serve(&end);
-    let_go(&end);
+    if (unlikely(load(&ctx->state) == HCA_QPS_ERR))
+        qp_serve(&view);
+    let_go(&view);
     return error;
 }
 
@@ -237,17 +238,17 @@ int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_rec
     if (unlikely(error)) {
         why->node = ((struct node *)at(actor, srq->node))->config.id;
         TRACE(actor, refusal, actor, HCA_QUEUE_SHARED, srq->attr.number, error, why);
-        if (srq->attr.space != HCA_DRIVER_SPACE && is_news(&srq->last_refusal, why))
-            notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_SRQ_REFUSED,
-                                                      .code = (uint32_t)error,
-                                                      .node = why->node,
-                                                      .object = srq->attr.number,
-                                                      .cookie = srq->attr.cookie,
-                                                      .wr_id = wrs[good].wr_id,
-                                                      .cause = *why });
+        if (srq->attr.space != HCA_SUPERVISOR_SPACE && is_new_refusal(&srq->last_refusal, why))
+            report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_SRQ_REFUSED,
+                                                             .code = (uint32_t)error,
+                                                             .node = why->node,
+                                                             .object = srq->attr.number,
+                                                             .cookie = srq->attr.cookie,
+                                                             .wr_id = wrs[good].wr_id,
+                                                             .cause = *why });
     }
     unlock(&srq->lock);
-    actor->caller.place = 0;
+    actor->caller.callsite = 0;
     return error;
 }
 

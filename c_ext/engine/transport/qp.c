@@ -2,7 +2,7 @@
 #include "audit/audit.h"
 #include "audit/trace.h"
 
-#define BUSY_QP_DELAY_NS 500000 /* before the driver tries again for a QP whose owner is in it */
+#define BUSY_QP_DELAY_NS 500000 /* before the supervisor tries again for a QP whose owner is in it */
 
 bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride)
 {
@@ -17,41 +17,41 @@ void ring_retire(struct hca_actor *actor, const struct ring *ring)
     arena_retire(actor, ring->slots, (ring->mask + UINT64_C(1)) * ring->stride);
 }
 
-static size_t life_bytes(const struct node *node)
+static size_t context_bytes(const struct node *node)
 {
-    return sizeof(struct life) + MAX(node->config.max_qp_rd_atom, 1) * sizeof(struct atomic_answer);
+    return sizeof(struct qp_context) + MAX(node->config.max_qp_rd_atom, 1) * sizeof(struct atomic_answer);
 }
 
 /* Call it after the life has become unreachable. */
-static void end_life(const struct end *end)
+static void retire_context(const struct qp_view *view)
 {
-    store(&end->life->state, HCA_QPS_RESET);
-    rewire(end->actor);
+    store(&view->ctx->state, HCA_QPS_RESET);
+    invalidate_routes(view->actor);
     fence();
-    receive_return_claim(end);
-    hca_ref cqs[] = { end->qp->init.send_cq, end->qp->init.recv_cq };
+    receive_return_claim(view);
+    hca_ref cqs[] = { view->qp->init.send_cq, view->qp->init.recv_cq };
     for (int i = 0; i < 2; i++)
         if (cqs[i])
-            store(&((struct cq *)at(end->actor, cqs[i]))->has_stale, true);
-    timer_set(end->actor, &end->qp->timer, HCA_NEVER);
-    hca_ref life = ref_of(end->actor, end->life);
-    bool is_last = load(&end->qp->life) == life;
-    arena_retire_behind(end->actor, life, life_bytes(end->node), is_last ? ref_of(end->actor, end->qp) : life);
+            store(&((struct cq *)at(view->actor, cqs[i]))->has_stale, true);
+    timer_set(view->actor, &view->qp->timer, HCA_NEVER);
+    hca_ref ctx = ref_of(view->actor, view->ctx);
+    bool is_last = load(&view->qp->ctx) == ctx;
+    arena_retire_behind(view->actor, ctx, context_bytes(view->node), is_last ? ref_of(view->actor, view->qp) : ctx);
 }
 
-bool qp_begin_life(struct hca_actor *actor, struct qp *qp)
+bool qp_new_context(struct hca_actor *actor, struct qp *qp)
 {
-    struct end old = end_of(actor, qp);
-    hca_ref ref = arena_alloc(actor, life_bytes(old.node));
+    struct qp_view old = view_of(actor, qp);
+    hca_ref ref = arena_alloc(actor, context_bytes(old.node));
     if (!ref)
         return false;
-    struct life *life = at(actor, ref);
-    struct requester *requester = &life->requester;
-    life->serial = new_serial(actor);
-    life->attr.port_num = qp->init.type <= HCA_QPT_GSI ? qp->init.port : 0;
+    struct qp_context *ctx = at(actor, ref);
+    struct requester *requester = &ctx->requester;
+    ctx->serial = new_serial(actor);
+    ctx->attr.port_num = qp->init.type <= HCA_QPT_GSI ? qp->init.port : 0;
     requester->ack_deadline = requester->rnr_deadline = requester->send_deadline = requester->alarm_ns = HCA_NEVER;
-    if (atomic_exchange(&qp->life, ref))
-        end_life(&old);
+    if (atomic_exchange(&qp->ctx, ref))
+        retire_context(&old);
     return true;
 }
 
@@ -79,16 +79,16 @@ hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node_ref, const struct hc
         goto free_qp;
     if (!ring_create(actor, &qp->rq, init->srq ? 0 : cap->max_recv_wr, recv_stride(cap->max_recv_sge)))
         goto free_sq;
-    if (!qp_begin_life(actor, qp))
+    if (!qp_new_context(actor, qp))
         goto free_rq;
     if (!table_set(actor, &node->qps, qp->key, ref)) /* Last, because packets can now find the QP. */
-        goto free_life;
+        goto free_context;
     actor->fabric->qps++;
     audit_enrol(actor, qp);
     return ref;
 
-free_life:
-    arena_free(actor, load(&qp->life), life_bytes(node));
+free_context:
+    arena_free(actor, load(&qp->ctx), context_bytes(node));
 free_rq:
     ring_retire(actor, &qp->rq);
 free_sq:
@@ -100,17 +100,17 @@ free_qp:
 
 void hca_qp_destroy(struct hca_actor *actor, hca_ref ref)
 {
-    struct end end = end_of(actor, at(actor, ref));
-    table_set(actor, &end.node->qps, end.qp->key, 0);
-    audit_withdraw(actor, end.qp);
-    end_life(&end);
-    ring_retire(actor, &end.qp->rq);
-    ring_retire(actor, &end.qp->sq);
+    struct qp_view view = view_of(actor, at(actor, ref));
+    table_set(actor, &view.node->qps, view.qp->key, 0);
+    audit_withdraw(actor, view.qp);
+    retire_context(&view);
+    ring_retire(actor, &view.qp->rq);
+    ring_retire(actor, &view.qp->sq);
     arena_retire(actor, ref, sizeof(struct qp));
     actor->fabric->qps--;
 }
 
-/* An XRC target has no queues and several owners, so only the driver ever serves it. */
+/* An XRC target has no queues and several owners, so only the supervisor ever serves it. */
 void hca_qp_hold(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
@@ -125,23 +125,23 @@ void hca_qp_release(struct hca_actor *actor, hca_ref ref)
         unlock(&qp->lock);
 }
 
-void qp_serve(const struct end *end)
+void qp_serve(const struct qp_view *view)
 {
-    struct requester *requester = &end->life->requester;
-    requester_run(end);
-    uint32_t state = load(&end->life->state);
+    struct requester *requester = &view->ctx->requester;
+    requester_run(view);
+    uint32_t state = load(&view->ctx->state);
     if (unlikely(state >= HCA_QPS_SQE))
-        completer_flush(end);
-    if (unlikely(load(&end->life->state) == HCA_QPS_ERR))
-        receive_flush(end);
+        completer_flush(view);
+    if (unlikely(load(&view->ctx->state) == HCA_QPS_ERR))
+        receive_flush(view);
 
     int64_t deadline = MIN(MIN(requester->ack_deadline, requester->rnr_deadline), requester->send_deadline);
-    if (is_driver(end->actor)) {
+    if (is_supervisor(view->actor)) {
         requester->alarm_ns = deadline;
-        timer_set(end->actor, &end->qp->timer, deadline);
+        timer_set(view->actor, &view->qp->timer, deadline);
     } else if (unlikely(deadline < requester->alarm_ns)) {
         requester->alarm_ns = deadline;
-        alarm_for_qp(end->actor, end->qp, deadline);
+        alarm_for_qp(view->actor, view->qp, deadline);
     }
 }
 
@@ -151,107 +151,107 @@ void qp_wake(struct hca_actor *actor, struct qp *qp)
         timer_set(actor, &qp->timer, now(actor) + BUSY_QP_DELAY_NS);
         return;
     }
-    struct end end = end_of(actor, qp);
+    struct qp_view view = view_of(actor, qp);
     actor->holding = qp;
-    completer_check_timers(&end);
-    qp_serve(&end);
+    completer_check_timers(&view);
+    qp_serve(&view);
     actor->holding = NULL;
     unlock(&qp->lock);
 }
 
-void qp_blame(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status)
+void qp_record_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status)
 {
-    if (atomic_exchange(&end->life->has_error, true))
+    if (atomic_exchange(&view->ctx->has_error, true))
         return;
-    end->life->first_error = *cause;
-    end->life->first_error.status = status;
+    view->ctx->first_error = *cause;
+    view->ctx->first_error.status = status;
 }
 
-NOINLINE bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status)
+NOINLINE bool qp_break(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status)
 {
-    uint32_t state = load(&end->life->state);
+    uint32_t state = load(&view->ctx->state);
     do {
         if (state == HCA_QPS_RESET || state == HCA_QPS_ERR)
             return false;
-        qp_blame(end, cause, status);
-    } while (!atomic_compare_exchange_weak(&end->life->state, &state, HCA_QPS_ERR));
-    TRACE(end->actor, qp_state, end, state, HCA_QPS_ERR);
-    if (end->actor->holding != end->qp)
-        alarm_for_qp(end->actor, end->qp, now(end->actor));
+        qp_record_error(view, cause, status);
+    } while (!atomic_compare_exchange_weak(&view->ctx->state, &state, HCA_QPS_ERR));
+    TRACE(view->actor, qp_state, view, state, HCA_QPS_ERR);
+    if (view->actor->holding != view->qp)
+        alarm_for_qp(view->actor, view->qp, now(view->actor));
     return true;
 }
 
-NOINLINE void qp_raise(const struct end *end, enum hca_event event, const struct hca_cause *cause)
+NOINLINE void qp_raise(const struct qp_view *view, enum hca_event event, const struct hca_cause *cause)
 {
-    raise_event(end->actor, end->node, event, end->qp->init.number, end->qp->init.cookie, cause);
+    raise_event(view->actor, view->node, event, view->qp->init.number, view->qp->init.cookie, cause);
 }
 
-NOINLINE void qp_break_with_event(const struct end *end, const struct hca_cause *cause, enum hca_event event)
+NOINLINE void qp_break_with_event(const struct qp_view *view, const struct hca_cause *cause, enum hca_event event)
 {
-    if (qp_break(end, cause, HCA_WC_SUCCESS))
-        qp_raise(end, event, cause);
+    if (qp_break(view, cause, HCA_WC_SUCCESS))
+        qp_raise(view, event, cause);
 }
 
-NOINLINE void qp_overran(const struct end *end, const struct cq *cq)
+NOINLINE void qp_overran(const struct qp_view *view, const struct cq *cq)
 {
-    qp_break_with_event(end, &CAUSE_AT(end, CQ_OVERRUN, cq->attr.size, cq->attr.number), HCA_EVENT_QP_FATAL);
+    qp_break_with_event(view, &CAUSE_AT(view, CQ_OVERRUN, cq->attr.size, cq->attr.number), HCA_EVENT_QP_FATAL);
 }
 
-/* A Python program has the cause in hand. One in another process has only the status, so the driver is told. */
-NOINLINE void qp_report_failure(const struct end *end, enum hca_notice_kind kind, uint32_t code, uint64_t wr_id,
+/* A Python program has the cause in hand. One in another process has only the status, so the supervisor is told. */
+NOINLINE void qp_report_failure(const struct qp_view *view, enum hca_report_kind kind, uint32_t code, uint64_t wr_id,
                                 const struct hca_cause *cause)
 {
-    if (end->qp->init.space != HCA_DRIVER_SPACE)
-        notify_driver(end->actor, (struct hca_notice){ .kind = kind,
-                                                       .code = code,
-                                                       .node = end->node->config.id,
-                                                       .object = end->qp->init.number,
-                                                       .cookie = end->qp->init.cookie,
-                                                       .wr_id = wr_id,
-                                                       .cause = *cause });
+    if (view->qp->init.space != HCA_SUPERVISOR_SPACE)
+        report_to_supervisor(view->actor, (struct hca_report){ .kind = kind,
+                                                               .code = code,
+                                                               .node = view->node->config.id,
+                                                               .object = view->qp->init.number,
+                                                               .cookie = view->qp->init.cookie,
+                                                               .wr_id = wr_id,
+                                                               .cause = *cause });
 }
 
-void qp_migrate(const struct end *end)
+void qp_migrate(const struct qp_view *view)
 {
-    struct hca_qp_attr *attr = &end->life->attr;
+    struct hca_qp_attr *attr = &view->ctx->attr;
     attr->av = attr->alt_av;
     attr->port_num = attr->alt_av.port_num;
     attr->pkey_index = attr->alt_pkey_index;
     attr->timeout = attr->alt_timeout;
     attr->path_mig_state = HCA_MIG_MIGRATED;
-    end->life->has_migrated = true;
-    rewire(end->actor);
-    qp_raise(end, HCA_EVENT_PATH_MIG, NULL);
+    view->ctx->has_migrated = true;
+    invalidate_routes(view->actor);
+    qp_raise(view, HCA_EVENT_PATH_MIG, NULL);
 }
 
 void hca_qp_fail(struct hca_actor *actor, hca_ref ref, const struct hca_cause *cause, bool fatal_event)
 {
-    struct end end = end_of(actor, at(actor, ref));
-    if (!qp_break(&end, cause, HCA_WC_SUCCESS))
+    struct qp_view view = view_of(actor, at(actor, ref));
+    if (!qp_break(&view, cause, HCA_WC_SUCCESS))
         return;
     if (fatal_event)
-        qp_raise(&end, HCA_EVENT_QP_FATAL, cause);
-    qp_wake(actor, end.qp);
+        qp_raise(&view, HCA_EVENT_QP_FATAL, cause);
+    qp_wake(actor, view.qp);
 }
 
 enum hca_qp_state hca_qp_state(struct hca_actor *actor, hca_ref ref)
 {
-    return load(&end_of(actor, at(actor, ref)).life->state);
+    return load(&view_of(actor, at(actor, ref)).ctx->state);
 }
 
 void hca_qp_status(struct hca_actor *actor, hca_ref ref, struct hca_qp_status *status)
 {
-    struct life *life = end_of(actor, at(actor, ref)).life;
-    const struct requester *requester = &life->requester;
+    struct qp_context *ctx = view_of(actor, at(actor, ref)).ctx;
+    const struct requester *requester = &ctx->requester;
     *status = (struct hca_qp_status){
-        .sends_queued = requester->posted - load(&life->sends_polled),
+        .sends_queued = requester->posted - load(&ctx->sends_polled),
         .sends_unfinished = requester->posted - requester->completed,
-        .receives_queued = load(&life->receives_posted) - load(&life->receives_polled),
+        .receives_queued = load(&ctx->receives_posted) - load(&ctx->receives_polled),
         .retransmissions = requester->retransmissions,
         .rnr_naks_received = requester->rnr_naks,
         .requests_dropped = requester->drops,
-        .duplicates_received = life->responder.duplicates,
+        .duplicates_received = ctx->responder.duplicates,
         .last_drop = requester->last_drop,
-        .first_error = load(&life->has_error) ? life->first_error : (struct hca_cause){ 0 },
+        .first_error = load(&ctx->has_error) ? ctx->first_error : (struct hca_cause){ 0 },
     };
 }

@@ -1,7 +1,7 @@
 /*
  * Queue pairs and shared receive queues.
  *
- * A QP's requester and completer run under its lock, in its owner's process or in the driver. Its responder runs in
+ * A QP's requester and completer run under its lock, in its owner's process or in the supervisor. Its responder runs in
  * whichever process sent the packet, and that process may stall at any point. So all that changes between two resets is
  * in a separate block, the QP's life: a reset starts a new one and leaves a stalled sender scribbling on the old.
  */
@@ -30,8 +30,8 @@ struct send_wqe {
     uint8_t opcode;
     uint8_t flags;
     uint8_t num_sge;
-    uint8_t status; /* set when it fails locally, though it completes only in its turn */
-    uint32_t place; /* These four are set only if it is audited. */
+    uint8_t status;    /* set when it fails locally, though it completes only in its turn */
+    uint32_t callsite; /* These four are set only if it is audited. */
     uint32_t arrivals;
     uint32_t digest;
     bool is_sampled;
@@ -65,9 +65,9 @@ struct recv_wqe {
 #define TAKER_SHIFT 33
 
 /* The life that took a receive, and the actor that did it for that life. */
-static inline uint64_t claim_mark(uint32_t serial, uint32_t seat, uint32_t tenancy)
+static inline uint64_t claim_mark(uint32_t serial, uint32_t slot, uint32_t slot_generation)
 {
-    return serial | ((uint64_t)tenancy << 16 | seat) << TAKER_SHIFT;
+    return serial | ((uint64_t)slot_generation << 16 | slot) << TAKER_SHIFT;
 }
 
 static inline bool is_claimed_by(const struct recv_wqe *wqe, uint32_t serial)
@@ -94,16 +94,16 @@ struct srq {
     uint16_t last_refusal;
 };
 
-#define CIRCUIT_HOPS 12 /* across a three-level fat tree and back */
+#define PATH_CACHE_HOPS 12 /* across a three-level fat tree and back */
 
-/* See circuit.c. */
-struct circuit {
-    uint64_t wiring; /* it holds while the fabric's is the same. A modify rewires, so that is never 0 */
+/* See path_cache.c. */
+struct path_cache {
+    uint64_t route_generation; /* it holds while the fabric's is the same. A modify rewires, so that is never 0 */
     hca_ref peer;
-    hca_ref peer_life;
+    hca_ref peer_ctx;
     uint32_t hops_out;
     uint32_t hops;
-    uint32_t exits[CIRCUIT_HOPS]; /* the indices of ports */
+    uint32_t exits[PATH_CACHE_HOPS]; /* the indices of ports */
 };
 
 /* Positions in the send queue: completed <= sending <= started <= posted. PSNs: acked <= next_psn <= high_psn. */
@@ -129,8 +129,8 @@ struct requester {
     int64_t rnr_deadline;
     int64_t send_deadline;
     int64_t wire_free_ns;
-    int64_t alarm_ns; /* when the driver is known to be coming */
-    struct circuit circuit;
+    int64_t alarm_ns; /* when the supervisor is known to be coming */
+    struct path_cache path_cache;
     struct hca_cause local_error;
     struct hca_cause last_drop;
     uint64_t retransmissions;
@@ -144,8 +144,8 @@ struct atomic_answer {
 };
 
 struct responder {
-    _Atomic uint32_t lock; /* only ever tried: a second sender to a connected QP loses its packet */
-    _Atomic uint32_t turn; /* senders of datagrams wait for this instead */
+    _Atomic uint32_t lock;       /* only ever tried: a second sender to a connected QP loses its packet */
+    _Atomic uint32_t write_lock; /* senders of datagrams wait for this instead */
     uint32_t expected_psn;
     _Atomic uint32_t taken; /* from the receive queue */
     uint32_t posted_seen;   /* spares reading the owner's cache line for every message */
@@ -162,7 +162,7 @@ struct responder {
     uint64_t duplicates;
 };
 
-struct life {
+struct qp_context {
     uint32_t serial;
     _Atomic uint32_t state;
     bool has_migrated;
@@ -199,7 +199,7 @@ struct qp {
     struct hca_qp_init init;
     hca_ref node;
     uint32_t key; /* in the node's table */
-    _Atomic hca_ref life;
+    _Atomic hca_ref ctx;
     struct ring sq;
     struct ring rq;
     struct qp_link on_cq[2]; /* among the queues of its send CQ and of its receive CQ */
@@ -210,28 +210,28 @@ struct qp {
 };
 
 /* A QP in one of its lives, with what nearly every step needs. */
-struct end {
+struct qp_view {
     struct hca_actor *actor;
     struct node *node;
     struct qp *qp;
-    struct life *life;
+    struct qp_context *ctx;
 };
 
-static inline struct end end_of(struct hca_actor *actor, struct qp *qp)
+static inline struct qp_view view_of(struct hca_actor *actor, struct qp *qp)
 {
-    return (struct end){ actor, at(actor, qp->node), qp, at(actor, load(&qp->life)) };
+    return (struct qp_view){ actor, at(actor, qp->node), qp, at(actor, load(&qp->ctx)) };
 }
 
-#define CAUSE_AT(end, code, ...) CAUSE((end)->node->config.id, (end)->qp->init.number, code, __VA_ARGS__)
+#define CAUSE_AT(view, code, ...) CAUSE((view)->node->config.id, (view)->qp->init.number, code, __VA_ARGS__)
 
 static inline void *ring_at(const struct hca_actor *actor, const struct ring *ring, uint32_t position)
 {
     return (char *)at(actor, ring->slots) + (uint64_t)(position & ring->mask) * ring->stride;
 }
 
-static inline struct send_wqe *send_wqe_at(const struct end *end, uint32_t position)
+static inline struct send_wqe *send_wqe_at(const struct qp_view *view, uint32_t position)
 {
-    return ring_at(end->actor, &end->qp->sq, position);
+    return ring_at(view->actor, &view->qp->sq, position);
 }
 
 static inline uint64_t total_length(const struct hca_sge *sges, uint32_t count)
@@ -272,19 +272,19 @@ static inline bool receives_in(uint32_t state)
     return state >= HCA_QPS_RTR && state != HCA_QPS_ERR;
 }
 
-static inline struct port *port_of(const struct end *end)
+static inline struct port *port_of(const struct qp_view *view)
 {
-    return &end->node->ports[end->life->attr.port_num];
+    return &view->node->ports[view->ctx->attr.port_num];
 }
 
-static inline uint32_t read_depth(const struct end *end, uint32_t attribute)
+static inline uint32_t read_depth(const struct qp_view *view, uint32_t attribute)
 {
-    return MAX(attribute, end->node->config.quirks.zero_depth_is_one);
+    return MAX(attribute, view->node->config.quirks.zero_depth_is_one);
 }
 
-static inline struct key_user key_user_of(const struct end *end, uint32_t pd)
+static inline struct key_user key_user_of(const struct qp_view *view, uint32_t pd)
 {
-    return (struct key_user){ end->node, pd, end->qp->init.number };
+    return (struct key_user){ view->node, pd, view->qp->init.number };
 }
 
 static inline struct buffer receive_buffer(const struct key_user *user, const struct recv_wqe *wqe)
@@ -315,67 +315,67 @@ extern const struct opcode opcodes[HCA_WR_REG_MR + 1];
 /* qp.c */
 bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride);
 void ring_retire(struct hca_actor *actor, const struct ring *ring);
-bool qp_begin_life(struct hca_actor *actor, struct qp *qp);
+bool qp_new_context(struct hca_actor *actor, struct qp *qp);
 
-/* With the lock held: send, flush, or whatever else is due, and see that the driver comes when more will be. */
-void qp_serve(const struct end *end);
+/* With the lock held: send, flush, or whatever else is due, and see that the supervisor comes when more will be. */
+void qp_serve(const struct qp_view *view);
 void qp_wake(struct hca_actor *actor, struct qp *qp);
 
 /* From any actor. False if it was in RESET or ERR already. The flush follows when the QP is next served. */
-bool qp_break(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status);
-void qp_break_with_event(const struct end *end, const struct hca_cause *cause, enum hca_event event);
-void qp_blame(const struct end *end, const struct hca_cause *cause, enum hca_wc_status status);
-void qp_raise(const struct end *end, enum hca_event event, const struct hca_cause *cause);
-void qp_report_failure(const struct end *end, enum hca_notice_kind kind, uint32_t code, uint64_t wr_id,
+bool qp_break(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status);
+void qp_break_with_event(const struct qp_view *view, const struct hca_cause *cause, enum hca_event event);
+void qp_record_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status);
+void qp_raise(const struct qp_view *view, enum hca_event event, const struct hca_cause *cause);
+void qp_report_failure(const struct qp_view *view, enum hca_report_kind kind, uint32_t code, uint64_t wr_id,
                        const struct hca_cause *cause);
-void qp_overran(const struct end *end, const struct cq *cq);
-void qp_migrate(const struct end *end);
+void qp_overran(const struct qp_view *view, const struct cq *cq);
+void qp_migrate(const struct qp_view *view);
 
 /* requester.c */
-void requester_run(const struct end *end);
+void requester_run(const struct qp_view *view);
 void requester_probe(struct hca_actor *actor, struct cq *cq);
-void packet_address(struct packet *packet, const struct end *end, const struct hca_av *av, uint32_t pkey_index);
-struct buffer wqe_buffer(const struct end *end, struct send_wqe *wqe);
+void packet_address(struct packet *packet, const struct qp_view *view, const struct hca_av *av, uint32_t pkey_index);
+struct buffer wqe_buffer(const struct qp_view *view, struct send_wqe *wqe);
 
 /* completer.c */
-void completer_receive(const struct end *end, const struct packet *packet);
-void completer_retire(const struct end *end);
-void completer_check_timers(const struct end *end);
+void completer_receive(const struct qp_view *view, const struct packet *packet);
+void completer_retire(const struct qp_view *view);
+void completer_check_timers(const struct qp_view *view);
 void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why);
-void completer_flush(const struct end *end);
+void completer_flush(const struct qp_view *view);
 
 /* wire.c, responder.c and datagram.c: these return as wire_send does. */
-bool deliver_to_qp(const struct end *end, struct port *port, const struct packet *packet, struct hca_cause *why);
-bool datagram_receive(const struct end *end, struct port *port, uint32_t pkey_index, const struct packet *packet,
+bool deliver_to_qp(const struct qp_view *view, struct port *port, const struct packet *packet, struct hca_cause *why);
+bool datagram_receive(const struct qp_view *view, struct port *port, uint32_t pkey_index, const struct packet *packet,
                       struct hca_cause *why);
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
 
 /* Undo or finish what a sender that died had begun on a QP. */
-void datagram_recover(const struct end *end, uint32_t dead_seat);
+void datagram_recover(const struct qp_view *view, uint32_t dead_slot);
 
 /* `circuit` is the sender, if the packet came by its circuit, or else NULL. */
-bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit,
+bool responder_receive(const struct qp_view *view, const struct packet *packet, const struct qp_view *path_cache,
                        struct hca_cause *why);
 
-/* circuit.c: wire_send for a requester, and the ACK of what came that way. */
-bool circuit_send(const struct end *end, const struct packet *packet, struct hca_cause *why);
-void circuit_acknowledge(const struct end *end, const struct end *peer, uint32_t psn);
+/* path_cache.c: wire_send for a requester, and the ACK of what came that way. */
+bool path_cache_send(const struct qp_view *view, const struct packet *packet, struct hca_cause *why);
+void path_cache_acknowledge(const struct qp_view *view, const struct qp_view *peer, uint32_t psn);
 
 /* atomic.c */
-enum copy_result atomic_execute(const struct end *end, const struct packet *packet, const struct buffer *target,
+enum copy_result atomic_execute(const struct qp_view *view, const struct packet *packet, const struct buffer *target,
                                 uint64_t *old, struct hca_cause *why);
 
 /* receive.c */
-bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim);
+bool srq_claim(const struct qp_view *view, struct srq *srq, struct claim *claim, bool *has_claim);
 void srq_offer(struct hca_actor *actor, struct srq *srq, uint32_t slot);
 void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot);
-struct recv_wqe *claim_wqe(const struct end *end, const struct srq *srq, const struct claim *claim);
+struct recv_wqe *claim_wqe(const struct qp_view *view, const struct srq *srq, const struct claim *claim);
 
 /* Begin a completion whose other fields are set. False, with the QP broken, if the CQ has overrun. */
-bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index, struct completion *completion);
-bool receive_push(const struct end *end, struct completion *completion);
-void receive_fail(const struct end *end, const struct srq *srq, uint32_t index, enum hca_wc_status status,
+bool receive_begin(const struct qp_view *view, const struct srq *srq, uint32_t index, struct completion *completion);
+bool receive_push(const struct qp_view *view, struct completion *completion);
+void receive_fail(const struct qp_view *view, const struct srq *srq, uint32_t index, enum hca_wc_status status,
                   const struct hca_cause *cause);
-void receive_return_claim(const struct end *end);
-void receive_abandon_claim(const struct end *end, uint32_t seat_number);
-void receive_flush(const struct end *end);
+void receive_return_claim(const struct qp_view *view);
+void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number);
+void receive_flush(const struct qp_view *view);

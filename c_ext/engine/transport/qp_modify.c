@@ -1,7 +1,7 @@
 /* Modifying a QP: judge the whole request, then apply it. */
 #include "audit/trace.h"
 
-#define REFUSE(error, code, ...) (*why = CAUSE_AT(end, code, __VA_ARGS__), error)
+#define REFUSE(error, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), error)
 #define MAX_TIMER_CODE 31
 #define MAX_RETRY_COUNT 7
 #define QP_ACCESS (HCA_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | HCA_ACCESS_MW_BIND)
@@ -25,15 +25,15 @@
     X(HCA_QP_ALT_PATH, alt_pkey_index, 0, (config)->pkey_table_size - 1u)                                              \
     X(HCA_QP_ALT_PATH, alt_timeout, 0, MAX_TIMER_CODE)
 
-static int check_number(const struct end *end, uint32_t bit, uint32_t value, uint32_t lowest, uint32_t highest,
+static int check_number(const struct qp_view *view, uint32_t bit, uint32_t value, uint32_t lowest, uint32_t highest,
                         struct hca_cause *why)
 {
     return value < lowest || value > highest ? REFUSE(EINVAL, BAD_VALUE, bit, value, lowest, highest) : 0;
 }
 
-static int check_av(const struct end *end, uint32_t bit, const struct hca_av *av, struct hca_cause *why)
+static int check_av(const struct qp_view *view, uint32_t bit, const struct hca_av *av, struct hca_cause *why)
 {
-    const struct hca_node_config *config = &end->node->config;
+    const struct hca_node_config *config = &view->node->config;
     if (av->port_num < 1 || av->port_num > config->num_ports)
         return REFUSE(EINVAL, BAD_AV_PORT, bit, av->port_num, config->num_ports);
     if (av->is_global && av->sgid_index && !av->network)
@@ -42,32 +42,33 @@ static int check_av(const struct end *end, uint32_t bit, const struct hca_av *av
     return 0;
 }
 
-static int check_values(const struct end *end, const struct hca_qp_attr *attr, uint32_t mask, struct hca_cause *why)
+static int check_values(const struct qp_view *view, const struct hca_qp_attr *attr, uint32_t mask,
+                        struct hca_cause *why)
 {
     int error;
 #define CHECK(bit, field, lowest, highest)                                                                             \
-    if (mask & (bit) && (error = check_number(end, bit, attr->field, lowest, highest, why)))                           \
+    if (mask & (bit) && (error = check_number(view, bit, attr->field, lowest, highest, why)))                          \
         return error;
-    NUMBERS(CHECK, &end->node->config)
+    NUMBERS(CHECK, &view->node->config)
     CHECK(HCA_QP_PATH_MIG_STATE, path_mig_state, HCA_MIG_MIGRATED, HCA_MIG_ARMED)
-    if (mask & HCA_QP_AV && (error = check_av(end, HCA_QP_AV, &attr->av, why)))
+    if (mask & HCA_QP_AV && (error = check_av(view, HCA_QP_AV, &attr->av, why)))
         return error;
-    if (mask & HCA_QP_ALT_PATH && (error = check_av(end, HCA_QP_ALT_PATH, &attr->alt_av, why)))
+    if (mask & HCA_QP_ALT_PATH && (error = check_av(view, HCA_QP_ALT_PATH, &attr->alt_av, why)))
         return error;
-    bool has_alt_path = mask & HCA_QP_ALT_PATH || end->life->attr.alt_av.port_num;
+    bool has_alt_path = mask & HCA_QP_ALT_PATH || view->ctx->attr.alt_av.port_num;
     if (mask & HCA_QP_PATH_MIG_STATE && attr->path_mig_state != HCA_MIG_MIGRATED && !has_alt_path)
         return REFUSE(EINVAL, NO_ALT_PATH);
     return 0;
 }
 
-static int check(const struct end *end, uint32_t from, const struct hca_qp_attr *attr, uint32_t mask,
+static int check(const struct qp_view *view, uint32_t from, const struct hca_qp_attr *attr, uint32_t mask,
                  struct hca_cause *why)
 {
-    const struct requester *requester = &end->life->requester;
+    const struct requester *requester = &view->ctx->requester;
     uint32_t to = mask & HCA_QP_STATE ? attr->state : from;
     if (to > HCA_QPS_ERR)
         return REFUSE(EINVAL, BAD_VALUE, HCA_QP_STATE, to, HCA_QPS_RESET, HCA_QPS_ERR);
-    struct hca_qp_rule rule = hca_qp_rule(end->qp->init.type, from, to);
+    struct hca_qp_rule rule = hca_qp_rule(view->qp->init.type, from, to);
     if (!rule.legal)
         return REFUSE(EINVAL, ILLEGAL_MOVE, from, to);
     uint32_t missing = rule.needs & ~mask, forbidden = mask & ~(HCA_QP_STATE | rule.needs | rule.accepts);
@@ -75,88 +76,88 @@ static int check(const struct end *end, uint32_t from, const struct hca_qp_attr 
         return REFUSE(EINVAL, WRONG_ATTRIBUTES, from, to, missing, forbidden);
     if (mask & HCA_QP_CUR_STATE && attr->cur_state != from)
         return REFUSE(EINVAL, WRONG_CUR_STATE, attr->cur_state, from);
-    if (to == HCA_QPS_SQD && !end->node->config.quirks.has_sqd)
+    if (to == HCA_QPS_SQD && !view->node->config.quirks.has_sqd)
         return REFUSE(EINVAL, NO_SQD);
     if (from == HCA_QPS_SQD && (to == HCA_QPS_SQD || to == HCA_QPS_RTS) && requester->draining)
         return REFUSE(EINVAL, STILL_DRAINING, requester->started - requester->completed);
-    return check_values(end, attr, mask, why);
+    return check_values(view, attr, mask, why);
 }
 
 int hca_qp_check(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr *attr, uint32_t mask,
                  struct hca_cause *why)
 {
-    struct end end = end_of(actor, at(actor, ref));
-    return check(&end, load(&end.life->state), attr, mask, why);
+    struct qp_view view = view_of(actor, at(actor, ref));
+    return check(&view, load(&view.ctx->state), attr, mask, why);
 }
 
-static void apply(const struct end *end, const struct hca_qp_attr *attr, uint32_t mask)
+static void apply(const struct qp_view *view, const struct hca_qp_attr *attr, uint32_t mask)
 {
-    struct life *life = end->life;
-    struct requester *requester = &life->requester;
+    struct qp_context *ctx = view->ctx;
+    struct requester *requester = &ctx->requester;
 #define APPLY(bit, field, lowest, highest)                                                                             \
     if (mask & (bit))                                                                                                  \
-        life->attr.field = attr->field;
+        ctx->attr.field = attr->field;
     NUMBERS(APPLY, NULL)
     if (mask & HCA_QP_AV)
-        life->attr.av = attr->av;
+        ctx->attr.av = attr->av;
     if (mask & HCA_QP_ALT_PATH)
-        life->attr.alt_av = attr->alt_av;
+        ctx->attr.alt_av = attr->alt_av;
     if (mask & HCA_QP_RQ_PSN)
-        life->responder.expected_psn = attr->rq_psn & PSN_MASK;
+        ctx->responder.expected_psn = attr->rq_psn & PSN_MASK;
     if (mask & HCA_QP_SQ_PSN)
         requester->free_psn = requester->next_psn = requester->high_psn = requester->acked = attr->sq_psn & PSN_MASK;
     if (mask & HCA_QP_PATH_MIG_STATE && attr->path_mig_state != HCA_MIG_MIGRATED) {
-        life->attr.path_mig_state = HCA_MIG_ARMED;
-        life->has_migrated = false;
-    } else if (mask & HCA_QP_PATH_MIG_STATE && life->attr.path_mig_state == HCA_MIG_ARMED) {
-        qp_migrate(end);
+        ctx->attr.path_mig_state = HCA_MIG_ARMED;
+        ctx->has_migrated = false;
+    } else if (mask & HCA_QP_PATH_MIG_STATE && ctx->attr.path_mig_state == HCA_MIG_ARMED) {
+        qp_migrate(view);
     }
 }
 
 int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr *attr, uint32_t mask,
                   struct hca_cause *why)
 {
-    struct end end = end_of(actor, at(actor, ref));
-    struct life *life = end.life;
-    uint32_t from = load(&life->state), to = mask & HCA_QP_STATE ? attr->state : from;
-    int error = check(&end, from, attr, mask, why);
+    struct qp_view view = view_of(actor, at(actor, ref));
+    struct qp_context *ctx = view.ctx;
+    uint32_t from = load(&ctx->state), to = mask & HCA_QP_STATE ? attr->state : from;
+    int error = check(&view, from, attr, mask, why);
     if (error)
         return error;
     if (to == HCA_QPS_RESET) {
-        *why = CAUSE_AT(&end, ARENA_FULL);
-        if (!qp_begin_life(actor, end.qp))
+        *why = CAUSE_AT(&view, ARENA_FULL);
+        if (!qp_new_context(actor, view.qp))
             return ENOMEM;
-        TRACE(actor, qp_state, &end, from, to);
+        TRACE(actor, qp_state, &view, from, to);
         return 0;
     }
 
-    actor->holding = end.qp;
-    apply(&end, attr, mask);
-    rewire(actor);
+    actor->holding = view.qp;
+    apply(&view, attr, mask);
+    invalidate_routes(actor);
     if (from == HCA_QPS_RTS && to == HCA_QPS_SQD) {
-        life->requester.draining = true;
-        life->attr.en_sqd_async_notify = mask & HCA_QP_EN_SQD_ASYNC_NOTIFY && attr->en_sqd_async_notify;
+        ctx->requester.draining = true;
+        ctx->attr.en_sqd_async_notify = mask & HCA_QP_EN_SQD_ASYNC_NOTIFY && attr->en_sqd_async_notify;
     }
     if (from == HCA_QPS_SQE && to == HCA_QPS_RTS)
-        store(&life->has_error, false);
+        store(&ctx->has_error, false);
     if (to == HCA_QPS_ERR)
-        qp_break(&end, &CAUSE_AT(&end, MOVED_TO_ERR, from), HCA_WC_SUCCESS);
+        qp_break(&view, &CAUSE_AT(&view, MOVED_TO_ERR, from), HCA_WC_SUCCESS);
     /* If a sender has just broken the QP, that counts as having come after. */
-    else if (atomic_compare_exchange_strong(&life->state, &from, to))
-        TRACE(actor, qp_state, &end, from, to);
-    qp_serve(&end);
+    else if (atomic_compare_exchange_strong(&ctx->state, &from, to))
+        TRACE(actor, qp_state, &view, from, to);
+    qp_serve(&view);
     actor->holding = NULL;
     return 0;
 }
 
 void hca_qp_query(struct hca_actor *actor, hca_ref ref, struct hca_qp_attr *attr)
 {
-    struct life *life = end_of(actor, at(actor, ref)).life;
-    *attr = life->attr;
+    struct qp_context *ctx = view_of(actor, at(actor, ref)).ctx;
+    *attr = ctx->attr;
     if (attr->av.network)
         attr->av.dlid = 0;
-    attr->state = attr->cur_state = load(&life->state);
-    attr->sq_psn = life->requester.free_psn & PSN_MASK;
-    attr->rq_psn = life->responder.expected_psn;
-    attr->sq_draining = attr->state == HCA_QPS_SQD && life->requester.draining;
+    attr->state = attr->cur_state = load(&ctx->state);
+    attr->sq_psn = ctx->requester.free_psn & PSN_MASK;
+    attr->rq_psn = ctx->responder.expected_psn;
+    attr->sq_draining = attr->state == HCA_QPS_SQD && ctx->requester.draining;
 }

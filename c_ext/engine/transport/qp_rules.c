@@ -1,5 +1,5 @@
 /* The QP transition table. An absent row is an illegal move. */
-#include <hca/driver.h>
+#include <hca/supervisor.h>
 
 #define STATES (HCA_QPS_ERR + 1)
 #define MOVE(from, to, needs, accepts) [HCA_QPS_##from][HCA_QPS_##to] = { true, needs, accepts }

@@ -53,15 +53,15 @@ uint32_t hca_srq_available(struct hca_actor *actor, hca_ref ref)
 }
 
 /* The claim is written down before it is made, so that a flush can find the slot if the sender never comes back. */
-NOINLINE bool srq_claim(const struct end *end, struct srq *srq, struct claim *claim, bool *has_claim)
+NOINLINE bool srq_claim(const struct qp_view *view, struct srq *srq, struct claim *claim, bool *has_claim)
 {
-    uint64_t mark = claim_mark(end->life->serial, end->actor->number, end->actor->tenancy);
+    uint64_t mark = claim_mark(view->ctx->serial, view->actor->number, view->actor->slot_generation);
     for (bool won = false; !won;) {
         uint32_t position = load(&srq->next_offer);
         if (position == load(&srq->offered))
             return *has_claim = false;
-        uint32_t slot = load((_Atomic uint32_t *)ring_at(end->actor, &srq->offers, position));
-        struct recv_wqe *wqe = ring_at(end->actor, &srq->slots, slot);
+        uint32_t slot = load((_Atomic uint32_t *)ring_at(view->actor, &srq->offers, position));
+        struct recv_wqe *wqe = ring_at(view->actor, &srq->slots, slot);
         uint64_t offered = SLOT_OFFERED | position;
         *claim = (struct claim){ .srq_number = srq->attr.number, .srq_serial = srq->serial, .index = slot };
         *has_claim = true;
@@ -69,9 +69,9 @@ NOINLINE bool srq_claim(const struct end *end, struct srq *srq, struct claim *cl
         atomic_compare_exchange_strong(&srq->next_offer, &position, position + 1);
     }
     uint32_t limit = load(&srq->limit);
-    if (unlikely(limit) && hca_srq_available(end->actor, ref_of(end->actor, srq)) < limit &&
+    if (unlikely(limit) && hca_srq_available(view->actor, ref_of(view->actor, srq)) < limit &&
         atomic_compare_exchange_strong(&srq->limit, &limit, 0))
-        raise_event(end->actor, end->node, HCA_EVENT_SRQ_LIMIT_REACHED, srq->attr.number, srq->attr.cookie, NULL);
+        raise_event(view->actor, view->node, HCA_EVENT_SRQ_LIMIT_REACHED, srq->attr.number, srq->attr.cookie, NULL);
     return true;
 }
 
@@ -95,21 +95,21 @@ void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot)
     unlock(&srq->lock);
 }
 
-struct recv_wqe *claim_wqe(const struct end *end, const struct srq *srq, const struct claim *claim)
+struct recv_wqe *claim_wqe(const struct qp_view *view, const struct srq *srq, const struct claim *claim)
 {
-    return ring_at(end->actor, srq ? &srq->slots : &end->qp->rq, claim->index);
+    return ring_at(view->actor, srq ? &srq->slots : &view->qp->rq, claim->index);
 }
 
-static struct cq *receive_cq(const struct end *end, const struct srq *srq)
+static struct cq *receive_cq(const struct qp_view *view, const struct srq *srq)
 {
-    return at(end->actor, srq && srq->attr.cq ? srq->attr.cq : end->qp->init.recv_cq);
+    return at(view->actor, srq && srq->attr.cq ? srq->attr.cq : view->qp->init.recv_cq);
 }
 
-bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index, struct completion *completion)
+bool receive_begin(const struct qp_view *view, const struct srq *srq, uint32_t index, struct completion *completion)
 {
     struct cqe *cqe = &completion->cqe;
-    cqe->qp_key = end->qp->key;
-    cqe->serial = end->life->serial;
+    cqe->qp_key = view->qp->key;
+    cqe->serial = view->ctx->serial;
     cqe->index = index;
     if (srq) {
         cqe->kind = CQE_SRQ;
@@ -118,41 +118,41 @@ bool receive_begin(const struct end *end, const struct srq *srq, uint32_t index,
     } else {
         cqe->kind = CQE_RECV;
     }
-    if (likely(cq_begin(end->actor, receive_cq(end, srq), completion)))
+    if (likely(cq_begin(view->actor, receive_cq(view, srq), completion)))
         return true;
-    qp_overran(end, receive_cq(end, srq));
+    qp_overran(view, receive_cq(view, srq));
     return false;
 }
 
-bool receive_push(const struct end *end, struct completion *completion)
+bool receive_push(const struct qp_view *view, struct completion *completion)
 {
-    if (likely(cq_push(end->actor, completion)))
+    if (likely(cq_push(view->actor, completion)))
         return true;
-    qp_overran(end, completion->cq);
+    qp_overran(view, completion->cq);
     return false;
 }
 
-void receive_fail(const struct end *end, const struct srq *srq, uint32_t index, enum hca_wc_status status,
+void receive_fail(const struct qp_view *view, const struct srq *srq, uint32_t index, enum hca_wc_status status,
                   const struct hca_cause *cause)
 {
     struct completion completion = {
         .cqe = { .status = status, .opcode = HCA_OP_RECV, .traits = CQE_HAS_DETAILS | CQE_QUIESCES }
     };
-    if (!receive_begin(end, srq, index, &completion))
+    if (!receive_begin(view, srq, index, &completion))
         return;
     completion.details->cause = *cause;
-    receive_push(end, &completion);
+    receive_push(view, &completion);
 }
 
-void receive_return_claim(const struct end *end)
+void receive_return_claim(const struct qp_view *view)
 {
-    const struct responder *responder = &end->life->responder;
+    const struct responder *responder = &view->ctx->responder;
     struct claim claim = responder->claim;
     struct srq *srq =
-        responder->has_claim && claim.srq_serial ? table_get(end->actor, &end->node->srqs, claim.srq_number) : NULL;
-    if (srq && srq->serial == claim.srq_serial && is_claimed_by(claim_wqe(end, srq, &claim), end->life->serial)) {
-        atomic_exchange(&end->life->first_flushed, claim.index + UINT64_C(1));
-        receive_fail(end, srq, claim.index, HCA_WC_WR_FLUSH_ERR, &end->life->first_error);
+        responder->has_claim && claim.srq_serial ? table_get(view->actor, &view->node->srqs, claim.srq_number) : NULL;
+    if (srq && srq->serial == claim.srq_serial && is_claimed_by(claim_wqe(view, srq, &claim), view->ctx->serial)) {
+        atomic_exchange(&view->ctx->first_flushed, claim.index + UINT64_C(1));
+        receive_fail(view, srq, claim.index, HCA_WC_WR_FLUSH_ERR, &view->ctx->first_error);
     }
 }
 
@@ -160,42 +160,42 @@ void receive_return_claim(const struct end *end)
  * A datagram's sender took a receive from an SRQ, and then died or could not fill it. No flush will return it. The
  * poller offers it again, unless it has met the sender's own CQE first.
  */
-void receive_abandon_claim(const struct end *end, uint32_t seat_number)
+void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number)
 {
-    const struct seat *seat = seat_at(end->actor, seat_number);
-    struct srq *srq = end->qp->init.srq ? at(end->actor, end->qp->init.srq) : NULL;
-    uint64_t mark = claim_mark(end->life->serial, seat_number, seat->tenancy);
-    if (!seat->has_datagram_claim || !srq || srq->serial != seat->datagram_claim.srq_serial ||
-        load(&claim_wqe(end, srq, &seat->datagram_claim)->claim) != mark)
+    const struct thread_slot *slot = thread_slot_at(view->actor, slot_number);
+    struct srq *srq = view->qp->init.srq ? at(view->actor, view->qp->init.srq) : NULL;
+    uint64_t mark = claim_mark(view->ctx->serial, slot_number, slot->slot_generation);
+    if (!slot->has_datagram_claim || !srq || srq->serial != slot->datagram_claim.srq_serial ||
+        load(&claim_wqe(view, srq, &slot->datagram_claim)->claim) != mark)
         return;
     struct completion completion = { .cqe.traits = CQE_ABANDONS };
     memcpy(completion.cqe.data, &mark, sizeof(mark));
-    if (receive_begin(end, srq, seat->datagram_claim.index, &completion))
-        receive_push(end, &completion);
+    if (receive_begin(view, srq, slot->datagram_claim.index, &completion))
+        receive_push(view, &completion);
 }
 
 /* A receive counts as taken only once its CQE is in, so this also flushes one that a stopped or dead sender has begun.
  */
-NOINLINE void receive_flush(const struct end *end)
+NOINLINE void receive_flush(const struct qp_view *view)
 {
-    struct life *life = end->life;
-    if (end->qp->init.srq || end->qp->init.type == HCA_QPT_XRC_RECV) {
-        if (life->flushed)
+    struct qp_context *ctx = view->ctx;
+    if (view->qp->init.srq || view->qp->init.type == HCA_QPT_XRC_RECV) {
+        if (ctx->flushed)
             return;
-        life->flushed = true;
-        receive_return_claim(end);
-        qp_raise(end, HCA_EVENT_QP_LAST_WQE_REACHED, NULL);
+        ctx->flushed = true;
+        receive_return_claim(view);
+        qp_raise(view, HCA_EVENT_QP_LAST_WQE_REACHED, NULL);
         return;
     }
-    uint32_t posted = life->receives_written, taken = load(&life->responder.taken);
-    if (!life->flushed) {
+    uint32_t posted = ctx->receives_written, taken = load(&ctx->responder.taken);
+    if (!ctx->flushed) {
         /* The program may have polled a message before its sender got to count it. */
-        uint32_t polled = load(&life->receives_polled);
+        uint32_t polled = load(&ctx->receives_polled);
         taken = (int32_t)(polled - taken) > 0 ? polled : taken;
-        life->flushed_until = (int32_t)(posted - taken) > 0 ? taken : posted;
-        atomic_exchange(&life->first_flushed, life->flushed_until + UINT64_C(1));
+        ctx->flushed_until = (int32_t)(posted - taken) > 0 ? taken : posted;
+        atomic_exchange(&ctx->first_flushed, ctx->flushed_until + UINT64_C(1));
     }
-    life->flushed = true;
-    for (; life->flushed_until != posted; life->flushed_until++)
-        receive_fail(end, NULL, life->flushed_until, HCA_WC_WR_FLUSH_ERR, &life->first_error);
+    ctx->flushed = true;
+    for (; ctx->flushed_until != posted; ctx->flushed_until++)
+        receive_fail(view, NULL, ctx->flushed_until, HCA_WC_WR_FLUSH_ERR, &ctx->first_error);
 }

@@ -12,64 +12,65 @@
 #define MAX_UNACKED_PSNS (PSN_MASK / 2) /* any more, and a new packet could not be told from a duplicate */
 #define QKEY_USE_OWN 0x80000000u
 
-static bool is_timed(const struct end *end)
+static bool is_timed(const struct qp_view *view)
 {
-    return !end->actor->live;
+    return !view->actor->live;
 }
 
-static uint32_t mtu_of(const struct end *end)
+static uint32_t mtu_of(const struct qp_view *view)
 {
-    return mtu_bytes(is_datagram(end->qp->init.type) ? port_of(end)->info.active_mtu : end->life->attr.path_mtu);
+    return mtu_bytes(is_datagram(view->qp->init.type) ? port_of(view)->info.active_mtu : view->ctx->attr.path_mtu);
 }
 
-struct buffer wqe_buffer(const struct end *end, struct send_wqe *wqe)
+struct buffer wqe_buffer(const struct qp_view *view, struct send_wqe *wqe)
 {
     if (wqe->flags & HCA_SEND_INLINE)
         return (struct buffer){ .bytes = (unsigned char *)wqe->sges };
     return (struct buffer){ .sges = wqe->sges,
                             .num_sge = wqe->num_sge,
                             .access = opcodes[wqe->opcode].traits & OP_FETCHES ? HCA_ACCESS_LOCAL_WRITE : 0,
-                            .user = key_user_of(end, end->qp->init.pd) };
+                            .user = key_user_of(view, view->qp->init.pd) };
 }
 
-static NOINLINE enum hca_wc_status execute_locally(const struct end *end, struct send_wqe *wqe, struct hca_cause *why)
+static NOINLINE enum hca_wc_status execute_locally(const struct qp_view *view, struct send_wqe *wqe,
+                                                   struct hca_cause *why)
 {
-    struct key_user user = key_user_of(end, end->qp->init.pd);
-    bool done = wqe->opcode == HCA_WR_LOCAL_INV ? key_invalidate(end->actor, &user, wqe->imm_data, false, why)
-                                                : key_bind(end->actor, &user, wqe->opcode, &wqe->binding, why);
+    struct key_user user = key_user_of(view, view->qp->init.pd);
+    bool done = wqe->opcode == HCA_WR_LOCAL_INV ? key_invalidate(view->actor, &user, wqe->imm_data, false, why)
+                                                : key_bind(view->actor, &user, wqe->opcode, &wqe->binding, why);
     return done ? HCA_WC_SUCCESS : HCA_WC_MW_BIND_ERR;
 }
 
-#define FAIL(status, code, ...) (*why = CAUSE_AT(end, code, __VA_ARGS__), HCA_WC_##status)
+#define FAIL(status, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), HCA_WC_##status)
 
-static enum hca_wc_status admit(const struct end *end, struct send_wqe *wqe, struct hca_cause *why)
+static enum hca_wc_status admit(const struct qp_view *view, struct send_wqe *wqe, struct hca_cause *why)
 {
-    uint32_t type = end->qp->init.type, traits = opcodes[wqe->opcode].traits;
-    uint32_t limit = is_datagram(type) ? mtu_of(end) : end->node->config.max_msg_size;
+    uint32_t type = view->qp->init.type, traits = opcodes[wqe->opcode].traits;
+    uint32_t limit = is_datagram(type) ? mtu_of(view) : view->node->config.max_msg_size;
     if (unlikely(!is_reliable(type) && !(traits & (is_datagram(type) ? OP_ON_UD : OP_ON_UC))))
         return FAIL(LOC_QP_OP_ERR, WRONG_TRANSPORT, wqe->opcode, type);
     if (unlikely(traits & OP_LOCAL))
-        return execute_locally(end, wqe, why);
+        return execute_locally(view, wqe, why);
     if (unlikely(wqe->length > limit))
         return FAIL(LOC_LEN_ERR, MESSAGE_TOO_LONG, wqe->length, limit, is_datagram(type));
-    if (unlikely(traits & OP_FETCHES && !read_depth(end, end->life->attr.max_rd_atomic)))
+    if (unlikely(traits & OP_FETCHES && !read_depth(view, view->ctx->attr.max_rd_atomic)))
         return FAIL(LOC_QP_OP_ERR, NO_READ_DEPTH);
-    if (unlikely(type == HCA_QPT_GSI && wqe->datagram.pkey_index >= end->node->config.pkey_table_size))
+    if (unlikely(type == HCA_QPT_GSI && wqe->datagram.pkey_index >= view->node->config.pkey_table_size))
         return FAIL(LOC_QP_OP_ERR, BAD_VALUE, HCA_QP_PKEY_INDEX, wqe->datagram.pkey_index, 0,
-                    end->node->config.pkey_table_size - 1u);
+                    view->node->config.pkey_table_size - 1u);
     /* The buffer of a READ or an atomic is not looked at until the answer comes, so the responder executes it anyway.
      */
-    struct buffer source = wqe_buffer(end, wqe);
-    if (!(traits & OP_FETCHES) && unlikely(!buffer_check(end->actor, &source, wqe->length, why)))
+    struct buffer source = wqe_buffer(view, wqe);
+    if (!(traits & OP_FETCHES) && unlikely(!buffer_check(view->actor, &source, wqe->length, why)))
         return HCA_WC_LOC_PROT_ERR;
     return HCA_WC_SUCCESS;
 }
 
-static bool may_start(const struct end *end, const struct send_wqe *wqe)
+static bool may_start(const struct qp_view *view, const struct send_wqe *wqe)
 {
-    const struct requester *requester = &end->life->requester;
+    const struct requester *requester = &view->ctx->requester;
     uint8_t traits = opcodes[wqe->opcode].traits;
-    if (load(&end->life->state) != HCA_QPS_RTS)
+    if (load(&view->ctx->state) != HCA_QPS_RTS)
         return false;
     if (likely(requester->completed == requester->started))
         return true;
@@ -77,57 +78,57 @@ static bool may_start(const struct end *end, const struct send_wqe *wqe)
         return false; /* An earlier request may have to be sent again under the key. */
     if (requester->reads_open && wqe->flags & HCA_SEND_FENCE)
         return false;
-    if (traits & OP_FETCHES && requester->reads_open >= MAX(end->life->attr.max_rd_atomic, 1))
+    if (traits & OP_FETCHES && requester->reads_open >= MAX(view->ctx->attr.max_rd_atomic, 1))
         return false;
-    return requester->free_psn - requester->acked + wqe->length / mtu_of(end) < MAX_UNACKED_PSNS;
+    return requester->free_psn - requester->acked + wqe->length / mtu_of(view) < MAX_UNACKED_PSNS;
 }
 
-static void start(const struct end *end, struct send_wqe *wqe)
+static void start(const struct qp_view *view, struct send_wqe *wqe)
 {
-    struct requester *requester = &end->life->requester;
+    struct requester *requester = &view->ctx->requester;
     uint8_t traits = opcodes[wqe->opcode].traits;
-    if (unlikely(wqe->flags & WQE_DIGESTED) && is_timed(end))
-        audit_reading(end, wqe);
-    wqe->status = admit(end, wqe, &requester->local_error);
+    if (unlikely(wqe->flags & WQE_DIGESTED) && is_timed(view))
+        audit_reading(view, wqe);
+    wqe->status = admit(view, wqe, &requester->local_error);
     wqe->first_psn = requester->free_psn;
-    wqe->packets = wqe->status || traits & OP_LOCAL ? 0 : packets_in(wqe->length, mtu_of(end));
+    wqe->packets = wqe->status || traits & OP_LOCAL ? 0 : packets_in(wqe->length, mtu_of(view));
     requester->free_psn += wqe->packets;
     requester->reads_open += !!(traits & OP_FETCHES);
     requester->started++;
 }
 
-void packet_address(struct packet *packet, const struct end *end, const struct hca_av *av, uint32_t pkey_index)
+void packet_address(struct packet *packet, const struct qp_view *view, const struct hca_av *av, uint32_t pkey_index)
 {
-    struct port *port = port_of(end);
-    packet->transport = (uint8_t)end->qp->init.type;
+    struct port *port = port_of(view);
+    packet->transport = (uint8_t)view->qp->init.type;
     packet->source = port;
     packet->av = av;
     packet->slid = port->info.settings.lid | (av->src_path_bits & port_path_bits(port));
-    packet->pkey = port_pkey(end->actor, port, pkey_index);
-    packet->src_qp = end->qp->init.number;
-    packet->dest_qp = end->life->attr.dest_qp_num;
-    packet->traits |= end->life->has_migrated ? PACKET_MIGRATED : 0;
+    packet->pkey = port_pkey(view->actor, port, pkey_index);
+    packet->src_qp = view->qp->init.number;
+    packet->dest_qp = view->ctx->attr.dest_qp_num;
+    packet->traits |= view->ctx->has_migrated ? PACKET_MIGRATED : 0;
 }
 
-static uint64_t bytes_sent(const struct end *end, const struct send_wqe *wqe)
+static uint64_t bytes_sent(const struct qp_view *view, const struct send_wqe *wqe)
 {
-    return (end->life->requester.next_psn - wqe->first_psn) * mtu_of(end);
+    return (view->ctx->requester.next_psn - wqe->first_psn) * mtu_of(view);
 }
 
 /* A READ is one request for all that is left. */
-static uint32_t next_run_bytes(const struct end *end, const struct send_wqe *wqe, uint64_t offset)
+static uint32_t next_run_bytes(const struct qp_view *view, const struct send_wqe *wqe, uint64_t offset)
 {
     uint64_t left = wqe->length - offset;
-    return (uint32_t)(wqe->opcode == HCA_WR_RDMA_READ ? left : MIN(left, run_limit(end->actor, mtu_of(end))));
+    return (uint32_t)(wqe->opcode == HCA_WR_RDMA_READ ? left : MIN(left, run_limit(view->actor, mtu_of(view))));
 }
 
-static void build(const struct end *end, struct send_wqe *wqe, struct packet *packet)
+static void build(const struct qp_view *view, struct send_wqe *wqe, struct packet *packet)
 {
-    const struct requester *requester = &end->life->requester;
-    const struct hca_qp_attr *attr = &end->life->attr;
+    const struct requester *requester = &view->ctx->requester;
+    const struct hca_qp_attr *attr = &view->ctx->attr;
     const struct opcode *opcode = &opcodes[wqe->opcode];
-    uint64_t offset = bytes_sent(end, wqe);
-    uint32_t bytes = next_run_bytes(end, wqe, offset), mtu = mtu_of(end);
+    uint64_t offset = bytes_sent(view, wqe);
+    uint32_t bytes = next_run_bytes(view, wqe, offset), mtu = mtu_of(view);
     bool is_read = wqe->opcode == HCA_WR_RDMA_READ;
 
     packet->kind = opcode->packet_kind;
@@ -141,19 +142,19 @@ static void build(const struct end *end, struct send_wqe *wqe, struct packet *pa
     packet->count = packets_in(bytes, mtu);
     packet->length = is_read || opcode->traits & OP_ATOMIC ? 0 : bytes;
     packet->imm_data = wqe->imm_data;
-    packet->origin = (struct origin){ end->qp->node, end->qp->key, end->life->serial, 0 };
+    packet->origin = (struct origin){ view->qp->node, view->qp->key, view->ctx->serial, 0 };
     packet->why = NULL;
-    packet->payload = wqe_buffer(end, wqe);
+    packet->payload = wqe_buffer(view, wqe);
     packet->payload.offset = offset;
 
-    if (is_datagram(end->qp->init.type)) {
-        bool is_gsi = end->qp->init.type == HCA_QPT_GSI;
-        packet_address(packet, end, &wqe->datagram.av, is_gsi ? wqe->datagram.pkey_index : attr->pkey_index);
+    if (is_datagram(view->qp->init.type)) {
+        bool is_gsi = view->qp->init.type == HCA_QPT_GSI;
+        packet_address(packet, view, &wqe->datagram.av, is_gsi ? wqe->datagram.pkey_index : attr->pkey_index);
         packet->dest_qp = wqe->remote_number;
         packet->qkey = wqe->datagram.qkey & QKEY_USE_OWN ? attr->qkey : wqe->datagram.qkey;
         return;
     }
-    packet_address(packet, end, &attr->av, attr->pkey_index);
+    packet_address(packet, view, &attr->av, attr->pkey_index);
     packet->srq_number = wqe->remote_number;
     packet->remote = is_read ? (struct hca_sge){ wqe->remote.addr + offset, bytes, wqe->remote.rkey }
                              : (struct hca_sge){ wqe->remote.addr, (uint32_t)wqe->length, wqe->remote.rkey };
@@ -161,23 +162,23 @@ static void build(const struct end *end, struct send_wqe *wqe, struct packet *pa
     packet->swap = wqe->remote.swap;
 }
 
-static void transmit(const struct end *end, struct send_wqe *wqe)
+static void transmit(const struct qp_view *view, struct send_wqe *wqe)
 {
-    struct requester *requester = &end->life->requester;
+    struct requester *requester = &view->ctx->requester;
     uint64_t psn = requester->next_psn;
     struct packet packet;
-    build(end, wqe, &packet);
+    build(view, wqe, &packet);
     packet.is_retry = psn < requester->high_psn;
     requester->retransmissions += packet.is_retry && !requester->probing;
     requester->next_psn += packet.count;
     requester->high_psn = MAX(requester->high_psn, requester->next_psn);
 
     struct hca_cause why;
-    if (unlikely(!circuit_send(end, &packet, &why))) {
+    if (unlikely(!path_cache_send(view, &packet, &why))) {
         wqe->status = why.status ?: HCA_WC_LOC_PROT_ERR;
         requester->local_error = why;
         requester->next_psn = psn;
-    } else if (!is_reliable(end->qp->init.type)) {
+    } else if (!is_reliable(view->qp->init.type)) {
         requester->acked = requester->next_psn;
         requester->has_drop = false;
     }
@@ -187,17 +188,17 @@ static void transmit(const struct end *end, struct send_wqe *wqe)
  * In virtual time a run is read, carried and delivered at the moment its last byte would arrive. A READ is charged
  * here for the time that its answer takes on the wire.
  */
-static NOINLINE bool has_arrived(const struct end *end, const struct send_wqe *wqe, bool is_started)
+static NOINLINE bool has_arrived(const struct qp_view *view, const struct send_wqe *wqe, bool is_started)
 {
-    struct requester *requester = &end->life->requester;
-    int64_t time = now(end->actor);
-    const struct hca_av *av = is_datagram(end->qp->init.type) ? &wqe->datagram.av : &end->life->attr.av;
-    struct hca_path path = path_timing(end->actor, port_of(end), av->dlid);
+    struct requester *requester = &view->ctx->requester;
+    int64_t time = now(view->actor);
+    const struct hca_av *av = is_datagram(view->qp->init.type) ? &wqe->datagram.av : &view->ctx->attr.av;
+    struct hca_path path = path_timing(view->actor, port_of(view), av->dlid);
     if (requester->stalled)
         requester->wire_free_ns = MAX(requester->wire_free_ns, time + path.latency_ns);
     requester->stalled = false;
 
-    uint64_t bytes = HEADER_BYTES + next_run_bytes(end, wqe, is_started ? bytes_sent(end, wqe) : 0);
+    uint64_t bytes = HEADER_BYTES + next_run_bytes(view, wqe, is_started ? bytes_sent(view, wqe) : 0);
     int64_t arrival =
         MAX(wqe->posted_ns + path.latency_ns, requester->wire_free_ns) + (int64_t)(bytes * 8000 / path.rate_mbps);
     if (arrival > time) {
@@ -209,13 +210,13 @@ static NOINLINE bool has_arrived(const struct end *end, const struct send_wqe *w
 }
 
 /* Send one run, or move past one request. False when nothing can be done for now. */
-static bool step(const struct end *end)
+static bool step(const struct qp_view *view)
 {
-    struct requester *requester = &end->life->requester;
-    uint32_t state = load(&end->life->state);
+    struct requester *requester = &view->ctx->requester;
+    uint32_t state = load(&view->ctx->state);
     if (requester->sending == requester->posted)
         return false;
-    struct send_wqe *wqe = send_wqe_at(end, requester->sending);
+    struct send_wqe *wqe = send_wqe_at(view, requester->sending);
     bool is_started = requester->sending != requester->started;
     if (is_started && !wqe->status && requester->next_psn >= wqe->first_psn + wqe->packets) {
         requester->sending++;
@@ -223,26 +224,26 @@ static bool step(const struct end *end)
     }
     bool is_waiting = requester->rnr_deadline != HCA_NEVER && !requester->probing;
     if ((state != HCA_QPS_RTS && state != HCA_QPS_SQD) || is_waiting ||
-        (is_started ? wqe->status != HCA_WC_SUCCESS : !may_start(end, wqe))) {
+        (is_started ? wqe->status != HCA_WC_SUCCESS : !may_start(view, wqe))) {
         requester->stalled = true;
         return false;
     }
-    if (is_timed(end) && !has_arrived(end, wqe, is_started))
+    if (is_timed(view) && !has_arrived(view, wqe, is_started))
         return false;
     if (!is_started)
-        start(end, wqe);
+        start(view, wqe);
     if (wqe->packets)
-        transmit(end, wqe);
-    completer_retire(end);
+        transmit(view, wqe);
+    completer_retire(view);
     return true;
 }
 
-void requester_run(const struct end *end)
+void requester_run(const struct qp_view *view)
 {
-    struct requester *requester = &end->life->requester;
-    const struct hca_qp_attr *attr = &end->life->attr;
+    struct requester *requester = &view->ctx->requester;
+    const struct hca_qp_attr *attr = &view->ctx->attr;
     requester->send_deadline = HCA_NEVER;
-    while (step(end))
+    while (step(view))
         continue;
     requester->probing = false;
 
@@ -250,12 +251,12 @@ void requester_run(const struct end *end)
     if (!awaits_ack || !attr->timeout)
         requester->ack_deadline = HCA_NEVER;
     else if (requester->ack_deadline == HCA_NEVER)
-        requester->ack_deadline = now(end->actor) + ((int64_t)ACK_TIMEOUT_UNIT_NS << attr->timeout);
+        requester->ack_deadline = now(view->actor) + ((int64_t)ACK_TIMEOUT_UNIT_NS << attr->timeout);
 
     if (unlikely(requester->draining) && requester->completed == requester->started) {
         requester->draining = false;
-        if (attr->en_sqd_async_notify && load(&end->life->state) == HCA_QPS_SQD)
-            qp_raise(end, HCA_EVENT_SQ_DRAINED, NULL);
+        if (attr->en_sqd_async_notify && load(&view->ctx->state) == HCA_QPS_SQD)
+            qp_raise(view, HCA_EVENT_SQ_DRAINED, NULL);
     }
 }
 
@@ -274,11 +275,11 @@ void requester_probe(struct hca_actor *actor, struct cq *cq)
             store(&cq->has_stalled, true);
             continue;
         }
-        struct end end = end_of(actor, qp);
+        struct qp_view view = view_of(actor, qp);
         actor->holding = qp;
         store(&cq->stalled[slot], 0);
-        if ((end.life->requester.probing = end.life->requester.rnr_deadline != HCA_NEVER))
-            qp_serve(&end);
+        if ((view.ctx->requester.probing = view.ctx->requester.rnr_deadline != HCA_NEVER))
+            qp_serve(&view);
         actor->holding = NULL;
         unlock(&qp->lock);
     }

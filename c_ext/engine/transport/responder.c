@@ -7,15 +7,15 @@
  */
 #include "responder.h"
 
-#define VERDICT(verdict, code, ...) (request->why = CAUSE_AT(request->end, code, __VA_ARGS__), verdict)
+#define VERDICT(verdict, code, ...) (request->why = CAUSE_AT(request->view, code, __VA_ARGS__), verdict)
 
 static enum verdict check_remote_access(struct request *request, const struct buffer *target)
 {
-    const struct end *end = request->end;
-    if (unlikely(target->access & ~end->life->attr.access))
-        return VERDICT(end->node->config.quirks.qp_access_is_key_error ? ACCESS_DENIED : INVALID_REQUEST, QP_FORBIDS,
-                       target->access, end->life->attr.access);
-    return buffer_check(end->actor, target, target->sges->length, &request->why) ? EXECUTED : ACCESS_DENIED;
+    const struct qp_view *view = request->view;
+    if (unlikely(target->access & ~view->ctx->attr.access))
+        return VERDICT(view->node->config.quirks.qp_access_is_key_error ? ACCESS_DENIED : INVALID_REQUEST, QP_FORBIDS,
+                       target->access, view->ctx->attr.access);
+    return buffer_check(view->actor, target, target->sges->length, &request->why) ? EXECUTED : ACCESS_DENIED;
 }
 
 static enum verdict judge_copy(struct request *request, enum copy_result result, enum verdict on_target_fault)
@@ -35,23 +35,23 @@ static enum verdict judge_copy(struct request *request, enum copy_result result,
 /* A UC message that was cut short leaves its receive claimed for the next. */
 static enum verdict claim_receive(struct request *request)
 {
-    const struct end *end = request->end;
+    const struct qp_view *view = request->view;
     struct responder *responder = request->responder;
     if (responder->has_claim)
         return EXECUTED;
     if (request->srq) {
-        if (srq_claim(end, request->srq, &responder->claim, &responder->has_claim))
+        if (srq_claim(view, request->srq, &responder->claim, &responder->has_claim))
             return EXECUTED;
     } else {
         uint32_t position = load(&responder->taken);
         if (position != responder->posted_seen ||
-            position != (responder->posted_seen = load(&end->life->receives_posted))) {
+            position != (responder->posted_seen = load(&view->ctx->receives_posted))) {
             responder->claim = (struct claim){ .index = position };
             responder->has_claim = true;
             return EXECUTED;
         }
     }
-    return VERDICT(NOT_READY, NO_RECEIVE, end->life->attr.min_rnr_timer, !!request->srq);
+    return VERDICT(NOT_READY, NO_RECEIVE, view->ctx->attr.min_rnr_timer, !!request->srq);
 }
 
 static bool begin_completion(struct request *request, uint8_t opcode, uint8_t traits, struct completion *completion)
@@ -66,75 +66,76 @@ static bool begin_completion(struct request *request, uint8_t opcode, uint8_t tr
         .traits = traits | (packet->traits & PACKET_SOLICITED ? CQE_SOLICITED : 0) |
                   (packet->traits & PACKET_INVALIDATE ? CQE_QUIESCES : 0),
     };
-    return receive_begin(request->end, request->srq, request->responder->claim.index, completion);
+    return receive_begin(request->view, request->srq, request->responder->claim.index, completion);
 }
 
 static enum verdict finish_completion(struct request *request, struct completion *completion)
 {
     struct responder *responder = request->responder;
-    if (!receive_push(request->end, completion))
+    if (!receive_push(request->view, completion))
         return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
     responder->has_claim = false;
     if (!request->srq) {
         store(&responder->taken, responder->claim.index + 1);
         if (responder->claim.index + 1 != responder->posted_seen)
-            __builtin_prefetch(ring_at(request->end->actor, &request->end->qp->rq, responder->claim.index + 1));
+            __builtin_prefetch(ring_at(request->view->actor, &request->view->qp->rq, responder->claim.index + 1));
     }
     return EXECUTED;
 }
 
 /*
- * Linux's mlx5 driver turns on scatter to CQE for the RC and UC QPs of programs, and the provider copies the message
- * out as it polls. Here that spares a system call, so it is done only from another process, and for a single SGE.
+ * Linux's mlx5 supervisor turns on scatter to CQE for the RC and UC QPs of programs, and the provider copies the
+ * message out as it polls. Here that spares a system call, so it is done only from another process, and for a single
+ * SGE.
  */
-static bool scatters_to_cqe(const struct end *end, const struct packet *packet, const struct recv_wqe *wqe)
+static bool scatters_to_cqe(const struct qp_view *view, const struct packet *packet, const struct recv_wqe *wqe)
 {
-    const struct hca_qp_init *init = &end->qp->init;
-    return packet->length && packet->length <= end->node->config.quirks.scatter_to_cqe &&
+    const struct hca_qp_init *init = &view->qp->init;
+    return packet->length && packet->length <= view->node->config.quirks.scatter_to_cqe &&
            (packet->traits & (PACKET_FIRST | PACKET_LAST | PACKET_INVALIDATE)) == (PACKET_FIRST | PACKET_LAST) &&
-           init->type != HCA_QPT_XRC_RECV && init->space != HCA_DRIVER_SPACE && is_foreign(end->actor, init->space) &&
-           packet->length <= wqe->sges->length;
+           init->type != HCA_QPT_XRC_RECV && init->space != HCA_SUPERVISOR_SPACE &&
+           is_foreign(view->actor, init->space) && packet->length <= wqe->sges->length;
 }
 
 static enum verdict execute_send(struct request *request)
 {
-    const struct end *end = request->end;
+    const struct qp_view *view = request->view;
     const struct packet *packet = request->packet;
     uint32_t received = request->responder->received;
     enum verdict verdict = claim_receive(request);
     if (verdict != EXECUTED)
         return verdict;
-    const struct recv_wqe *wqe = claim_wqe(end, request->srq, &request->responder->claim);
-    struct key_user receiver = key_user_of(end, request->srq ? request->srq->attr.pd : request->pd);
+    const struct recv_wqe *wqe = claim_wqe(view, request->srq, &request->responder->claim);
+    struct key_user receiver = key_user_of(view, request->srq ? request->srq->attr.pd : request->pd);
     struct buffer target = receive_buffer(&receiver, wqe);
     target.offset = received;
     if (unlikely(packet->traits & PACKET_DOOMED))
         return request->why = *packet->why, RECEIVE_DOOMED;
     if (unlikely((uint64_t)received + packet->length > wqe->length))
         return VERDICT(RECEIVE_TOO_SHORT, RECEIVE_SHORT, packet->remote.length, wqe->length, 0);
-    if (unlikely(!buffer_check(end->actor, &target, packet->length, &request->why)))
+    if (unlikely(!buffer_check(view->actor, &target, packet->length, &request->why)))
         return RECEIVE_UNUSABLE;
 
-    bool is_last = packet->traits & PACKET_LAST, is_staged = scatters_to_cqe(end, packet, wqe);
+    bool is_last = packet->traits & PACKET_LAST, is_staged = scatters_to_cqe(view, packet, wqe);
     struct completion completion;
     if (is_last && !begin_completion(request, HCA_OP_RECV, is_staged ? CQE_STAGED : 0, &completion))
         return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
     if (is_staged)
         target = (struct buffer){ .bytes = completion.data };
-    enum copy_result copied = dma_copy(end->actor, &target, &packet->payload, packet->length,
-                                       is_staged ? NULL : &end->life->state, &request->why);
+    enum copy_result copied = dma_copy(view->actor, &target, &packet->payload, packet->length,
+                                       is_staged ? NULL : &view->ctx->state, &request->why);
     if (copied != COPIED || !is_last)
         return judge_copy(request, copied, RECEIVE_UNUSABLE);
     receiver.pd = request->pd;
     if (unlikely(packet->traits & PACKET_INVALIDATE) &&
-        !key_invalidate(end->actor, &receiver, packet->imm_data, true, &request->why))
+        !key_invalidate(view->actor, &receiver, packet->imm_data, true, &request->why))
         return ACCESS_DENIED;
     return finish_completion(request, &completion);
 }
 
 static NOINLINE enum verdict execute_write(struct request *request)
 {
-    const struct end *end = request->end;
+    const struct qp_view *view = request->view;
     const struct packet *packet = request->packet;
     struct responder *responder = request->responder;
     if (packet->traits & PACKET_FIRST)
@@ -152,7 +153,7 @@ static NOINLINE enum verdict execute_write(struct request *request)
 
     target.offset = responder->received;
     enum copy_result copied =
-        dma_copy(end->actor, &target, &packet->payload, packet->length, &end->life->state, &request->why);
+        dma_copy(view->actor, &target, &packet->payload, packet->length, &view->ctx->state, &request->why);
     if (copied != COPIED || !(packet->traits & PACKET_IMMEDIATE))
         return judge_copy(request, copied, ACCESS_DENIED);
     struct completion completion;
@@ -163,7 +164,7 @@ static NOINLINE enum verdict execute_write(struct request *request)
 
 static enum verdict check_depth(struct request *request)
 {
-    uint32_t depth = read_depth(request->end, request->end->life->attr.max_dest_rd_atomic);
+    uint32_t depth = read_depth(request->view, request->view->ctx->attr.max_dest_rd_atomic);
     if (unlikely(request->packet->reads_open > depth))
         return VERDICT(INVALID_REQUEST, TOO_MANY_READS, request->packet->reads_open, depth);
     return EXECUTED;
@@ -176,14 +177,14 @@ static NOINLINE enum verdict check_read(struct request *request)
     return check_remote_access(request, &source);
 }
 
-static uint32_t answers_kept(const struct end *end)
+static uint32_t answers_kept(const struct qp_view *view)
 {
-    return MAX(end->node->config.max_qp_rd_atom, 1);
+    return MAX(view->node->config.max_qp_rd_atom, 1);
 }
 
 static NOINLINE enum verdict execute_atomic(struct request *request)
 {
-    const struct end *end = request->end;
+    const struct qp_view *view = request->view;
     const struct packet *packet = request->packet;
     struct buffer target =
         remote_buffer(request, &packet->remote, is_atomic(packet) ? HCA_ACCESS_REMOTE_ATOMIC : HCA_ACCESS_REMOTE_WRITE);
@@ -192,9 +193,9 @@ static NOINLINE enum verdict execute_atomic(struct request *request)
     enum verdict verdict = check_remote_access(request, &target);
     if (verdict != EXECUTED)
         return verdict;
-    enum copy_result result = atomic_execute(end, packet, &target, &request->old_value, &request->why);
+    enum copy_result result = atomic_execute(view, packet, &target, &request->old_value, &request->why);
     if (result == COPIED && is_atomic(packet))
-        end->life->answers[request->responder->next_answer++ % answers_kept(end)] =
+        view->ctx->answers[request->responder->next_answer++ % answers_kept(view)] =
             (struct atomic_answer){ packet->psn + 1, request->old_value };
     return judge_copy(request, result == COPY_SOURCE_FAULT ? COPY_TARGET_FAULT : result, ACCESS_DENIED);
 }
@@ -213,8 +214,8 @@ static enum verdict execute(struct request *request)
     if (unlikely(packet->traits & PACKET_FIRST ? responder->in_message
                                                : !responder->in_message || responder->message_kind != packet->kind))
         return VERDICT(INVALID_REQUEST, OUT_OF_SEQUENCE, packet->psn);
-    if (unlikely(!fits_mtu(packet, path_mtu(request->end))))
-        return VERDICT(INVALID_REQUEST, MTU_MISMATCH, packet->mtu, path_mtu(request->end));
+    if (unlikely(!fits_mtu(packet, path_mtu(request->view))))
+        return VERDICT(INVALID_REQUEST, MTU_MISMATCH, packet->mtu, path_mtu(request->view));
     if (packet->traits & PACKET_FIRST)
         responder->received = 0;
 
@@ -240,17 +241,17 @@ static enum verdict execute(struct request *request)
 static NOINLINE enum verdict repeat(struct request *request)
 {
     const struct packet *packet = request->packet;
-    const struct end *end = request->end;
+    const struct qp_view *view = request->view;
     request->responder->duplicates++;
-    request->why = CAUSE_AT(end, PSN_BEHIND, packet->psn, request->responder->expected_psn);
+    request->why = CAUSE_AT(view, PSN_BEHIND, packet->psn, request->responder->expected_psn);
     if (packet->kind == HCA_PACKET_READ)
-        return fits_mtu(packet, path_mtu(end)) && check_read(request) == EXECUTED ? DUPLICATE : IGNORED;
+        return fits_mtu(packet, path_mtu(view)) && check_read(request) == EXECUTED ? DUPLICATE : IGNORED;
     if (!is_atomic(packet))
         return DUPLICATE;
     /* Newest first, since PSNs come round again. */
-    for (uint32_t age = 1; age <= answers_kept(end); age++) {
+    for (uint32_t age = 1; age <= answers_kept(view); age++) {
         const struct atomic_answer *kept =
-            &end->life->answers[(request->responder->next_answer - age) % answers_kept(end)];
+            &view->ctx->answers[(request->responder->next_answer - age) % answers_kept(view)];
         if (kept->psn_plus_one == packet->psn + 1) {
             request->old_value = kept->value;
             return DUPLICATE;
@@ -261,14 +262,14 @@ static NOINLINE enum verdict repeat(struct request *request)
 
 static enum verdict find_queue(struct request *request)
 {
-    const struct end *end = request->end;
-    request->pd = end->qp->init.pd;
-    request->srq = end->qp->init.srq ? at(end->actor, end->qp->init.srq) : NULL;
-    if (likely(end->qp->init.type != HCA_QPT_XRC_RECV))
+    const struct qp_view *view = request->view;
+    request->pd = view->qp->init.pd;
+    request->srq = view->qp->init.srq ? at(view->actor, view->qp->init.srq) : NULL;
+    if (likely(view->qp->init.type != HCA_QPT_XRC_RECV))
         return EXECUTED;
     struct responder *responder = request->responder;
-    request->srq = table_get(end->actor, &end->node->srqs, request->packet->srq_number);
-    if (!request->srq || request->srq->attr.xrcd != end->qp->init.xrcd ||
+    request->srq = table_get(view->actor, &view->node->srqs, request->packet->srq_number);
+    if (!request->srq || request->srq->attr.xrcd != view->qp->init.xrcd ||
         (responder->has_claim && responder->claim.srq_serial != request->srq->serial))
         return VERDICT(INVALID_REQUEST, NO_SUCH_SRQ, request->packet->srq_number);
     request->pd = request->srq->attr.pd;
@@ -313,27 +314,27 @@ static NOINLINE enum verdict take_unreliably(struct request *request)
 /* The part of a verdict that changes the responder, and so needs its lock. Returns the verdict that stands. */
 static NOINLINE enum verdict record(struct request *request, enum verdict verdict)
 {
-    const struct end *end = request->end;
+    const struct qp_view *view = request->view;
     struct responder *responder = request->responder;
-    if (verdict > DUPLICATE && verdict != UNREADABLE && !receives_in(load(&end->life->state))) {
+    if (verdict > DUPLICATE && verdict != UNREADABLE && !receives_in(load(&view->ctx->state))) {
         /* The QP stopped under this sender, and its regions may have followed. Its flush may have missed our claim. */
-        receive_return_claim(end);
+        receive_return_claim(view);
         return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
     }
     if (verdict == AHEAD || verdict == NOT_READY)
         responder->nak_sent = true;
     if (verdict == INVALID_REQUEST || verdict == ACCESS_DENIED)
-        qp_break_with_event(end, &request->why,
+        qp_break_with_event(view, &request->why,
                             verdict == ACCESS_DENIED ? HCA_EVENT_QP_ACCESS_ERR : HCA_EVENT_QP_REQ_ERR);
     if (verdict >= RECEIVE_TOO_SHORT && verdict <= RECEIVE_DOOMED) {
         enum hca_wc_status status = verdict == RECEIVE_DOOMED      ? request->packet->syndrome
                                     : verdict == RECEIVE_TOO_SHORT ? HCA_WC_LOC_LEN_ERR
                                                                    : HCA_WC_LOC_PROT_ERR;
-        receive_fail(end, request->srq, responder->claim.index, status, &request->why);
+        receive_fail(view, request->srq, responder->claim.index, status, &request->why);
         responder->has_claim = false;
         if (!request->srq)
             store(&responder->taken, responder->claim.index + 1);
-        qp_break(end, &request->why, status);
+        qp_break(view, &request->why, status);
     }
     return verdict;
 }
@@ -347,48 +348,49 @@ COLD static bool still_deserves_answer(const struct request *request, enum verdi
     const struct packet *packet = request->packet;
     if (verdict != EXECUTED || packet->kind == HCA_PACKET_READ)
         return false;
-    uint64_t first_flushed = atomic_load(&request->end->life->first_flushed);
+    uint64_t first_flushed = atomic_load(&request->view->ctx->first_flushed);
     if (!first_flushed || (packet->kind != HCA_PACKET_SEND && !(packet->traits & PACKET_IMMEDIATE)))
         return true;
     return !request->srq && (int32_t)(receive - (uint32_t)(first_flushed - 1)) < 0;
 }
 
-bool responder_receive(const struct end *end, const struct packet *packet, const struct end *circuit,
+bool responder_receive(const struct qp_view *view, const struct packet *packet, const struct qp_view *path_cache,
                        struct hca_cause *why)
 {
-    struct responder *responder = &end->life->responder;
-    struct seat *seat = end->actor->seat;
+    struct responder *responder = &view->ctx->responder;
+    struct thread_slot *slot = view->actor->slot;
     struct request request;
     struct packet rest;
-    request.end = end;
+    request.view = view;
     request.packet = packet;
     request.responder = responder;
     request.old_value = 0;
 
-    seat->visiting_node = end->qp->node;
-    seat->visiting_qp = end->qp->key;
-    if (unlikely(!try_lock(end->actor, &responder->lock))) {
-        packet_drop(end->actor, packet, CAUSE_AT(end, RESPONDER_BUSY));
+    slot->visiting_node = view->qp->node;
+    slot->visiting_qp = view->qp->key;
+    if (unlikely(!try_lock(view->actor, &responder->lock))) {
+        packet_drop(view->actor, packet, CAUSE_AT(view, RESPONDER_BUSY));
         return true;
     }
     if (unlikely(!responder->established)) {
         responder->established = true;
-        if (load(&end->life->state) == HCA_QPS_RTR)
-            qp_raise(end, HCA_EVENT_COMM_EST, NULL);
+        if (load(&view->ctx->state) == HCA_QPS_RTR)
+            qp_raise(view, HCA_EVENT_COMM_EST, NULL);
     }
-    enum verdict verdict = is_reliable(end->qp->init.type) ? take_reliably(&request, &rest) : take_unreliably(&request);
+    enum verdict verdict =
+        is_reliable(view->qp->init.type) ? take_reliably(&request, &rest) : take_unreliably(&request);
     if (unlikely(verdict != EXECUTED))
         verdict = record(&request, verdict);
     uint32_t expected_psn = responder->expected_psn, receive = responder->claim.index;
     atomic_exchange(&responder->lock, 0);
 
-    uint32_t state = load(&end->life->state);
+    uint32_t state = load(&view->ctx->state);
     if (unlikely(verdict <= DUPLICATE && !receives_in(state)) && !still_deserves_answer(&request, verdict, receive)) {
-        request.why = CAUSE_AT(end, QP_NOT_READY, HCA_QPS_ERR); /* also after a reset: the sender was not early */
+        request.why = CAUSE_AT(view, QP_NOT_READY, HCA_QPS_ERR); /* also after a reset: the sender was not early */
         verdict = IGNORED;
     }
-    if (likely(circuit && verdict == EXECUTED))
-        circuit_acknowledge(circuit, end, expected_psn - 1);
+    if (likely(path_cache && verdict == EXECUTED))
+        path_cache_acknowledge(path_cache, view, expected_psn - 1);
     else
         answer_request(&request, verdict, expected_psn);
     if (unlikely(verdict == UNREADABLE))

@@ -17,7 +17,7 @@ enum verdict {
 };
 
 struct request {
-    const struct end *end;
+    const struct qp_view *view;
     const struct packet *packet;
     struct responder *responder;
     struct srq *srq;
@@ -31,15 +31,16 @@ static inline bool is_atomic(const struct packet *packet)
     return packet->kind == HCA_PACKET_COMPARE_SWAP || packet->kind == HCA_PACKET_FETCH_ADD;
 }
 
-static inline uint32_t path_mtu(const struct end *end)
+static inline uint32_t path_mtu(const struct qp_view *view)
 {
-    return mtu_bytes(end->life->attr.path_mtu);
+    return mtu_bytes(view->ctx->attr.path_mtu);
 }
 
 static inline struct buffer remote_buffer(const struct request *request, const struct hca_sge *range, uint32_t access)
 {
-    return (
-        struct buffer){ .sges = range, .num_sge = 1, .access = access, .user = key_user_of(request->end, request->pd) };
+    return (struct buffer){
+        .sges = range, .num_sge = 1, .access = access, .user = key_user_of(request->view, request->pd)
+    };
 }
 
 void answer_request(struct request *request, enum verdict verdict, uint32_t expected_psn);

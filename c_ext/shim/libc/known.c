@@ -86,7 +86,7 @@ void remember_place(const struct place *place, const char *path, uint64_t count,
     if (atomic_flag_test_and_set(&is_busy))
         return;
     if (!wiring) {
-        wiring = hca_map_wiring(arena_fd);
+        wiring = hca_map_route_generation(arena_fd);
         snprintf(run, sizeof run, "%s", getenv("HCA_EMU_SOCKET"));
     }
     if (is_same_run() && strlen(own_host()) < sizeof directories->host)

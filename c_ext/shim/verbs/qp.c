@@ -170,9 +170,9 @@ static int call_holding(struct hca_actor *actor, struct qp *qp, struct message *
 static void settle(struct hca_actor *actor, struct ibv_qp *qp)
 {
     if (qp->send_cq)
-        hca_cq_settle(actor, ((struct cq *)qp->send_cq)->ref);
+        hca_cq_clean(actor, ((struct cq *)qp->send_cq)->ref);
     if (qp->recv_cq && qp->recv_cq != qp->send_cq)
-        hca_cq_settle(actor, ((struct cq *)qp->recv_cq)->ref);
+        hca_cq_clean(actor, ((struct cq *)qp->recv_cq)->ref);
 }
 
 int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)

@@ -84,7 +84,7 @@ int ibv_destroy_srq(struct ibv_srq *verbs)
     if (err)
         return err;
     if (srq->cq && !inherited(srq->id))
-        hca_cq_settle(actor_for(srq->id), srq->cq->ref); /* or a new SRQ with its number could inherit its CQEs */
+        hca_cq_clean(actor_for(srq->id), srq->cq->ref); /* or a new SRQ with its number could inherit its CQEs */
     await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply_field(&reply, "events_reported"));
     queue_free(srq, srq->allocation);
     return 0;

@@ -24,7 +24,7 @@ class Mirror:
     def look_up(self, host: Host, path: str, *, follow: bool, opening: bool) -> Reply:
         """The body is the path that libc should be given. With `wiring`, the shim may remember its directory."""
         actor = host.fabric.engine.actor
-        wiring = lib.hca_wiring(actor)  # before any value is read
+        wiring = lib.hca_route_generation(actor)  # before any value is read
         if host not in self._roots:
             self._roots[host] = tree_of(host), f"{self._directory}/{_NAME}/{len(self._roots)}"
         tree, root = self._roots[host]

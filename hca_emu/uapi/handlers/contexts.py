@@ -43,7 +43,7 @@ def join(session: Session, guard: int, fd: int | None = None) -> Reply:
         else:
             closed = f"{session} could not open /proc/self/mem, so other processes may not reach its memory"
             kernel.explanations.add(f"{closed}.\n  Fix: keep it dumpable (PR_SET_DUMPABLE), and see `hca-emu doctor`.")
-    fds = lib.hca_live_arena_fd(engine.actor), lib.hca_live_doorbell_fd(engine.actor)
+    fds = lib.hca_live_arena_fd(engine.actor), lib.hca_live_wakeup_fd(engine.actor)
     return Reply(
         {"space": session.space, "first_id": next(engine.handles), "is_traced": kernel.fabric.trace.on}, fds=fds
     )

@@ -1,12 +1,12 @@
-/* Misuse of the data verbs that hardware lets pass. The engine sends HCA_NOTICE_FINDING, and Python words it. */
+/* Misuse of the data verbs that hardware lets pass. The engine sends HCA_REPORT_FINDING, and Python words it. */
 #pragma once
-#include "driver.h"
+#include "supervisor.h"
 
 /* By default this many sends of each QP are audited, and of a long one only this much at each end. */
 #define HCA_AUDITED_SENDS 256
 #define HCA_AUDITED_BYTES 2048
 
-/* The notice's code. Its cookie is the QP's or CQ's, and its object a place. Each lists what its cause holds. */
+/* The report's code. Its cookie is the QP's or CQ's, and its object a place. Each lists what its cause holds. */
 enum hca_finding {
     HCA_FINDING_BUFFER_CHANGED, /* a: whether that was before the device read it */
     HCA_FINDING_SENT_EARLY,     /* the drop */
@@ -31,7 +31,7 @@ bool hca_qp_uses_key(struct hca_actor *actor, hca_ref qp, uint32_t lkey, struct 
 bool hca_srq_uses_key(struct hca_actor *actor, hca_ref srq, uint32_t lkey, struct hca_key_use *use);
 
 /* Whether waiting on the channel now would leave completions in a CQ with no event to come for them. */
-bool hca_channel_strands(struct hca_actor *actor, hca_ref channel);
+bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel);
 
 /* The caller waits all the same. That is a finding unless another thread takes those completions. */
 void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel);
@@ -41,6 +41,6 @@ uint32_t hca_cq_conclude(struct hca_actor *actor, hca_ref cq);
 void hca_cq_note_ack(struct hca_actor *actor, hca_ref cq);
 
 /* A program's places: texts that it files under keys of its own, once, so that a request need only carry a number. */
-uint32_t hca_place_find(struct hca_actor *actor, uint64_t key);
-uint32_t hca_place_add(struct hca_actor *actor, uint64_t key, const char *text, uint32_t length);
-const char *hca_place_text(struct hca_actor *actor, uint32_t place);
+uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t key);
+uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t key, const char *text, uint32_t length);
+const char *hca_callsite_text(struct hca_actor *actor, uint32_t callsite);

@@ -11,10 +11,11 @@ struct hca_actor;
 
 /* An actor begins with this. Whoever calls a data verb may fill it in first, for the trace and for findings. */
 struct hca_caller {
-    uint32_t place;  /* from hca_place_add, or HCA_NUMBERED_PLACE and a number of the driver's; 0 if unknown */
+    uint32_t
+        callsite; /* from hca_callsite_add, or HCA_NUMBERED_CALLSITE and a number of the supervisor's; 0 if unknown */
     uint64_t thread; /* tells apart the tasks that share a thread */
 };
-#define HCA_NUMBERED_PLACE 0x40000000
+#define HCA_NUMBERED_CALLSITE 0x40000000
 
 struct hca_wc {
     uint64_t wr_id;
@@ -66,17 +67,18 @@ void *hca_dm_address(struct hca_actor *actor, hca_ref dm);
 int64_t hca_now(struct hca_actor *actor);
 
 /* Discard the completions of QPs that were reset or destroyed, and wait out a poll in another thread. */
-void hca_cq_settle(struct hca_actor *actor, hca_ref cq);
+void hca_cq_clean(struct hca_actor *actor, hca_ref cq);
 
 /*
- * The driver never waits for a lock that a program can hold, because the program may be stopped. So a program holds its
- * QP while it asks the driver to modify or query it. Before asking to destroy it, it holds it and never lets go.
+ * The supervisor never waits for a lock that a program can hold, because the program may be stopped. So a program holds
+ * its QP while it asks the supervisor to modify or query it. Before asking to destroy it, it holds it and never lets
+ * go.
  */
 void hca_qp_hold(struct hca_actor *actor, hca_ref qp);
 void hca_qp_release(struct hca_actor *actor, hca_ref qp);
 
 /*
  * Returns once no copy that began earlier can still touch this process's memory. Whatever takes memory back from the
- * device (deregistration, QP reset or destruction) calls the driver, and then this.
+ * device (deregistration, QP reset or destruction) calls the supervisor, and then this.
  */
 void hca_quiesce(struct hca_actor *actor);

@@ -1,12 +1,12 @@
-/* The shim inside the driver's own process, on simulated fabrics. The engine is not involved beyond the space. */
+/* The shim inside the supervisor's own process, on simulated fabrics. The engine is not involved beyond the space. */
 #pragma once
-#include "driver.h"
+#include "supervisor.h"
 #include <stddef.h>
 
 /* Memory that such code registers. It can be unmapped at any time, so copies go through the kernel. */
 #define HCA_GUEST_SPACE 2
 
-/* What the driver gives to the shim's hca_shim_embed. Each function that returns an int returns 0 or an errno. */
+/* What the supervisor gives to the shim's hca_shim_embed. Each function that returns an int returns 0 or an errno. */
 struct hca_embedder {
     /* Overwrite a request and its descriptors with the reply. Other tasks may run meanwhile. */
     int (*answer)(char *text, size_t *length, int *fds, unsigned *fd_count);
@@ -23,7 +23,7 @@ struct hca_embedder {
     /* In place of exit or abort. It does not return to a task, and gives 0 to any other thread. */
     int (*end_task)(bool has_failed, const char *how);
 
-    /* The driver keeps these current for the fabric that was last asked. */
+    /* The supervisor keeps these current for the fabric that was last asked. */
     bool hooked; /* data verbs are to be announced */
     bool traced; /* every request is to carry its caller's stack */
 };

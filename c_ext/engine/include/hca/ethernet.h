@@ -1,14 +1,14 @@
 /*
- * RoCE, for the driver.
+ * RoCE, for the supervisor.
  *
  * An Ethernet port has a station number, which stands for its MAC address. It takes the place of a LID in forwarding
  * tables and in address vectors, so both link layers share one way across the fabric. No verb shows it.
  */
 #pragma once
-#include "driver.h"
+#include "supervisor.h"
 
 /* Once for each port of an HCA that is_ethernet. False if the arena is full. */
-bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t port, uint16_t station, uint64_t guid);
+bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t port, uint16_t eth_id, uint64_t guid);
 
 /* `max_payload` is what a frame has room for, and `active_mtu` the code of the largest MTU within that. */
 void hca_ethernet_set_mtu(struct hca_actor *actor, hca_ref node, uint8_t port, uint8_t active_mtu,

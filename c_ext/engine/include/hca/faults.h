@@ -1,6 +1,6 @@
-/* Fault rules: tables that act on packets as they leave their senders, with no trip to the driver. */
+/* Fault rules: tables that act on packets as they leave their senders, with no trip to the supervisor. */
 #pragma once
-#include "driver.h"
+#include "supervisor.h"
 
 enum hca_packet_kind {
     HCA_PACKET_SEND,
@@ -23,12 +23,12 @@ enum hca_action {
     HCA_ACTION_DUPLICATE,
     HCA_ACTION_CORRUPT,   /* so that the receiver's CRC check drops it */
     HCA_ACTION_FLIP_BIT,  /* in a way that the CRC misses */
-    HCA_ACTION_HOLD,      /* HCA_NOTICE_HELD */
+    HCA_ACTION_HOLD,      /* HCA_REPORT_HELD */
     HCA_ACTION_FAIL_SEND, /* its request completes with `status` */
     HCA_ACTION_FAIL_RECV, /* the receive that it takes completes with `status` */
     /*
-     * HCA_NOTICE_TRIPPED. This packet and later matches go no further until the rule is removed, so whatever the driver
-     * does first happens exactly here.
+     * HCA_REPORT_TRIPPED. This packet and later matches go no further until the rule is removed, so whatever the
+     * supervisor does first happens exactly here.
      */
     HCA_ACTION_TRIP,
 };
@@ -53,7 +53,7 @@ struct hca_rule {
     uint32_t id;     /* higher than any before it: rules apply in this order */
     uint32_t action; /* enum hca_action */
     struct hca_match match;
-    bool asks;           /* hold each match and send HCA_NOTICE_ASKED: it counts only if the driver agrees */
+    bool asks;           /* hold each match and send HCA_REPORT_ASKED: it counts only if the supervisor agrees */
     hca_ref counts_with; /* an earlier rule whose counts it shares, and which is removed after it; or none */
     uint64_t skip;       /* matches to let pass first */
     uint64_t skip_bytes; /* likewise, of their payloads */
@@ -68,7 +68,7 @@ void hca_rule_remove(struct hca_actor *actor, hca_ref rule);
 uint64_t hca_rule_matched(struct hca_actor *actor, hca_ref rule);
 uint64_t hca_rule_fired(struct hca_actor *actor, hca_ref rule);
 
-/* What a program does without the driver. */
+/* What a program does without the supervisor. */
 enum hca_data_call {
     HCA_CALL_POST_SEND,
     HCA_CALL_POST_RECV,
@@ -80,13 +80,13 @@ enum hca_data_call {
     HCA_DATA_CALLS,
 };
 
-/* Have programs ask the driver before each of these calls. A bit for each enum hca_data_call. */
+/* Have programs ask the supervisor before each of these calls. A bit for each enum hca_data_call. */
 void hca_watch_data_calls(struct hca_actor *actor, uint32_t calls);
 
 /* Those bits, as an array of flags to read without a call. */
 const bool *hca_data_calls_watched(struct hca_actor *actor);
 
-/* A live process counts its first few of each call, watched or not, so that the driver can wait for one. */
+/* A live process counts its first few of each call, watched or not, so that the supervisor can wait for one. */
 #define HCA_DATA_CALLS_COUNTED 1024
 
 /* False once it has counted enough. */
@@ -108,7 +108,7 @@ struct hca_packet_info {
     const uint8_t *payload; /* until the packet is resumed or discarded */
 };
 
-/* For the packet in a HELD, ASKED or TRIPPED notice. It must be resumed or discarded, once. */
+/* For the packet in a HELD, ASKED or TRIPPED report. It must be resumed or discarded, once. */
 void hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_info *info);
 
 /* Send it on through the rules after `rule_id`; and first through that one, as a match, if `agreed`. */

@@ -1,6 +1,6 @@
 /* The management agents of HCAs and switches, and port counters. Any actor may call these. */
 #pragma once
-#include "driver.h"
+#include "supervisor.h"
 
 #define HCA_MAD_BYTES 256
 #define HCA_SMP_DATA_BYTES 64
@@ -53,11 +53,11 @@ struct hca_mad {
 
 enum hca_mad_fate { HCA_MAD_NOT_SENT, HCA_MAD_UNANSWERED, HCA_MAD_ANSWERED };
 
-/* Driver only. A gate says which agents may send from a port. 0 if the arena is full. */
+/* Supervisor only. A gate says which agents may send from a port. 0 if the arena is full. */
 hca_ref hca_mad_gate_create(struct hca_actor *actor, hca_ref node, uint8_t port);
 void hca_mad_gate_destroy(struct hca_actor *actor, hca_ref gate);
 
-/* Driver only. `tid_high` goes into the upper half of the agent's transaction ids, and 0 shuts the agent out. */
+/* Supervisor only. `tid_high` goes into the upper half of the agent's transaction ids, and 0 shuts the agent out. */
 void hca_mad_gate_admit(struct hca_actor *actor, hca_ref gate, uint32_t agent, uint8_t qp, uint32_t tid_high);
 
 /*

@@ -1,9 +1,9 @@
 /*
- * A fabric that several processes share, on the monotonic clock. The supervisor opens it and is its driver; programs
- * join it. Every descriptor made here is close-on-exec.
+ * A fabric that several processes share, on the monotonic clock. The supervisor opens it and is its supervisor;
+ * programs join it. Every descriptor made here is close-on-exec.
  */
 #pragma once
-#include "driver.h"
+#include "supervisor.h"
 
 #define HCA_MAX_SPACES 1024
 #define HCA_MAX_ACTORS 4096
@@ -22,8 +22,8 @@ void hca_live_supervise(struct hca_actor *actor);
 /* What a program needs to join. */
 int hca_live_arena_fd(struct hca_actor *actor);
 
-/* An eventfd that turns readable when there are notices or an earlier deadline. The supervisor reads it empty. */
-int hca_live_doorbell_fd(struct hca_actor *actor);
+/* An eventfd that turns readable when there are reports or an earlier deadline. The supervisor reads it empty. */
+int hca_live_wakeup_fd(struct hca_actor *actor);
 
 /*
  * Admit a process, and return its space, or 0 past HCA_MAX_SPACES. `guard` is from its hca_guard_page().
@@ -41,13 +41,13 @@ enum hca_fd_kind {
 void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd);
 
 /* A count, above 0, that moves whenever a node, a port or a route changes. The second moves it. */
-uint64_t hca_wiring(struct hca_actor *actor);
-void hca_rewire(struct hca_actor *actor);
+uint64_t hca_route_generation(struct hca_actor *actor);
+void hca_invalidate_routes(struct hca_actor *actor);
 
 /* ---- Programs ---- */
 
 /* That count, for a process that need not have joined. It stays mapped. NULL on failure. */
-const uint64_t *hca_map_wiring(int arena_fd);
+const uint64_t *hca_map_route_generation(int arena_fd);
 
 struct hca_process;
 
@@ -62,14 +62,14 @@ typedef void (*hca_release_fd)(int fd);
 uint64_t hca_guard_page(void);
 
 /* Takes over both descriptors. `lifeline` is only watched: it hangs up when the supervisor dies. NULL and errno. */
-struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
+struct hca_process *hca_join(int arena_fd, int wakeup_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
                              hca_release_fd release);
 
 /* A word that has none of FUTEX_TID_MASK's bits once the supervisor has gone. */
 const int *hca_supervisor_word(struct hca_process *process);
 
 /* For the child of a fork: closes and unmaps what it inherited, and changes nothing that is shared. */
-void hca_forsake(struct hca_process *process);
+void hca_unmap_after_fork(struct hca_process *process);
 
 /* The process is ending of its own accord. The supervisor may ask until it destroys the space. */
 void hca_note_exit(struct hca_actor *actor);

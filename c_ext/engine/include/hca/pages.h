@@ -1,6 +1,6 @@
 /* How a program tells the device that the pages of a pinned region are no longer where, or as, they were registered. */
 #pragma once
-#include "driver.h"
+#include "supervisor.h"
 
 enum hca_pages_state {
     HCA_PAGES_IN_PLACE,
@@ -9,7 +9,7 @@ enum hca_pages_state {
     HCA_PAGES_GONE,      /* from their registered addresses, so using them is a finding */
 };
 
-/* The driver may destroy a region at any time, so the reference is believed only while the rest matches. */
+/* The supervisor may destroy a region at any time, so the reference is believed only while the rest matches. */
 struct hca_pinned_region {
     hca_ref ref;
     uint32_t lkey;
@@ -21,7 +21,7 @@ struct hca_relocation {
     uint64_t length;
     uint64_t address; /* where they are now; 0 if they could not be kept */
     uint32_t state;   /* enum hca_pages_state */
-    uint32_t registered_place, gone_place;
+    uint32_t registered_callsite, unmapped_callsite;
 };
 
 /*

@@ -1,11 +1,11 @@
-/* The trace: records of what the engine does, in one order for all actors, kept until the driver reads them. */
+/* The trace: records of what the engine does, in one order for all actors, kept until the supervisor reads them. */
 #pragma once
 #include "faults.h"
 
 #define HCA_TRACE_PAYLOAD 4096
 
 enum hca_record_kind {
-    HCA_RECORD_DRIVER,     /* a place in the order for an event of the driver's. a: its number */
+    HCA_RECORD_SUPERVISOR, /* a place in the order for an event of the supervisor's. a: its number */
     HCA_RECORD_LOST,       /* a: how many records are missing; b: whether they were forgotten, and not refused */
     HCA_RECORD_POSTED,     /* request */
     HCA_RECORD_REFUSED,    /* a: errno; request.queue; cause */
@@ -76,10 +76,10 @@ struct hca_packet_record {
 struct hca_record {
     int64_t time_ns;
     uint64_t a, b;
-    uint32_t place; /* hca_caller.place */
-    uint32_t node;  /* where it happened */
-    uint32_t qp;    /* or the SRQ */
-    uint16_t kind;  /* enum hca_record_kind */
+    uint32_t callsite; /* hca_caller.callsite */
+    uint32_t node;     /* where it happened */
+    uint32_t qp;       /* or the SRQ */
+    uint16_t kind;     /* enum hca_record_kind */
     uint16_t payload_bytes;
     struct hca_cause cause;
     union {
@@ -92,22 +92,22 @@ struct hca_record {
 struct hca_trace_options {
     bool on;
     bool captures;
-    /* Forget the oldest records beyond this many. With 0 none is forgotten, and the driver must read them all. */
+    /* Forget the oldest records beyond this many. With 0 none is forgotten, and the supervisor must read them all. */
     uint32_t keep;
-    /* Called within the driver's own calls when it should read. It must not call anything but hca_trace_next. */
+    /* Called within the supervisor's own calls when it should read. It must not call anything but hca_trace_next. */
     void (*spill)(void);
 };
 void hca_trace_configure(struct hca_actor *actor, const struct hca_trace_options *options);
 void hca_trace_mark(struct hca_actor *actor, uint64_t number);
 
-/* `payload` has room for HCA_TRACE_PAYLOAD bytes. After false, a program's next record brings HCA_NOTICE_TRACE. */
+/* `payload` has room for HCA_TRACE_PAYLOAD bytes. After false, a program's next record brings HCA_REPORT_TRACE. */
 bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t *payload);
 
-/* Answer that notice without reading. */
+/* Answer that report without reading. */
 void hca_trace_trim(struct hca_actor *actor);
 
 /* Write the HCA_GRH_SIZE bytes that a UD receive begins with. `transport_bytes` counts from the BTH to the ICRC. */
-void hca_network_header(uint8_t *place, const struct hca_av *av, const uint8_t *sgid, uint32_t transport_bytes);
+void hca_network_header(uint8_t *header, const struct hca_av *av, const uint8_t *sgid, uint32_t transport_bytes);
 
 /* The variant CRC of a packet, whose low byte goes first on the wire. */
 uint16_t hca_vcrc(const uint8_t *bytes, uint32_t length);

@@ -165,7 +165,7 @@ struct hca_sge {
 /* What lies between a packet's link header and its BTH. The last two are RoCE v2, and have UDP as well. */
 enum hca_network { HCA_NETWORK_INFINIBAND, HCA_NETWORK_ROCE_V1, HCA_NETWORK_IPV4, HCA_NETWORK_IPV6 };
 
-/* An address vector. Address handles are the driver's: the engine copies the vector out of each request. */
+/* An address vector. Address handles are the supervisor's: the engine copies the vector out of each request. */
 struct hca_av {
     uint8_t dgid[16];
     uint32_t flow_label;
@@ -178,7 +178,7 @@ struct hca_av {
     uint8_t sgid_index;
     uint8_t hop_limit;
     uint8_t traffic_class;
-    uint8_t network; /* enum hca_network. On Ethernet the driver sets it, and puts a station number in dlid */
+    uint8_t network; /* enum hca_network. On Ethernet the supervisor sets it, and puts a station number in dlid */
 };
 
 /* What BIND_MW and REG_MR make a key stand for. */

@@ -1,8 +1,8 @@
 /*
- * The command interface: what the driver, which is Python, asks of the device. One thread calls these, through the
+ * The command interface: what the supervisor, which is Python, asks of the device. One thread calls these, through the
  * actor that opened the fabric.
  *
- * The driver owns policy: limits, rounding, numbering, key formats, who uses what and the order of destruction. It
+ * The supervisor owns policy: limits, rounding, numbering, key formats, who uses what and the order of destruction. It
  * passes only sizes and numbers that it has checked. A function that returns a reference returns 0 if the arena is
  * full.
  */
@@ -14,8 +14,8 @@
 #define HCA_ARENA_GIB 32
 #define HCA_NEVER 0x7fffffffffffffff
 
-/* The address space of the driver itself, which in a simulation is the only one. */
-#define HCA_DRIVER_SPACE 1
+/* The address space of the supervisor itself, which in a simulation is the only one. */
+#define HCA_SUPERVISOR_SPACE 1
 
 /* Virtual time. Each packet takes latency_ns, besides what its links add. NULL and errno on failure. */
 struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns);
@@ -37,7 +37,7 @@ int64_t hca_next_deadline(struct hca_actor *actor);
 
 enum hca_stop {
     HCA_STOP_TIME,   /* nothing more is due by `until` */
-    HCA_STOP_NOTICE, /* a notice is waiting */
+    HCA_STOP_REPORT, /* a report is waiting */
     HCA_STOP_STEPS,
 };
 
@@ -65,27 +65,27 @@ void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment
 /* Cut every run into single packets, for someone who is stepping through them. */
 void hca_send_singly(struct hca_actor *actor, bool singly);
 
-/* ---- Notices: what the engine tells the driver ---- */
+/* ---- Reports: what the engine tells the supervisor ---- */
 
-enum hca_notice_kind {
-    HCA_NOTICE_EVENT,        /* code: enum hca_event; object: port, or the number of the QP, CQ or SRQ */
-    HCA_NOTICE_CQ_READY,     /* object: the number of a watched CQ */
-    HCA_NOTICE_CHANNEL,      /* simulated only. object: the id of a channel that has a new event */
-    HCA_NOTICE_PORT_STATE,   /* code: the new logical state; object: port. Switch ports too */
-    HCA_NOTICE_SEND_FAILED,  /* live only, and not for flushes. code: enum hca_wc_status; object: QP number */
-    HCA_NOTICE_RECV_FAILED,  /* likewise */
-    HCA_NOTICE_SEND_REFUSED, /* live only, and not twice running for one cause. code: errno; object: QP number */
-    HCA_NOTICE_RECV_REFUSED, /* likewise */
-    HCA_NOTICE_SRQ_REFUSED,  /* likewise. object: SRQ number */
-    HCA_NOTICE_FINDING,      /* see audit.h */
-    HCA_NOTICE_TRACE,        /* live only: the trace has records to read */
-    HCA_NOTICE_HELD,         /* see faults.h. cookie: the rule's id; object: the packet */
-    HCA_NOTICE_ASKED,        /* likewise */
-    HCA_NOTICE_TRIPPED,      /* likewise, but with no packet if its sender is waiting with it */
+enum hca_report_kind {
+    HCA_REPORT_EVENT,        /* code: enum hca_event; object: port, or the number of the QP, CQ or SRQ */
+    HCA_REPORT_CQ_READY,     /* object: the number of a watched CQ */
+    HCA_REPORT_CHANNEL,      /* simulated only. object: the id of a channel that has a new event */
+    HCA_REPORT_PORT_STATE,   /* code: the new logical state; object: port. Switch ports too */
+    HCA_REPORT_SEND_FAILED,  /* live only, and not for flushes. code: enum hca_wc_status; object: QP number */
+    HCA_REPORT_RECV_FAILED,  /* likewise */
+    HCA_REPORT_SEND_REFUSED, /* live only, and not twice running for one cause. code: errno; object: QP number */
+    HCA_REPORT_RECV_REFUSED, /* likewise */
+    HCA_REPORT_SRQ_REFUSED,  /* likewise. object: SRQ number */
+    HCA_REPORT_FINDING,      /* see audit.h */
+    HCA_REPORT_TRACE,        /* live only: the trace has records to read */
+    HCA_REPORT_HELD,         /* see faults.h. cookie: the rule's id; object: the packet */
+    HCA_REPORT_ASKED,        /* likewise */
+    HCA_REPORT_TRIPPED,      /* likewise, but with no packet if its sender is waiting with it */
 };
 
-struct hca_notice {
-    uint32_t kind; /* enum hca_notice_kind */
+struct hca_report {
+    uint32_t kind; /* enum hca_report_kind */
     uint32_t code;
     uint32_t node; /* hca_node_config.id */
     uint32_t object;
@@ -94,7 +94,7 @@ struct hca_notice {
     int64_t time_ns;
     struct hca_cause cause;
 };
-bool hca_next_notice(struct hca_actor *actor, struct hca_notice *notice);
+bool hca_next_report(struct hca_actor *actor, struct hca_report *report);
 
 /* ---- Nodes, ports and links ---- */
 
@@ -120,7 +120,7 @@ struct hca_quirks {
 #define HCA_DESCRIPTION_BYTES 64
 
 struct hca_node_config {
-    uint32_t id; /* the driver's name for the node, given back in causes and notices */
+    uint32_t id; /* the supervisor's name for the node, given back in causes and reports */
     bool is_switch;
     bool is_ethernet;  /* its ports need no subnet manager to become ACTIVE; see ethernet.h */
     uint8_t num_ports; /* numbered from 1; a switch also has the management port 0 */
@@ -249,8 +249,8 @@ void hca_mtt_free(struct hca_actor *actor, hca_ref node, uint32_t segment, uint6
 uint64_t hca_mtt_free_orders(struct hca_actor *actor, hca_ref node);
 
 /*
- * The IOMMU, which turns the bus addresses of kernel-style code into the driver's own memory. `bus` is page-aligned and
- * below 2^42. Mapping address 0 removes a mapping. False if the arena is full.
+ * The IOMMU, which turns the bus addresses of kernel-style code into the supervisor's own memory. `bus` is page-aligned
+ * and below 2^42. Mapping address 0 removes a mapping. False if the arena is full.
  */
 bool hca_iommu_map(struct hca_actor *actor, hca_ref node, uint64_t bus, uint64_t address, uint64_t length);
 
@@ -321,7 +321,7 @@ struct hca_cq_attr {
 hca_ref hca_cq_create(struct hca_actor *actor, hca_ref node, const struct hca_cq_attr *attr);
 int hca_cq_resize(struct hca_actor *actor, hca_ref cq, uint32_t size, struct hca_cause *why);
 
-/* One HCA_NOTICE_CQ_READY at the next completion. Live, poll once more after this call. */
+/* One HCA_REPORT_CQ_READY at the next completion. Live, poll once more after this call. */
 void hca_cq_watch(struct hca_actor *actor, hca_ref cq, bool watched);
 
 /* Its unread events go with it. */
@@ -387,7 +387,7 @@ void hca_qp_status(struct hca_actor *actor, hca_ref qp, struct hca_qp_status *st
 void hca_qp_fail(struct hca_actor *actor, hca_ref qp, const struct hca_cause *cause, bool fatal_event);
 void hca_qp_destroy(struct hca_actor *actor, hca_ref qp);
 
-/* The driver attaches a QP to a group once at most, and detaches it before destroying it. */
+/* The supervisor attaches a QP to a group once at most, and detaches it before destroying it. */
 bool hca_attach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
 void hca_detach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
 

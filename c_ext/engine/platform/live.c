@@ -68,9 +68,9 @@ static bool write_signal(struct hca_actor *actor, uint32_t id)
     int fd = fd_get(process_of(actor), HCA_FD_CHANNEL, id);
     if (fd < 0)
         return true;
-    long written = syscall(SYS_write, (long)fd, &actor->seat->signal_value, sizeof(eventfd_t));
+    long written = syscall(SYS_write, (long)fd, &actor->slot->signal_value, sizeof(eventfd_t));
     fd_put(process_of(actor));
-    return written > 0 || load(&actor->seat->signal_value) != SIGNAL_CANCELLED;
+    return written > 0 || load(&actor->slot->signal_value) != SIGNAL_CANCELLED;
 }
 
 static bool signal_channel(struct hca_actor *actor, uint32_t id)
@@ -80,9 +80,9 @@ static bool signal_channel(struct hca_actor *actor, uint32_t id)
     return result;
 }
 
-static void ring_driver(struct hca_actor *actor)
+static void wake_supervisor(struct hca_actor *actor)
 {
-    UNCANCELLED(eventfd_write(process_of(actor)->doorbell_fd, 1));
+    UNCANCELLED(eventfd_write(process_of(actor)->wakeup_fd, 1));
 }
 
 static enum copy_result copy(struct hca_actor *actor, const struct spans *to, const struct spans *from,
@@ -94,10 +94,10 @@ static enum copy_result copy(struct hca_actor *actor, const struct spans *to, co
 }
 
 /* A thread inside a copy is runnable or in uninterruptible sleep; a stop takes hold only on the way out. */
-static bool may_be_copying(const struct seat *seat)
+static bool may_be_copying(const struct thread_slot *slot)
 {
     char path[64], stat[128];
-    snprintf(path, sizeof(path), "/proc/%d/task/%d/stat", seat->pid, seat->tid);
+    snprintf(path, sizeof(path), "/proc/%d/task/%d/stat", slot->pid, slot->tid);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return errno != ENOENT && errno != ESRCH;
@@ -107,9 +107,9 @@ static bool may_be_copying(const struct seat *seat)
     return name_end && (name_end[2] == 'R' || name_end[2] == 'D');
 }
 
-static bool is_out_of_action(struct hca_actor *actor, struct seat *other)
+static bool is_out_of_action(struct hca_actor *actor, struct thread_slot *other)
 {
-    if (other == seat_at(actor, DRIVER_SEAT))
+    if (other == thread_slot_at(actor, SUPERVISOR_SLOT))
         return poll(&(struct pollfd){ .fd = process_of(actor)->lifeline }, 1, 0) > 0;
     if (may_be_copying(other))
         return false;
@@ -118,7 +118,7 @@ static bool is_out_of_action(struct hca_actor *actor, struct seat *other)
     return !may_be_copying(other);
 }
 
-static bool give_way(struct hca_actor *actor, struct seat *other)
+static bool give_way(struct hca_actor *actor, struct thread_slot *other)
 {
     bool result;
     sched_yield();
@@ -126,11 +126,11 @@ static bool give_way(struct hca_actor *actor, struct seat *other)
     return result;
 }
 
-static uint64_t count_sleeps(const struct seat *seat)
+static uint64_t count_sleeps(const struct thread_slot *slot)
 {
     char line[128], state = 'R';
     uint64_t sleeps = 0;
-    snprintf(line, sizeof(line), "/proc/%d/task/%d/status", seat->pid, seat->tid);
+    snprintf(line, sizeof(line), "/proc/%d/task/%d/status", slot->pid, slot->tid);
     FILE *status = fopen(line, "re");
     if (!status)
         return 0;
@@ -152,13 +152,12 @@ static void close_fabric(struct hca_actor *actor)
     if (actor->fabric->presence)
         pthread_mutex_unlock(at(actor, actor->fabric->presence));
     close(process_of(actor)->arena_fd);
-    hca_forsake(process_of(actor));
+    hca_unmap_after_fork(process_of(actor));
     free(actor);
 }
 
-static const struct world live = {
-    monotonic_ns, copy, signal_channel, ring_driver, give_way, count_sleeps, close_fabric
-};
+static const struct platform_ops live = { monotonic_ns, copy,         signal_channel, wake_supervisor,
+                                          give_way,     count_sleeps, close_fabric };
 
 /*
  * Valgrind's leak check reads each readable mapping to its end, and reading a memfd allocates it. It skips one that is
@@ -184,7 +183,7 @@ static void *map_arena(int fd)
     return arena;
 }
 
-static struct hca_process *process_create(int arena_fd, int doorbell_fd, hca_release_fd release)
+static struct hca_process *process_create(int arena_fd, int wakeup_fd, hca_release_fd release)
 {
     struct hca_process *process = calloc(1, sizeof(*process));
     if (!process)
@@ -195,7 +194,7 @@ static struct hca_process *process_create(int arena_fd, int doorbell_fd, hca_rel
         return NULL;
     }
     madvise(process->arena, ARENA_BYTES, MADV_DONTDUMP);
-    process->doorbell_fd = doorbell_fd;
+    process->wakeup_fd = wakeup_fd;
     process->lifeline = -1;
     process->release = release;
     pthread_rwlock_init(&process->fds_lock, NULL);
@@ -204,22 +203,22 @@ static struct hca_process *process_create(int arena_fd, int doorbell_fd, hca_rel
 
 struct hca_actor *hca_open_live(uint64_t seed)
 {
-    struct live_actor *driver = calloc(1, sizeof(*driver));
-    int arena_fd = memfd_create("hca-emu", MFD_CLOEXEC), doorbell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (!driver || arena_fd < 0 || doorbell_fd < 0 || ftruncate(arena_fd, ARENA_BYTES) ||
-        !(driver->process = process_create(arena_fd, doorbell_fd, close_fd))) {
+    struct live_actor *supervisor = calloc(1, sizeof(*supervisor));
+    int arena_fd = memfd_create("hca-emu", MFD_CLOEXEC), wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (!supervisor || arena_fd < 0 || wakeup_fd < 0 || ftruncate(arena_fd, ARENA_BYTES) ||
+        !(supervisor->process = process_create(arena_fd, wakeup_fd, close_fd))) {
         int error = errno;
-        close(doorbell_fd);
+        close(wakeup_fd);
         close(arena_fd);
-        free(driver);
+        free(supervisor);
         errno = error;
         return NULL;
     }
-    struct hca_actor *actor = &driver->actor;
-    driver->process->arena_fd = arena_fd;
-    fabric_format(actor, driver->process->arena, &live, HCA_MAX_ACTORS, seed);
+    struct hca_actor *actor = &supervisor->actor;
+    supervisor->process->arena_fd = arena_fd;
+    fabric_format(actor, supervisor->process->arena, &live, HCA_MAX_ACTORS, seed);
     actor->fabric->process_vm_kills = process_vm_kills();
-    actor->fabric->spaces = arena_alloc(actor, (HCA_DRIVER_SPACE + 1 + HCA_MAX_SPACES) * sizeof(struct space));
+    actor->fabric->spaces = arena_alloc(actor, (HCA_SUPERVISOR_SPACE + 1 + HCA_MAX_SPACES) * sizeof(struct space));
     return actor;
 }
 
@@ -247,30 +246,30 @@ int hca_live_arena_fd(struct hca_actor *actor)
     return process_of(actor)->arena_fd;
 }
 
-int hca_live_doorbell_fd(struct hca_actor *actor)
+int hca_live_wakeup_fd(struct hca_actor *actor)
 {
-    return process_of(actor)->doorbell_fd;
+    return process_of(actor)->wakeup_fd;
 }
 
-uint64_t hca_wiring(struct hca_actor *actor)
+uint64_t hca_route_generation(struct hca_actor *actor)
 {
-    return load(&actor->fabric->wiring);
+    return load(&actor->fabric->route_generation);
 }
 
-void hca_rewire(struct hca_actor *actor)
+void hca_invalidate_routes(struct hca_actor *actor)
 {
-    rewire(actor);
+    invalidate_routes(actor);
 }
 
-const uint64_t *hca_map_wiring(int arena_fd)
+const uint64_t *hca_map_route_generation(int arena_fd)
 {
     const struct fabric *fabric = mmap(NULL, sizeof(*fabric), PROT_READ, MAP_SHARED, arena_fd, 0);
-    return fabric == MAP_FAILED ? NULL : (const uint64_t *)&fabric->wiring;
+    return fabric == MAP_FAILED ? NULL : (const uint64_t *)&fabric->route_generation;
 }
 
 uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
 {
-    for (uint32_t index = HCA_DRIVER_SPACE + 1; index <= HCA_DRIVER_SPACE + HCA_MAX_SPACES; index++) {
+    for (uint32_t index = HCA_SUPERVISOR_SPACE + 1; index <= HCA_SUPERVISOR_SPACE + HCA_MAX_SPACES; index++) {
         struct space *slot = space_slot(actor, index);
         if (load(&slot->id))
             continue;
@@ -313,31 +312,31 @@ static void release_if_held(_Atomic uint32_t *lock, uint32_t holder)
 /* Its thread died, maybe inside another QP's responder, and maybe between breaking that QP and saying so. */
 static void vacate(struct hca_actor *actor, uint32_t number)
 {
-    struct seat *seat = seat_at(actor, number);
-    struct node *node = seat->visiting_node ? at(actor, seat->visiting_node) : NULL;
-    struct qp *qp = node ? table_get(actor, &node->qps, seat->visiting_qp) : NULL;
+    struct thread_slot *slot = thread_slot_at(actor, number);
+    struct node *node = slot->visiting_node ? at(actor, slot->visiting_node) : NULL;
+    struct qp *qp = node ? table_get(actor, &node->qps, slot->visiting_qp) : NULL;
     if (node)
-        release_if_held(&node->atomic_turn, number);
+        release_if_held(&node->atomic_lock, number);
     if (qp) {
-        struct end end = end_of(actor, qp);
-        release_if_held(&end.life->responder.lock, number);
-        datagram_recover(&end, number);
+        struct qp_view view = view_of(actor, qp);
+        release_if_held(&view.ctx->responder.lock, number);
+        datagram_recover(&view, number);
         alarm_for_qp(actor, qp, now(actor));
     }
-    cq_notify_for_dead(actor, seat);
-    seat->visiting_node = 0;
-    seat->has_datagram_claim = false;
-    store(&seat->copies_by_call, false);
-    store(&seat->copies, (load(&seat->copies) + 1) & ~1u);
-    store(&seat->entered, 0);
-    store(&seat->space, 0);
+    cq_notify_for_dead(actor, slot);
+    slot->visiting_node = 0;
+    slot->has_datagram_claim = false;
+    store(&slot->copies_by_call, false);
+    store(&slot->copies, (load(&slot->copies) + 1) & ~1u);
+    store(&slot->entered, 0);
+    store(&slot->space, 0);
 }
 
 void hca_space_destroy(struct hca_actor *actor, uint32_t space)
 {
     store(&space_slot(actor, space)->id, 0);
-    for (uint32_t number = load(&actor->fabric->last_seat); number; number--)
-        if (load(&seat_at(actor, number)->space) == space)
+    for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--)
+        if (load(&thread_slot_at(actor, number)->space) == space)
             vacate(actor, number);
 }
 
@@ -351,14 +350,14 @@ uint64_t hca_guard_page(void)
     return page == MAP_FAILED ? 0 : (uintptr_t)page;
 }
 
-struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
+struct hca_process *hca_join(int arena_fd, int wakeup_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
                              hca_release_fd release)
 {
-    struct hca_process *process = process_create(arena_fd, doorbell_fd, release);
+    struct hca_process *process = process_create(arena_fd, wakeup_fd, release);
     int error = errno;
     close(arena_fd);
     if (!process) {
-        release(doorbell_fd);
+        release(wakeup_fd);
         errno = error;
         return NULL;
     }
@@ -368,13 +367,13 @@ struct hca_process *hca_join(int arena_fd, int doorbell_fd, int lifeline, uint32
     return process;
 }
 
-void hca_forsake(struct hca_process *process)
+void hca_unmap_after_fork(struct hca_process *process)
 {
     for (uint32_t slot = 0; slot < process->fd_slots_used; slot++)
         for (int kind = 0; kind < FD_KINDS; kind++)
             if (process->fds[slot][kind].id_plus_one)
                 process->release(process->fds[slot][kind].fd);
-    process->release(process->doorbell_fd);
+    process->release(process->wakeup_fd);
     munmap(process->arena, ARENA_BYTES);
     free(process);
 }
@@ -385,18 +384,18 @@ struct hca_actor *hca_actor_create(struct hca_process *process)
     if (!made)
         return NULL;
     struct hca_actor *actor = &made->actor;
-    *actor = (struct hca_actor){ .fabric = process->arena, .world = &live, .live = true };
+    *actor = (struct hca_actor){ .fabric = process->arena, .platform = &live, .live = true };
     made->process = process;
     made->guard_byte = 0;
-    for (uint32_t number = DRIVER_SEAT + 1; number <= HCA_MAX_ACTORS; number++) {
-        uint32_t vacant = 0, last = load(&actor->fabric->last_seat);
-        while (last < number && !atomic_compare_exchange_weak(&actor->fabric->last_seat, &last, number))
+    for (uint32_t number = SUPERVISOR_SLOT + 1; number <= HCA_MAX_ACTORS; number++) {
+        uint32_t vacant = 0, last = load(&actor->fabric->last_thread_slot);
+        while (last < number && !atomic_compare_exchange_weak(&actor->fabric->last_thread_slot, &last, number))
             continue;
-        if (!atomic_compare_exchange_strong(&seat_at(actor, number)->space, &vacant, process->space))
+        if (!atomic_compare_exchange_strong(&thread_slot_at(actor, number)->space, &vacant, process->space))
             continue;
-        actor_seat(actor, number, process->space);
-        actor->seat->pid = space_slot(actor, process->space)->pid;
-        actor->seat->tid = gettid();
+        actor_take_slot(actor, number, process->space);
+        actor->slot->pid = space_slot(actor, process->space)->pid;
+        actor->slot->tid = gettid();
         return actor;
     }
     free(made);
@@ -412,6 +411,6 @@ bool hca_call_on_leaving(struct hca_actor *actor, void (*callback)(void))
 
 void hca_actor_destroy(struct hca_actor *actor)
 {
-    store(&actor->seat->space, 0);
+    store(&actor->slot->space, 0);
     free(actor);
 }

@@ -1,4 +1,4 @@
-/* A fabric in private memory and virtual time, whose one actor is the driver. */
+/* A fabric in private memory and virtual time, whose one actor is the supervisor. */
 #include "fabric.h"
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -27,7 +27,7 @@ static enum copy_result copy_for_guest(struct hca_actor *actor, const struct spa
 
 static bool signal_channel(struct hca_actor *actor, uint32_t id)
 {
-    notify_driver(actor, (struct hca_notice){ .kind = HCA_NOTICE_CHANNEL, .object = id });
+    report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_CHANNEL, .object = id });
     return true;
 }
 
@@ -52,9 +52,9 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct world simulated = { .copy = copy_for_guest,
-                                        .signal_channel = signal_channel,
-                                        .close = close_fabric };
+static const struct platform_ops simulated = { .copy = copy_for_guest,
+                                               .signal_channel = signal_channel,
+                                               .close = close_fabric };
 
 struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns)
 {

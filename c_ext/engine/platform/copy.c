@@ -7,9 +7,9 @@
  * before any payload. Whatever keeps that byte from being copied, the descriptor is the fallback and has the last word.
  * A process that was not allowed to open its descriptor is reached by pid alone.
  *
- * Either way the local vector is in the actor's seat. The kernel refuses a vector with a negative length, so one store
- * revokes a copy whose actor was stopped on its way into the call. The calls bypass libc, where a sanitizer would read
- * the vector again afterwards and take a spoilt one for an overflow.
+ * Either way the local vector is in the actor's thread slot. The kernel refuses a vector with a negative length, so one
+ * store revokes a copy whose actor was stopped on its way into the call. The calls bypass libc, where a sanitizer would
+ * read the vector again afterwards and take a spoilt one for an overflow.
  */
 #include "process.h"
 #include <sys/mman.h>
@@ -39,7 +39,7 @@ bool process_vm_kills(void)
     return WIFSIGNALED(status);
 }
 
-bool read_warily(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from)
+bool read_nofault(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from)
 {
     struct iovec to = { bytes, from->bytes };
     return !actor->fabric->process_vm_kills &&
@@ -47,10 +47,10 @@ bool read_warily(const struct hca_actor *actor, unsigned char *bytes, const stru
 }
 
 /* It races with the filling of the vector by design; see is_revoked. */
-__attribute__((no_sanitize_thread)) void revoke_copy(struct seat *seat)
+__attribute__((no_sanitize_thread)) void revoke_copy(struct thread_slot *slot)
 {
-    atomic_store(&seat->revoked, true);
-    __atomic_store_n(&seat->vector[0].iov_len, SIZE_MAX, __ATOMIC_SEQ_CST);
+    atomic_store(&slot->revoked, true);
+    __atomic_store_n(&slot->vector[0].iov_len, SIZE_MAX, __ATOMIC_SEQ_CST);
 }
 
 /* Copy pieces for `bytes`, and return how many. The kernel takes them in turn, so the tail gets one of its own. */
@@ -71,10 +71,10 @@ static int take_pieces(struct iovec *vector, const struct spans *spans, uint64_t
 }
 
 /* Call after filling the vector: a revocation from now on spoils it, and one from before is seen here. */
-static bool is_revoked(struct seat *seat)
+static bool is_revoked(struct thread_slot *slot)
 {
     fence();
-    return load(&seat->revoked);
+    return load(&slot->revoked);
 }
 
 /* The descriptor ignores page protection, which was checked at registration for all but on-demand regions. */
@@ -96,14 +96,14 @@ static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *
         fd_put(process_of(actor));
         return load(&space_slot(actor, far->space)->id) == far->space ? FAULTED : GONE;
     }
-    struct iovec *vector = actor->seat->vector;
+    struct iovec *vector = actor->slot->vector;
     int count = take_pieces(vector, near, bytes);
     long call = is_write ? SYS_pwritev : SYS_preadv;
-    ssize_t result = is_revoked(actor->seat) ? -1 : syscall(call, (long)fd, vector, (long)count, address, 0L);
+    ssize_t result = is_revoked(actor->slot) ? -1 : syscall(call, (long)fd, vector, (long)count, address, 0L);
     int error = errno;
     fd_put(process_of(actor));
     if (result <= 0)
-        return !result ? GONE : load(&actor->seat->revoked) || error == EINTR ? MOVED : FAULTED;
+        return !result ? GONE : load(&actor->slot->revoked) || error == EINTR ? MOVED : FAULTED;
     *moved = (uint64_t)result;
     return MOVED;
 }
@@ -112,13 +112,13 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
                             bool is_write, uint64_t *moved)
 {
     struct space *slot = space_slot(actor, far->space);
-    struct iovec *local = actor->seat->vector, remote[MAX_IOVECS];
+    struct iovec *local = actor->slot->vector, remote[MAX_IOVECS];
     pid_t pid = slot->pid;
     local[0] = (struct iovec){ &((struct live_actor *)actor)->guard_byte, 1 };
     remote[0] = (struct iovec){ (void *)(uintptr_t)slot->guard, 1 };
     unsigned long local_count = 1ul + take_pieces(local + 1, near, bytes);
     unsigned long remote_count = 1ul + take_pieces(remote + 1, far, bytes);
-    if (is_revoked(actor->seat))
+    if (is_revoked(actor->slot))
         return MOVED;
     if (load(&slot->id) != far->space)
         return GONE;
@@ -127,14 +127,14 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
     if (result < 0 && (errno == EPERM || errno == ENOSYS))
         store(&process_of(actor)->lacks_process_vm, true);
     if (result < 1)
-        return load(&actor->seat->revoked) ? MOVED : REFUSED;
+        return load(&actor->slot->revoked) ? MOVED : REFUSED;
     *moved = (uint64_t)result - 1;
     return *moved ? MOVED : FAULTED;
 }
 
 static bool may_go_by_pid(struct hca_actor *actor, const struct spans *far)
 {
-    return far->space != HCA_DRIVER_SPACE && !actor->fabric->process_vm_kills &&
+    return far->space != HCA_SUPERVISOR_SPACE && !actor->fabric->process_vm_kills &&
            !load(&process_of(actor)->lacks_process_vm);
 }
 

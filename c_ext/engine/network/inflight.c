@@ -6,7 +6,7 @@
  */
 #include "firmware/management.h"
 
-struct flight {
+struct inflight_packet {
     struct timer timer;
     uint32_t bytes; /* of this block */
     hca_ref source;
@@ -19,90 +19,90 @@ struct flight {
     unsigned char payload[];
 };
 
-static void flight_free(struct hca_actor *actor, struct flight *flight)
+static void inflight_free(struct hca_actor *actor, struct inflight_packet *inflight)
 {
-    actor->fabric->flights--;
-    arena_free(actor, ref_of(actor, flight), flight->bytes);
+    actor->fabric->inflight_packets--;
+    arena_free(actor, ref_of(actor, inflight), inflight->bytes);
 }
 
 /* *made is 0 if the packet was dropped, or its payload could not be read. */
-static bool flight_create(struct hca_actor *actor, const struct packet *packet, bool snapshot, hca_ref *made,
-                          struct hca_cause *why)
+static bool inflight_create(struct hca_actor *actor, const struct packet *packet, bool snapshot, hca_ref *made,
+                            struct hca_cause *why)
 {
     *made = 0;
-    uint32_t bytes = (uint32_t)sizeof(struct flight) + (snapshot ? packet->length : 0);
-    hca_ref ref = ++actor->fabric->flights <= MAX_FLIGHTS ? arena_alloc_raw(actor, bytes, 0) : 0;
+    uint32_t bytes = (uint32_t)sizeof(struct inflight_packet) + (snapshot ? packet->length : 0);
+    hca_ref ref = ++actor->fabric->inflight_packets <= MAX_INFLIGHT_PACKETS ? arena_alloc_raw(actor, bytes, 0) : 0;
     if (!ref) {
-        actor->fabric->flights--;
+        actor->fabric->inflight_packets--;
         packet_drop(actor, packet, CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, ARENA_FULL));
         return true;
     }
-    struct flight *flight = at(actor, ref);
-    flight->timer = (struct timer){ .kind = TIMER_FLIGHT };
-    flight->bytes = bytes;
-    flight->source = ref_of(actor, packet->source);
-    flight->payload_node = 0;
-    flight->packet = *packet;
-    flight->av = *packet->av;
-    if ((flight->has_why = packet->why))
-        flight->why = *packet->why;
+    struct inflight_packet *inflight = at(actor, ref);
+    inflight->timer = (struct timer){ .kind = TIMER_INFLIGHT };
+    inflight->bytes = bytes;
+    inflight->source = ref_of(actor, packet->source);
+    inflight->payload_node = 0;
+    inflight->packet = *packet;
+    inflight->av = *packet->av;
+    if ((inflight->has_why = packet->why))
+        inflight->why = *packet->why;
 
     if (packet->length && !snapshot) {
         assert(packet->payload.num_sge == 1);
-        flight->range = *packet->payload.sges;
-        flight->payload_node = ref_of(actor, packet->payload.user.node);
-    } else if (packet->length && !dma_snapshot(actor, flight->payload, &packet->payload, packet->length, why)) {
-        flight_free(actor, flight);
+        inflight->range = *packet->payload.sges;
+        inflight->payload_node = ref_of(actor, packet->payload.user.node);
+    } else if (packet->length && !dma_snapshot(actor, inflight->payload, &packet->payload, packet->length, why)) {
+        inflight_free(actor, inflight);
         return false;
     }
     *made = ref;
     return true;
 }
 
-bool flight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why)
+bool inflight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why)
 {
-    return flight_create(actor, packet, true, held, why);
+    return inflight_create(actor, packet, true, held, why);
 }
 
-bool flight_launch(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
-                   struct hca_cause *why)
+bool inflight_schedule(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
+                       struct hca_cause *why)
 {
     hca_ref ref;
-    bool is_readable = flight_create(actor, packet, snapshot, &ref, why);
-    if (ref && !alarm_for_flight(actor, at(actor, ref), now(actor) + delay_ns))
-        flight_free(actor, at(actor, ref));
+    bool is_readable = inflight_create(actor, packet, snapshot, &ref, why);
+    if (ref && !alarm_for_inflight(actor, at(actor, ref), now(actor) + delay_ns))
+        inflight_free(actor, at(actor, ref));
     return is_readable;
 }
 
-static struct packet *unpack(struct hca_actor *actor, struct flight *flight)
+static struct packet *unpack(struct hca_actor *actor, struct inflight_packet *inflight)
 {
-    struct packet *packet = &flight->packet;
-    packet->source = at(actor, flight->source);
-    packet->av = &flight->av;
-    packet->why = flight->has_why ? &flight->why : NULL;
-    if (flight->payload_node) {
-        packet->payload.sges = &flight->range;
-        packet->payload.user.node = at(actor, flight->payload_node);
+    struct packet *packet = &inflight->packet;
+    packet->source = at(actor, inflight->source);
+    packet->av = &inflight->av;
+    packet->why = inflight->has_why ? &inflight->why : NULL;
+    if (inflight->payload_node) {
+        packet->payload.sges = &inflight->range;
+        packet->payload.user.node = at(actor, inflight->payload_node);
     } else {
-        packet->payload = (struct buffer){ .bytes = flight->payload };
+        packet->payload = (struct buffer){ .bytes = inflight->payload };
     }
     return packet;
 }
 
-const struct packet *flight_packet(struct hca_actor *actor, struct timer *timer)
+const struct packet *inflight_unpack(struct hca_actor *actor, struct timer *timer)
 {
-    return unpack(actor, (struct flight *)timer);
+    return unpack(actor, (struct inflight_packet *)timer);
 }
 
-void flight_land(struct hca_actor *actor, struct timer *timer)
+void inflight_deliver(struct hca_actor *actor, struct timer *timer)
 {
     struct hca_cause unreadable;
-    struct packet *packet = unpack(actor, (struct flight *)timer);
+    struct packet *packet = unpack(actor, (struct inflight_packet *)timer);
     if (unlikely(packet->traits & PACKET_UNSENT))
         firmware_transmit(actor, packet);
     else
         wire_deliver(actor, packet, &unreadable);
-    flight_free(actor, (struct flight *)timer);
+    inflight_free(actor, (struct inflight_packet *)timer);
 }
 
 void hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_info *info)
@@ -135,5 +135,5 @@ void hca_held_resume(struct hca_actor *actor, hca_ref held, uint32_t rule_id, bo
 
 void hca_held_discard(struct hca_actor *actor, hca_ref held)
 {
-    flight_free(actor, at(actor, held));
+    inflight_free(actor, at(actor, held));
 }
