@@ -53,12 +53,13 @@ class Engine:
     callers: "Callers"
     auditor: "Auditor"
 
-    def __init__(self, actor: Any, *, live: bool) -> None:
+    def __init__(self, actor: Any, *, shared: bool, virtual_time: bool) -> None:
         if actor == ffi.NULL:
             hint = f"It needs {lib.HCA_ARENA_GIB} GiB of address space; `hca-emu doctor` checks the limits"
             raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}. {hint}")
         self.actor = ffi.gc(actor, lib.hca_close)
-        self.live = live
+        self.shared = shared  # other processes may map the arena and act on it
+        self.virtual_time = virtual_time  # the clock jumps from one deadline to the next, and packets take time
         self.ethernet: Any = None  # on RoCE, the fabric's network
         self.closed = False
         self.thread = 0
@@ -78,11 +79,11 @@ class Engine:
 
     @classmethod
     def open_simulated(cls, seed: int, latency_ns: int) -> Self:
-        return cls(lib.hca_open_simulated(seed, latency_ns), live=False)
+        return cls(lib.hca_open_simulated(seed, latency_ns), shared=False, virtual_time=True)
 
     @classmethod
     def open_live(cls, seed: int) -> Self:
-        return cls(lib.hca_open_live(seed), live=True)
+        return cls(lib.hca_open_live(seed), shared=True, virtual_time=False)
 
     @functools.cached_property
     def actor(self) -> Any:
@@ -92,7 +93,7 @@ class Engine:
     def claim(self) -> None:
         """Keep a simulation from every thread but the caller."""
         self.thread = _thread.get_ident()
-        if not self.live:
+        if self.virtual_time:
             lib.hca_claim(self.actor)
 
     def require_own_thread(self) -> None:
@@ -102,7 +103,7 @@ class Engine:
 
     def may_be_address(self, wr_id: int) -> bool:
         """C code puts pointers there, which must not make two runs of one simulation read differently."""
-        return wr_id >= _LOWEST_POINTER and self.has_programs and not self.live
+        return wr_id >= _LOWEST_POINTER and self.has_programs and self.virtual_time
 
     def require_open(self, what: str) -> None:
         if self.closed:
@@ -111,4 +112,4 @@ class Engine:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            (ffi.release if self.live else lib.hca_shut)(vars(self).pop("actor"))
+            (ffi.release if self.shared else lib.hca_shut)(vars(self).pop("actor"))

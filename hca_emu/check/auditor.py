@@ -62,7 +62,7 @@ class Auditor:
 
     def _was_killed(self, space: int) -> bool:
         engine = self._engine
-        is_gone = engine.live and space != SUPERVISOR_SPACE and not engine.callers.requests
+        is_gone = engine.shared and space != SUPERVISOR_SPACE and not engine.callers.requests
         return is_gone and not lib.hca_space_has_exited(engine.actor, space)
 
     def deregistering(self, region: Keyed) -> None:
@@ -75,7 +75,7 @@ class Auditor:
             request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
             text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
             site = self._engine.callers.here()
-            if not self._engine.live and (place := place_of(site)) and is_test_runners(place.file):
+            if not self._engine.shared and (place := place_of(site)) and is_test_runners(place.file):
                 site, text = (
                     self._sites[queue],
                     f"{text}. Python freed it as the test returned; the queue was made here",

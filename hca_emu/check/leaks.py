@@ -68,7 +68,7 @@ def _collect_guests(fabric: Fabric) -> None:
     for generation in (0, 2):
         if (
             any(context.process.space == lib.HCA_GUEST_SPACE for context in _contexts(fabric))
-            and not fabric.engine.live
+            and not fabric.engine.shared
         ):
             gc.collect(generation)
 

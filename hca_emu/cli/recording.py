@@ -34,7 +34,7 @@ class Recording:
 
 @contextlib.contextmanager
 def recording(
-    trace: str | None, pcap: str | None, timeline: str | None, *, title: str, seed: int = 0, live: bool = False
+    trace: str | None, pcap: str | None, timeline: str | None, *, title: str, seed: int = 0, virtual_time: bool = True
 ) -> Iterator[Recording]:
     """Record the fabrics that are made inside the block."""
     check_outputs()
@@ -53,7 +53,7 @@ def recording(
         if trace is not None:
             from ..trace.jsonl import TraceWriter
 
-            lines = own(TraceWriter(trace, seed=seed, live=live))
+            lines = own(TraceWriter(trace, seed=seed, virtual_time=virtual_time))
             stack.enter_context(watch_new_fabrics(lambda fabric: fabric.trace.subscribe(lines.add)))
         if pcap is not None:
             from ..trace.pcap import CaptureWriter

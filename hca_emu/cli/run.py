@@ -144,6 +144,6 @@ def run(
         from ..runner.netns import enter_private_network
 
         enter_private_network()
-    with recording(trace, pcap, timeline, title=" ".join(command), seed=seed, live=True) as recorded:
+    with recording(trace, pcap, timeline, title=" ".join(command), seed=seed, virtual_time=False) as recorded:
         exit_code = supervise(command, options, on_start=recorded.commit)
     exit_like(exit_code)

@@ -109,7 +109,7 @@ def word(engine: Engine, cause: Cause) -> tuple[str, str]:
     name = ffi.typeof("enum hca_cause_code").elements[cause.code].removeprefix("HCA_WHY_")
     fields = cause._asdict() | {"node": str(engine.nodes.get(cause.node, "the fabric")), "qp": f"QP {cause.qpn:#x}"}
     if cause.code == lib.HCA_WHY_WRONG_ATTRIBUTES:
-        fields |= _attribute_phrases(cause, from_python=not engine.live)
+        fields |= _attribute_phrases(cause, from_python=not engine.shared)
     elif lib.HCA_WHY_DROPPED_BY_RULE <= cause.code <= lib.HCA_WHY_FAILED_BY_RULE:
         fields["fault"] = str(engine.rules[cause.a])
     templates = (engine.ethernet and ON_ETHERNET.get(name)) or WORDING[name]

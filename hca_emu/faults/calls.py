@@ -49,7 +49,7 @@ class CallFault(Fault):
         if self._owner:
             return self._owner == owner_number(process.name)
         # Whoever runs a program means its calls, and not those that the kernel makes for its MADs.
-        return not (process.in_kernel and self.plan.engine.live) or self.name == "alloc.pages"
+        return not (process.in_kernel and self.plan.engine.shared) or self.name == "alloc.pages"
 
     def hits(self, call: Call) -> bool:
         options = self.options
@@ -133,7 +133,7 @@ class CallWatch:
 
     def _pause(self, call: Call) -> None:
         engine = self._engine
-        if engine.live:
+        if engine.shared:
             if call.process.in_kernel or not engine.may_postpone:
                 return
             engine.may_postpone = False
@@ -141,7 +141,7 @@ class CallWatch:
             return
         pauses = [fault for fault in self._faults.get(call.name, ()) if isinstance(fault, Pause)]
         if seconds := sum(pause.seconds for pause in pauses if pause.hits(call)):
-            if engine.live:
+            if engine.shared:
                 raise Postponed(seconds)
             self._fabric.sleep(seconds)
 

@@ -97,7 +97,7 @@ class PacketFault(Fault):
         """`rule` has fields of struct hca_rule. Each alternative adds to the options, and a packet may match any."""
         super().__init__(plan, name, options)
         what = f"add the fault `{self}`"
-        if "when" in options and plan.engine.live:
+        if "when" in options and not plan.engine.virtual_time:
             raise Refusal(what, "a predicate on packets needs virtual time", "use the other keywords")
         matches = [match for more in alternatives or [{}] for match in _matches(plan, what, {**options, **more})]
         skip, times = skip_and_times(options)

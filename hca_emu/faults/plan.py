@@ -188,7 +188,7 @@ class Faults:
     # The plan as a whole
 
     def _add(self, fault: F, scope: Mapping[str, Any] | None = None) -> F:
-        if fault.options.get("maybe") and self.engine.live:
+        if fault.options.get("maybe") and not self.engine.virtual_time:
             raise Refusal(_WHAT, "only the explorer, in virtual time, can choose it", "use chance in place of maybe")
         options = {**(scope or {}), **fault.options}
         if "at_call" in options:

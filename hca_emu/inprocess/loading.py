@@ -56,6 +56,6 @@ def spawn(host: Host, function: Callable[[], T], name: str, daemon: bool) -> Tas
     engine = host.fabric.engine
     engine.require_open(f"start {name}")
     engine.require_own_thread()
-    if engine.live or not _embed():
+    if engine.shared or not _embed():
         raise NeedsLiveFabric(f"run {name} in virtual time", "this process is part of a live run, whose fabric it uses")
     return Guest.of(host.fabric).spawn(host, function, name, daemon)

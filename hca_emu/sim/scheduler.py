@@ -66,7 +66,7 @@ class Scheduler:
     def __init__(self, engine: Engine, hardware: Hardware, seed: int) -> None:
         self.engine = engine
         self.seed = seed
-        self.clock: Any = None if engine.live else lib.hca_clock(engine.actor)
+        self.clock: Any = lib.hca_clock(engine.actor) if engine.virtual_time else None
         self.started_ns = self.now_ns
         self.main: Task[object] = Task(self, None, "the main flow", daemon=False)
         self.current = self.main

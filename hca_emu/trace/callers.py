@@ -21,7 +21,7 @@ class Callers:
     def __init__(self, scheduler: Scheduler) -> None:
         self.requests: dict[object, Site] = {}  # by task: where the program's request that it answers was made
         self.read_stack: Callable[[bytes], Site] = lambda stack: None  # set where there are programs
-        self.python_is_users = not scheduler.engine.live  # and not a supervisor's or a command's own
+        self.python_is_users = not scheduler.engine.shared  # and not a supervisor's or a command's own
         self.posts_noted: int = lib.HCA_AUDITED_SENDS  # how many of a new QP's sends tell their line; -1: all posts
         self.next = ffi.cast("struct hca_caller *", scheduler.engine.actor)  # of the next data verb that Python calls
         self._scheduler = scheduler

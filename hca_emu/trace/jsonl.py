@@ -27,9 +27,9 @@ class TraceWriter(Output):
     noun = "trace"
     opening = rb'\{\s*"format":\s*"%b"' % FORMAT.encode()
 
-    def __init__(self, path: str | os.PathLike[str], *, seed: int, live: bool) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, seed: int, virtual_time: bool) -> None:
         super().__init__(path)
-        self._line({"format": FORMAT, "version": VERSION, "seed": seed, "clock": "live" if live else "virtual"})
+        self._line({"format": FORMAT, "version": VERSION, "seed": seed, "clock": "virtual" if virtual_time else "live"})
 
     def _line(self, fields: dict[str, Any]) -> None:
         self._write(f"{_encode(fields)}\n".encode())

@@ -129,7 +129,7 @@ class Trace:
             if trace is not None:
                 from .jsonl import TraceWriter
 
-                writers.append(TraceWriter(trace, seed=self._scheduler.seed, live=self._engine.live))
+                writers.append(TraceWriter(trace, seed=self._scheduler.seed, virtual_time=self._engine.virtual_time))
                 opened.callback(writers[-1].close)
             if pcap is not None:
                 from .pcap import CaptureWriter

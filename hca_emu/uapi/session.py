@@ -110,7 +110,7 @@ class Kernel:
         self.device_was_inspected = False  # its GUID or its sysfs attributes were read
         fabric.engine.has_programs = True
         fabric.engine.callers.read_stack = lambda stack: _site(os.fsdecode(stack))
-        if fabric.engine.live:  # its hook would slow a simulation's data verbs
+        if fabric.engine.shared:  # its hook would slow a simulation's data verbs
             self.waits = Waits(self)
 
     @functools.cached_property

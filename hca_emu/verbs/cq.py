@@ -133,9 +133,8 @@ class CompletionQueue(Resource):
         self.arrived = Condition(context.scheduler)
         self._watcher: Callable[[], object] | None = None
         self._actor = self.engine.actor
-        self._live = self.engine.live
         self._scheduler = context.scheduler
-        self._never_direct = self._live or context.scheduler.exploring
+        self._never_direct = not self.engine.virtual_time or context.scheduler.exploring
         self._bytes = memoryview(ffi.buffer(wcs := ffi.new("struct hca_wc[]", _BATCH)))
         self._wcs = wcs + 0  # a pointer is passed more quickly than an array
         self._held: list[WorkCompletion] = []  # taken by a wait that then ended early
@@ -181,7 +180,7 @@ class CompletionQueue(Resource):
         task = scheduler.current
         if found:
             task.empty_polls = 0
-        elif not scheduler.in_callback and not self._live:
+        elif not scheduler.in_callback and self.engine.virtual_time:
             self.idle(self._waiting_for)
         return found
 
@@ -233,7 +232,7 @@ class CompletionQueue(Resource):
 
     def _park(self, what: object, deadline_ns: int | None, spinning: bool = False) -> None:
         _watch(self._actor, self.ref, True)
-        if self._live and self.pending:  # another process got in before the watch
+        if self.engine.shared and self.pending:  # another process got in before the watch
             return
         self.arrived.wait(what, deadline_ns, spinning)
         if self.closed:
@@ -305,7 +304,7 @@ class CompletionQueue(Resource):
 
     def discard_stale(self, qp_num: int) -> None:
         """Drop the completions of a QP that was reset or destroyed. A live program does this for itself."""
-        if self.ref and not self._live:
+        if self.ref and not self.engine.shared:
             self._held[:] = [wc for wc in self._held if wc.qp_num != qp_num]
             lib.hca_cq_clean(self._actor, self.ref)
 

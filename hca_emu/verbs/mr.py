@@ -91,7 +91,7 @@ class MemoryRegion(Keyed):
                 raise Refusal(what, why, "give the iova the address's low 12 bits")
             iova = 0 if zero_based else address if iova is None else iova
             # In a simulation, the pages that it takes must not depend on where malloc happened to put it.
-            return _Memory(None, None, address, length, iova, address % PAGE_SIZE if self.engine.live else 0)
+            return _Memory(None, None, address, length, iova, 0 if self.engine.virtual_time else address % PAGE_SIZE)
         if isinstance(source, int):
             source = bytearray(check_range(what, "the size", source, 0, 1 << 40))
         pin = Pin(what, source)

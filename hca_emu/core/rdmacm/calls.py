@@ -18,7 +18,7 @@ def rdma_call(name: str) -> Callable[[Callable[Concatenate[S, P], T]], Callable[
         @functools.wraps(method)
         def observed(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
             engine = self.host.fabric.engine
-            if engine.live or not engine.call_hooks:
+            if engine.shared or not engine.call_hooks:
                 return method(self, *args, **kwargs)
             channel = getattr(self, "channel", None) or kwargs.get("channel") or next(iter(args), None)
             process: Any = getattr(channel, "process", None) or kwargs.get("process") or self.host.process
