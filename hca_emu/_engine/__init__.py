@@ -53,7 +53,8 @@ class Engine:
     callers: "Callers"
     auditor: "Auditor"
 
-    def __init__(self, actor: Any, *, shared: bool, virtual_time: bool) -> None:
+    def __init__(self, seed: int, *, shared: bool, virtual_time: bool, latency_ns: int) -> None:
+        actor = lib.hca_open(ffi.new("struct hca_fabric_attr *", (seed, shared, virtual_time, latency_ns)))
         if actor == ffi.NULL:
             hint = f"It needs {lib.HCA_ARENA_GIB} GiB of address space; `hca-emu doctor` checks the limits"
             raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}. {hint}")
@@ -76,14 +77,6 @@ class Engine:
         self.locate: Callable[[Any], object] | None = None  # says where a new object is being created
         self.before_allocation: Callable[[str, Any, str, int], None] | None = None  # kind, process, what, amount
         self.may_postpone = False  # while a program's request is being answered and has had no effect yet
-
-    @classmethod
-    def open_simulated(cls, seed: int, latency_ns: int) -> Self:
-        return cls(lib.hca_open_simulated(seed, latency_ns), shared=False, virtual_time=True)
-
-    @classmethod
-    def open_live(cls, seed: int) -> Self:
-        return cls(lib.hca_open_live(seed), shared=True, virtual_time=False)
 
     @functools.cached_property
     def actor(self) -> Any:

@@ -66,7 +66,8 @@ def _is_roce(link: str, mtu: int | None, sm: bool) -> bool:
 class Fabric:
     """Hosts, switches and links, in virtual time. Times are in seconds, and the same seed gives the same run.
 
-    With sm=False, ports sit in INIT until sm.start(). `live` is for the supervisor of `hca-emu run`.
+    With sm=False, ports sit in INIT until sm.start().
+    `live`, for the supervisor of `hca-emu run`, lets other processes join, in real time unless `virtual_time` is set.
     link="roce" makes every link Ethernet, with frames of `mtu` bytes (1500) and no SM.
     `trace` is True or a file of JSON lines to write, `pcap` a file to capture packets in, and `timeline` a page.
     `chooser` is for the explorer.
@@ -82,6 +83,7 @@ class Fabric:
         sm: bool = True,
         latency: float = 1e-6,
         live: bool = False,
+        virtual_time: bool = False,
         trace: bool | str | os.PathLike[str] = False,
         pcap: str | os.PathLike[str] | None = None,
         timeline: str | os.PathLike[str] | None = None,
@@ -91,7 +93,9 @@ class Fabric:
     ) -> None:
         self.seed = check_range("make a fabric", "seed", seed, 0, 2**64 - 1)
         is_roce = _is_roce(link, mtu, sm)
-        self.engine = Engine.open_live(self.seed) if live else Engine.open_simulated(self.seed, latency_ns(latency))
+        virtual_time = virtual_time or not live
+        delay_ns = latency_ns(latency) if virtual_time else 0
+        self.engine = Engine(self.seed, shared=live, virtual_time=virtual_time, latency_ns=delay_ns)
         make_scheduler = Scheduler if chooser is None else chooser.scheduler
         self.scheduler = make_scheduler(self.engine, NoticeDispatcher(self), self.seed)
         self.network: SubnetManager | Ethernet  # whichever brings ports up and sets routes

@@ -24,7 +24,7 @@ void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t 
 /* Processes that share a count can hide a finding from each other, but never cause one. A simulation is one process. */
 static inline _Atomic uint32_t *arrivals_of(const struct hca_actor *actor, uint32_t space)
 {
-    return &actor->fabric->arrivals[actor->live ? space % ARRIVAL_COUNTS : 0];
+    return &actor->fabric->arrivals[is_shared(actor) ? space % ARRIVAL_COUNTS : 0];
 }
 
 static inline bool awaits_arrival(const struct hca_actor *actor, uint32_t space)

@@ -8,7 +8,7 @@
 
 #define SPILL_RECORDS 1024
 #define BACKLOG_RECORDS 4096
-#define PATIENCE_NS 2000000000
+#define PATIENCE_NS 2000000000 /* of real time, since the virtual clock stands still while a program waits */
 
 static_assert(sizeof(struct hca_record) + HCA_TRACE_PAYLOAD <= MAX_ATTACHMENT, "a whole packet must fit");
 
@@ -84,8 +84,8 @@ static bool await_room(struct hca_actor *actor, struct trace *trace)
         uint64_t progress = load(&trace->taken) + 1;
         if (load(&trace->stuck_at) == progress)
             return false;
-        deadline = MIN(deadline, now(actor) + PATIENCE_NS);
-        if (wait_for(actor, SUPERVISOR_SLOT, &spins) || now(actor) > deadline)
+        deadline = MIN(deadline, monotonic_ns() + PATIENCE_NS);
+        if (wait_for(actor, SUPERVISOR_SLOT, &spins) || monotonic_ns() > deadline)
             store(&trace->stuck_at, progress);
     }
     return true;
@@ -108,7 +108,7 @@ void record_end(struct hca_actor *actor, struct mpsc_reservation *reservation)
     record->time_ns = now(actor);
     mpsc_take_seq(&trace->records, reservation);
     mpsc_publish(actor, reservation, (unsigned char[ENTRY_BYTES]){ 0 });
-    if (actor->live && !atomic_exchange(&trace->has_told, true))
+    if (is_shared(actor) && !atomic_exchange(&trace->has_told, true))
         report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_TRACE });
     if (is_supervisor(actor) && trace->options.keep)
         forget_oldest(actor, trace);

@@ -77,10 +77,10 @@ static void respond(struct hca_actor *actor, struct port *port, struct mad_packe
     mad_address(actor, mad, port, &back);
     mad->packet.dest_qp = request.src_qp;
     mad->packet.pkey = request.pkey | 0x8000;
-    if (actor->live)
-        firmware_transmit(actor, &mad->packet);
-    else
+    if (in_virtual_time(actor))
         firmware_send_later(actor, &mad->packet, path_timing(actor, port, back.dlid).latency_ns + 2 * directed_ns);
+    else
+        firmware_transmit(actor, &mad->packet);
 }
 
 static bool is_in_partition(const struct hca_actor *actor, const struct port *port, uint16_t pkey)

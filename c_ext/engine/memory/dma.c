@@ -117,7 +117,7 @@ static void translate(const struct hca_actor *actor, struct node *node, struct s
     spans->space = space;
     switch (attr->kind) {
     case HCA_MR_ON_DEMAND:
-        spans->may_fault |= actor->live; /* A simulation's buffers are held in place by their Python objects. */
+        spans->may_fault |= is_shared(actor); /* A simulation's buffers are held in place by their Python objects. */
         append(spans, attr->address + grant->offset, length);
         break;
     case HCA_MR_DEVICE:
@@ -385,7 +385,7 @@ static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const 
     for (uint64_t done = 0; done < length && result == COPIED;) {
         uint32_t frozen_by = 0;
         store(&slot->revoked, false);
-        if (!actor->live) {
+        if (!is_shared(actor)) {
             result = copy_batch(actor, to, from, &done, length, &frozen_by, why);
             continue;
         }
@@ -434,7 +434,7 @@ static inline bool copy_near_announced(struct hca_actor *actor, const struct buf
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
                           _Atomic uint32_t *guard, struct hca_cause *why)
 {
-    if (actor->live ? !guard && copy_near_announced(actor, to, from, length) : copy_near(actor, to, from, length))
+    if (is_shared(actor) ? !guard && copy_near_announced(actor, to, from, length) : copy_near(actor, to, from, length))
         return COPIED;
     return copy_in_batches(actor, to, from, length, guard, why);
 }
@@ -467,7 +467,7 @@ bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer
             target.count = 1;
             target.pieces[0] = (struct iovec){ bytes + done, source.bytes };
             copy_directly(&target, &source);
-        } else if ((actor->live && source.space != actor->space) || !read_nofault(actor, bytes + done, &source)) {
+        } else if (is_foreign(actor, source.space) || !read_nofault(actor, bytes + done, &source)) {
             return false;
         }
     }

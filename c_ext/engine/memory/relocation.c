@@ -8,7 +8,7 @@
 
 struct hca_actor *hca_pages_actor(struct hca_actor *actor, void (*on_shut)(struct hca_actor *))
 {
-    if (actor->live)
+    if (is_shared(actor))
         return hca_actor_create(process_of(actor));
     actor->on_shut = on_shut;
     return actor;
@@ -37,7 +37,7 @@ static void set_frozen_by(struct hca_actor *actor, const struct hca_pinned_regio
 
 void hca_mr_freeze(struct hca_actor *actor, const struct hca_pinned_region *region, int32_t tid)
 {
-    if (!actor->live)
+    if (!is_shared(actor))
         return;
     actor->slot->tid = tid;
     set_frozen_by(actor, region, actor->number);

@@ -55,7 +55,7 @@ bool wire_release(struct hca_actor *actor, const struct packet *packet, struct h
         if (happens(actor, impairment->delay))
             return inflight_schedule(actor, packet, latency_ns + random_delay(actor), true, why);
     }
-    if (is_answer(packet) && !actor->live)
+    if (is_answer(packet) && in_virtual_time(actor))
         return inflight_schedule(actor, packet, latency_ns, packet->length && packet->payload.bytes, why);
     return wire_deliver(actor, packet, why);
 }

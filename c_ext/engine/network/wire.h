@@ -127,7 +127,7 @@ struct hca_path path_follow(const struct hca_actor *actor, struct port *from, ui
 static inline struct hca_path path_timing(const struct hca_actor *actor, struct port *from, uint16_t dlid)
 {
     struct hca_path path = { .rate_mbps = from->info.rate_mbps };
-    if (unlikely(actor->fabric->is_uneven) && !actor->live)
+    if (unlikely(actor->fabric->is_uneven) && in_virtual_time(actor))
         path = path_follow(actor, from, dlid);
     path.latency_ns += actor->fabric->latency_ns;
     return path;

@@ -166,7 +166,7 @@ static void retire(struct hca_actor *actor, struct retired retired)
 {
     struct fabric *fabric = actor->fabric;
     retired.epoch = fabric->epoch++;
-    if (!actor->live) {
+    if (!is_shared(actor)) {
         dispose(actor, &retired);
         return;
     }

@@ -2,20 +2,31 @@
 #include "arena.h"
 #include "mpsc_queue.h"
 #include "timer.h"
+#include <hca/live.h>
 #include <pthread.h>
+#include <time.h>
 
 #define SPINS_BEFORE_GIVING_WAY 256
 
-void fabric_format(struct hca_actor *actor, void *arena, const struct platform_ops *platform, uint32_t thread_slots,
-                   uint64_t seed)
+struct hca_actor *hca_open(const struct hca_fabric_attr *attr)
+{
+    return attr->shared ? open_shared(attr) : open_private(attr);
+}
+
+void fabric_format(struct hca_actor *actor, void *arena, const struct platform_ops *platform,
+                   const struct hca_fabric_attr *attr)
 {
     struct fabric *fabric = arena;
-    *actor = (struct hca_actor){ .fabric = fabric, .platform = platform, .live = platform->now != NULL };
+    *actor = (struct hca_actor){
+        .fabric = fabric, .platform = platform, .shared = attr->shared, .virtual_time = attr->virtual_time
+    };
+    fabric->virtual_time = attr->virtual_time;
+    fabric->latency_ns = attr->latency_ns;
     fabric->top = sizeof(*fabric) / LINE;
     fabric->epoch = 1;
-    fabric->random = seed;
+    fabric->random = attr->seed;
     fabric->last_thread_slot = SUPERVISOR_SLOT;
-    fabric->thread_slots = arena_alloc(actor, thread_slots * sizeof(struct thread_slot));
+    fabric->thread_slots = arena_alloc(actor, (attr->shared ? HCA_MAX_ACTORS : 1) * sizeof(struct thread_slot));
     timers_init(actor);
     thread_slot_at(actor, SUPERVISOR_SLOT)->space = HCA_SUPERVISOR_SPACE;
     actor_take_slot(actor, SUPERVISOR_SLOT, HCA_SUPERVISOR_SPACE);
@@ -45,6 +56,13 @@ bool hca_is_claimed_elsewhere(const struct hca_actor *actor)
     return actor->claimant && actor->claimant != (const void *)pthread_self();
 }
 
+NOINLINE int64_t monotonic_ns(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
 int64_t hca_now(struct hca_actor *actor)
 {
     return now(actor);
@@ -70,7 +88,7 @@ double random_fraction(struct hca_actor *actor)
 
 bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *spins)
 {
-    assert(actor->live && number != actor->number);
+    assert(is_shared(actor) && number != actor->number);
     if (++*spins > SPINS_BEFORE_GIVING_WAY)
         return actor->platform->give_way(actor, thread_slot_at(actor, number));
 #if defined(__x86_64__)
@@ -94,7 +112,7 @@ NOINLINE void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock)
 NOINLINE void report_to_supervisor(struct hca_actor *actor, struct hca_report report)
 {
     report.time_ns = now(actor);
-    if (mpsc_send(actor, &actor->fabric->reports, &report, sizeof(report)) && actor->live)
+    if (mpsc_send(actor, &actor->fabric->reports, &report, sizeof(report)) && is_shared(actor))
         actor->platform->wake_supervisor(actor);
 }
 

@@ -69,6 +69,7 @@ struct fabric {
     hca_ref spaces;   /* live only */
     hca_ref presence; /* live only; see hca_live_supervise() */
     bool process_vm_kills;
+    bool virtual_time;
     _Atomic uint32_t last_thread_slot;
     _Atomic uint64_t epoch;
     _Atomic uint64_t route_generation; /* see invalidate_routes() */
@@ -180,7 +181,6 @@ enum copy_result { COPIED, COPY_SOURCE_FAULT, COPY_TARGET_FAULT, COPY_ABANDONED 
 
 /* The engine's seams. A simulation has one actor, and needs only copy, signal_channel and close. */
 struct platform_ops {
-    int64_t (*now)(void);
     /* Copy a leading part of to->bytes, which is empty if the copy was revoked. */
     enum copy_result (*copy)(struct hca_actor *, const struct spans *to, const struct spans *from, uint64_t *copied);
     bool (*signal_channel)(struct hca_actor *, uint32_t id); /* false if it was cancelled */
@@ -216,7 +216,8 @@ struct hca_actor {
     uint32_t slot_generation;
     uint32_t depth;
     void (*volatile on_leaving)(void); /* set by a signal handler */
-    bool live;
+    bool shared;
+    bool virtual_time;
     const void *claimant;                /* the thread that last called hca_claim */
     struct qp *holding;                  /* the QP whose requester it is running */
     _Atomic uint32_t *write_lock;        /* one that it believes it holds; see revocable_lock.h */
@@ -247,10 +248,20 @@ static inline bool is_supervisor(const struct hca_actor *actor)
     return actor->number == SUPERVISOR_SLOT;
 }
 
+static inline bool is_shared(const struct hca_actor *actor)
+{
+    return actor->shared;
+}
+
+static inline bool in_virtual_time(const struct hca_actor *actor)
+{
+    return actor->virtual_time;
+}
+
 /* Whether another process has the space. In a simulation there is no other. */
 static inline bool is_foreign(const struct hca_actor *actor, uint32_t space)
 {
-    return space != actor->space && actor->live;
+    return space != actor->space && is_shared(actor);
 }
 
 static inline bool is_direct(const struct hca_actor *actor, const struct spans *spans)
@@ -258,9 +269,11 @@ static inline bool is_direct(const struct hca_actor *actor, const struct spans *
     return !spans->space || (spans->space == actor->space && !spans->may_fault && !spans->by_call);
 }
 
+int64_t monotonic_ns(void);
+
 static inline int64_t now(const struct hca_actor *actor)
 {
-    return actor->live ? actor->platform->now() : actor->fabric->now_ns;
+    return in_virtual_time(actor) ? actor->fabric->now_ns : monotonic_ns();
 }
 
 /*
@@ -347,8 +360,10 @@ static inline size_t tail_length(size_t length)
 void copy_directly(const struct spans *to, const struct spans *from);
 
 /* Make `actor` the supervisor of a new fabric in a zeroed arena. */
-void fabric_format(struct hca_actor *actor, void *arena, const struct platform_ops *platform, uint32_t thread_slots,
-                   uint64_t seed);
+void fabric_format(struct hca_actor *actor, void *arena, const struct platform_ops *platform,
+                   const struct hca_fabric_attr *attr);
+struct hca_actor *open_private(const struct hca_fabric_attr *attr);
+struct hca_actor *open_shared(const struct hca_fabric_attr *attr);
 void actor_take_slot(struct hca_actor *actor, uint32_t number, uint32_t space);
 uint32_t new_serial(struct hca_actor *actor);
 double random_fraction(struct hca_actor *actor);

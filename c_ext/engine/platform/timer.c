@@ -111,7 +111,7 @@ bool alarm_for_inflight(struct hca_actor *actor, struct timer *inflight, int64_t
 int64_t hca_next_deadline(struct hca_actor *actor)
 {
     struct alarm alarm;
-    while (actor->live && mpsc_receive(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
+    while (is_shared(actor) && mpsc_receive(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
         obey(actor, &alarm);
     return actor->fabric->timer_count ? heap_of(actor)[1].time_ns : HCA_NEVER;
 }

@@ -23,7 +23,7 @@ static enum copy_result read_and_write(const struct qp_view *view, const struct 
 enum copy_result atomic_execute(const struct qp_view *view, const struct packet *packet, const struct buffer *target,
                                 uint64_t *old, struct hca_cause *why)
 {
-    if (!view->actor->live)
+    if (!is_shared(view->actor))
         return read_and_write(view, packet, target, old, why);
     for (;;) {
         revocable_lock(view->actor, &view->node->atomic_lock);

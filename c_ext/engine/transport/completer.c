@@ -212,7 +212,7 @@ static NOINLINE void wait_for_receiver(const struct qp_view *view, const struct 
         TRACE(view->actor, retry, view, HCA_RETRY_RNR);
     }
     rewind_to_oldest(view);
-    if (view->actor->live) {
+    if (!in_virtual_time(view->actor)) {
         struct cq *cq = at(view->actor, view->qp->init.send_cq);
         store(&cq->stalled[view->qp->key % CQ_STALLED_SLOTS], view->qp->key);
         store(&cq->has_stalled, true);

@@ -212,7 +212,7 @@ bool cq_push(struct hca_actor *actor, struct completion *completion)
         actor->slot->completing_cq = ref_of(actor, cq);
     }
     mpsc_publish(actor, &completion->reservation, &completion->cqe);
-    if (actor->live && (cq->attr.channel || cq->was_watched))
+    if (is_shared(actor) && (cq->attr.channel || cq->was_watched))
         fence(); /* Either the owner's poll after arming sees the entry, or we see the CQ armed. */
     if (cq->attr.channel) {
         raise_completion_event(actor, cq, solicited);

@@ -41,7 +41,7 @@ bool path_cache_send(const struct qp_view *view, const struct packet *packet, st
 {
     struct hca_actor *actor = view->actor;
     const struct path_cache *path_cache = &view->ctx->requester.path_cache;
-    if (!actor->live || packet->kind > HCA_PACKET_WRITE || !is_reliable(packet->transport) ||
+    if (in_virtual_time(actor) || packet->kind > HCA_PACKET_WRITE || !is_reliable(packet->transport) ||
         unlikely(!is_undisturbed(actor->fabric)))
         return wire_send(actor, packet, why);
     if (unlikely(path_cache->route_generation != load(&actor->fabric->route_generation)))

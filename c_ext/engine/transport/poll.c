@@ -200,7 +200,7 @@ static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe,
         producer_pop(actor, ring);
         if (!is_wanted)
             continue;
-        if (unlikely(cqe->traits & CQE_QUIESCES) && actor->live)
+        if (unlikely(cqe->traits & CQE_QUIESCES) && is_shared(actor))
             hca_quiesce(actor);
         if (unlikely(wc->status))
             mark_failed(wc, &view->node->config.quirks);

@@ -138,7 +138,7 @@ FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca
         audit_growth(actor, view.qp->init.send_cq, kept);
     if (unlikely(error) && is_new_refusal(&requester->last_refusal, why))
         qp_report_failure(&view, HCA_REPORT_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
-    requester->probing = actor->live && requester->rnr_deadline != HCA_NEVER;
+    requester->probing = !in_virtual_time(actor) && requester->rnr_deadline != HCA_NEVER;
     qp_serve(&view);
     let_go(&view);
     return error;

@@ -114,14 +114,14 @@ void hca_qp_destroy(struct hca_actor *actor, hca_ref ref)
 void hca_qp_hold(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
-    if (actor->live && qp->init.type != HCA_QPT_XRC_RECV)
+    if (is_shared(actor) && qp->init.type != HCA_QPT_XRC_RECV)
         lock(actor, &qp->lock);
 }
 
 void hca_qp_release(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
-    if (actor->live && qp->init.type != HCA_QPT_XRC_RECV)
+    if (is_shared(actor) && qp->init.type != HCA_QPT_XRC_RECV)
         unlock(&qp->lock);
 }
 

@@ -12,11 +12,6 @@
 #define MAX_UNACKED_PSNS (PSN_MASK / 2) /* any more, and a new packet could not be told from a duplicate */
 #define QKEY_USE_OWN 0x80000000u
 
-static bool is_timed(const struct qp_view *view)
-{
-    return !view->actor->live;
-}
-
 static uint32_t mtu_of(const struct qp_view *view)
 {
     return mtu_bytes(is_datagram(view->qp->init.type) ? port_of(view)->info.active_mtu : view->ctx->attr.path_mtu);
@@ -87,7 +82,7 @@ static void start(const struct qp_view *view, struct send_wqe *wqe)
 {
     struct requester *requester = &view->ctx->requester;
     uint8_t traits = opcodes[wqe->opcode].traits;
-    if (unlikely(wqe->flags & WQE_DIGESTED) && is_timed(view))
+    if (unlikely(wqe->flags & WQE_DIGESTED) && in_virtual_time(view->actor))
         audit_reading(view, wqe);
     wqe->status = admit(view, wqe, &requester->local_error);
     wqe->first_psn = requester->free_psn;
@@ -228,7 +223,7 @@ static bool step(const struct qp_view *view)
         requester->stalled = true;
         return false;
     }
-    if (is_timed(view) && !has_arrived(view, wqe, is_started))
+    if (in_virtual_time(view->actor) && !has_arrived(view, wqe, is_started))
         return false;
     if (!is_started)
         start(view, wqe);

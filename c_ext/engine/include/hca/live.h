@@ -1,5 +1,5 @@
 /*
- * A fabric that several processes share, on the monotonic clock. The supervisor opens it and is its supervisor;
+ * A fabric that several processes share. The supervisor opens it and is its supervisor;
  * programs join it. Every descriptor made here is close-on-exec.
  */
 #pragma once
@@ -12,9 +12,6 @@
 #define HCA_CHANNEL_HANG_UP 0x10000000000
 
 /* ---- The supervisor ---- */
-
-/* NULL and errno on failure. */
-struct hca_actor *hca_open_live(uint64_t seed);
 
 /* Programs will see the calling thread end, however it does, or close the fabric. */
 void hca_live_supervise(struct hca_actor *actor);

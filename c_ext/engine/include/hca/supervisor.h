@@ -17,8 +17,25 @@
 /* The address space of the supervisor itself, which in a simulation is the only one. */
 #define HCA_SUPERVISOR_SPACE 1
 
-/* Virtual time. Each packet takes latency_ns, besides what its links add. NULL and errno on failure. */
-struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns);
+/*
+ * A fabric is opened with two independent choices.
+ *
+ * A shared fabric lies in a memfd that other processes may join (live.h). A private one has a single thread.
+ *
+ * In virtual time the clock moves only when the supervisor moves it, and packets take time on the wire. In real time
+ * the clock is CLOCK_MONOTONIC, and a request and its answer both cross the fabric within the call that posts it.
+ *
+ * With both choices, the supervisor must see to it that no other thread is inside the engine while it moves the clock.
+ */
+struct hca_fabric_attr {
+    uint64_t seed;
+    bool shared;
+    bool virtual_time;
+    int64_t latency_ns; /* of each packet, besides what its links add. 0 in real time */
+};
+
+/* Returns the supervisor's actor, or NULL and errno. */
+struct hca_actor *hca_open(const struct hca_fabric_attr *attr);
 void hca_close(struct hca_actor *actor);
 
 /* From a claim on, the Python binding refuses the calls of every other thread. */

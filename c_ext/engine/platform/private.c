@@ -1,4 +1,4 @@
-/* A fabric in private memory and virtual time, whose one actor is the supervisor. */
+/* A fabric in private memory, whose one actor is the supervisor. */
 #include "fabric.h"
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -52,11 +52,11 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct platform_ops simulated = { .copy = copy_for_guest,
-                                               .signal_channel = signal_channel,
-                                               .close = close_fabric };
+static const struct platform_ops private_ops = { .copy = copy_for_guest,
+                                                 .signal_channel = signal_channel,
+                                                 .close = close_fabric };
 
-struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns)
+struct hca_actor *open_private(const struct hca_fabric_attr *attr)
 {
     struct hca_actor *actor = malloc(sizeof(*actor));
     if (!actor)
@@ -67,7 +67,6 @@ struct hca_actor *hca_open_simulated(uint64_t seed, int64_t latency_ns)
         return NULL;
     }
     madvise(arena, ARENA_BYTES, MADV_NOHUGEPAGE); /* The arena is sparse, and a fabric is often tiny. */
-    fabric_format(actor, arena, &simulated, 1, seed);
-    actor->fabric->latency_ns = latency_ns;
+    fabric_format(actor, arena, &private_ops, attr);
     return actor;
 }

@@ -1,4 +1,4 @@
-/* A fabric in a memfd, on the monotonic clock: who is in it, and how they wake and wait for each other. */
+/* A fabric in a memfd: who is in it, and how they wake and wait for each other. */
 #include "process.h"
 #include "transport/qp.h"
 #include <fcntl.h>
@@ -43,13 +43,6 @@ void fd_put(struct hca_process *process)
 void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd)
 {
     process_of(actor)->fds[id % FD_SLOTS][kind] = (struct known_fd){ fd < 0 ? 0 : id + 1, fd };
-}
-
-static int64_t monotonic_ns(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
 /* A thread that is cancelled in a system call of ours would leave with a QP's lock. A card leaves errno alone. */
@@ -156,8 +149,8 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct platform_ops live = { monotonic_ns, copy,         signal_channel, wake_supervisor,
-                                          give_way,     count_sleeps, close_fabric };
+static const struct platform_ops shared_ops = { copy,     signal_channel, wake_supervisor,
+                                                give_way, count_sleeps,   close_fabric };
 
 /*
  * Valgrind's leak check reads each readable mapping to its end, and reading a memfd allocates it. It skips one that is
@@ -201,7 +194,7 @@ static struct hca_process *process_create(int arena_fd, int wakeup_fd, hca_relea
     return process;
 }
 
-struct hca_actor *hca_open_live(uint64_t seed)
+struct hca_actor *open_shared(const struct hca_fabric_attr *attr)
 {
     struct live_actor *supervisor = calloc(1, sizeof(*supervisor));
     int arena_fd = memfd_create("hca-emu", MFD_CLOEXEC), wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -216,7 +209,7 @@ struct hca_actor *hca_open_live(uint64_t seed)
     }
     struct hca_actor *actor = &supervisor->actor;
     supervisor->process->arena_fd = arena_fd;
-    fabric_format(actor, supervisor->process->arena, &live, HCA_MAX_ACTORS, seed);
+    fabric_format(actor, supervisor->process->arena, &shared_ops, attr);
     actor->fabric->process_vm_kills = process_vm_kills();
     actor->fabric->spaces = arena_alloc(actor, (HCA_SUPERVISOR_SPACE + 1 + HCA_MAX_SPACES) * sizeof(struct space));
     return actor;
@@ -296,7 +289,7 @@ bool hca_space_has_exited(struct hca_actor *actor, uint32_t space)
 
 bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call)
 {
-    return actor->live && ++space_slot(actor, actor->space)->data_calls[call] < HCA_DATA_CALLS_COUNTED;
+    return is_shared(actor) && ++space_slot(actor, actor->space)->data_calls[call] < HCA_DATA_CALLS_COUNTED;
 }
 
 uint32_t hca_data_calls_counted(struct hca_actor *actor, uint32_t space, enum hca_data_call call)
@@ -384,7 +377,8 @@ struct hca_actor *hca_actor_create(struct hca_process *process)
     if (!made)
         return NULL;
     struct hca_actor *actor = &made->actor;
-    *actor = (struct hca_actor){ .fabric = process->arena, .platform = &live, .live = true };
+    *actor = (struct hca_actor){ .fabric = process->arena, .platform = &shared_ops, .shared = true };
+    actor->virtual_time = actor->fabric->virtual_time;
     made->process = process;
     made->guard_byte = 0;
     for (uint32_t number = SUPERVISOR_SLOT + 1; number <= HCA_MAX_ACTORS; number++) {
