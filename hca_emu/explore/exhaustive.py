@@ -1,4 +1,4 @@
-"""Every schedule, in order of how many departures it has.
+"""Every schedule, in order of how many deviations it has.
 
 A point is first put off for as long as it may be. That run shows the instants at which anything else happens
 meanwhile, and the point is then put off until just after each of them: any other delay gives one of those orders.
@@ -12,7 +12,7 @@ from ..sim.explored import ChoiceKind, ChoicePoint
 from .schedule import Deviation, Schedule
 
 Plan = list[Deviation]
-_ROOM_NS = 64  # left after an instant, so that later departures can still come in between
+_ROOM_NS = 64  # left after an instant, so that later deviations can still come in between
 
 
 class Bounds(NamedTuple):
@@ -30,13 +30,13 @@ class Bounds(NamedTuple):
 
 
 def _extensions(run: Schedule, bounds: Bounds) -> Iterator[Plan]:
-    """One more departure, later than the others so that no schedule comes twice."""
-    start = run.departures[-1].position + 1 if run.departures else 0
+    """One more deviation, later than the others so that no schedule comes twice."""
+    start = run.deviations[-1].position + 1 if run.deviations else 0
     if bounds.max_delay_ns:  # It must be able to outlast the earlier ones.
-        bounds = bounds._replace(max_delay_ns=bounds.max_delay_ns + _ROOM_NS * len(run.departures))
+        bounds = bounds._replace(max_delay_ns=bounds.max_delay_ns + _ROOM_NS * len(run.deviations))
     for position, point in enumerate(run.points[start:], start):
         if delay_ns := bounds.longest(point):
-            yield [*run.departures, Deviation(point, delay_ns, position)]
+            yield [*run.deviations, Deviation(point, delay_ns, position)]
 
 
 def _shortenings(plan: Plan, run: Schedule) -> Iterator[Plan]:
@@ -54,10 +54,10 @@ def _shortenings(plan: Plan, run: Schedule) -> Iterator[Plan]:
 
 
 class Exhaustive:
-    """Gives up as soon as the next round would not fit `budget`. Shards divide the first departures among them."""
+    """Gives up as soon as the next round would not fit `budget`. Shards divide the first deviations among them."""
 
     def __init__(self, bounds: Bounds, budget: int, shard: tuple[int, int]) -> None:
-        self.depth = 0  # every schedule with up to so many departures has been run
+        self.depth = 0  # every schedule with up to so many deviations has been run
         self.complete = False
         self._bounds, self._budget, self._shard = bounds, budget, shard
 

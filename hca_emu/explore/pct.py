@@ -16,14 +16,14 @@ from .schedule import Deviation, Schedule
 Site = tuple[str, str]  # who and what
 
 _CHANGE_POINTS = (0, 1, 1, 2, 2, 3, 4, 6)
-_MAX_DEPARTURES = 200  # after which a run goes on plainly, so that a hang is seen
+_MAX_DEVIATIONS = 200  # after which a run goes on plainly, so that a hang is seen
 _MAX_INSTANTS = 1000
 _LEAD_NS = 1_000_000  # how long before a task's turn a range may be made to end, since its effects take time
 _ANYONE = ""
 
 
 class RunStatistics:
-    """What earlier runs have shown of where a departure can matter."""
+    """What earlier runs have shown of where a deviation can matter."""
 
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
@@ -40,14 +40,14 @@ class RunStatistics:
                 self.faults[point.who] = max(self.faults.get(point.who, 0), point.nth)
             elif point.kind is not ChoiceKind.RANGE and self.bounds.longest(point):
                 sites[point.who, point.what] += 1
-            if point.kind is ChoiceKind.TASK and len(self.instants) < _MAX_INSTANTS and not run.departures:
+            if point.kind is ChoiceKind.TASK and len(self.instants) < _MAX_INSTANTS and not run.deviations:
                 self.instants[point.time_ns] = None
         for site, count in sites.items():
             self.sites[site] = max(self.sites.get(site, 0), count)
         self._find_leads(run)
 
     def _find_leads(self, run: Schedule) -> None:
-        """Two tasks may come close only after some rare departure, which chance would seldom repeat."""
+        """Two tasks may come close only after some rare deviation, which chance would seldom repeat."""
         latest = other = None  # the next point of any task or timer, and the next of another than that
         for position in reversed(range(len(run.points))):
             if (point := run.points[position]).kind not in (ChoiceKind.TASK, ChoiceKind.TIMER):
@@ -63,7 +63,7 @@ class RunStatistics:
                 continue
             if (meeting := (point.who, point.what, other.who, other.what)) not in self._meetings:
                 self._meetings.add(meeting)
-                before = [departure for departure in run.departures if departure.position < position]
+                before = [deviation for deviation in run.deviations if deviation.position < position]
                 if before:
                     self.leads.append([*before, Deviation(point, self.bounds.max_delay_ns, position)])
 
@@ -104,7 +104,7 @@ class PCTSchedule(Schedule):
 
     def decide(self, point: ChoicePoint) -> int:
         longest_ns = self._survey.bounds.longest(point)
-        if not longest_ns or len(self.departures) >= _MAX_DEPARTURES:
+        if not longest_ns or len(self.deviations) >= _MAX_DEVIATIONS:
             return 0
         if point.kind is ChoiceKind.FAULT:
             return (point.who, point.nth) in self._faults

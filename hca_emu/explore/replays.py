@@ -36,17 +36,17 @@ class Replay(Schedule):
     def decide(self, point: ChoicePoint) -> int:
         in_a_task = point.kind in (ChoiceKind.TASK, ChoiceKind.RANGE) and not self._scheduler.in_callback
         self.places.append(place_of(self._scheduler.engine.callers.here()) if in_a_task else None)
-        return self.token.departures.get((name_code(point.who), point.nth), 0)
+        return self.token.deviations.get((name_code(point.who), point.nth), 0)
 
     def divergence(self) -> Diverged | None:
         """Whether the recorded order could not be brought about."""
-        wanted, taken = self.token.departures, self.departures
+        wanted, taken = self.token.deviations, self.deviations
         if len(taken) < len(wanted):
-            how = f"only {len(taken)} of its {len(wanted)} departure(s) could be taken"
-        elif [departure.delay_ns for departure in taken] != list(wanted.values()):
+            how = f"only {len(taken)} of its {len(wanted)} deviation(s) could be taken"
+        elif [deviation.delay_ns for deviation in taken] != list(wanted.values()):
             how = "a recorded delay is no longer possible"
         elif taken and fingerprint(self.points[: taken[-1].position + 1]) != self.token.lead_in:
-            how = "what led up to its departures is not what was recorded"
+            how = "what led up to its deviations is not what was recorded"
         else:
             return None
         return Diverged(f"the replay diverged: {how}.{_WHY}")
@@ -55,7 +55,7 @@ class Replay(Schedule):
         """A line if the order was brought about and the code then did something else, as it may after a fix."""
         if fingerprint(self.points[: self.token.length]) == self.token.whole:
             return ""
-        return "The replay took every departure as recorded, and diverged after the last.\n"
+        return "The replay took every deviation as recorded, and diverged after the last.\n"
 
 
 def unrepeatable(failure: object) -> Diverged:

@@ -1,4 +1,4 @@
-"""A schedule: the answers that one run got, as its departures from the plain schedule."""
+"""A schedule: the answers that one run got, as its deviations from the plain schedule."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Deviation(NamedTuple):
 
 
 class Schedule(Chooser):
-    """Takes the departures of `plan` when their points come, and records every point."""
+    """Takes the deviations of `plan` when their points come, and records every point."""
 
     reported = False  # Nobody reads the report of a run within a search.
 
@@ -27,7 +27,7 @@ class Schedule(Chooser):
         self.max_steps = max_steps
         self.already_warned: set[object] | None = None  # of findings, within a search
         self.points: list[ChoicePoint] = []
-        self.departures: list[Deviation] = []
+        self.deviations: list[Deviation] = []
         self._plan = {(point.who, point.nth): delay_ns for point, delay_ns, _ in plan}
         self._calm_ns = self._calm_steps = 0
 
@@ -37,7 +37,7 @@ class Schedule(Chooser):
     def choose(self, point: ChoicePoint) -> int:
         self.points.append(point)
         if delay_ns := min(self.decide(point), point.most_ns):
-            self.departures.append(Deviation(point, delay_ns, len(self.points) - 1))
+            self.deviations.append(Deviation(point, delay_ns, len(self.points) - 1))
             self._calm_ns = max(self._calm_ns, point.time_ns + delay_ns)
         elif point.time_ns >= self._calm_ns:  # Waiting out the explorer's own delay is not hanging.
             self._calm_steps += 1

@@ -43,7 +43,7 @@ class Coverage(NamedTuple):
     """What a search tried."""
 
     schedules: int
-    depth: int  # every schedule with up to so many departures was among them
+    depth: int  # every schedule with up to so many deviations was among them
     by_pct: int
     exhaustive: bool  # there is no other
 
@@ -59,7 +59,7 @@ class Coverage(NamedTuple):
             return f"{total}, exhaustively: there is no other order"
         if not self.by_pct:
             return total
-        nearest = f"exhaustively up to {counted('departure', self.depth)}, and " if self.depth else ""
+        nearest = f"exhaustively up to {counted('deviation', self.depth)}, and " if self.depth else ""
         return f"{total}: {nearest}{self.by_pct:,} by PCT"
 
 
@@ -115,14 +115,14 @@ class Search:
         return self._run_once(schedule)
 
     def _fewest(self, failing: Schedule) -> Schedule:
-        """Shrinking only takes departures away, and fewer may do at quite other points."""
+        """Shrinking only takes deviations away, and fewer may do at quite other points."""
         best = self._shrunk(failing)
-        if self._start is None or len(best.departures) <= self.coverage.depth + 1:
+        if self._start is None or len(best.deviations) <= self.coverage.depth + 1:
             return best
         plain, bounds = self._start
         nearest = Exhaustive(bounds, 10 * _SECOND_LOOK, (0, 1))  # Here a part of a round is worth running.
         for schedule in itertools.islice(nearest.schedules(plain), _SECOND_LOOK):
-            if nearest.depth + 1 >= len(best.departures):
+            if nearest.depth + 1 >= len(best.deviations):
                 break
             if self._fails(schedule):
                 return self._shrunk(schedule)

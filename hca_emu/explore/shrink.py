@@ -1,4 +1,4 @@
-"""From a failing schedule to one with as few departures as still fail, each as short and round as may be."""
+"""From a failing schedule to one with as few deviations as still fail, each as short and round as may be."""
 
 import bisect
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Shrinker:
         self._remove()
         while self._trade():
             self._remove()
-        for index in range(len(self.best.departures)):
+        for index in range(len(self.best.deviations)):
             self._shorten(index)
         self._remove()
         return self.best
@@ -40,26 +40,26 @@ class Shrinker:
         return True
 
     def _remove(self) -> None:
-        """Drop halves, then quarters and so on, until no single departure can go."""
-        size = len(self.best.departures)
+        """Drop halves, then quarters and so on, until no single deviation can go."""
+        size = len(self.best.deviations)
         while size:
-            plan = self.best.departures
+            plan = self.best.deviations
             cuts = [plan[:start] + plan[start + size :] for start in range(0, len(plan), size)]
             if not any(map(self._attempt, cuts)):
                 size //= 2
-        if len(plan := self.best.departures) > 2:
-            any(self._attempt([departure]) for departure in plan)
+        if len(plan := self.best.deviations) > 2:
+            any(self._attempt([deviation]) for deviation in plan)
 
     def _trade(self) -> bool:
-        """One departure may do the work of two if it is longer, or as short as lets something else come first."""
-        plan = self.best.departures
-        for kept, departure in enumerate(plan):
-            if departure.point.kind in (ChoiceKind.RANGE, ChoiceKind.FAULT):
+        """One deviation may do the work of two if it is longer, or as short as lets something else come first."""
+        plan = self.best.deviations
+        for kept, deviation in enumerate(plan):
+            if deviation.point.kind in (ChoiceKind.RANGE, ChoiceKind.FAULT):
                 continue
-            for delay_ns in (self._max_delay_ns, departure.point.least_ns):
+            for delay_ns in (self._max_delay_ns, deviation.point.least_ns):
                 changed = [
                     *plan[:kept],
-                    departure._replace(delay_ns=min(delay_ns, self._max_delay_ns)),
+                    deviation._replace(delay_ns=min(delay_ns, self._max_delay_ns)),
                     *plan[kept + 1 :],
                 ]
                 if any(self._attempt(changed[:n] + changed[n + 1 :]) for n in range(len(plan)) if n != kept):
@@ -67,13 +67,13 @@ class Shrinker:
         return False
 
     def _shorten(self, index: int) -> None:
-        plan = self.best.departures
+        plan = self.best.deviations
         if index >= len(plan):
             return
-        departure = plan[index]
-        ladder = _TWO_DIGITS if departure.point.kind is ChoiceKind.RANGE else _ROUND
+        deviation = plan[index]
+        ladder = _TWO_DIGITS if deviation.point.kind is ChoiceKind.RANGE else _ROUND
 
         def fails_with(delay_ns: int) -> bool:
-            return self._attempt([*plan[:index], departure._replace(delay_ns=delay_ns), *plan[index + 1 :]])
+            return self._attempt([*plan[:index], deviation._replace(delay_ns=delay_ns), *plan[index + 1 :]])
 
-        bisect.bisect_left(ladder, True, hi=bisect.bisect_left(ladder, departure.delay_ns), key=fails_with)
+        bisect.bisect_left(ladder, True, hi=bisect.bisect_left(ladder, deviation.delay_ns), key=fails_with)

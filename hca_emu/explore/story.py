@@ -13,8 +13,8 @@ from ..trace.callsites import CallSite, is_test_runners, is_users
 from .replays import Replay
 from .schedule import Deviation
 
-_MEANWHILE_LINES = 8  # shared among the departures
-_MAX_DEPARTURES = 8
+_MEANWHILE_LINES = 8  # shared among the deviations
+_MAX_DEVIATIONS = 8
 _ERROR_LINES = 4
 _LOG_LINES = 10
 _EVENT_LINES = 12
@@ -45,14 +45,14 @@ def _packet(point: ChoicePoint) -> str:
     return f"the {point.what} {point.who}"
 
 
-def _departure(run: Replay, departure: Deviation) -> str:
-    point, late = departure.point, duration(departure.delay_ns)
+def _describe(run: Replay, deviation: Deviation) -> str:
+    point, late = deviation.point, duration(deviation.delay_ns)
     if point.kind is ChoiceKind.RANGE:
         low_ns = int(point.what)
-        recurs = any(later.who == point.who for later in run.points[departure.position + 1 :])
+        recurs = any(later.who == point.who for later in run.points[deviation.position + 1 :])
         opening = f"From {duration(point.time_ns - low_ns)} on" if recurs else f"At {duration(point.time_ns - low_ns)}"
         limits = f"{duration(low_ns)} to {duration(low_ns + point.most_ns)}"
-        return f"{opening}, {point.who} takes {duration(low_ns + departure.delay_ns)}, of {limits}."
+        return f"{opening}, {point.who} takes {duration(low_ns + deviation.delay_ns)}, of {limits}."
     if point.kind is ChoiceKind.TASK:
         what = f"{point.who} is held up for {late} as it {point.what}"
     elif point.kind is ChoiceKind.FAULT:
@@ -62,10 +62,10 @@ def _departure(run: Replay, departure: Deviation) -> str:
     return f"At {duration(point.time_ns)}, {what}."
 
 
-def _steps(run: Replay, departure: Deviation, news: list[events.TraceEvent]) -> list[_StoryStep]:
+def _steps(run: Replay, deviation: Deviation, news: list[events.TraceEvent]) -> list[_StoryStep]:
     """What came first because of it."""
-    since_ns, start = departure.point.time_ns, departure.position + 1
-    until_ns, put_off = since_ns + departure.delay_ns, {other.position for other in run.departures}
+    since_ns, start = deviation.point.time_ns, deviation.position + 1
+    until_ns, put_off = since_ns + deviation.delay_ns, {other.position for other in run.deviations}
     steps = []
     for position, point in enumerate(run.points[start:], start):
         if not since_ns <= point.time_ns < until_ns or position in put_off or point.what.startswith("returns"):
@@ -109,20 +109,20 @@ def _ending(error: BaseException) -> Iterator[str]:
 
 
 def story(run: Replay, fabric: Fabric, error: BaseException) -> str:
-    if not run.departures:
+    if not run.deviations:
         return "\n".join(["It fails on the plain schedule.", *_ending(error)])
     news: list[events.TraceEvent] = [
         event
         for event in fabric.trace.recorded()
         if isinstance(event, events.MadSent) or (isinstance(event, _NEWS) and event.host in fabric.hosts)
     ]
-    lines = [f"It fails with {counted('departure', len(run.departures))} from the plain schedule:"]
-    for number, departure in enumerate(run.departures[:_MAX_DEPARTURES], 1):
-        lines += _with_source(f"{number}. {_departure(run, departure)}", run.places[departure.position])
-        if departure.point.kind is not ChoiceKind.FAULT:
-            lines += _meanwhile(_steps(run, departure, news), max(2, _MEANWHILE_LINES // len(run.departures)))
-    if len(run.departures) > _MAX_DEPARTURES:
-        lines.append(f"... and {len(run.departures) - _MAX_DEPARTURES} more.")
+    lines = [f"It fails with {counted('deviation', len(run.deviations))} from the plain schedule:"]
+    for number, deviation in enumerate(run.deviations[:_MAX_DEVIATIONS], 1):
+        lines += _with_source(f"{number}. {_describe(run, deviation)}", run.places[deviation.position])
+        if deviation.point.kind is not ChoiceKind.FAULT:
+            lines += _meanwhile(_steps(run, deviation, news), max(2, _MEANWHILE_LINES // len(run.deviations)))
+    if len(run.deviations) > _MAX_DEVIATIONS:
+        lines.append(f"... and {len(run.deviations) - _MAX_DEVIATIONS} more.")
     return "\n".join([*lines, *_ending(error)])
 
 

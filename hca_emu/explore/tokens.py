@@ -47,22 +47,22 @@ def _checksum(data: bytes) -> bytes:
 class Token(NamedTuple):
     test: int  # the name_code of the test's name
     max_steps: int
-    lead_in: int  # the fingerprint of the points up to the last departure
+    lead_in: int  # the fingerprint of the points up to the last deviation
     length: int  # how many points the failing run had
     whole: int  # their fingerprint
-    departures: dict[tuple[int, int], int]  # nanoseconds, by the name_code of who and by nth
+    deviations: dict[tuple[int, int], int]  # nanoseconds, by the name_code of who and by nth
 
     @classmethod
     def of(cls, test: str, run: Schedule) -> Self:
-        lead_in = run.points[: run.departures[-1].position + 1] if run.departures else []
-        departures = {(name_code(point.who), point.nth): delay_ns for point, delay_ns, _ in run.departures}
+        lead_in = run.points[: run.deviations[-1].position + 1] if run.deviations else []
+        deviations = {(name_code(point.who), point.nth): delay_ns for point, delay_ns, _ in run.deviations}
         return cls(
-            name_code(test), run.max_steps, fingerprint(lead_in), len(run.points), fingerprint(run.points), departures
+            name_code(test), run.max_steps, fingerprint(lead_in), len(run.points), fingerprint(run.points), deviations
         )
 
     def __str__(self) -> str:
         numbers = [self.test, self.max_steps, self.lead_in, self.length, self.whole]
-        for (who, nth), delay_ns in self.departures.items():
+        for (who, nth), delay_ns in self.deviations.items():
             numbers += who, nth, delay_ns
         data = bytes(byte for number in numbers for byte in _pack(number))
         return f"hca{VERSION}-{base64.b32encode(data + _checksum(data)).decode().rstrip('=').lower()}"
@@ -88,5 +88,5 @@ class Token(NamedTuple):
         if checksum != _checksum(data) or len(header) < _HEADER_NUMBERS or len(rest) % 3:
             raise TokenError("the replay token is cut short or mistyped: copy it again")
         test, max_steps, lead_in, length, whole = header
-        departures = {(who, nth): delay_ns for who, nth, delay_ns in zip(*[iter(rest)] * 3, strict=True)}
-        return cls(test, max_steps, lead_in, length, whole, departures)
+        deviations = {(who, nth): delay_ns for who, nth, delay_ns in zip(*[iter(rest)] * 3, strict=True)}
+        return cls(test, max_steps, lead_in, length, whole, deviations)

@@ -97,7 +97,7 @@ class ExploredScheduler(Scheduler):
         if not isinstance(delay, Between) or self._closing:
             return super().pick(delay, what)
         low_ns, key = to_ns(delay.low), (what, delay.low, delay.high)
-        # It keeps its length until the next departure, so that an SA that is slow throughout is a single one.
+        # It keeps its length until the next deviation, so that an SA that is slow throughout is a single one.
         extra_ns = self._ask(ChoiceKind.RANGE, what, str(low_ns), self.now_ns + low_ns, 1, to_ns(delay.high) - low_ns)
         self._extras[key] = extra_ns = extra_ns or self._extras.get(key, 0)
         return (low_ns + extra_ns) / SECOND

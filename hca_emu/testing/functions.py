@@ -18,7 +18,7 @@ class ScheduleFailed(AssertionError):
 
     def __init__(self, run: Replay, fabric: Fabric, error: BaseException, found: str) -> None:
         self.token = str(run.token)
-        self.departures = len(run.departures)
+        self.deviations = len(run.deviations)
         self.story = story(run, fabric, error)
         self.coverage: Coverage | None = None
         parts = [f"{found}{self.story}", *(f"{title}:\n{text}" for title, text in aftermath(fabric).items())]

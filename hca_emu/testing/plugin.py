@@ -187,7 +187,7 @@ def _search(item: pytest.Item, settings: Settings) -> _TestRun:
 
     def fails(schedule: Schedule) -> bool:
         _run_unreported(item, run := _TestRun(schedule, is_hidden=True))
-        if run.trial is None or (run.skipped and not schedule.departures):
+        if run.trial is None or (run.skipped and not schedule.deviations):
             raise Skipped
         if run.failure is not None:
             failures[:] = [run.failure]

@@ -16,7 +16,7 @@ def measure(name, seeds, twin_schedules, tell):
     failures = [failure for seed in range(seeds) if (failure := find(name, seed))]
     if failures and tell:
         print(failures[0].story)
-    if any(not failure.departures for failure in failures):
+    if any(not failure.deviations for failure in failures):
         sys.exit(f"{name} fails on the plain schedule:\n{failures[0]}")
     twin, keywords = load(name, fixed=True)
     started = time.process_time()
@@ -24,10 +24,10 @@ def measure(name, seeds, twin_schedules, tell):
     each_ms = 1000 * (time.process_time() - started) / coverage.schedules
 
     tries = [failure.coverage.schedules for failure in failures] or [0]
-    departures = max((failure.departures for failure in failures), default=0)
+    deviations = max((failure.deviations for failure in failures), default=0)
     lines = max((len(failure.story.splitlines()) for failure in failures), default=0)
     found, needed = f"{len(failures)}/{seeds}", f"{statistics.median_low(tries)}/{max(tries)}"
-    print(ROW.format(name, found, needed, departures, lines, f"{each_ms:.2f}", coverage), flush=True)
+    print(ROW.format(name, found, needed, deviations, lines, f"{each_ms:.2f}", coverage), flush=True)
     return len(failures) >= 0.95 * seeds and lines <= SCREEN
 
 
@@ -41,6 +41,6 @@ options = parser.parse_args()
 if unknown := set(options.names) - set(NAMES):
     parser.error(f"there is no case {unknown.pop()}")
 
-print(ROW.format("case", "found", "median/worst", "departures", "lines", "ms/schedule", "the twin passes"))
+print(ROW.format("case", "found", "median/worst", "deviations", "lines", "ms/schedule", "the twin passes"))
 missed = [name for name in options.names or NAMES if not measure(name, options.seeds, options.twin, options.tell)]
 sys.exit(f"below the bar: {', '.join(missed)}" if missed else 0)

@@ -288,7 +288,7 @@ def test_pytest_draws_each_failure_under_its_shrunk_schedule(browser, pytester):
     pages = sorted((pytester.path / "out/pages").iterdir())
     assert [str(page) in result.stdout.str() for page in pages] == [True] * 3
     assert "on purpose" in browser.open(pages[0]).text("#story")
-    assert "1 departure from the plain schedule" in browser.open(pages[-1]).text("#story")
+    assert "1 deviation from the plain schedule" in browser.open(pages[-1]).text("#story")
     assert "".join(browser.texts(".log .label")).startswith("y")
 
 

@@ -11,7 +11,7 @@ from hca_emu.testing import ScheduleFailed, Trial, explore, replay
 def test_the_race_is_found_told_in_a_screen_and_replayed(name):
     failure = find(name, seed=0)
     assert failure is not None
-    assert 1 <= failure.departures <= 3
+    assert 1 <= failure.deviations <= 3
     assert len(failure.story.splitlines()) <= SCREEN
 
     test, keywords = load(name, fixed=False)

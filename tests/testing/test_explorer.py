@@ -65,7 +65,7 @@ def test_shards_together_cover_what_one_search_does():
     assert sum(shard.schedules for shard in shards) == explore(three_tasks).schedules + 1
 
 
-def test_a_failure_among_busy_tasks_shrinks_to_the_departures_that_matter():
+def test_a_failure_among_busy_tasks_shrinks_to_the_deviations_that_matter():
     def test(fabric):
         for _ in range(30):
             fabric.spawn(fabric.sleep, 1e-3)
@@ -73,7 +73,7 @@ def test_a_failure_among_busy_tasks_shrinks_to_the_departures_that_matter():
 
     failure = failure_of(test, 100)
     assert "by PCT" in str(failure)
-    assert failure.departures == 2
+    assert failure.deviations == 2
     assert isinstance(failure.__cause__, AssertionError)
 
 
@@ -98,7 +98,7 @@ def test_max_delay_bounds_how_late_anything_is():
         pair.client.qp.post_write(b"x", to=pair.server.mr.remote())
         pair.client.cq.wait(timeout=0.005)
 
-    assert failure_of(test).departures == 1
+    assert failure_of(test).deviations == 1
     explore(test, 100, max_delay=1e-4)
 
 
@@ -144,7 +144,7 @@ def test_a_fault_is_explored_only_when_the_test_allows_it(allowed):
 
     explore(lambda fabric: test(fabric, False), 50)
     failure = failure_of(lambda fabric: test(fabric, True))
-    assert failure.departures == 1
+    assert failure.deviations == 1
     assert allowed in failure.story
 
 
@@ -178,7 +178,7 @@ def test_a_loop_that_never_ends_is_a_failure():
 
     failure = failure_of(test, max_steps=500)
     assert isinstance(failure.__cause__, Hang)
-    assert failure.departures == 1
+    assert failure.deviations == 1
 
 
 def test_waiting_out_a_long_range_is_not_a_hang():
@@ -193,7 +193,7 @@ def test_waiting_out_a_long_range_is_not_a_hang():
 
 def test_a_failure_of_the_plain_schedule_is_called_that():
     failure = failure_of(lambda fabric: fabric.event("the end").wait())
-    assert failure.departures == 0
+    assert failure.deviations == 0
     assert failure.story.startswith("It fails on the plain schedule.\nThen Deadlock")
 
 
@@ -225,12 +225,12 @@ def test_a_token_survives_being_pasted_and_damage_is_noticed():
             replay(not_backwards, damaged)
 
 
-def test_a_replay_that_takes_another_way_to_its_departures_diverges():
+def test_a_replay_that_takes_another_way_to_its_deviations_diverges():
     def later(fabric):
         fabric.sleep(1)
         not_backwards(fabric)
 
-    with pytest.raises(Diverged, match="what led up to its departures"):
+    with pytest.raises(Diverged, match="what led up to its deviations"):
         replay(later, failure_of(not_backwards).token)
 
 

@@ -124,7 +124,7 @@ def test_a_replay_of_changed_code_says_that_it_diverged(pytester):
     pytester.makepyfile(test_it=RACE.replace("name=name", "name=name * 2"))
     result = pytester.runpytest(f"--hca-replay={token}")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
-    result.stdout.fnmatch_lines(["*the replay diverged: only 0 of its 1 departure*"])
+    result.stdout.fnmatch_lines(["*the replay diverged: only 0 of its 1 deviation*"])
 
 
 def test_each_schedule_gets_fresh_fixtures_and_wider_ones_are_kept(pytester):
