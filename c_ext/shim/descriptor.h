@@ -1,6 +1,7 @@
 /* A program that has closed its standard input, output or error still reads and writes them, and may reopen them. */
 #pragma once
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -10,7 +11,11 @@ static inline int renumber(int fd, int lowest)
     int moved = fd < 0 || fd >= lowest ? -1 : (int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, lowest);
     if (moved < 0)
         return fd;
-    syscall(SYS_close, fd);
+    /* Through libc: ThreadSanitizer would take the number's next owner for a race, unless it sees this one end. */
+    int cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    close(fd);
+    pthread_setcancelstate(cancel_state, NULL);
     return moved;
 }
 

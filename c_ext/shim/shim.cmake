@@ -20,10 +20,6 @@ file(GLOB libc_hooks CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/libc/*.c)
 set_source_files_properties(${libc_hooks} PROPERTIES COMPILE_OPTIONS -fno-sanitize=nonnull-attribute)
 # dlopen.c relies on a tail call, in debug builds too.
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/libc/dlopen.c PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
-# libc runs these as a thread ends, after ThreadSanitizer has let go of it.
-foreach(file libc/mman libc/redirect libc/signals intervals mappings pages)
-  set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/${file}.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
-endforeach()
 
 hca_library(hca_exit_monitor ${CMAKE_CURRENT_LIST_DIR}/../exit_monitor/exit_monitor.c ${CMAKE_CURRENT_LIST_DIR}/stack.c)
 target_include_directories(hca_exit_monitor PRIVATE ${CMAKE_CURRENT_LIST_DIR})

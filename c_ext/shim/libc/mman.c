@@ -167,7 +167,7 @@ __attribute__((no_sanitize_address)) long syscall(long number, ...)
 
 /* Each has the arguments of its system call, which ignores the registers that it has no use for. */
 #define REPLACEMENT(name)                                                                                              \
-    static long replace_##name(long a, long b, long c, long d, long e, long f)                                         \
+    __attribute__((unused)) static long replace_##name(long a, long b, long c, long d, long e, long f)                 \
     {                                                                                                                  \
         return with_errno(watched_call(SYS_##name, (const long[6]){ a, b, c, d, e, f }));                              \
     }
@@ -206,8 +206,11 @@ static __attribute__((constructor)) void watch_memory(void)
 {
 #define REDIRECT(name) { #name, replace_##name }
     static const struct redirection redirections[] = {
-        REDIRECT(munmap), REDIRECT(mmap),  REDIRECT(mremap),   REDIRECT(madvise),   REDIRECT(mprotect),  REDIRECT(brk),
-        REDIRECT(shmat),  REDIRECT(shmdt), REDIRECT(truncate), REDIRECT(ftruncate), REDIRECT(fallocate),
+        REDIRECT(munmap),  REDIRECT(mmap),  REDIRECT(mremap),   REDIRECT(mprotect),  REDIRECT(brk),
+        REDIRECT(shmat),   REDIRECT(shmdt), REDIRECT(truncate), REDIRECT(ftruncate), REDIRECT(fallocate),
+#ifndef __SANITIZE_THREAD__ /* libc calls it after ThreadSanitizer has freed an ending thread's state */
+        REDIRECT(madvise),
+#endif
     };
     is_libc_watched = redirect_libc(redirections, COUNT_OF(redirections));
 }
