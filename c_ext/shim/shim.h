@@ -1,5 +1,5 @@
 /*
- * libibverbs for the emulated device. Control verbs are requests to the driver, which has every limit, check and
+ * libibverbs for the emulated device. Control verbs are requests to the supervisor, which has every limit, check and
  * explanation. Data verbs go straight to the engine.
  *
  * Locks are taken in this order: a context's, a QP's hold, the connection's.
@@ -32,7 +32,7 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 
-/* The driver's name for an object. Ids only grow, across all the processes of a run. */
+/* The supervisor's name for an object. Ids only grow, across all the processes of a run. */
 typedef uint64_t object_id;
 #define ID "%" PRIu64
 
@@ -100,7 +100,7 @@ struct cq {
     hca_ref ref;
     uint32_t events_reported; /* under its channel's lock */
     bool single_threaded;
-    bool is_leaving;         /* under its mutex: the engine may have destroyed it */
+    bool is_being_destroyed; /* under its mutex: the engine may have destroyed it */
     pthread_mutex_t polling; /* from ibv_start_poll to ibv_end_poll */
     struct hca_wc current;
     struct allocation allocation;
@@ -186,7 +186,7 @@ void catch_exits(void);
 
 /* ---- embed.c ---- */
 
-/* NULL in a live run. With one, the driver owns every descriptor, so that they all go when its fabric does. */
+/* NULL in a live run. With one, the supervisor owns every descriptor, so that they all go when its fabric does. */
 extern const struct hca_embedder *_Atomic embedder;
 
 int exchange_in_process(struct message *message);
@@ -200,13 +200,13 @@ int await_event(struct message *reply, const char *request, object_id id, int fd
 /* True, with errno, if the caller is librdmacm, which needs the kernel's descriptors. */
 bool refuse_rdma_cm(const void *caller);
 
-void lock_in_turn(pthread_mutex_t *mutex);
+void lock_yielding(pthread_mutex_t *mutex);
 
 /* For a lock that a program holds between verbs. Its holder may be a task that is not running. */
 static inline void lock_across_verbs(pthread_mutex_t *mutex)
 {
     if (unlikely(embedder))
-        lock_in_turn(mutex);
+        lock_yielding(mutex);
     else
         pthread_mutex_lock(mutex);
 }
@@ -228,7 +228,7 @@ extern object_id first_own_id;
 
 extern const int *supervisor_word;
 
-static inline bool is_orphaned(void)
+static inline bool is_supervisor_dead(void)
 {
     return unlikely(!(__atomic_load_n(supervisor_word, __ATOMIC_RELAXED) & FUTEX_TID_MASK));
 }
@@ -276,7 +276,7 @@ static inline int begin_call(struct hca_actor *actor, enum hca_data_call call, o
 {
     if (unlikely(!actor))
         return errno;
-    if (call == HCA_CALL_POLL_CQ && is_orphaned()) /* nothing would ever time out or be flushed */
+    if (call == HCA_CALL_POLL_CQ && is_supervisor_dead()) /* nothing would ever time out or be flushed */
         return EIO;
     return is_observed(call) ? announce_call(actor, call, target) : 0;
 }
@@ -290,18 +290,18 @@ static inline void end_call(struct hca_actor *actor, enum hca_data_call call)
 /* ---- audit.c ---- */
 
 /* Tell the engine where the next data verb is called from. */
-void note_place(struct hca_actor *actor);
+void record_callsite(struct hca_actor *actor);
 
 /* The caller's place. The second never calls malloc, and so knows no lines of Python. */
-uint32_t find_registration_place(struct hca_actor *actor);
-uint32_t find_place_in_libc(struct hca_actor *actor);
+uint32_t registration_callsite(struct hca_actor *actor);
+uint32_t callsite_in_libc(struct hca_actor *actor);
 
-static inline void note_send(struct hca_actor *actor, struct qp *qp)
+static inline void record_send_callsite(struct hca_actor *actor, struct qp *qp)
 {
     int64_t left = atomic_load_explicit(&qp->posts_to_note, memory_order_relaxed);
     if (unlikely(left)) {
         atomic_store_explicit(&qp->posts_to_note, left - (left > 0), memory_order_relaxed);
-        note_place(actor);
+        record_callsite(actor);
     }
 }
 
@@ -310,7 +310,7 @@ static inline void note_send(struct hca_actor *actor, struct qp *qp)
 /* In the child of a fork, this first opens an inherited context anew. */
 object_id context_id(struct ibv_context *context);
 
-/* Memory comes back from the device in two steps: ask the driver, then wait for the copies in flight. */
+/* Memory comes back from the device in two steps: ask the supervisor, then wait for the copies in flight. */
 void reclaim_memory(struct ibv_context *context);
 int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id);
 
@@ -339,7 +339,8 @@ void queue_free(void *queue, struct allocation allocation);
 /* Fault a range in, and tell whether all of it allows the access. */
 bool accessible(uintptr_t start, size_t length, bool for_writing);
 
-/* Fault a range in. If it cannot be, add to the request where it first lacks the access, for the driver to refuse. */
+/* Fault a range in. If it cannot be, add to the request where it first lacks the access, for the supervisor to refuse.
+ */
 void pin_range(struct message *request, const void *addr, size_t length, unsigned access);
 
 bool is_writable_access(unsigned access);
@@ -349,7 +350,7 @@ bool is_writable_access(unsigned access);
 /* Keep a registered region's pages for it, whatever the program does with them. False if out of memory. */
 bool pin_region(struct mr *mr);
 
-/* The driver has made the region anew, on the same pages. */
+/* The supervisor has made the region anew, on the same pages. */
 void repin_region(struct mr *mr);
 
 /* Once no copy can be using them. */
@@ -369,15 +370,15 @@ void channel_remove_cq(struct cq *cq);
 
 /* ---- watcher.c ---- */
 
-struct watched_fd {
+struct hangup_fd {
     int fd;
-    LIST_ENTRY(watched_fd) link;
+    LIST_ENTRY(hangup_fd) link;
 };
 
 /* Have an eventfd woken if the supervisor dies. That holds while a thread that called either of the first two lives. */
-void watch_fd(struct watched_fd *entry, int fd);
-void depend_on_watcher(void);
-void unwatch_fd(struct watched_fd *entry);
+void hangup_add_fd(struct hangup_fd *entry, int fd);
+void hold_hangup_thread(void);
+void hangup_remove_fd(struct hangup_fd *entry);
 
 /* ---- async.c ---- */
 

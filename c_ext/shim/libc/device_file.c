@@ -10,16 +10,16 @@
 
 #define DEVICE_TAG 0x4843
 
-static _Atomic pid_t opener; /* not a child, which may share our memory and close all that it inherited */
+static _Atomic pid_t opener_pid; /* not a child, which may share our memory and close all that it inherited */
 
-NOINLINE int open_device_file(const struct place *place, int flags)
+NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
 {
     struct message reply;
-    if (ask(&reply, "open_file flags=%d\n%s\n%s", flags, own_host(), shown_path(place->path)))
+    if (ask(&reply, "open_file flags=%d\n%s\n%s", flags, own_host(), shown_path(resolved->path)))
         return -1;
     int fd = reply.fds[0];
-    opener = getpid();
-    if (!set_mark(fd, DEVICE, place->rdev)) {
+    opener_pid = getpid();
+    if (!track_fd(fd, DEVICE, resolved->rdev)) {
         close(fd);
         errno = EMFILE;
         return -1;
@@ -39,7 +39,7 @@ NOINLINE int open_device_file(const struct place *place, int flags)
  * Marks do not outlast exec, so the supervisor keeps DEVICE_TAG and the device's number in the socket's send timeout,
  * which is then millions of years. A name would do too, but anyone on the machine could see it.
  */
-static __attribute__((constructor)) void mark_inherited_files(void)
+static __attribute__((constructor)) void track_inherited_files(void)
 {
     int saved = errno;
     DIR *descriptors = under_supervisor() ? NEXT(opendir)("/proc/self/fd") : NULL;
@@ -49,7 +49,7 @@ static __attribute__((constructor)) void mark_inherited_files(void)
         int fd = atoi(entry->d_name);
         if (*entry->d_name != '.' && !getsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &tag, &size) &&
             tag.tv_sec >> 32 == DEVICE_TAG)
-            set_mark(fd, DEVICE, (uint32_t)tag.tv_sec);
+            track_fd(fd, DEVICE, (uint32_t)tag.tv_sec);
     }
     if (descriptors)
         closedir(descriptors);
@@ -100,7 +100,7 @@ static NOINLINE long call_until_done(int fd, const char *operation, const void *
     return -1;
 }
 
-static void let_go(void *held)
+static void close_duplicate(void *held)
 {
     int saved = errno;
     syscall(SYS_close, *(int *)held);
@@ -116,7 +116,7 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
     if (held < 0) /* no descriptor to spare */
         return call_until_done(fd, operation, address, size);
     long result;
-    pthread_cleanup_push(let_go, &held);
+    pthread_cleanup_push(close_duplicate, &held);
     result = call_until_done(held, operation, address, size);
     pthread_cleanup_pop(true);
     return result;
@@ -127,7 +127,7 @@ static __attribute__((noinline)) void flush(int fd)
     struct message message;
     int saved = errno;
     if (is_umad(fd))
-        close_short_cut(fd);
+        close_fast_path(fd);
     request(&message, fd, "flush", NULL, 0);
     errno = saved;
 }
@@ -139,7 +139,7 @@ int close(int fd)
         errno = EBADF;
         return -1;
     }
-    if (kind_of(fd) == DEVICE && opener == getpid())
+    if (kind_of(fd) == DEVICE && opener_pid == getpid())
         flush(fd);
     return NEXT(close)(fd);
 }

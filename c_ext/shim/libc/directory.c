@@ -3,12 +3,12 @@
 
 #include <glob.h>
 
-static DIR *open_listing(const struct place *place)
+static DIR *open_listing(const struct resolved_path *resolved)
 {
-    int fd = NEXT(openat)(place->dirfd, place->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int fd = NEXT(openat)(resolved->dirfd, resolved->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
         return NULL;
-    set_mark(fd, place->kind, 0);
+    track_fd(fd, resolved->kind, 0);
     DIR *directory = fdopendir(fd);
     if (!directory)
         close(fd);
@@ -17,32 +17,32 @@ static DIR *open_listing(const struct place *place)
 
 DIR *opendir(const char *path)
 {
-    struct place place;
-    if (!locate(&place, AT_FDCWD, path, FOLLOW | OPENING))
+    struct resolved_path resolved;
+    if (!resolve_path(&resolved, AT_FDCWD, path, FOLLOW | OPENING))
         return NULL;
-    return place.kind ? open_listing(&place) : NEXT(opendir)(place.path);
+    return resolved.kind ? open_listing(&resolved) : NEXT(opendir)(resolved.path);
 }
 
 static struct dirent *next_added_entry(int fd)
 {
     char text[LONGEST_TREE_PATH];
     struct dirent *const *entries = entries_added_to(path_of(fd, text) ?: "");
-    struct mark mark = marks[fd];
-    struct dirent *entry = entries ? entries[mark.listed] : NULL;
+    struct fd_info info = fd_table[fd];
+    struct dirent *entry = entries ? entries[info.listed] : NULL;
     if (entry) {
-        mark.listed++;
-        marks[fd] = mark;
+        info.listed++;
+        fd_table[fd] = info;
     }
     return entry;
 }
 
-static __attribute__((noinline)) struct dirent *read_marked(DIR *directory)
+static __attribute__((noinline)) struct dirent *read_tracked(DIR *directory)
 {
     enum kind kind = kind_of(dirfd(directory));
     struct dirent *entry;
     do
         entry = NEXT(readdir)(directory);
-    while (entry && kind == PARENT && claimed(entry->d_name, strlen(entry->d_name)));
+    while (entry && kind == PARENT && is_rdma_name(entry->d_name, strlen(entry->d_name)));
     if (entry && kind == DIRECTORY && entry->d_type == DT_SOCK) /* what stands for a device in the mirror */
         entry->d_type = DT_CHR;
     return entry || kind != PARENT ? entry : next_added_entry(dirfd(directory));
@@ -50,7 +50,7 @@ static __attribute__((noinline)) struct dirent *read_marked(DIR *directory)
 
 struct dirent *readdir(DIR *directory)
 {
-    return maybe_marked(dirfd(directory)) ? read_marked(directory) : NEXT(readdir)(directory);
+    return maybe_tracked(dirfd(directory)) ? read_tracked(directory) : NEXT(readdir)(directory);
 }
 ALIAS(readdir64, readdir);
 
@@ -58,11 +58,11 @@ void rewinddir(DIR *directory)
 {
     int fd = dirfd(directory);
     enum kind kind = kind_of(fd);
-    struct place place;
+    struct resolved_path resolved;
     if (kind == PARENT)
-        set_mark(fd, PARENT, 0);
+        track_fd(fd, PARENT, 0);
     else if (kind == DIRECTORY)
-        locate(&place, fd, ".", OPENING);
+        resolve_path(&resolved, fd, ".", OPENING);
     NEXT(rewinddir)(directory);
 }
 
@@ -97,12 +97,12 @@ static int in_order(const void *left, const void *right, void *order)
 
 int scandirat(int dirfd, const char *path, struct dirent ***list, entry_filter *filter, entry_order *order)
 {
-    struct place place;
-    if (!locate(&place, dirfd, path, FOLLOW | OPENING))
+    struct resolved_path resolved;
+    if (!resolve_path(&resolved, dirfd, path, FOLLOW | OPENING))
         return -1;
-    if (!place.kind)
-        return NEXT(scandirat)(place.dirfd, place.path, list, filter, order);
-    DIR *directory = open_listing(&place);
+    if (!resolved.kind)
+        return NEXT(scandirat)(resolved.dirfd, resolved.path, list, filter, order);
+    DIR *directory = open_listing(&resolved);
     if (!directory)
         return -1;
     int count = collect(directory, list, filter);

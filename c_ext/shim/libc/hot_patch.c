@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
-#include "pages.h"
+#include "pinning/pinning.h"
 
 #if defined(__x86_64__)
 
@@ -73,8 +73,7 @@ static bool is_as_in_file(const char *function, const Dl_info *libc, long fd)
  * Every process pays for this as it starts, so the protection changes once for all. Null functions are skipped.
  * ThreadSanitizer has no writable shadow for code.
  */
-__attribute__((no_sanitize_thread)) static bool write_jumps(char **functions, const struct redirection *redirections,
-                                                            size_t count)
+__attribute__((no_sanitize_thread)) static bool write_jumps(char **functions, const struct patch *patches, size_t count)
 {
     struct jump jump = { JUMP_CODE, NULL };
     uintptr_t start = UINTPTR_MAX, end = 0;
@@ -87,7 +86,7 @@ __attribute__((no_sanitize_thread)) static bool write_jumps(char **functions, co
         return false;
     for (size_t i = 0; i < count; i++)
         if (functions[i]) {
-            jump.target = redirections[i].replacement;
+            jump.target = patches[i].replacement;
             *(volatile struct jump *)functions[i] = jump;
             __builtin___clear_cache(functions[i], functions[i] + sizeof jump);
         }
@@ -99,23 +98,22 @@ __attribute__((no_sanitize_thread)) static bool write_jumps(char **functions, co
  * UCX, libfabric and Open MPI overwrite the same functions. They may overwrite ours, and theirs are left alone: either
  * way they end by calling syscall(), where we see them.
  */
-bool redirect_libc(const struct redirection *redirections, size_t count)
+bool patch_libc(const struct patch *patches, size_t count)
 {
     Dl_info libc;
     char *functions[count];
     void *handle = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
     if (!handle)
         return false;
-    long fd = dladdr(dlsym(handle, redirections->name), &libc)
-                  ? KERNEL(openat, AT_FDCWD, (long)libc.dli_fname, O_CLOEXEC)
-                  : -ENOENT;
+    long fd = dladdr(dlsym(handle, patches->name), &libc) ? KERNEL(openat, AT_FDCWD, (long)libc.dli_fname, O_CLOEXEC)
+                                                          : -ENOENT;
     for (size_t i = 0; i < count; i++) {
-        char *function = dlsym(handle, redirections[i].name);
+        char *function = dlsym(handle, patches[i].name);
         functions[i] = function && !is_error(fd) && is_as_in_file(function, &libc, fd) ? function : NULL;
     }
     KERNEL(close, fd);
     dlclose(handle);
-    return write_jumps(functions, redirections, count);
+    return write_jumps(functions, patches, count);
 }
 
 bool jumps_to(const void *function, void *replacement)

@@ -12,7 +12,7 @@ static __attribute__((noinline)) bool refresh(int fd)
     int fresh = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
     if (fresh < 0)
         return !path || errno != ENOENT || !fail(ENODEV);
-    if (checked_mark(fresh).identity != checked_mark(fd).identity) {
+    if (checked_fd_info(fresh).identity != checked_fd_info(fd).identity) {
         lseek(fresh, lseek(fd, 0, SEEK_CUR), SEEK_SET);
         dup3(fresh, fd, fcntl(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
     }

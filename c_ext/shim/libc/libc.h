@@ -56,29 +56,29 @@ void *find_next(struct next *next);
 /* hca_emu/uapi/files/mirror.py has the same numbers. A PARENT is a real directory with part of the tree below it. */
 enum kind { ELSEWHERE, DIRECTORY, ATTRIBUTE, DEVICE, LINK, PARENT, PRIVATE };
 
-struct mark {
+struct fd_info {
     uint32_t identity; /* of the file, since the number may be closed and reused without our knowing */
     uint16_t rdev;
     uint8_t kind;
     uint8_t listed; /* how many of the tree's entries readdir has added to a PARENT */
 };
 
-#define MARKABLE_FDS (1 << 20)
-extern _Atomic struct mark marks[MARKABLE_FDS];
+#define MAX_TRACKED_FDS (1 << 20)
+extern _Atomic struct fd_info fd_table[MAX_TRACKED_FDS];
 
-static inline bool maybe_marked(int fd)
+static inline bool maybe_tracked(int fd)
 {
-    return unlikely((unsigned)fd < MARKABLE_FDS && atomic_load_explicit(&marks[fd], memory_order_relaxed).kind);
+    return unlikely((unsigned)fd < MAX_TRACKED_FDS && atomic_load_explicit(&fd_table[fd], memory_order_relaxed).kind);
 }
 
-struct mark checked_mark(int fd);
+struct fd_info checked_fd_info(int fd);
 
 static inline enum kind kind_of(int fd)
 {
-    return maybe_marked(fd) ? checked_mark(fd).kind : ELSEWHERE;
+    return maybe_tracked(fd) ? checked_fd_info(fd).kind : ELSEWHERE;
 }
 
-bool set_mark(int fd, enum kind kind, dev_t rdev);
+bool track_fd(int fd, enum kind kind, dev_t rdev);
 
 /* ---- private.c ---- */
 
@@ -91,7 +91,7 @@ bool is_private(int fd);
 enum { FOLLOW = 1, OPENING = 2 };
 
 /* What to give libc in place of a program's path. */
-struct place {
+struct resolved_path {
     int dirfd;
     const char *path;
     enum kind kind;
@@ -100,7 +100,7 @@ struct place {
 };
 
 /* False and errno if the path leads into the tree and names nothing there. */
-bool locate(struct place *place, int dirfd, const char *path, unsigned how);
+bool resolve_path(struct resolved_path *resolved, int dirfd, const char *path, unsigned how);
 
 static inline unsigned following(int at_flags)
 {
@@ -117,12 +117,12 @@ const char *path_of(int fd, char *text);
 struct dirent *const *entries_added_to(const char *path);
 
 /* Whether an entry of a PARENT is the tree's to show or hide. */
-bool claimed(const char *name, size_t length);
+bool is_rdma_name(const char *name, size_t length);
 
 /* False if no name in `path` is one of those. */
-bool may_be_claimed(const char *path);
+bool has_rdma_name(const char *path);
 
-void note_new_cwd(void);
+void invalidate_cwd(void);
 
 /* A simulation in this process has no tree. */
 static inline bool under_supervisor(void)
@@ -139,10 +139,10 @@ static inline const char *own_host(void)
 /* ---- known.c ---- */
 
 /* True if the supervisor need not be asked about `path`. */
-bool recall_place(struct place *place, const char *path, unsigned how);
+bool directory_cache_find(struct resolved_path *resolved, const char *path, unsigned how);
 
 /* The mirror has all of this directory, or of this attribute's, as it stood at that `count` of the wiring. */
-void remember_place(const struct place *place, const char *path, uint64_t count, int arena_fd);
+void directory_cache_add(const struct resolved_path *resolved, const char *path, uint64_t count, int arena_fd);
 
 /* ---- status.c ---- */
 
@@ -150,7 +150,7 @@ int real_stat(int dirfd, const char *path, struct stat *status, int flags);
 
 /* ---- device_file.c ---- */
 
-int open_device_file(const struct place *place, int flags);
+int open_device_file(const struct resolved_path *resolved, int flags);
 
 /* `operation` is a method of the supervisor's DeviceFile. `size` is an ioctl's request. */
 long call_device_file(int fd, const char *operation, const void *address, size_t size);
@@ -160,12 +160,12 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
 /* For a DEVICE. hca_emu/uapi/files/sysfs.py gives out the numbers. */
 static inline bool is_umad(int fd)
 {
-    dev_t rdev = ((struct mark)marks[fd]).rdev;
+    dev_t rdev = ((struct fd_info)fd_table[fd]).rdev;
     return major(rdev) == 231 && minor(rdev) < 64;
 }
 
 ssize_t read_umad(int fd, void *buffer, size_t size);
 ssize_t write_umad(int fd, const void *buffer, size_t size);
-void close_short_cut(int fd);
+void close_fast_path(int fd);
 
 #pragma GCC visibility pop

@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include "pages.h"
+#include "pinning/pinning.h"
 
 /* These sanitizers make mlockall do nothing, for the sake of their own reservations. */
 __attribute__((weak)) void __asan_init(void), __tsan_init(void);
@@ -25,7 +25,8 @@ static size_t visit(uintptr_t from, uintptr_t to, const int *lock_flags)
 /* Adds up the size of the program's mappings, and locks them if given flags for mlock2. */
 static bool visit_mappings(size_t *total, const int *lock_flags)
 {
-    uintptr_t marks_start = page_ceiling((uintptr_t)marks), marks_end = page_floor((uintptr_t)(marks + MARKABLE_FDS));
+    uintptr_t table_start = page_ceiling((uintptr_t)fd_table),
+              table_end = page_floor((uintptr_t)(fd_table + MAX_TRACKED_FDS));
     struct mappings mappings;
     struct mapping each;
     if (!mappings_open(&mappings))
@@ -33,8 +34,8 @@ static bool visit_mappings(size_t *total, const int *lock_flags)
     while (mappings_next(&mappings, &each)) {
         if (each.is_arena)
             continue;
-        *total += visit(each.start, each.end < marks_start ? each.end : marks_start, lock_flags);
-        *total += visit(each.start > marks_end ? each.start : marks_end, each.end, lock_flags);
+        *total += visit(each.start, each.end < table_start ? each.end : table_start, lock_flags);
+        *total += visit(each.start > table_end ? each.start : table_end, each.end, lock_flags);
     }
     mappings_close(&mappings);
     return true;

@@ -10,7 +10,7 @@
 #include <sys/param.h>
 #include <sys/shm.h>
 
-#include "pages.h"
+#include "pinning/pinning.h"
 
 /* Newer than the oldest headers that we build on. */
 enum { ADVICE_DONTNEED_LOCKED = 24, ADVICE_GUARD_INSTALL = 102 };
@@ -82,7 +82,7 @@ static NOINLINE void prepare_cut(struct page_change *change, int fd, const char 
     mappings_close(&mappings);
 }
 
-static long watched_call(long number, const long arguments[6])
+static long intercept(long number, const long arguments[6])
 {
     struct page_change change = { 0 };
     uintptr_t start = arguments[0];
@@ -162,14 +162,14 @@ __attribute__((no_sanitize_address)) long syscall(long number, ...)
     for (size_t i = 0; i < COUNT_OF(arguments); i++)
         arguments[i] = va_arg(list, long);
     va_end(list);
-    return with_errno(watched_call(number, arguments));
+    return with_errno(intercept(number, arguments));
 }
 
 /* Each has the arguments of its system call, which ignores the registers that it has no use for. */
 #define REPLACEMENT(name)                                                                                              \
     __attribute__((unused)) static long replace_##name(long a, long b, long c, long d, long e, long f)                 \
     {                                                                                                                  \
-        return with_errno(watched_call(SYS_##name, (const long[6]){ a, b, c, d, e, f }));                              \
+        return with_errno(intercept(SYS_##name, (const long[6]){ a, b, c, d, e, f }));                                 \
     }
 REPLACEMENT(munmap)
 REPLACEMENT(mmap)
@@ -185,12 +185,12 @@ static long replace_mremap(long start, long length, long new_length, int flags, 
 {
     bool has_target = flags & ~MREMAP_MAYMOVE;
     return with_errno(
-        watched_call(SYS_mremap, (const long[6]){ start, length, new_length, flags, has_target ? target : 0 }));
+        intercept(SYS_mremap, (const long[6]){ start, length, new_length, flags, has_target ? target : 0 }));
 }
 
 static int replace_brk(void *end)
 {
-    __curbrk = (void *)watched_call(SYS_brk, (const long[6]){ (long)end });
+    __curbrk = (void *)intercept(SYS_brk, (const long[6]){ (long)end });
     return with_errno(__curbrk < end ? -ENOMEM : 0);
 }
 
@@ -199,18 +199,18 @@ bool is_brk_ours(void)
     return jumps_to(brk, replace_brk);
 }
 
-bool is_libc_watched;
+bool is_libc_patched;
 
 /* Now, because later another thread may be in the middle of the instructions that are overwritten. */
-static __attribute__((constructor)) void watch_memory(void)
+static __attribute__((constructor)) void patch_memory_calls(void)
 {
-#define REDIRECT(name) { #name, replace_##name }
-    static const struct redirection redirections[] = {
-        REDIRECT(munmap),  REDIRECT(mmap),  REDIRECT(mremap),   REDIRECT(mprotect),  REDIRECT(brk),
-        REDIRECT(shmat),   REDIRECT(shmdt), REDIRECT(truncate), REDIRECT(ftruncate), REDIRECT(fallocate),
+#define PATCH(name) { #name, replace_##name }
+    static const struct patch patches[] = {
+        PATCH(munmap),  PATCH(mmap),  PATCH(mremap),   PATCH(mprotect),  PATCH(brk),
+        PATCH(shmat),   PATCH(shmdt), PATCH(truncate), PATCH(ftruncate), PATCH(fallocate),
 #ifndef __SANITIZE_THREAD__ /* libc calls it after ThreadSanitizer has freed an ending thread's state */
-        REDIRECT(madvise),
+        PATCH(madvise),
 #endif
     };
-    is_libc_watched = redirect_libc(redirections, COUNT_OF(redirections));
+    is_libc_patched = patch_libc(patches, COUNT_OF(patches));
 }

@@ -10,26 +10,26 @@ static bool takes_mode(int flags)
     return flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE;
 }
 
-static bool locate_to_open(struct place *place, int dirfd, const char *path, int flags)
+static bool resolve_to_open(struct resolved_path *resolved, int dirfd, const char *path, int flags)
 {
-    if (!locate(place, dirfd, path, OPENING | (flags & O_NOFOLLOW ? 0 : FOLLOW)))
+    if (!resolve_path(resolved, dirfd, path, OPENING | (flags & O_NOFOLLOW ? 0 : FOLLOW)))
         return false;
     /* Not even root may write to sysfs' read-only files. */
-    if (place->kind == ATTRIBUTE && ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC))
+    if (resolved->kind == ATTRIBUTE && ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC))
         return !fail(EACCES);
     return true;
 }
 
 static int open_path(int dirfd, const char *path, int flags, mode_t mode)
 {
-    struct place place;
-    if (!locate_to_open(&place, dirfd, path, flags))
+    struct resolved_path resolved;
+    if (!resolve_to_open(&resolved, dirfd, path, flags))
         return -1;
-    if (place.kind == DEVICE && !(flags & (O_PATH | O_DIRECTORY | O_EXCL)))
-        return open_device_file(&place, flags);
-    int fd = NEXT(openat)(place.dirfd, place.path, flags, mode);
-    if (place.kind)
-        set_mark(fd, place.kind, place.rdev);
+    if (resolved.kind == DEVICE && !(flags & (O_PATH | O_DIRECTORY | O_EXCL)))
+        return open_device_file(&resolved, flags);
+    int fd = NEXT(openat)(resolved.dirfd, resolved.path, flags, mode);
+    if (resolved.kind)
+        track_fd(fd, resolved.kind, resolved.rdev);
     return fd;
 }
 
@@ -75,21 +75,21 @@ static int flags_of(const char *mode)
     return (*mode == 'r' && !strchr(mode, '+') ? O_RDONLY : O_RDWR) | (strchr(mode, 'e') ? O_CLOEXEC : 0);
 }
 
-static FILE *marked(FILE *stream, const struct place *place)
+static FILE *tracked(FILE *stream, const struct resolved_path *resolved)
 {
-    if (stream && place->kind)
-        set_mark(fileno(stream), place->kind, place->rdev);
+    if (stream && resolved->kind)
+        track_fd(fileno(stream), resolved->kind, resolved->rdev);
     return stream;
 }
 
 FILE *fopen(const char *path, const char *mode)
 {
-    struct place place;
-    if (!locate_to_open(&place, AT_FDCWD, path, flags_of(mode)))
+    struct resolved_path resolved;
+    if (!resolve_to_open(&resolved, AT_FDCWD, path, flags_of(mode)))
         return NULL;
-    if (place.kind != DEVICE)
-        return marked(NEXT(fopen)(place.path, mode), &place);
-    int fd = open_device_file(&place, flags_of(mode));
+    if (resolved.kind != DEVICE)
+        return tracked(NEXT(fopen)(resolved.path, mode), &resolved);
+    int fd = open_device_file(&resolved, flags_of(mode));
     FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
     if (fd >= 0 && !stream)
         close(fd);
@@ -99,9 +99,9 @@ ALIAS(fopen64, fopen);
 
 FILE *freopen(const char *path, const char *mode, FILE *stream)
 {
-    struct place place;
-    if (!locate_to_open(&place, AT_FDCWD, path, flags_of(mode)))
+    struct resolved_path resolved;
+    if (!resolve_to_open(&resolved, AT_FDCWD, path, flags_of(mode)))
         return NULL;
-    return marked(NEXT(freopen)(place.path, mode, stream), &place);
+    return tracked(NEXT(freopen)(resolved.path, mode, stream), &resolved);
 }
 ALIAS(freopen64, freopen);

@@ -11,8 +11,8 @@ static char *show(char *path)
 
 ssize_t readlinkat(int dirfd, const char *path, char *target, size_t size)
 {
-    struct place place;
-    return locate(&place, dirfd, path, 0) ? NEXT(readlinkat)(place.dirfd, place.path, target, size) : -1;
+    struct resolved_path resolved;
+    return resolve_path(&resolved, dirfd, path, 0) ? NEXT(readlinkat)(resolved.dirfd, resolved.path, target, size) : -1;
 }
 
 ssize_t readlink(const char *path, char *target, size_t size)
@@ -22,30 +22,30 @@ ssize_t readlink(const char *path, char *target, size_t size)
 
 char *canonicalize_file_name(const char *path)
 {
-    struct place place;
-    return locate(&place, AT_FDCWD, path, FOLLOW) ? show(NEXT(canonicalize_file_name)(place.path)) : NULL;
+    struct resolved_path resolved;
+    return resolve_path(&resolved, AT_FDCWD, path, FOLLOW) ? show(NEXT(canonicalize_file_name)(resolved.path)) : NULL;
 }
 
-char *realpath(const char *path, char *resolved)
+char *realpath(const char *path, char *buffer)
 {
-    if (!resolved) /* the next realpath may be the old version, which cannot allocate */
+    if (!buffer) /* the next realpath may be the old version, which cannot allocate */
         return canonicalize_file_name(path);
-    struct place place;
-    return locate(&place, AT_FDCWD, path, FOLLOW) ? show(NEXT(realpath)(place.path, resolved)) : NULL;
+    struct resolved_path resolved;
+    return resolve_path(&resolved, AT_FDCWD, path, FOLLOW) ? show(NEXT(realpath)(resolved.path, buffer)) : NULL;
 }
 
 int chdir(const char *path)
 {
-    struct place place;
-    int result = locate(&place, AT_FDCWD, path, FOLLOW) ? NEXT(chdir)(place.path) : -1;
-    note_new_cwd();
+    struct resolved_path resolved;
+    int result = resolve_path(&resolved, AT_FDCWD, path, FOLLOW) ? NEXT(chdir)(resolved.path) : -1;
+    invalidate_cwd();
     return result;
 }
 
 int fchdir(int fd)
 {
     int result = NEXT(fchdir)(fd);
-    note_new_cwd();
+    invalidate_cwd();
     return result;
 }
 
@@ -77,10 +77,10 @@ ssize_t __readlink_chk(const char *path, char *target, size_t size, size_t room)
     return readlink(path, target, within(size, room));
 }
 
-char *__realpath_chk(const char *path, char *resolved, size_t room)
+char *__realpath_chk(const char *path, char *buffer, size_t room)
 {
     within(PATH_MAX, room);
-    return realpath(path, resolved);
+    return realpath(path, buffer);
 }
 
 char *__getcwd_chk(char *path, size_t size, size_t room)

@@ -15,26 +15,26 @@ int real_stat(int dirfd, const char *path, struct stat *status, int flags)
     return syscall(SYS_newfstatat, dirfd, path, status, flags);
 }
 
-static bool locate_at(struct place *place, int dirfd, const char *path, int flags)
+static bool resolve_at(struct resolved_path *resolved, int dirfd, const char *path, int flags)
 {
-    if (!locate(place, dirfd, path, following(flags)))
+    if (!resolve_path(resolved, dirfd, path, following(flags)))
         return false;
-    if (flags & AT_EMPTY_PATH && maybe_marked(dirfd) && (!place->path || !*place->path)) {
-        struct mark mark = checked_mark(dirfd);
-        place->kind = mark.kind;
-        place->rdev = mark.rdev;
+    if (flags & AT_EMPTY_PATH && maybe_tracked(dirfd) && (!resolved->path || !*resolved->path)) {
+        struct fd_info info = checked_fd_info(dirfd);
+        resolved->kind = info.kind;
+        resolved->rdev = info.rdev;
     }
     return true;
 }
 
 int fstatat(int dirfd, const char *path, struct stat *status, int flags)
 {
-    struct place place;
-    if (!locate_at(&place, dirfd, path, flags) || real_stat(place.dirfd, place.path, status, flags))
+    struct resolved_path resolved;
+    if (!resolve_at(&resolved, dirfd, path, flags) || real_stat(resolved.dirfd, resolved.path, status, flags))
         return -1;
-    if (place.kind == DEVICE) {
+    if (resolved.kind == DEVICE) {
         status->st_mode = DEVICE_MODE;
-        status->st_rdev = place.rdev;
+        status->st_rdev = resolved.rdev;
     }
     return 0;
 }
@@ -54,7 +54,7 @@ ALIAS(lstat64, lstat);
 
 int fstat(int fd, struct stat *status)
 {
-    return maybe_marked(fd) ? fstatat(fd, "", status, AT_EMPTY_PATH) : syscall(SYS_fstat, fd, status);
+    return maybe_tracked(fd) ? fstatat(fd, "", status, AT_EMPTY_PATH) : syscall(SYS_fstat, fd, status);
 }
 ALIAS(fstat64, fstat);
 
@@ -73,31 +73,33 @@ WITH_VERSION(__fxstatat, fstatat(fd, path, status, flags), int fd, const char *p
 
 int statx(int dirfd, const char *path, int flags, unsigned mask, struct statx *status)
 {
-    struct place place;
-    if (!locate_at(&place, dirfd, path, flags) || NEXT(statx)(place.dirfd, place.path, flags, mask, status))
+    struct resolved_path resolved;
+    if (!resolve_at(&resolved, dirfd, path, flags) || NEXT(statx)(resolved.dirfd, resolved.path, flags, mask, status))
         return -1;
-    if (place.kind == DEVICE) {
+    if (resolved.kind == DEVICE) {
         status->stx_mode = DEVICE_MODE;
-        status->stx_rdev_major = major(place.rdev);
-        status->stx_rdev_minor = minor(place.rdev);
+        status->stx_rdev_major = major(resolved.rdev);
+        status->stx_rdev_minor = minor(resolved.rdev);
     }
     return 0;
 }
 
 int faccessat(int dirfd, const char *path, int mode, int flags)
 {
-    struct place place;
-    return locate(&place, dirfd, path, following(flags)) ? NEXT(faccessat)(place.dirfd, place.path, mode, flags) : -1;
+    struct resolved_path resolved;
+    return resolve_path(&resolved, dirfd, path, following(flags))
+               ? NEXT(faccessat)(resolved.dirfd, resolved.path, mode, flags)
+               : -1;
 }
 
 /* A function that needs only its first argument changed. */
 #define REDIRECT(type, name, how, arguments, ...)                                                                      \
     type name(const char *path, __VA_ARGS__)                                                                           \
     {                                                                                                                  \
-        struct place place;                                                                                            \
-        if (!locate(&place, AT_FDCWD, path, how))                                                                      \
+        struct resolved_path resolved;                                                                                 \
+        if (!resolve_path(&resolved, AT_FDCWD, path, how))                                                             \
             return -1;                                                                                                 \
-        path = place.path;                                                                                             \
+        path = resolved.path;                                                                                          \
         return NEXT(name) arguments;                                                                                   \
     }
 

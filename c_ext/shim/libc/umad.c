@@ -19,39 +19,39 @@ struct packet {
     uint8_t mad[HCA_MAD_BYTES];
 };
 
-struct short_cut {
-    LIST_ENTRY(short_cut) link;
+struct fast_path {
+    LIST_ENTRY(fast_path) link;
     uint32_t identity; /* of the file */
     hca_ref gate;
-    struct watched_fd inlet;
+    struct hangup_fd peer;
 };
 
 /* Held for reading while a short cut is in use. */
 static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
-static LIST_HEAD(, short_cut) short_cuts;
+static LIST_HEAD(, fast_path) fast_paths;
 
-static struct short_cut *find(uint32_t identity)
+static struct fast_path *find(uint32_t identity)
 {
-    struct short_cut *cut;
-    LIST_FOREACH (cut, &short_cuts, link)
-        if (cut->identity == identity)
+    struct fast_path *path;
+    LIST_FOREACH (path, &fast_paths, link)
+        if (path->identity == identity)
             break;
-    return cut;
+    return path;
 }
 
-static void discard(struct short_cut *cut)
+static void discard(struct fast_path *path)
 {
-    LIST_REMOVE(cut, link);
-    close_private(cut->inlet.fd);
-    free(cut);
+    LIST_REMOVE(path, link);
+    close_private(path->peer.fd);
+    free(path);
 }
 
 /* The child has yet to join the fabric. */
 static void discard_all_in_child(void)
 {
     pthread_rwlock_init(&lock, NULL);
-    while (!LIST_EMPTY(&short_cuts))
-        discard(LIST_FIRST(&short_cuts));
+    while (!LIST_EMPTY(&fast_paths))
+        discard(LIST_FIRST(&fast_paths));
 }
 
 static void watch_forks(void)
@@ -59,7 +59,7 @@ static void watch_forks(void)
     pthread_atfork(NULL, NULL, discard_all_in_child);
 }
 
-static NOINLINE void open_short_cut(int fd, uint32_t identity)
+static NOINLINE void open_fast_path(int fd, uint32_t identity)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
@@ -69,12 +69,12 @@ static NOINLINE void open_short_cut(int fd, uint32_t identity)
     if (call(&message) || !message.fd_count)
         return;
     pthread_rwlock_wrlock(&lock);
-    struct short_cut *cut = find(identity) ? NULL : malloc(sizeof *cut);
-    if (cut) {
-        *cut = (struct short_cut){ .identity = identity, .gate = reply_field(&message, "gate") };
-        watch_fd(&cut->inlet,
-                 keep_private(message.fds[0])); /* While we hold it, the supervisor's death is no hang-up. */
-        LIST_INSERT_HEAD(&short_cuts, cut, link);
+    struct fast_path *path = find(identity) ? NULL : malloc(sizeof *path);
+    if (path) {
+        *path = (struct fast_path){ .identity = identity, .gate = reply_field(&message, "gate") };
+        hangup_add_fd(&path->peer,
+                      keep_private(message.fds[0])); /* While we hold it, the supervisor's death is no hang-up. */
+        LIST_INSERT_HEAD(&fast_paths, path, link);
     } else {
         close(message.fds[0]);
     }
@@ -82,32 +82,32 @@ static NOINLINE void open_short_cut(int fd, uint32_t identity)
 }
 
 /* Another descriptor of the file opens it again. */
-void close_short_cut(int fd)
+void close_fast_path(int fd)
 {
     enter_critical();
     pthread_rwlock_wrlock(&lock);
-    struct short_cut *cut = find(((struct mark)marks[fd]).identity);
-    if (cut) {
-        unwatch_fd(&cut->inlet);
-        discard(cut);
+    struct fast_path *path = find(((struct fd_info)fd_table[fd]).identity);
+    if (path) {
+        hangup_remove_fd(&path->peer);
+        discard(path);
     }
     pthread_rwlock_unlock(&lock);
     leave_critical();
 }
 
 /* With the lock held for reading, unless it is NULL. */
-static struct short_cut *hold_short_cut(int fd)
+static struct fast_path *hold_fast_path(int fd)
 {
-    uint32_t identity = ((struct mark)marks[fd]).identity;
+    uint32_t identity = ((struct fd_info)fd_table[fd]).identity;
     for (bool has_asked = false;; has_asked = true) {
         pthread_rwlock_rdlock(&lock);
-        struct short_cut *cut = find(identity);
-        if (cut)
-            return cut;
+        struct fast_path *path = find(identity);
+        if (path)
+            return path;
         pthread_rwlock_unlock(&lock);
         if (has_asked || join_fabric())
             return NULL;
-        open_short_cut(fd, identity);
+        open_fast_path(fd, identity);
     }
 }
 
@@ -136,11 +136,11 @@ static enum hca_mad_fate send_to_firmware(hca_ref gate, struct packet *packet)
     return fate;
 }
 
-static bool put_in(int inlet, const struct packet *answer)
+static bool queue_answer(int peer, const struct packet *answer)
 {
     char message[1 + sizeof *answer] = "!";
     memcpy(message + 1, answer, sizeof *answer);
-    return send(inlet, message, sizeof message, MSG_NOSIGNAL) > 0;
+    return send(peer, message, sizeof message, MSG_NOSIGNAL) > 0;
 }
 
 /* The supervisor awaits the answer to a request that was sent at that time, or keeps an answer that has no room. */
@@ -154,15 +154,15 @@ static NOINLINE int hand_over(int fd, const struct packet *packet, bool is_answe
 }
 
 /* 0 if the short cut is not for this packet. */
-static ssize_t take_short_cut(int fd, struct packet *packet)
+static ssize_t try_fast_path(int fd, struct packet *packet)
 {
-    struct short_cut *cut = hold_short_cut(fd);
-    if (!cut)
+    struct fast_path *path = hold_fast_path(fd);
+    if (!path)
         return 0;
     struct timespec sent;
     clock_gettime(CLOCK_MONOTONIC, &sent);
-    enum hca_mad_fate fate = send_to_firmware(cut->gate, packet);
-    bool is_done = fate == HCA_MAD_ANSWERED && put_in(cut->inlet.fd, packet);
+    enum hca_mad_fate fate = send_to_firmware(path->gate, packet);
+    bool is_done = fate == HCA_MAD_ANSWERED && queue_answer(path->peer.fd, packet);
     pthread_rwlock_unlock(&lock);
     if (fate == HCA_MAD_NOT_SENT)
         return 0;
@@ -177,7 +177,7 @@ ssize_t write_umad(int fd, const void *buffer, size_t size)
         memcpy(&packet, buffer, size);
         enter_critical();
         if (packet.header.timeout_ms && !packet.header.grh_present)
-            written = take_short_cut(fd, &packet);
+            written = try_fast_path(fd, &packet);
         leave_critical();
     }
     return written ?: call_device_file(fd, "write", buffer, size);

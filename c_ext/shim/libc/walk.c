@@ -91,7 +91,7 @@ static int walk_entry(struct walk *walk, struct FTW at, dev_t device)
     }
     if (!at.level)
         device = status.st_dev;
-    if (walk->flags & FTW_MOUNT && status.st_dev != device && !may_be_claimed(walk->path)) /* the mirror is no mount */
+    if (walk->flags & FTW_MOUNT && status.st_dev != device && !has_rdma_name(walk->path)) /* the mirror is no mount */
         return 0;
     return S_ISDIR(status.st_mode) ? walk_directory(walk, &status, at, device)
                                    : report(walk, &status, S_ISLNK(status.st_mode) ? FTW_SL : FTW_F, at);
@@ -123,10 +123,10 @@ static int walk_from(const char *path, __nftw_func_t visit, __ftw_func_t visit_a
 
 int nftw(const char *path, __nftw_func_t visit, int descriptors, int flags)
 {
-    struct place place;
-    if (!locate(&place, AT_FDCWD, path, OPENING))
+    struct resolved_path resolved;
+    if (!resolve_path(&resolved, AT_FDCWD, path, OPENING))
         return -1;
-    if (place.kind)
+    if (resolved.kind)
         return walk_from(path, visit, NULL, flags);
     /* Before glibc 2.36, dlsym finds x86-64's old version, which ignores FTW_ACTIONRETVAL. */
     __typeof__(nftw) *next = dlvsym(RTLD_NEXT, "nftw", "GLIBC_2.3.3");
@@ -137,9 +137,9 @@ ALIAS(nftw64, nftw);
 
 int ftw(const char *path, __ftw_func_t visit, int descriptors)
 {
-    struct place place;
-    if (!locate(&place, AT_FDCWD, path, OPENING))
+    struct resolved_path resolved;
+    if (!resolve_path(&resolved, AT_FDCWD, path, OPENING))
         return -1;
-    return place.kind ? walk_from(path, NULL, visit, 0) : NEXT(ftw)(path, visit, descriptors);
+    return resolved.kind ? walk_from(path, NULL, visit, 0) : NEXT(ftw)(path, visit, descriptors);
 }
 ALIAS(ftw64, ftw);

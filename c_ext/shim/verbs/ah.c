@@ -1,4 +1,4 @@
-/* Address handles. The driver checks and counts them; each send carries a copy of the address. */
+/* Address handles. The supervisor checks and counts them; each send carries a copy of the address. */
 #include <stdio.h>
 
 #include "shim.h"
@@ -71,7 +71,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
         return NULL;
     TAKE(&message, ah, id);
     ah->av = address_vector(attr);
-    TAKE(&message, &ah->av, dlid); /* On RoCE the driver has resolved these. */
+    TAKE(&message, &ah->av, dlid); /* On RoCE the supervisor has resolved these. */
     TAKE(&message, &ah->av, hop_limit);
     TAKE(&message, &ah->av, network);
     ah->verbs = (struct ibv_ah){ .context = pd->context, .pd = pd, .handle = ah->id };
@@ -83,7 +83,7 @@ int ibv_destroy_ah(struct ibv_ah *ah)
     return destroy_and_free(ah, ID_OF(ah, ah));
 }
 
-/* The driver reads the header, since it has the GID table. */
+/* The supervisor reads the header, since it has the GID table. */
 int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ibv_wc *wc, struct ibv_grh *grh,
                         struct ibv_ah_attr *attr)
 {

@@ -1,6 +1,6 @@
 /*
- * Asynchronous events. The driver queues them, and keeps one byte in async_fd, a socket, while the queue is not empty.
- * Peeking at that byte blocks, restarts and honours O_NONBLOCK just as reading the kernel's descriptor does.
+ * Asynchronous events. The supervisor queues them, and keeps one byte in async_fd, a socket, while the queue is not
+ * empty. Peeking at that byte blocks, restarts and honours O_NONBLOCK just as reading the kernel's descriptor does.
  */
 #include <stdatomic.h>
 #include <sys/socket.h>
@@ -8,7 +8,7 @@
 
 #include "shim.h"
 
-#define ACK_PATIENCE_SECONDS 2 /* before a destroy that waits for acknowledgements is a finding */
+#define ACK_TIMEOUT_SECONDS 2 /* before a destroy that waits for acknowledgements is a finding */
 
 enum element { OF_DEVICE, OF_PORT, OF_CQ, OF_QP, OF_SRQ };
 
@@ -114,7 +114,7 @@ static void note_first_ack(struct cq *cq)
 {
     struct hca_actor *actor = actor_for(cq->id);
     pthread_mutex_lock(&cq->verbs.mutex);
-    if (actor && !cq->is_leaving)
+    if (actor && !cq->is_being_destroyed)
         hca_cq_note_ack(actor, cq->ref);
     pthread_mutex_unlock(&cq->verbs.mutex);
 }
@@ -143,7 +143,7 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *co
     }
     struct timespec limit;
     clock_gettime(CLOCK_REALTIME, &limit);
-    limit.tv_sec += ACK_PATIENCE_SECONDS;
+    limit.tv_sec += ACK_TIMEOUT_SECONDS;
     pthread_mutex_lock(mutex);
     while ((int32_t)(reported - *completed) > 0 && !pthread_cond_timedwait(cond, mutex, &limit))
         ;

@@ -200,7 +200,7 @@ static int wr_complete(struct ibv_qp_ex *extended)
     if (unlikely(err) && actor && inherited(id)) /* another task has destroyed it */
         return err;
     if (!err)
-        note_send(actor, qp);
+        record_send_callsite(actor, qp);
     if (!err && builder->count && (err = hca_post_send(actor, qp->ref, builder->wrs, builder->count, NULL, &why)))
         err = why.code == HCA_WHY_POST_IN_STATE ? EINVAL : err; /* even where ibv_post_send says ENOMEM */
     if (!err)

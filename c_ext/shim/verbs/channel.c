@@ -22,7 +22,7 @@ struct channel {
     uint64_t signals_read;     /* equal to the engine's count only if no signal is in the eventfd or on its way there */
     _Atomic uint32_t recounts; /* of signals_read */
     bool is_hung_up;
-    struct watched_fd watched;
+    struct hangup_fd hangup;
 };
 
 object_id channel_id(struct ibv_comp_channel *channel)
@@ -51,7 +51,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
         close(fd);
         TAKE(&message, &channel->verbs, fd);
     } else {
-        watch_fd(&channel->watched, fd);
+        hangup_add_fd(&channel->hangup, fd);
     }
     return &channel->verbs;
 }
@@ -67,7 +67,7 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *verbs)
 
     if (!embedder) {
         if (!inherited(channel->id))
-            unwatch_fd(&channel->watched);
+            hangup_remove_fd(&channel->hangup);
         close(verbs->fd);
     }
     free(channel);
@@ -152,7 +152,7 @@ static struct cq *count_event(struct channel *channel, object_id cq_id)
 
 static struct cq *read_event(struct hca_actor *actor, struct channel *channel)
 {
-    depend_on_watcher();
+    hold_hangup_thread();
     for (;;) {
         uint32_t recounts = channel->recounts;
         eventfd_t signals = 0;
@@ -192,7 +192,7 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
         return -1;
     end_call(actor, HCA_CALL_GET_CQ_EVENT); /* whoever waits for this call wants to know that the program sleeps */
     if (unlikely(hca_channel_has_unsignalled_cqes(actor, channel->ref)) && !(fcntl(verbs->fd, F_GETFL) & O_NONBLOCK)) {
-        note_place(actor);
+        record_callsite(actor);
         hca_channel_note_sleep(actor, channel->ref);
     }
     struct cq *woken = embedder ? await_cq_event(channel) : read_event(actor, channel);

@@ -65,10 +65,10 @@ int ibv_resize_cq(struct ibv_cq *cq, int cqe)
     return 0;
 }
 
-static void set_leaving(struct cq *cq, bool is_leaving)
+static void set_leaving(struct cq *cq, bool is_being_destroyed)
 {
     pthread_mutex_lock(&cq->verbs.mutex);
-    cq->is_leaving = is_leaving;
+    cq->is_being_destroyed = is_being_destroyed;
     pthread_mutex_unlock(&cq->verbs.mutex);
 }
 

@@ -103,8 +103,8 @@ int ibv_get_device_index(struct ibv_device *device)
     return -1;
 }
 
-/* Give the context its counterpart in the driver. */
-static NOINLINE int open_in_driver(struct context *context)
+/* Give the context its counterpart in the supervisor. */
+static NOINLINE int open_in_supervisor(struct context *context)
 {
     struct ibv_context *verbs = &context->verbs.context;
     struct message reply;
@@ -130,7 +130,7 @@ static int attach(struct context *context)
 {
     enter_critical();
     prepare_to_describe_stacks();
-    int err = join_fabric() ?: open_in_driver(context);
+    int err = join_fabric() ?: open_in_supervisor(context);
     leave_critical();
     return err;
 }
@@ -142,7 +142,7 @@ object_id context_id(struct ibv_context *verbs)
     if (!embedder && inherited(context->id)) {
         lock_critical(&adoption);
         if (inherited(context->id))
-            attach(context); /* if this fails, the driver refuses the parent's id */
+            attach(context); /* if this fails, the supervisor refuses the parent's id */
         unlock_critical(&adoption);
     }
     return context->id;

@@ -12,7 +12,7 @@ struct dm {
 };
 
 /* NULL and errno if the range may not be copied. */
-static char *locate(struct ibv_dm *verbs, uint64_t offset, size_t length)
+static char *resolve_path(struct ibv_dm *verbs, uint64_t offset, size_t length)
 {
     struct dm *dm = (struct dm *)verbs;
     if (offset > dm->length || length > dm->length - offset)
@@ -25,7 +25,7 @@ static char *locate(struct ibv_dm *verbs, uint64_t offset, size_t length)
 
 static int memcpy_to_dm(struct ibv_dm *dm, uint64_t offset, const void *host_addr, size_t length)
 {
-    char *device_addr = locate(dm, offset, length);
+    char *device_addr = resolve_path(dm, offset, length);
     if (!device_addr)
         return errno;
     memcpy(device_addr, host_addr, length);
@@ -34,7 +34,7 @@ static int memcpy_to_dm(struct ibv_dm *dm, uint64_t offset, const void *host_add
 
 static int memcpy_from_dm(void *host_addr, struct ibv_dm *dm, uint64_t offset, size_t length)
 {
-    char *device_addr = locate(dm, offset, length);
+    char *device_addr = resolve_path(dm, offset, length);
     if (!device_addr)
         return errno;
     memcpy(host_addr, device_addr, length);

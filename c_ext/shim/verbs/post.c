@@ -76,7 +76,7 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_se
     struct hca_actor *actor = actor_for(qp->id);
     int err = begin_call(actor, HCA_CALL_POST_SEND, qp->id);
     if (!err)
-        note_send(actor, qp);
+        record_send_callsite(actor, qp);
 
     while (wr && !err) {
         struct hca_send_wr batch[POST_BATCH];
@@ -117,7 +117,7 @@ static inline int post_receives(engine_post *post, enum hca_data_call call, obje
     struct hca_actor *actor = actor_for(id);
     int err = begin_call(actor, call, id);
     if (unlikely(is_noted) && !err)
-        note_place(actor);
+        record_callsite(actor);
 
     while (wr && !err) {
         struct hca_recv_wr batch[POST_BATCH];

@@ -12,7 +12,7 @@ from ..session import Session, handles
 
 _PREFETCH, _PREFETCH_WRITE, _PREFETCH_NO_FAULT = range(3)
 
-# Why Linux could not pin a page, by the numbers of c_ext/shim/pin.c.
+# Why Linux could not pin a page, by the numbers of c_ext/shim/pinning/populate.c.
 _OBSTACLES = {
     1: ("is not mapped", "check the address and the length", errno.EFAULT),
     2: ("cannot be read", "check the address and the length, or make it readable", errno.EFAULT),

@@ -1,11 +1,11 @@
-/* Data verbs bypass the driver, except while a fault or a search watches them. */
+/* Data verbs bypass the supervisor, except while a fault or a search watches them. */
 #include <hca/faults.h>
 
 #include "shim.h"
 
 static const bool always = true, never = false;
 
-/* Each points at `always` until the process has counted enough of that call, and then at the driver's flag. */
+/* Each points at `always` until the process has counted enough of that call, and then at the supervisor's flag. */
 const bool *_Atomic observed_calls[HCA_DATA_CALLS];
 
 void observe_from_start(void)

@@ -13,7 +13,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
-#include "pages.h"
+#include "pinning.h"
 
 #define SLAB_BYTES (64 << 10)
 #define FIRST_HINT (UINT64_C(20) << 40) /* far from any address that the program may expect to be free */
@@ -140,7 +140,7 @@ bool has_pinned_pages(uintptr_t start, uintptr_t end)
 
 /* ---- Memory of our own ---- */
 
-static uintptr_t map_aside(size_t length)
+static uintptr_t map_scratch(size_t length)
 {
     long address = KERNEL(mmap, FIRST_HINT + hint_offset, length, PROT_READ | PROT_WRITE,
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -161,7 +161,7 @@ static bool reserve_slots(void)
     union slot *first = state.free_slots;
     if (first && first->next_free && first->next_free->next_free)
         return true;
-    union slot *slab = (union slot *)map_aside(SLAB_BYTES);
+    union slot *slab = (union slot *)map_scratch(SLAB_BYTES);
     for (size_t i = 0; slab && i < SLAB_BYTES / sizeof *slab; i++)
         free_slot(&slab[i]);
     return slab;
@@ -213,7 +213,7 @@ static void unmap_block(struct block *block)
 static void fill_block(struct block *block, enum page_effect effect, bool is_shared)
 {
     bool may_remap = is_shared ? effect != PAGES_ERASED : effect == PAGES_UNMAPPED;
-    if (!(block->address = map_aside(block->length)))
+    if (!(block->address = map_scratch(block->length)))
         return;
     if ((may_remap && remap_pages(block, is_shared)) || (effect != PAGES_PROTECTED && copy_pages(block)))
         KERNEL(madvise, block->address, block->length, MADV_DONTFORK);
@@ -233,7 +233,7 @@ static void leave_block(struct extent *extent)
 
 /* ---- Changes ---- */
 
-static void tell_engine(struct extent *extent)
+static void report_relocation(struct extent *extent)
 {
     const struct block *block = extent->block;
     extent->pages.length = extent->range.end - extent->range.start;
@@ -329,7 +329,7 @@ void prepare_page_change(struct page_change *change, uintptr_t start, uintptr_t 
     errno = error;
 }
 
-static void commit(struct extent *extent, intptr_t distance, uint32_t place)
+static void commit(struct extent *extent, intptr_t distance, uint32_t callsite)
 {
     struct hca_relocation *pages = &extent->pages;
     if (extent->effect == PAGES_MOVED) {
@@ -346,21 +346,21 @@ static void commit(struct extent *extent, intptr_t distance, uint32_t place)
         pages->state = MAX(pages->state, HCA_PAGES_PROTECTED);
     } else if (pages->state != HCA_PAGES_GONE) {
         pages->state = HCA_PAGES_GONE;
-        pages->unmapped_callsite = place;
+        pages->unmapped_callsite = callsite;
     }
-    tell_engine(extent);
+    report_relocation(extent);
 }
 
 void finish_page_change(struct page_change *change, bool has_happened, intptr_t distance)
 {
     int error = errno;
     struct hca_actor *actor = NULL;
-    uint32_t place = 0;
+    uint32_t callsite = 0;
     for (struct extent *extent = change->extents; extent; extent = extent->next_in_change) {
         if (extent->pin->actor != actor)
-            place = find_place_in_libc(actor = extent->pin->actor);
+            callsite = callsite_in_libc(actor = extent->pin->actor);
         if (has_happened)
-            commit(extent, distance, place);
+            commit(extent, distance, callsite);
         else if (extent->block)
             leave_block(extent);
         if (!extent->block)
@@ -443,11 +443,11 @@ bool pin_region(struct mr *mr)
         return false;
     uintptr_t start = page_floor((uintptr_t)mr->verbs.addr);
     uintptr_t end = page_ceiling((uintptr_t)mr->verbs.addr + mr->verbs.length);
-    watch_heap(start);
-    bool may_vanish = !is_libc_watched || has_truncatable_pages(start, end);
+    hook_ucx_brk(start);
+    bool may_vanish = !is_libc_patched || has_truncatable_pages(start, end);
     struct hca_relocation pages = { .origin = start,
                                     .state = may_vanish ? HCA_PAGES_UNWATCHED : HCA_PAGES_IN_PLACE,
-                                    .registered_callsite = find_registration_place(caller) };
+                                    .registered_callsite = registration_callsite(caller) };
     *pin = (struct pin){ .actor = actor, .region = region_of(mr), .context = mr->verbs.context, .owner = owner };
 
     lock_pages();
@@ -455,7 +455,7 @@ bool pin_region(struct mr *mr)
         *(pin->extents = take_slot()) = (struct extent){ .range = { start, end }, .pin = pin, .pages = pages };
         add_to_tree(pin->extents);
         if (pages.state != HCA_PAGES_IN_PLACE)
-            tell_engine(pin->extents);
+            report_relocation(pin->extents);
         LIST_INSERT_HEAD(&state.pins, pin, link);
         mr->pin = pin;
     }
@@ -471,7 +471,7 @@ void repin_region(struct mr *mr)
     mr->pin->region = region_of(mr);
     for (struct extent *extent = mr->pin->extents; extent; extent = extent->next_in_pin)
         if (extent->pages.state != HCA_PAGES_IN_PLACE)
-            tell_engine(extent);
+            report_relocation(extent);
     unlock_pages();
 }
 

@@ -4,7 +4,7 @@
  */
 #include <sys/mman.h>
 
-#include "pages.h"
+#include "pinning.h"
 
 #define WRITING_ACCESS                                                                                                 \
     (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)

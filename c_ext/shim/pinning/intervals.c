@@ -1,5 +1,5 @@
 /* An interval tree: a treap in order of start, whose priorities are hashes of the nodes' addresses. */
-#include "pages.h"
+#include "pinning.h"
 
 static uint64_t priority_of(const struct interval *node)
 {

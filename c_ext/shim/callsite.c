@@ -4,7 +4,7 @@
 #include "shim.h"
 #include "stack.h"
 
-#define PLACE_BYTES 2048
+#define CALLSITE_BYTES 2048
 
 /* How many frames tell places apart. Ours, a sanitizer's, and a verb that was not inlined come before the caller. */
 #define POST_FRAMES 6
@@ -19,30 +19,30 @@ static inline __attribute__((always_inline)) uint64_t stack_key(int depth)
     return key;
 }
 
-static uint32_t find_place(struct hca_actor *actor, int depth)
+static uint32_t find_callsite(struct hca_actor *actor, int depth)
 {
     uint64_t key = python_line_key() ?: stack_key(depth);
-    uint32_t place = hca_callsite_find(actor, key);
-    if (place)
-        return place;
-    char text[PLACE_BYTES];
+    uint32_t callsite = hca_callsite_find(actor, key);
+    if (callsite)
+        return callsite;
+    char text[CALLSITE_BYTES];
     return hca_callsite_add(actor, key, text, describe_stack(text, sizeof text, false));
 }
 
-NOINLINE void note_place(struct hca_actor *actor)
+NOINLINE void record_callsite(struct hca_actor *actor)
 {
-    ((struct hca_caller *)actor)->callsite = find_place(actor, POST_FRAMES);
+    ((struct hca_caller *)actor)->callsite = find_callsite(actor, POST_FRAMES);
 }
 
-uint32_t find_registration_place(struct hca_actor *actor)
+uint32_t registration_callsite(struct hca_actor *actor)
 {
-    return find_place(actor, POST_FRAMES + 3);
+    return find_callsite(actor, POST_FRAMES + 3);
 }
 
 /* The first backtrace would call malloc, but a registration has made one by now. */
-uint32_t find_place_in_libc(struct hca_actor *actor)
+uint32_t callsite_in_libc(struct hca_actor *actor)
 {
-    char text[PLACE_BYTES / 2];
+    char text[CALLSITE_BYTES / 2];
     uint64_t key = stack_key(MOST_FRAMES);
     return hca_callsite_find(actor, key)
                ?: hca_callsite_add(actor, key, text, describe_machine_stack(text, sizeof text));

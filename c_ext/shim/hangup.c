@@ -14,29 +14,29 @@
 #define STACK_BYTES (128u << 10) /* the default would use up RLIMIT_MEMLOCK after mlockall */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, watched_fd) watched;
-static pthread_key_t dependant_key;
-static _Thread_local bool is_dependant;
-static unsigned dependants;
-static pthread_t watcher;
-static bool watching;
+static LIST_HEAD(, hangup_fd) fds;
+static pthread_key_t holder_key;
+static _Thread_local bool is_holder;
+static unsigned holders;
+static pthread_t thread;
+static bool is_running;
 
-static void *await_death(void *unused)
+static void *await_supervisor_exit(void *unused)
 {
     struct pollfd lifeline = { .fd = connection_fd(), .events = POLLRDHUP };
     TEMP_FAILURE_RETRY(poll(&lifeline, 1, -1));
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
 
-    struct watched_fd *entry;
+    struct hangup_fd *entry;
     lock_critical(&lock);
-    LIST_FOREACH (entry, &watched, link)
+    LIST_FOREACH (entry, &fds, link)
         eventfd_write(entry->fd, HCA_CHANNEL_HANG_UP);
-    watching = false;
+    is_running = false;
     unlock_critical(&lock);
     return unused;
 }
 
-static bool start_watcher(void)
+static bool start_thread(void)
 {
     sigset_t all, saved;
     sigfillset(&all);
@@ -46,68 +46,68 @@ static bool start_watcher(void)
     int err = EINVAL; /* while the program's thread-local variables do not fit */
     for (unsigned bytes = STACK_BYTES; bytes && err == EINVAL; bytes *= 2) {
         pthread_attr_setstacksize(&attributes, bytes);
-        err = pthread_create(&watcher, &attributes, await_death, NULL);
+        err = pthread_create(&thread, &attributes, await_supervisor_exit, NULL);
     }
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
     if (!err) {
-        pthread_setname_np(watcher, "hca-emu-watch");
-        pthread_detach(watcher);
+        pthread_setname_np(thread, "hca-emu-watch");
+        pthread_detach(thread);
     }
     return !err;
 }
 
-static void lose_dependant(void *unused)
+static void release_hangup_thread(void *unused)
 {
     (void)unused;
     lock_critical(&lock);
-    is_dependant = false;
-    if (!--dependants && watching) {
-        pthread_cancel(watcher);
-        watching = false;
+    is_holder = false;
+    if (!--holders && is_running) {
+        pthread_cancel(thread);
+        is_running = false;
     }
     unlock_critical(&lock);
 }
 
-static void stop_watching_in_child(void)
+static void reset_hangup_in_child(void)
 {
     pthread_mutex_init(&lock, NULL);
-    pthread_setspecific(dependant_key, NULL);
-    LIST_INIT(&watched);
-    dependants = 0;
-    watching = is_dependant = false;
+    pthread_setspecific(holder_key, NULL);
+    LIST_INIT(&fds);
+    holders = 0;
+    is_running = is_holder = false;
 }
 
 static void set_up_once(void)
 {
-    pthread_key_create(&dependant_key, lose_dependant);
-    pthread_atfork(NULL, NULL, stop_watching_in_child);
+    pthread_key_create(&holder_key, release_hangup_thread);
+    pthread_atfork(NULL, NULL, reset_hangup_in_child);
 }
 
-void depend_on_watcher(void)
+void hold_hangup_thread(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (is_dependant)
+    if (is_holder)
         return;
     pthread_once(&once, set_up_once);
-    pthread_setspecific(dependant_key, &is_dependant);
+    pthread_setspecific(holder_key, &is_holder);
     lock_critical(&lock);
-    is_dependant = true;
-    dependants++;
-    watching = watching || start_watcher();
+    is_holder = true;
+    holders++;
+    is_running = is_running || start_thread();
     unlock_critical(&lock);
 }
 
-void watch_fd(struct watched_fd *entry, int fd)
+void hangup_add_fd(struct hangup_fd *entry, int fd)
 {
-    depend_on_watcher();
+    hold_hangup_thread();
     lock_critical(&lock);
     entry->fd = fd;
-    LIST_INSERT_HEAD(&watched, entry, link);
+    LIST_INSERT_HEAD(&fds, entry, link);
     unlock_critical(&lock);
 }
 
-void unwatch_fd(struct watched_fd *entry)
+void hangup_remove_fd(struct hangup_fd *entry)
 {
     lock_critical(&lock);
     LIST_REMOVE(entry, link);

@@ -1,4 +1,4 @@
-/* In the driver's own process a request is a call, and whatever would block lets the other tasks run instead. */
+/* In the supervisor's own process a request is a call, and whatever would block lets the other tasks run instead. */
 #include <dlfcn.h>
 #include <fcntl.h>
 
@@ -31,10 +31,12 @@ static int no_task(bool has_failed, const char *how)
 }
 
 /* NULL says that the interpreter is ending. Objects may still be destroyed after that. */
-void hca_shim_embed(const struct hca_embedder *driver)
+void hca_shim_embed(const struct hca_embedder *supervisor)
 {
-    static const struct hca_embedder departed = { answer_nothing, hold_nothing, no_actor, NULL, no_task, false, false };
-    embedder = driver ?: &departed;
+    static const struct hca_embedder finalized = {
+        answer_nothing, hold_nothing, no_actor, NULL, no_task, false, false
+    };
+    embedder = supervisor ?: &finalized;
     observe_in_process();
 }
 
@@ -62,7 +64,7 @@ int await_event(struct message *reply, const char *request, object_id id, int fd
     return ask(reply, "%s=" ID " blocking=%d", request, id, !(fcntl(fd, F_GETFL) & O_NONBLOCK));
 }
 
-void lock_in_turn(pthread_mutex_t *mutex)
+void lock_yielding(pthread_mutex_t *mutex)
 {
     while (pthread_mutex_trylock(mutex) && !give_way("another task to finish with a queue that they share"))
         ;

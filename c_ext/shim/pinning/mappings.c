@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/sysmacros.h>
 
-#include "pages.h"
+#include "pinning.h"
 
 #define PAGEMAP_ENTRIES 128
 #define PAGEMAP_FILE_OR_SHARED (UINT64_C(1) << 61)

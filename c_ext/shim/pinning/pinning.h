@@ -32,23 +32,23 @@ static inline bool is_error(long result)
     return (unsigned long)result > -4096ul;
 }
 
-struct redirection {
+struct patch {
     const char *name;
     void *replacement;
 };
 
 /* Have these functions of libc jump to their replacements, even when libc itself calls them. False if we may not. */
-bool redirect_libc(const struct redirection *redirections, size_t count);
+bool patch_libc(const struct patch *patches, size_t count);
 bool jumps_to(const void *function, void *replacement);
 
 /* ---- libc/mman.c, libc/unmappers.c ---- */
 
-extern bool is_libc_watched; /* or else pages may go at any time without our knowing */
+extern bool is_libc_patched; /* or else pages may go at any time without our knowing */
 
 bool is_brk_ours(void);
 
 /* A region is being registered at this address, which may be in the heap that brk shrinks. It may call malloc. */
-void watch_heap(uintptr_t address);
+void hook_ucx_brk(uintptr_t address);
 
 /* ---- mappings.c ---- */
 

@@ -17,7 +17,7 @@
 int close_range(unsigned first, unsigned last, int flags);
 void closefrom(int first);
 
-static _Atomic pid_t keeper; /* not a child, which may share our memory and close all that it inherited */
+static _Atomic pid_t owner_pid; /* not a child, which may share our memory and close all that it inherited */
 static _Atomic int highest = -1;
 
 int keep_private(int fd)
@@ -26,8 +26,8 @@ int keep_private(int fd)
     int saved = errno;
     getrlimit(RLIMIT_NOFILE, &limit);
     fd = renumber(fd, limit.rlim_cur / 2 < LOWEST_PRIVATE_FD ? (int)limit.rlim_cur / 2 : LOWEST_PRIVATE_FD);
-    keeper = getpid();
-    if (set_mark(fd, PRIVATE, 0))
+    owner_pid = getpid();
+    if (track_fd(fd, PRIVATE, 0))
         for (int seen = highest; seen < fd && !atomic_compare_exchange_weak(&highest, &seen, fd);)
             ;
     errno = saved;
@@ -36,13 +36,14 @@ int keep_private(int fd)
 
 void close_private(int fd)
 {
-    set_mark(fd, ELSEWHERE, 0);
+    track_fd(fd, ELSEWHERE, 0);
     close(fd);
 }
 
 bool is_private(int fd)
 {
-    return maybe_marked(fd) && ((struct mark)marks[fd]).kind == PRIVATE && keeper == getpid() && kind_of(fd) == PRIVATE;
+    return maybe_tracked(fd) && ((struct fd_info)fd_table[fd]).kind == PRIVATE && owner_pid == getpid() &&
+           kind_of(fd) == PRIVATE;
 }
 
 int close_range(unsigned first, unsigned last, int flags)

@@ -1,5 +1,5 @@
 /*
- * In the driver's own process, a library that calls exit or abort must end its task and not the interpreter.
+ * In the supervisor's own process, a library that calls exit or abort must end its task and not the interpreter.
  *
  * The shim is loaded after libc there, so it cannot hide those functions. Instead it rewrites the imports of each
  * library that is linked to libibverbs, and of libstdc++, which aborts for an exception that nothing catches.

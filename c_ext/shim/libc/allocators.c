@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include "pages.h"
+#include "pinning/pinning.h"
 
 static void replace_pages(uintptr_t start, uintptr_t end)
 {
@@ -34,7 +34,7 @@ static void on_sanitizer_free(const void *block)
         replace_pages(page_floor((uintptr_t)block), page_ceiling((uintptr_t)block + size));
 }
 
-static __attribute__((constructor)) void watch_sanitizer(void)
+static __attribute__((constructor)) void hook_sanitizer_free(void)
 {
     if (__sanitizer_install_malloc_and_free_hooks && __sanitizer_get_ownership && __sanitizer_get_allocated_size)
         __sanitizer_install_malloc_and_free_hooks(on_sanitizer_malloc, on_sanitizer_free);
@@ -58,7 +58,7 @@ static void on_ucx_unmapping(int type, const struct ucm_vm_unmapped *event, void
         replace_pages(page_ceiling(event->address), page_ceiling((uintptr_t)__curbrk));
 }
 
-void watch_heap(uintptr_t address)
+void hook_ucx_brk(uintptr_t address)
 {
     static atomic_bool is_subscribed;
     if (is_subscribed || address >= (uintptr_t)__curbrk || is_brk_ours())

@@ -3,7 +3,7 @@
 
 #include <stdarg.h>
 
-_Atomic struct mark marks[MARKABLE_FDS];
+_Atomic struct fd_info fd_table[MAX_TRACKED_FDS];
 
 static uint32_t identity_of(int fd)
 {
@@ -14,33 +14,33 @@ static uint32_t identity_of(int fd)
     return is_open ? status.st_ino + status.st_dev * UINT32_C(2654435761) : 0;
 }
 
-struct mark checked_mark(int fd)
+struct fd_info checked_fd_info(int fd)
 {
-    struct mark mark = marks[fd], none = { 0 };
-    if (mark.identity == identity_of(fd))
-        return mark;
-    atomic_compare_exchange_strong(&marks[fd], &mark, none);
+    struct fd_info info = fd_table[fd], none = { 0 };
+    if (info.identity == identity_of(fd))
+        return info;
+    atomic_compare_exchange_strong(&fd_table[fd], &info, none);
     return none;
 }
 
-bool set_mark(int fd, enum kind kind, dev_t rdev)
+bool track_fd(int fd, enum kind kind, dev_t rdev)
 {
-    if ((unsigned)fd >= MARKABLE_FDS)
+    if ((unsigned)fd >= MAX_TRACKED_FDS)
         return false;
-    marks[fd] = (struct mark){ .identity = identity_of(fd), .rdev = rdev, .kind = kind };
+    fd_table[fd] = (struct fd_info){ .identity = identity_of(fd), .rdev = rdev, .kind = kind };
     return true;
 }
 
-static int copy_mark(int from, int to)
+static int track_duplicate(int from, int to)
 {
-    if (maybe_marked(from) && !is_private(from) && (unsigned)to < MARKABLE_FDS)
-        marks[to] = checked_mark(from);
+    if (maybe_tracked(from) && !is_private(from) && (unsigned)to < MAX_TRACKED_FDS)
+        fd_table[to] = checked_fd_info(from);
     return to;
 }
 
 int dup(int fd)
 {
-    return copy_mark(fd, NEXT(dup)(fd));
+    return track_duplicate(fd, NEXT(dup)(fd));
 }
 
 /* EBUSY is the kernel's answer for a number that is taken but not the program's to replace. */
@@ -52,12 +52,12 @@ static int refuse_number(void)
 
 int dup2(int fd, int to)
 {
-    return is_private(to) ? refuse_number() : copy_mark(fd, NEXT(dup2)(fd, to));
+    return is_private(to) ? refuse_number() : track_duplicate(fd, NEXT(dup2)(fd, to));
 }
 
 int dup3(int fd, int to, int flags)
 {
-    return is_private(to) ? refuse_number() : copy_mark(fd, NEXT(dup3)(fd, to, flags));
+    return is_private(to) ? refuse_number() : track_duplicate(fd, NEXT(dup3)(fd, to, flags));
 }
 
 int fcntl(int fd, int command, ...)
@@ -66,6 +66,6 @@ int fcntl(int fd, int command, ...)
     va_start(arguments, command);
     int result = NEXT(fcntl)(fd, command, va_arg(arguments, void *));
     va_end(arguments);
-    return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? copy_mark(fd, result) : result;
+    return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? track_duplicate(fd, result) : result;
 }
 ALIAS(fcntl64, fcntl);

@@ -38,12 +38,12 @@ struct dirent *const *entries_added_to(const char *path)
     return NULL;
 }
 
-bool claimed(const char *name, size_t length)
+bool is_rdma_name(const char *name, size_t length)
 {
     return begins(name, "infiniband") || (length == strlen("rdma_cm") && begins(name, "rdma_cm"));
 }
 
-bool may_be_claimed(const char *path)
+bool has_rdma_name(const char *path)
 {
     return strstr(path, "infiniband") || strstr(path, "rdma_cm");
 }
@@ -52,7 +52,7 @@ bool may_be_claimed(const char *path)
 const char *shown_path(const char *real)
 {
     const char *mirror = strstr(real, MIRROR), *shown = mirror ? strchr(mirror + strlen(MIRROR), '/') : NULL;
-    return shown && may_be_claimed(shown) ? shown : real;
+    return shown && has_rdma_name(shown) ? shown : real;
 }
 
 const char *path_of(int fd, char *text)
@@ -71,7 +71,7 @@ const char *path_of(int fd, char *text)
     return shown_path(text);
 }
 
-void note_new_cwd(void)
+void invalidate_cwd(void)
 {
     if (cwd == FAR)
         cwd = UNKNOWN;
@@ -88,25 +88,25 @@ static bool cwd_is_near(char *scratch)
     return cwd == NEAR;
 }
 
-static bool may_matter(struct place *place, unsigned how)
+static bool may_matter(struct resolved_path *resolved, unsigned how)
 {
-    const char *path = place->path;
+    const char *path = resolved->path;
     __asm__("" : "+r"(path)); /* libc's headers promise that it is not NULL, but Rust probes statx so */
     if (!path || !*path)
         return false;
-    if (may_be_claimed(path))
+    if (has_rdma_name(path))
         return true;
     if (*path == '/')
         return how & OPENING && (begins(path, "/sys") || begins(path, "/dev"));
-    return place->dirfd == AT_FDCWD ? cwd_is_near(place->text) : maybe_marked(place->dirfd);
+    return resolved->dirfd == AT_FDCWD ? cwd_is_near(resolved->text) : maybe_tracked(resolved->dirfd);
 }
 
-static bool make_absolute(struct place *place, char *absolute)
+static bool make_absolute(struct resolved_path *resolved, char *absolute)
 {
-    const char *base = *place->path == '/' ? "" : path_of(place->dirfd, place->text);
-    if (!base || strlen(base) + 1 + strlen(place->path) >= LONGEST_TREE_PATH)
+    const char *base = *resolved->path == '/' ? "" : path_of(resolved->dirfd, resolved->text);
+    if (!base || strlen(base) + 1 + strlen(resolved->path) >= LONGEST_TREE_PATH)
         return false;
-    stpcpy(stpcpy(stpcpy(absolute, base), "/"), place->path);
+    stpcpy(stpcpy(stpcpy(absolute, base), "/"), resolved->path);
     return true;
 }
 
@@ -114,14 +114,14 @@ static bool make_absolute(struct place *place, char *absolute)
  * Take the dots and spare slashes out of an absolute path. True if it enters the tree: from there on it is left as it
  * was, since only the supervisor knows the links.
  */
-static bool tidy(char *path)
+static bool normalize(char *path)
 {
     char *end = path;
     for (const char *name = path; *(name += strspn(name, "/"));) {
         size_t length = strcspn(name, "/");
         *end = '\0';
         /* Under /sys, a real device's directory is reached by way of its bus too. */
-        if (claimed(name, length) && (entries_added_to(path) || (*name == 'i' && begins(path, "/sys/")))) {
+        if (is_rdma_name(name, length) && (entries_added_to(path) || (*name == 'i' && begins(path, "/sys/")))) {
             *end = '/';
             memmove(end + 1, name, strlen(name) + 1);
             return true;
@@ -140,18 +140,18 @@ static bool tidy(char *path)
     return false;
 }
 
-static int take_place(struct place *place, const struct message *reply)
+static int take_resolved_path(struct resolved_path *resolved, const struct message *reply)
 {
-    if (strlen(reply_body(reply)) >= sizeof place->text)
+    if (strlen(reply_body(reply)) >= sizeof resolved->text)
         return ENAMETOOLONG;
-    place->dirfd = AT_FDCWD;
-    place->path = strcpy(place->text, reply_body(reply));
-    place->kind = entries_added_to(place->path) ? PARENT : reply_field(reply, "kind");
-    TAKE(reply, place, rdev);
+    resolved->dirfd = AT_FDCWD;
+    resolved->path = strcpy(resolved->text, reply_body(reply));
+    resolved->kind = entries_added_to(resolved->path) ? PARENT : reply_field(reply, "kind");
+    TAKE(reply, resolved, rdev);
     return 0;
 }
 
-static __attribute__((noinline)) int ask_supervisor(struct place *place, const char *path, unsigned how)
+static __attribute__((noinline)) int ask_supervisor(struct resolved_path *resolved, const char *path, unsigned how)
 {
     struct message message;
     message_begin(&message, "look_up follow=%d opening=%d\n%s\n%s", !!(how & FOLLOW), !!(how & OPENING), own_host(),
@@ -161,34 +161,34 @@ static __attribute__((noinline)) int ask_supervisor(struct place *place, const c
         return err == EMFILE ? err : ENOENT;
     if ((err = reply_field(&message, "errno")))
         return err;
-    err = take_place(place, &message);
+    err = take_resolved_path(resolved, &message);
     if (message.fd_count) {
         if (!err)
-            remember_place(place, path, reply_field(&message, "wiring"), message.fds[0]);
+            directory_cache_add(resolved, path, reply_field(&message, "wiring"), message.fds[0]);
         NEXT(close)(message.fds[0]);
     }
     return err;
 }
 
-static __attribute__((noinline)) bool look_up(struct place *place, unsigned how)
+static __attribute__((noinline)) bool look_up(struct resolved_path *resolved, unsigned how)
 {
     char path[LONGEST_TREE_PATH];
     int saved = errno, err = 0;
-    if (under_supervisor() && make_absolute(place, path)) {
-        if (tidy(path))
-            err = recall_place(place, path, how) ? 0 : ask_supervisor(place, path, how);
+    if (under_supervisor() && make_absolute(resolved, path)) {
+        if (normalize(path))
+            err = directory_cache_find(resolved, path, how) ? 0 : ask_supervisor(resolved, path, how);
         else if (entries_added_to(path))
-            place->kind = PARENT;
+            resolved->kind = PARENT;
     }
     errno = err ?: saved;
     return !err;
 }
 
-bool locate(struct place *place, int dirfd, const char *path, unsigned how)
+bool resolve_path(struct resolved_path *resolved, int dirfd, const char *path, unsigned how)
 {
-    place->dirfd = dirfd;
-    place->path = path;
-    place->kind = ELSEWHERE;
-    place->rdev = 0;
-    return !may_matter(place, how) || look_up(place, how);
+    resolved->dirfd = dirfd;
+    resolved->path = path;
+    resolved->kind = ELSEWHERE;
+    resolved->rdev = 0;
+    return !may_matter(resolved, how) || look_up(resolved, how);
 }
