@@ -2,24 +2,16 @@
 
 import _thread
 import functools
-import itertools
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from ._binding import ffi, lib
-
-if TYPE_CHECKING:
-    from ..check import Auditor
-    from ..trace import Callers
-    from ..trace.recorder import Recorder
 
 __all__ = ["NEVER", "PAGE_SIZE", "SUPERVISOR_SPACE", "Cause", "ClosedError", "Engine", "ffi", "lib"]
 
 NEVER: int = lib.HCA_NEVER
 PAGE_SIZE: int = lib.HCA_PAGE_SIZE
 SUPERVISOR_SPACE: int = lib.HCA_SUPERVISOR_SPACE
-_LOWEST_POINTER = 1 << 20
 
 
 class ClosedError(ValueError):
@@ -47,13 +39,9 @@ class Cause(NamedTuple):
 
 
 class Engine:
-    """One open arena, with the tables that turn the engine's numbers back into Python objects."""
+    """One open arena."""
 
-    # The fabric sets these.
-    callers: "Callers"
-    auditor: "Auditor"
-
-    def __init__(self, seed: int, *, shared: bool, virtual_time: bool, latency_ns: int) -> None:
+    def __init__(self, seed: int, *, shared: bool, virtual_time: bool, latency_ns: int, is_ethernet: bool) -> None:
         actor = lib.hca_open(ffi.new("struct hca_fabric_attr *", (seed, shared, virtual_time, latency_ns)))
         if actor == ffi.NULL:
             hint = f"It needs {lib.HCA_ARENA_GIB} GiB of address space; `hca-emu doctor` checks the limits"
@@ -61,22 +49,15 @@ class Engine:
         self.actor = ffi.gc(actor, lib.hca_close)
         self.shared = shared  # other processes may map the arena and act on it
         self.virtual_time = virtual_time  # the clock jumps from one deadline to the next, and packets take time
-        self.ethernet: Any = None  # on RoCE, the fabric's network
+        self.is_ethernet = is_ethernet
         self.closed = False
         self.thread = 0
         self.claim()
         self.why = ffi.new("struct hca_cause *")
-        self.nodes: dict[int, Any] = {}  # by hca_node_config.id
-        self.objects: dict[int, Any] = {}  # by handle, which is the engine's cookie
-        self.channels: dict[int, Any] = {}  # by channel id
-        self.rules: list[Any] = []  # the fault behind each rule id
-        self.handles = itertools.count(1)
-        self.call_hooks: list[Callable[[Any], object]] = []  # each is given every verbs.Call
-        self.has_programs = False  # whose addresses are real, unlike those of the Python API
-        self.recorder: Recorder | None = None  # while the trace is on
-        self.locate: Callable[[Any], object] | None = None  # says where a new object is being created
-        self.before_allocation: Callable[[str, Any, str, int], None] | None = None  # kind, process, what, amount
-        self.may_postpone = False  # while a program's request is being answered and has had no effect yet
+        # What the numbers in a cause or a trace record are called: str() of each value.
+        self.node_names: dict[int, object] = {}
+        self.rule_names: list[object] = []
+        self.eth_port_names: dict[int, object] = {}
 
     @functools.cached_property
     def actor(self) -> Any:
@@ -93,10 +74,6 @@ class Engine:
         """For a step that must not be left half done. The binding refuses each single call by itself."""
         if not self.closed:
             lib.hca_now(self.actor)
-
-    def may_be_address(self, wr_id: int) -> bool:
-        """C code puts pointers there, which must not make two runs of one simulation read differently."""
-        return wr_id >= _LOWEST_POINTER and self.has_programs and self.virtual_time
 
     def require_open(self, what: str) -> None:
         if self.closed:

@@ -1,4 +1,4 @@
-"""What the verbs and the engine tell the audits. Engine.auditor is one of these."""
+"""What the verbs and the engine tell the audits. Fabric.auditor is one of these."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ class Auditor:
 
     def created(self, queue: QueuePair | SharedReceiveQueue | CompletionQueue) -> None:
         if queue.context.is_users:
-            self._sites[queue] = self._engine.callers.here()
+            self._sites[queue] = self.findings.callers.here()
             if not isinstance(queue, CompletionQueue):
                 self._queues.setdefault((queue.device.id, queue.pd.number), {})[queue] = None
 
@@ -62,7 +62,7 @@ class Auditor:
 
     def _was_killed(self, space: int) -> bool:
         engine = self._engine
-        is_gone = engine.shared and space != SUPERVISOR_SPACE and not engine.callers.requests
+        is_gone = engine.shared and space != SUPERVISOR_SPACE and not self.findings.callers.requests
         return is_gone and not lib.hca_space_has_exited(engine.actor, space)
 
     def deregistering(self, region: Keyed) -> None:
@@ -74,7 +74,7 @@ class Auditor:
         if queue := next((queue for queue in newest if self._uses_key(queue, region.lkey, use)), None):
             request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
             text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
-            site = self._engine.callers.here()
+            site = self.findings.callers.here()
             if not self._engine.shared and (place := place_of(site)) and is_test_runners(place.file):
                 site, text = (
                     self._sites[queue],
@@ -110,14 +110,13 @@ class Auditor:
         return any(isinstance(qp, BaseQP) and lib.HCA_QPS_RESET < qp.state < lib.HCA_QPS_ERR for qp in newest)
 
     def _numbered(self, wr_id: int) -> str:
-        return "" if self._engine.may_be_address(wr_id) else f" with wr_id {wr_id}"
+        return "" if self.findings.callers.may_be_address(wr_id) else f" with wr_id {wr_id}"
 
-    def take_notice(self, notice: Any) -> None:
-        queue = self._engine.objects.get(notice.cookie)
-        if queue not in self._sites:
+    def take_notice(self, notice: Any, queue: object) -> None:
+        if not isinstance(queue, Resource) or queue not in self._sites:
             return
         cause, add = Cause.read(notice.cause), self.findings.add
-        site = self._engine.callers.site(notice.object)
+        site = self.findings.callers.site(notice.object)
         site = site or (isinstance(queue, BaseQP) and self.paths.site_of(queue)) or self._sites[queue]
         where, send = f"{queue} at {queue.device}", f"the send{self._numbered(notice.wr_id)}"
         if notice.code == lib.HCA_FINDING_BUFFER_CHANGED:
@@ -139,8 +138,8 @@ class Auditor:
                 f"{where} {'wrote to' if cause.d else 'read'} MR {cause.a:#x} after its memory was freed or unmapped"
                 "{}. The region still has the pages that were there when it was registered{}"
             )
-            add("region-unmapped", queue.context, site, text, *map(self._engine.callers.site, (cause.c, cause.b)))
-        elif notice.code == lib.HCA_FINDING_CQ_TOO_SMALL:
+            add("region-unmapped", queue.context, site, text, *map(self.findings.callers.site, (cause.c, cause.b)))
+        elif notice.code == lib.HCA_FINDING_CQ_TOO_SMALL and isinstance(queue, CompletionQueue):
             posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
             text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"
             add("cq-too-small", queue.context, site, text)

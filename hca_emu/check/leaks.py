@@ -34,7 +34,7 @@ class Leak(NamedTuple):
 
 def note_origins(fabric: Fabric, *, of_contexts_only: bool = False) -> None:
     """From now on, have each new object remember the line that made it. Data verbs pay nothing for this."""
-    fabric.engine.locate = (
+    fabric.registry.locate = (
         (lambda thing: isinstance(thing, Context) and _locate(thing)) if of_contexts_only else _locate
     )
 
@@ -57,7 +57,7 @@ def excuse(*things: Context | Resource) -> None:
 
 
 def _contexts(fabric: Fabric) -> Iterator[Context]:
-    for node in fabric.engine.nodes.values():
+    for node in fabric.nodes.values():
         if isinstance(node, Device):
             opened = (context for context in node.contexts if not context.from_boot)
             yield from (context for context in opened if context.origin or not context.process.in_kernel)

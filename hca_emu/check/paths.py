@@ -55,7 +55,7 @@ class PathAudit:
         if isinstance(port.node, Device) and port.netdev is None:
             reads = self._early_reads.setdefault(_reader(context) if context else port.node.host, {})
             reads.pop(port, None)
-            reads[port] = port.node.engine.callers.here()
+            reads[port] = self._findings.callers.here()
 
     def lid_changed(self, port: Port) -> None:
         settings, old = port.raw_info.settings, self._lids.get(port)
@@ -79,7 +79,7 @@ class PathAudit:
             return
         peers = None if dest_qp_num is None else self._read_by_peer(dest_qp_num)
         own = next(reversed(self._early_reads.get(_reader(user.context), {}).items()), None)
-        self._report_early_read(user, peers or own, user.engine.callers.here())
+        self._report_early_read(user, peers or own, self._findings.callers.here())
 
     def _read_by_peer(self, dest_qp_num: int) -> tuple[Port, Site] | None:
         """Another's read counts only if it has the QP that is addressed, and so may have handed out both numbers."""
@@ -106,10 +106,10 @@ class PathAudit:
         if mask & lib.HCA_QP_STATE and attributes.state in (lib.HCA_QPS_RESET, lib.HCA_QPS_ERR):
             self.forget(qp)
         elif mask & lib.HCA_QP_RQ_PSN:
-            self._begin(_ConnectedQP(qp, attributes, qp.engine.callers.here()))
+            self._begin(_ConnectedQP(qp, attributes, self._findings.callers.here()))
         elif mask & lib.HCA_QP_SQ_PSN and (end := self._ends.get(qp)):
             reads = attributes.max_rd_atomic if mask & lib.HCA_QP_MAX_QP_RD_ATOMIC else 0
-            end.sending = attributes.sq_psn, reads, qp.engine.callers.here()
+            end.sending = attributes.sq_psn, reads, self._findings.callers.here()
             self._compare_direction(end, end.peer)
 
     def site_of(self, qp: BaseQP) -> Site:

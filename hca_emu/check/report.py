@@ -8,6 +8,7 @@ from .._engine import lib
 from ..errors import InputError
 from ..errors.causes import counted
 from ..sim import Scheduler
+from ..trace import Trace
 from ..trace.callers import Site, place_of
 from ..trace.callsites import CallSite
 
@@ -82,7 +83,8 @@ def parse_names(names: str | Iterable[str]) -> set[str]:
 class Findings:
     """Iterating gives those so far. Leaving the fabric's `with` block warns of them, or if strict raises."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, trace: Trace) -> None:
+        self._trace, self.callers = trace, trace.callers
         self._scheduler = scheduler
         self._engine = scheduler.engine
         self.already_warned: set[object] | None = None  # shared by the fabrics of one search
@@ -105,7 +107,7 @@ class Findings:
         self._strict = bool(strict)
         lib.hca_audit_everything(self._engine.actor, self._strict)
         if strict:
-            self._engine.callers.note_every_post()
+            self.callers.note_every_post()
 
     def silence(self, *names: str) -> None:
         self._silenced |= parse_names(names)
@@ -153,8 +155,8 @@ class Findings:
 
         finding = Finding(name, "", None, host, (self._scheduler.now_ns - self._scheduler.started_ns) / 1e9)
         self._found[key] = fill, finding
-        if self._engine.recorder:
-            self._engine.recorder.finding(host, name, text.replace("{}", ""), site)
+        if self._trace.recorder:
+            self._trace.recorder.finding(host, name, text.replace("{}", ""), site)
         if self.on_finding is not None:
             self.on_finding(finding._replace(text=fill(), place=place_of(site)))
 

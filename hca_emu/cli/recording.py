@@ -62,7 +62,7 @@ def recording(
             stack.enter_context(watch_new_fabrics(lambda fabric: fabric.trace.capture_with(packets)))
 
         def adopt(fabric: Fabric) -> None:
-            fabric.engine.callers.python_is_users = False
+            fabric.trace.callers.python_is_users = False
             fabric.trace.start(keep=0)
             stack.callback(fabric.trace.close)
 

@@ -49,7 +49,7 @@ class AddressDirectory:
         return self._find(lid, lambda port: lid in _lids(port))
 
     def by_gid(self, gid: bytes) -> Port | None:
-        if ethernet := self._fabric.engine.ethernet:
+        if ethernet := self._fabric.ethernet:
             ethernet.catch_up()
             owner: NetDevice | None = ethernet.owners.get(gid)
             return owner.port if owner and not owner.device.removed else None
@@ -57,7 +57,7 @@ class AddressDirectory:
 
     def rouse(self, av: AddressVector, *, is_sm: bool) -> None:
         """A real host's QP1 is always there. Ours is made just before the first MAD is sent to it."""
-        if self._fabric.engine.ethernet:
+        if self._fabric.engine.is_ethernet:
             port = None if av.dgid is None else self.by_gid(av.dgid)
         else:
             sm = self._fabric.sm
@@ -97,7 +97,7 @@ class AddressDirectory:
         return ipaddress.IPv4Address(bytes([127, place, _FIRST_OCTET + high, low + 1]))
 
     def by_address(self, address: ipaddress.IPv4Address) -> Port | None:
-        if self._fabric.engine.ethernet:
+        if self._fabric.engine.is_ethernet:
             return self.by_gid(gid_of(address))
         self._catch_up()
         network, place, high, low = address.packed

@@ -2,7 +2,7 @@
 
 from .device import Device, DMAMapping
 from .gids import GIDEntry
-from .node import Identity, Node, Port, PortAttributes, PortStatistics
+from .node import Identity, Node, NodeTable, Port, PortAttributes, PortStatistics
 from .pools import BootLease, Lease, PoolUse
 from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names
 from .queue_memory import take_queue_memory
@@ -15,6 +15,7 @@ __all__ = [
     "Identity",
     "Lease",
     "Node",
+    "NodeTable",
     "PoolUse",
     "Port",
     "PortAttributes",

@@ -9,10 +9,9 @@ from .._engine import PAGE_SIZE, Cause, ffi, lib
 from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus
 from ..errors import DeviceError, UnsupportedError, check_range
 from ..host import AddressSpace, Buffer, KernelLog, Pin
-from ..sim import Scheduler
 from .driver import DRIVERS
 from .keys import KeyFormat
-from .node import Identity, Node, Port, require_room
+from .node import Identity, Node, NodeTable, Port, require_room
 from .pools import Pools
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES, Profile
 from .sizing import power_of_two
@@ -79,10 +78,10 @@ def _node_config(profile: Profile) -> Any:
 
 class Device(Node):
     def __init__(
-        self, scheduler: Scheduler, host: "Host", name: str, profile: Profile, identity: Identity | None = None
+        self, table: NodeTable, host: "Host", name: str, profile: Profile, identity: Identity | None = None
     ) -> None:
         config = _node_config(profile)
-        super().__init__(scheduler, config, f"{host.name} {name}", identity)
+        super().__init__(table, config, f"{host.name} {name}", identity)
         self.host = host
         self.name = name
         self.profile = profile
@@ -150,10 +149,10 @@ class Device(Node):
         return DMAMapping(self, buffer)
 
     def raise_port_event(self, event: EventType, port: Port) -> None:
-        if self.engine.recorder:
-            self.engine.recorder.device_event(self, event, port)
+        if recorder := self.host.fabric.trace.recorder:
+            recorder.device_event(self, event, port)
         if event is EventType.LID_CHANGE:
-            self.engine.auditor.paths.lid_changed(port)
+            self.table.on_lid_change(port)
         self.driver.port_event(event, port)
         for context in self.contexts:
             context.queue_event(event, port)
@@ -168,8 +167,8 @@ class Device(Node):
         self.failed = True
         self.log.write(f"{self.name}: {'device removed' if self.removed else 'catastrophic error detected'}")
         cause = Cause(lib.HCA_WHY_DEVICE_FAILED, node=self.id)
-        if self.engine.recorder:
-            self.engine.recorder.device_event(self, EventType.DEVICE_FATAL, self.name)
+        if recorder := self.host.fabric.trace.recorder:
+            recorder.device_event(self, EventType.DEVICE_FATAL, self.name)
         for context in self.contexts:
             context.queue_event(EventType.DEVICE_FATAL, self, cause)
         for resource in self.held_objects():

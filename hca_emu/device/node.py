@@ -69,17 +69,26 @@ class Identity(NamedTuple):
     port_guids: Mapping[int, int] = {}
 
 
+class NodeTable(dict[int, "Node"]):
+    """`fabric.nodes`, by id. The callbacks hear of a port whose LID is read while it is 0, and of one that changes."""
+
+    def __init__(
+        self, scheduler: Scheduler, on_lid_zero: Callable[["Port"], None], on_lid_change: Callable[["Port"], None]
+    ) -> None:
+        self.scheduler, self.on_lid_zero, self.on_lid_change = scheduler, on_lid_zero, on_lid_change
+
+
 class Node:
     is_switch = False
 
-    def __init__(self, scheduler: Scheduler, model: Any, description: str, identity: Identity | None = None) -> None:
+    def __init__(self, table: NodeTable, model: Any, description: str, identity: Identity | None = None) -> None:
         """`model` is the struct hca_node_config that all nodes of its kind share."""
-        self.scheduler = scheduler
-        self.engine = engine = scheduler.engine
-        self.id = len(engine.nodes) + 1
+        self.table, self.scheduler = table, table.scheduler
+        self.engine = engine = table.scheduler.engine
+        self.id = len(table) + 1
         struct = ffi.new("struct hca_node_config *", model[0])
         struct.id, struct.guid = self.id, 0x02E3_CA00_0000_0000 | self.id << 8
-        struct.is_ethernet = engine.ethernet is not None
+        struct.is_ethernet = engine.is_ethernet
         if identity is not None:
             description = identity.description or description
             for name in ("guid", "system_guid", "vendor_id", "device_id", "is_router"):
@@ -95,7 +104,7 @@ class Node:
         self.ports: dict[int, Port] = {}
         # Lets a subnet manager that nobody has mentioned bring the ports up before anyone looks.
         self.before_use: Callable[[], None] = lambda: None
-        engine.nodes[self.id] = self
+        table[self.id] = engine.node_names[self.id] = self
 
     def management_port(self) -> "Port":
         """Where software that runs on this node reaches the fabric."""
@@ -119,7 +128,7 @@ class Port:
         """As it stands: looking must not start a subnet manager."""
         if self.node.engine.closed:
             return f"<{self}, closed>"
-        address = "Ethernet" if self.node.engine.ethernet else f"LID {self.raw_info.settings.lid}"
+        address = "Ethernet" if self.node.engine.is_ethernet else f"LID {self.raw_info.settings.lid}"
         return f"<{self}: {PortState(self.raw_info.state)}, {address}>"
 
     def _repr_html_(self) -> str:
@@ -156,7 +165,7 @@ class Port:
             return 0
         lid: int = self._info().settings.lid
         if not lid:
-            self.node.engine.auditor.paths.read_lid_zero(self)
+            self.node.table.on_lid_zero(self)
         return lid
 
     @property

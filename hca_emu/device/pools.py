@@ -82,7 +82,7 @@ class Budget:
             self.holders[process] = held
         else:
             del self.holders[process]
-        if recorder := process.host.fabric.engine.recorder:
+        if recorder := process.host.fabric.trace.recorder:
             recorder.pool(process.host, self)
 
 
@@ -334,7 +334,7 @@ class Lease:
             self.keep(PinnedPages(self.process, self.what, pages, address, length or pages * PAGE_SIZE))
 
     def _consult_faults(self, kind: str, amount: int) -> None:
-        if hook := self.process.host.fabric.engine.before_allocation:
+        if hook := self.process.host.fabric.hooks.before_allocation:
             hook(kind, self.process, self.what, amount)
 
     def keep(self, memory: Closable) -> None:

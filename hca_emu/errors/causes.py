@@ -46,7 +46,7 @@ def mac_of(station: int) -> bytes:
 
 
 def require_infiniband(engine: Engine, what: str, lacking: str, fix: str = "") -> None:
-    if engine.ethernet:
+    if engine.is_ethernet:
         raise UnsupportedError(what, f"the link layer is Ethernet, and RoCE has no {lacking}", fix)
 
 
@@ -93,7 +93,7 @@ def _attribute_phrases(cause: Cause, from_python: bool) -> dict[str, str]:
 
 def _ethernet_phrases(engine: Engine, cause: Cause) -> dict[str, str]:
     def station(number: int) -> str:
-        port = engine.ethernet and engine.ethernet.port_at(number)
+        port = engine.eth_port_names.get(number)
         return "a multicast group" if number == lib.HCA_FIRST_MULTICAST_LID else str(port or "an unknown MAC address")
 
     return {
@@ -107,13 +107,16 @@ def _ethernet_phrases(engine: Engine, cause: Cause) -> dict[str, str]:
 def word(engine: Engine, cause: Cause) -> tuple[str, str]:
     """Why it happened, and the fix."""
     name = ffi.typeof("enum hca_cause_code").elements[cause.code].removeprefix("HCA_WHY_")
-    fields = cause._asdict() | {"node": str(engine.nodes.get(cause.node, "the fabric")), "qp": f"QP {cause.qpn:#x}"}
+    fields = cause._asdict() | {
+        "node": str(engine.node_names.get(cause.node, "the fabric")),
+        "qp": f"QP {cause.qpn:#x}",
+    }
     if cause.code == lib.HCA_WHY_WRONG_ATTRIBUTES:
         fields |= _attribute_phrases(cause, from_python=not engine.shared)
     elif lib.HCA_WHY_DROPPED_BY_RULE <= cause.code <= lib.HCA_WHY_FAILED_BY_RULE:
-        fields["fault"] = str(engine.rules[cause.a])
-    templates = (engine.ethernet and ON_ETHERNET.get(name)) or WORDING[name]
-    if engine.ethernet or lib.HCA_WHY_NO_SUCH_GID <= cause.code <= lib.HCA_WHY_WRONG_SGID:
+        fields["fault"] = str(engine.rule_names[cause.a])
+    templates = (engine.is_ethernet and ON_ETHERNET.get(name)) or WORDING[name]
+    if engine.is_ethernet or lib.HCA_WHY_NO_SUCH_GID <= cause.code <= lib.HCA_WHY_WRONG_SGID:
         fields |= _ethernet_phrases(engine, cause)
     why, fix = (_Formatter().format(template, **fields) for template in templates)
     return why, fix

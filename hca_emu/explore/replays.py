@@ -1,8 +1,7 @@
 """Following a token, and noticing when the code no longer does what it did."""
 
-from .._engine import Engine
+from ..fabric import Fabric
 from ..sim.explored import ChoiceKind, ChoicePoint
-from ..sim.scheduler import Hardware, Scheduler
 from ..trace.callers import place_of
 from ..trace.callsites import CallSite
 from .schedule import Schedule
@@ -27,15 +26,15 @@ class Replay(Schedule):
     def __init__(self, token: Token) -> None:
         super().__init__((), token.max_steps)
         self.token = token
+        self.fabric: Fabric | None = None  # once its Trial has made it
         self.places: list[CallSite | None] = []
 
-    def scheduler(self, engine: Engine, hardware: Hardware, seed: int) -> Scheduler:
-        self._scheduler = super().scheduler(engine, hardware, seed)
-        return self._scheduler
-
     def decide(self, point: ChoicePoint) -> int:
-        in_a_task = point.kind in (ChoiceKind.TASK, ChoiceKind.RANGE) and not self._scheduler.in_callback
-        self.places.append(place_of(self._scheduler.engine.callers.here()) if in_a_task else None)
+        fabric = self.fabric
+        in_a_task = point.kind in (ChoiceKind.TASK, ChoiceKind.RANGE)
+        self.places.append(
+            place_of(fabric.trace.callers.here()) if fabric and in_a_task and not fabric.scheduler.in_callback else None
+        )
         return self.token.deviations.get((name_code(point.who), point.nth), 0)
 
     def divergence(self) -> Diverged | None:

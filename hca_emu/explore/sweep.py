@@ -83,8 +83,8 @@ class _SweepRun:
         self._place: object = None
         self._id_origins: dict[object, object] = {}
         self.findings: dict[str, SweepFinding] = {}  # by what is the same whenever the same mistake shows
-        fabric.engine.locate = lambda thing: _here()  # for kernel code too, so that ULPs can be swept
-        fabric.engine.call_hooks.append(lambda call: call.on_end.append(self._note_place))
+        fabric.registry.locate = lambda thing: _here()  # for kernel code too, so that ULPs can be swept
+        fabric.hooks.calls.append(lambda call: call.on_end.append(self._note_place))
         self._fault = None if fault is None else _add_before_hosts(fabric, fault)
 
     @property

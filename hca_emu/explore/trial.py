@@ -7,6 +7,7 @@ from ..check.leaks import LeakError, note_origins
 from ..check.leaks import check_leaks as check_for_leaks
 from ..fabric import Fabric
 from ..sim import Task
+from .replays import Replay
 from .schedule import Schedule
 
 _GRACE_SECONDS = 60
@@ -20,6 +21,8 @@ class Trial:
 
     def __init__(self, schedule: Schedule | None = None, *, check_leaks: bool = True, **options: Any) -> None:
         self.fabric = Fabric(chooser=schedule, **options)
+        if isinstance(schedule, Replay):
+            schedule.fabric = self.fabric
         self.fabric.findings.already_warned = schedule.already_warned if schedule else None
         self._check_leaks = check_leaks
         self._is_reported = schedule is None or schedule.reported

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from .._engine import ClosedError, Engine, ffi, lib
 from ..check import Auditor, Findings
-from ..device import Device, Profile, load_profile
+from ..device import Device, NodeTable, Profile, load_profile
 from ..errors import InputError, Refusal, check_range, check_type, require_infiniband
+from ..host.calls import Hooks, preempt_around
 from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
 from ..subnet import SubnetManager
-from ..trace import Callers, Trace
+from ..trace import Trace
 from ..trace.output import Path, require_distinct
-from ..verbs import BaseQP, QPChanges
+from ..verbs import BaseQP, QPChanges, Registry
 from .connect import connect
 from .host import Host, MemorySource, port_table
 from .notices import NoticeDispatcher
@@ -95,22 +96,27 @@ class Fabric:
         is_roce = _is_roce(link, mtu, sm)
         virtual_time = virtual_time or not live
         delay_ns = latency_ns(latency) if virtual_time else 0
-        self.engine = Engine(self.seed, shared=live, virtual_time=virtual_time, latency_ns=delay_ns)
+        self.engine = Engine(
+            self.seed, shared=live, virtual_time=virtual_time, latency_ns=delay_ns, is_ethernet=is_roce
+        )
         make_scheduler = Scheduler if chooser is None else chooser.scheduler
         self.scheduler = make_scheduler(self.engine, NoticeDispatcher(self), self.seed)
+        self.trace = Trace(self.scheduler, _read_mad)
         self.network: SubnetManager | Ethernet  # whichever brings ports up and sets routes
+        self.ethernet: Ethernet | None = None
         if is_roce:
             from ..subnet import ethernet
 
-            self.network = self.engine.ethernet = ethernet.Ethernet(self, 1500 if mtu is None else mtu)
+            self.network = self.ethernet = ethernet.Ethernet(self, 1500 if mtu is None else mtu)
         else:
-            self.network = SubnetManager(self.scheduler, running=sm)
-        self.engine.callers = Callers(self.scheduler)
-        self.findings = Findings(self.scheduler)
+            self.network = SubnetManager(self.scheduler, self.trace, running=sm)
+        self.findings = Findings(self.scheduler, self.trace)
         self.findings.strict = strict
         self.findings.silence(*[silence] if isinstance(silence, str) else silence)
-        self.engine.auditor = Auditor(self.engine, self.findings)
-        self.trace = Trace(self.scheduler, _read_mad)
+        self.auditor = Auditor(self.engine, self.findings)
+        self.hooks = Hooks([preempt_around] if self.scheduler.exploring else [])
+        self.nodes = NodeTable(self.scheduler, self.auditor.paths.read_lid_zero, self.auditor.paths.lid_changed)
+        self.registry = Registry(self.trace, self.hooks, self.auditor)
         if trace is True:
             self.trace.start()
         self._record(None if trace is True else trace or None, pcap, timeline)
@@ -348,7 +354,7 @@ class Fabric:
         self.scheduler.require_main_flow("close")
         with contextlib.ExitStack() as then:
             then.callback(self._release)
-            for closer in (*self.closers, self.trace.close, self.engine.auditor.conclude):
+            for closer in (*self.closers, self.trace.close, self.auditor.conclude):
                 then.callback(closer)
             self.scheduler.close()
 
@@ -357,7 +363,7 @@ class Fabric:
         if "faults" in vars(self):
             self.faults.freeze()
         self.engine.close()
-        for device in self.engine.nodes.values():
+        for device in self.nodes.values():
             if isinstance(device, Device):
                 device.abandon()
 

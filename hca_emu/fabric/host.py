@@ -52,7 +52,7 @@ class Host:
     ) -> None:
         self.fabric = fabric
         self.name = name
-        self.log = KernelLog(fabric.scheduler, name)
+        self.log = KernelLog(fabric.scheduler, fabric.trace, name)
         self.devices: list[Device] = []
         self.process_counts: Counter[str] = Counter()  # by name
         self._pids = itertools.count(1)
@@ -94,7 +94,7 @@ class Host:
     @property
     def page_allocator(self) -> "PageAllocator | None":
         """None while there is plenty and no fault watches allocations."""
-        return self._page_allocator if self.fabric.engine.before_allocation is None else self.memory
+        return self._page_allocator if self.fabric.hooks.before_allocation is None else self.memory
 
     def set_memory(self, memory: MemorySource) -> None:
         """Put the host in another state, as long uptime does. What was taken before stays on the old account."""
@@ -110,7 +110,7 @@ class Host:
         return allocator
 
     def _before_taking_pages(self, what: str, pages: int) -> None:
-        if hook := self.fabric.engine.before_allocation:
+        if hook := self.fabric.hooks.before_allocation:
             hook("pages", self.kernel, what, pages)
 
     @functools.cached_property
@@ -152,9 +152,9 @@ class Host:
 
     def install(self, name: str, profile: Profile, identity: Identity | None = None) -> Device:
         """For the fabric: put in a device, with no cables."""
-        device = Device(self.fabric.scheduler, self, name, profile, identity)
+        device = Device(self.fabric.nodes, self, name, profile, identity)
         device.before_use = self.fabric.network.catch_up
-        if ethernet := self.fabric.engine.ethernet:
+        if ethernet := self.fabric.ethernet:
             ethernet.install(device)
         self.devices.append(device)
         return device
@@ -184,7 +184,9 @@ class Host:
     def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
         self.fabric.engine.require_open("open a device")
         owner, found = self.own_process("open a device", process), self.find_device(device)
-        context = Call("open_device", owner, found).make(self.fabric.engine.call_hooks, lambda: Context(found, owner))
+        context = Call("open_device", owner, found).make(
+            self.fabric.hooks.calls, lambda: Context(found, owner, self.fabric.registry)
+        )
         context.is_users |= is_users(sys._getframe(1).f_code.co_filename)
         return context
 

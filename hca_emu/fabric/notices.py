@@ -8,7 +8,7 @@ from .._engine import Cause, lib
 from .._engine.enums import EventType, PortState
 from ..device import Device
 from ..errors import PostError, explain_completion, refusal_from
-from ..verbs import BaseQP
+from ..verbs import BaseQP, CompletionQueue
 
 if TYPE_CHECKING:
     from .fabric import Fabric
@@ -35,26 +35,25 @@ class NoticeDispatcher:
     def __init__(self, fabric: "Fabric") -> None:
         self._fabric = fabric
         self._engine = fabric.engine
-        self._objects = fabric.engine.objects
         self._backlogs: dict[BaseQP, tuple[int, int, bool]] = {}
 
     def dispatch(self, notice: Any) -> None:
         kind = notice.kind
         if kind == _CQ_READY:
-            if cq := self._objects.get(notice.cookie):
+            if isinstance(cq := self._fabric.registry.objects.get(notice.cookie), CompletionQueue):
                 cq.wake()
         elif kind == lib.HCA_REPORT_CHANNEL:
-            if channel := self._engine.channels.get(notice.object & 0xFFFF):
+            if channel := self._fabric.registry.channels.get(notice.object & 0xFFFF):
                 channel.arrived.notify_all()
         elif kind == lib.HCA_REPORT_PORT_STATE:
-            if port := self._engine.nodes[notice.node].ports.get(notice.object):
+            if port := self._fabric.nodes[notice.node].ports.get(notice.object):
                 port.wake_waiters()
-                if notice.code <= _INIT or self._engine.ethernet:
+                if notice.code <= _INIT or self._engine.is_ethernet:
                     self._fabric.network.link_changed(port)
         elif lib.HCA_REPORT_HELD <= kind <= lib.HCA_REPORT_TRIPPED:
-            self._engine.rules[notice.cookie].take_notice(notice)
+            self._fabric.faults.rules[notice.cookie].take_notice(notice)
         elif kind == lib.HCA_REPORT_FINDING:
-            self._engine.auditor.take_notice(notice)
+            self._fabric.auditor.take_notice(notice, self._fabric.registry.objects.get(notice.cookie))
         elif kind == lib.HCA_REPORT_TRACE:
             self._fabric.trace.read_soon()
         elif kind == lib.HCA_REPORT_EVENT:
@@ -63,9 +62,9 @@ class NoticeDispatcher:
             self._fabric.explain(lambda: self._word(notice))
 
     def _raise_event(self, notice: Any) -> None:
-        event, node = _EVENTS[notice.code], self._engine.nodes[notice.node]
+        event, node = _EVENTS[notice.code], self._fabric.nodes[notice.node]
         if event not in _PORT_EVENTS:
-            if element := self._objects.get(notice.cookie):
+            if element := self._fabric.registry.objects.get(notice.cookie):
                 element.raise_event(event, Cause.read(notice.cause))
         elif isinstance(node, Device) and not node.failed:
             node.raise_port_event(event, node.ports[notice.object])
@@ -73,14 +72,14 @@ class NoticeDispatcher:
     def _word(self, notice: Any) -> str:
         engine, cause = self._engine, Cause.read(notice.cause)
         unnamed = f"{'SRQ' if notice.kind == lib.HCA_REPORT_SRQ_REFUSED else 'QP'} {notice.object:#x}"
-        queue = f"{self._objects.get(notice.cookie, unnamed)} at {engine.nodes[notice.node]}"
+        queue = f"{self._fabric.registry.objects.get(notice.cookie, unnamed)} at {engine.node_names[notice.node]}"
         if notice.kind in _FAILURES:
             return explain_completion(engine, f"{_FAILURES[notice.kind]} {notice.wr_id} on {queue}", notice.code, cause)
         noun = "send" if notice.kind == lib.HCA_REPORT_SEND_REFUSED else "receive"
         return str(refusal_from(PostError, engine, f"post a {noun} to {queue}", notice.code, cause))
 
     def _qps(self) -> Iterator[BaseQP]:
-        return (qp for qp in self._objects.values() if isinstance(qp, BaseQP) and not qp.device.failed)
+        return (qp for qp in self._fabric.registry.objects.values() if isinstance(qp, BaseQP) and not qp.device.failed)
 
     def only_retrying(self, afresh: bool) -> bool:
         """True once every busy QP has had further RNR NAKs, which it retries for ever, and has finished nothing."""

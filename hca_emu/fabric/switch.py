@@ -36,7 +36,7 @@ class Switch(Node):
     is_switch = True
 
     def __init__(self, fabric: "Fabric", name: str, num_ports: int, identity: Identity | None = None) -> None:
-        super().__init__(fabric.scheduler, _node_config(num_ports), name, identity)
+        super().__init__(fabric.nodes, _node_config(num_ports), name, identity)
         self.name = name
         self.num_ports = num_ports
         self.ports[0] = Port(self, 0)
@@ -69,7 +69,7 @@ class Switch(Node):
 
         if self._processor is None:
             host = Host(self._fabric, self.name)
-            self._processor = Device(self.scheduler, host, "hca0", load_profile("generic"))
+            self._processor = Device(self._fabric.nodes, host, "hca0", load_profile("generic"))
             self._processor.ports[1].peer = self.ports[0]
             host.devices.append(self._processor)
             lib.hca_switch_embed(self.engine.actor, self.ref, self._processor.ref)

@@ -63,8 +63,8 @@ class CallFault(Fault):
         if not self.is_chosen(f"{call.name} on {call.process.host}"):
             return False
         self._fired += 1
-        if self.plan.engine.recorder and self.on_fire is None:
-            self.plan.engine.recorder.fault(call.process.host, self)
+        if self.plan.trace.recorder and self.on_fire is None:
+            self.plan.trace.recorder.fault(call.process.host, self)
         if self._fired == self._times:
             self.remove()
         if self.on_fire is not None:
@@ -97,6 +97,7 @@ class CallWatch:
     def __init__(self, fabric: "Fabric") -> None:
         self._fabric = fabric
         self._engine = fabric.engine
+        self._hooks = fabric.hooks
         self._faults: dict[str, list[CallFault]] = {}
         self._listeners: list[Callable[[Call], object]] = []
         self._wanted: set[str] = set()  # by the listeners
@@ -114,7 +115,7 @@ class CallWatch:
     def listen(self, hook: Callable[[Call], object], names: Iterable[str]) -> None:
         """Add a call hook that also sees the data verbs of programs, and the allocations, that are among `names`."""
         self._listeners.append(hook)
-        self._engine.call_hooks.append(hook)
+        self._hooks.calls.append(hook)
         self._wanted.update(names)
         self._place_hooks()
 
@@ -124,19 +125,19 @@ class CallWatch:
 
     def _place_hooks(self) -> None:
         engine, watching = self._engine, bool(self._faults)
-        others = [hook for hook in engine.call_hooks if hook not in (self._pause, self._see)]
+        others = [hook for hook in self._hooks.calls if hook not in (self._pause, self._see)]
         # A pause is over before anyone else sees the call, and everyone sees a call that fails.
-        engine.call_hooks[:] = [self._pause, *others, self._see] if watching else others
+        self._hooks.calls[:] = [self._pause, *others, self._see] if watching else others
         names = self._wanted | self._faults.keys()
-        engine.before_allocation = None if names.isdisjoint(ALLOCATIONS) else self._see_allocation
+        self._hooks.before_allocation = None if names.isdisjoint(ALLOCATIONS) else self._see_allocation
         lib.hca_watch_data_calls(engine.actor, sum(1 << bit for bit, name in enumerate(DATA_CALLS) if name in names))
 
     def _pause(self, call: Call) -> None:
         engine = self._engine
         if engine.shared:
-            if call.process.in_kernel or not engine.may_postpone:
+            if call.process.in_kernel or not self._hooks.may_postpone:
                 return
-            engine.may_postpone = False
+            self._hooks.may_postpone = False
         elif self._fabric.scheduler.in_callback:
             return
         pauses = [fault for fault in self._faults.get(call.name, ()) if isinstance(fault, Pause)]

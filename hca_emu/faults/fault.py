@@ -137,6 +137,6 @@ class Mishap(Fault):
     def _strike(self) -> None:
         if self.removed:
             return
-        if self.plan.engine.recorder:
-            self.plan.engine.recorder.fault("", self)
+        if self.plan.trace.recorder:
+            self.plan.trace.recorder.fault("", self)
         self._matched = self._fired = self._happen()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._engine import ffi, lib
 from .._engine.enums import QPType
+from ..device import Device
 from ..device.node import require_room
 from ..errors import Refusal
 from ..host import owner_number
@@ -126,6 +127,7 @@ class PacketFault(Fault):
     def _begin(self) -> None:
         for struct in self._structs:
             struct.id = self.plan.number_rule(self)
+            self.plan.rules[struct.id] = self
             struct.counts_with = self._refs[0] if self._refs else 0
             self._refs.append(require_room(lib.hca_rule_add(self.plan.engine.actor, struct), "add a fault"))
 
@@ -142,9 +144,9 @@ class PacketFault(Fault):
         lib.hca_held_describe(engine.actor, held, info)
         numbers = (getattr(info, name) for name in Packet._fields[3:-1])
         payload = bytes(ffi.buffer(info.payload, info.length))
-        return Packet._make(
-            [_KIND_NAMES[info.kind], QPType(info.transport), engine.nodes[info.node].host, *numbers, payload]
-        )
+        device = self.plan.nodes[info.node]
+        assert isinstance(device, Device)
+        return Packet._make([_KIND_NAMES[info.kind], QPType(info.transport), device.host, *numbers, payload])
 
     def _agrees(self, packet: Packet) -> bool:
         if "when" in self.options and not self.options["when"](packet):

@@ -32,6 +32,8 @@ class Faults:
         self.engine = fabric.engine
         self.scheduler = fabric.scheduler
         self._fabric = fabric
+        self.trace, self.nodes = fabric.trace, fabric.nodes
+        self.rules: dict[int, PacketFault] = {}  # by the engine's rule id
         self._faults: list[Fault] = []
         self.calls = CallWatch(fabric)
 
@@ -227,9 +229,8 @@ class Faults:
 
     def freeze(self) -> None:
         """The fabric is closing: keep the counts."""
-        for fault in self.engine.rules:
-            if isinstance(fault, PacketFault):
-                fault.withdraw_rules()
+        for fault in self.rules.values():
+            fault.withdraw_rules()
 
     # For the faults themselves
 
@@ -247,5 +248,5 @@ class Faults:
         return thing
 
     def number_rule(self, fault: Fault) -> int:
-        self.engine.rules.append(fault)
-        return len(self.engine.rules) - 1
+        self.engine.rule_names.append(fault)
+        return len(self.engine.rule_names) - 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..sim import Scheduler
+from ..trace import Trace
 
 _CAPACITY = 10_000
 
@@ -20,15 +21,16 @@ class LogLine(NamedTuple):
 class KernelLog:
     """The latest lines, stamped with the seconds since the host booted. `text in log` searches them."""
 
-    def __init__(self, scheduler: Scheduler, host: str) -> None:
+    def __init__(self, scheduler: Scheduler, trace: Trace, host: str) -> None:
         self._host = host
         self._scheduler = scheduler
+        self._trace = trace
         self._boot_ns = scheduler.now_ns
         self._lines: deque[LogLine] = deque(maxlen=_CAPACITY)
 
     def write(self, text: str, level: str = "error") -> None:
         self._lines.append(LogLine((self._scheduler.now_ns - self._boot_ns) / 1e9, text))
-        if recorder := self._scheduler.engine.recorder:
+        if recorder := self._trace.recorder:
             recorder.log(self._host, text, level)
 
     def __iter__(self) -> Iterator[LogLine]:

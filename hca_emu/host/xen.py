@@ -37,7 +37,7 @@ class XenDom0:
         self._host, self._bar = host, bar
         self._unmapped: set[Context] = set()
         if not self.translates_bar:
-            host.fabric.engine.call_hooks.append(self._see)
+            host.fabric.hooks.calls.append(self._see)
 
     def _see(self, call: "Call") -> None:
         if call.process.host is not self._host or call.process.in_kernel:

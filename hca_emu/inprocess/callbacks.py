@@ -60,8 +60,7 @@ def _count_ignored_error() -> None:
 
 def _admit(guest: Guest) -> bool:
     if guest.baton.is_held_here():
-        engine = guest.fabric.engine
-        EMBEDDER.hooked, EMBEDDER.traced = bool(engine.call_hooks), engine.recorder is not None
+        EMBEDDER.hooked, EMBEDDER.traced = bool(guest.fabric.hooks.calls), guest.fabric.trace.recorder is not None
         return True
     program = this_thread.program
     if not _collecting and (program is None or not program.lost):

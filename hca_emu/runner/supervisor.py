@@ -154,7 +154,7 @@ def _errors_are_ours() -> Iterator[None]:
 def _report_findings(kernel: Kernel, options: RunOptions, used_ip: bool) -> list[str]:
     """Returns a complaint if they are to fail the run."""
     findings = kernel.fabric.findings
-    kernel.fabric.engine.auditor.conclude()
+    kernel.fabric.auditor.conclude()
     is_inspection = kernel.device_was_inspected and not used_ip  # and not a fallback on TCP after a probe
     if not (kernel.device_was_opened or is_inspection):
         findings.add("no-device-opened", None, None, "nothing in this run opened a device, so it tested no RDMA")

@@ -36,7 +36,7 @@ class Waits:
         self._looking = False
         self.longest = math.inf  # in seconds
         self._calls: Counter[tuple[Host, int, str | int]] = Counter()  # by host, owner, and name or data call number
-        kernel.fabric.engine.call_hooks.append(lambda call: call.on_end.append(self._count))
+        kernel.fabric.hooks.calls.append(lambda call: call.on_end.append(self._count))
 
     def begin(self, condition: str, timeout: float, pids: list[int], arguments: dict[str, Any]) -> int:
         """Returns a pipe, on which the answer will come. It comes early if one of `pids` ends."""

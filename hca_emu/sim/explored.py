@@ -82,7 +82,6 @@ class ExploredScheduler(Scheduler):
         self._work = ffi.new("struct hca_work *")
         self._main_drives = self._failed = False
         self._advance_engine = self._advance_stepwise
-        engine.call_hooks.insert(0, self._before_call)
 
     def _ask(self, kind: ChoiceKind, who: str, what: str, time_ns: int, *bounds: Any) -> int:
         self._counts[who] = nth = self._counts[who] + 1
@@ -131,16 +130,6 @@ class ExploredScheduler(Scheduler):
         self._namesakes[name] += 1
         self._names[task] = name if self._namesakes[name] == 1 else f"{name} #{self._namesakes[name]}"
         return task
-
-    def _before_call(self, call: Any) -> None:
-        if not (self.current.empty_polls and call.name == "poll_cq"):
-            self.preempt(f"calls {call.name}")
-        # Queued from inside the list, so that the other listeners hear of the call's end before the stall.
-        call.on_end.append(lambda call: call.on_end.append(self._after_call))
-
-    def _after_call(self, call: Any) -> None:
-        if call.error is None and not (self.current.empty_polls > 1 and call.name == "poll_cq"):
-            self.preempt(f"returns from {call.name}")
 
     def park(self, what: object, deadline_ns: int | None = None, spinning: bool = False) -> None:
         super().park(what, deadline_ns, spinning)
@@ -229,7 +218,7 @@ class ExploredScheduler(Scheduler):
     def _put_off(self, work: Any) -> bool:
         if not work.node:
             return False
-        who = f"{'from' if work.is_sent else 'posted to'} QP {work.qp_number:#x} at {self.engine.nodes[work.node]}"
+        who = f"{'from' if work.is_sent else 'posted to'} QP {work.qp_number:#x} at {self.engine.node_names[work.node]}"
         time_ns = work.time_ns
         delay_ns = self._late_until.get(who, -1) - time_ns
         if delay_ns < 0:

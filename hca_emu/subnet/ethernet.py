@@ -66,6 +66,7 @@ class Ethernet:
         for port in device.ports.values():
             self._stations.renew(port)
             port.netdev = NetDevice(self, port, self._stations.of[port][0], self._mtu)
+            device.engine.eth_port_names[port.netdev.station] = port
             self._new.append(port.netdev)
         self._plan()
 
@@ -75,9 +76,6 @@ class Ethernet:
                 self._is_reshaped |= end.node not in self._routing.trunks
                 self._routing.trunks.setdefault(end.node, []).extend([end] * far.node.is_switch)
             self.link_changed(end)
-
-    def port_at(self, station: int) -> Port | None:
-        return self._stations.owners.get(station)
 
     # Changes
 

@@ -19,6 +19,7 @@ from .sweeper import Sweeper
 
 if TYPE_CHECKING:
     from ..fabric import Host
+    from ..trace import Trace
 
 PortLike: TypeAlias = "Port | Node | Host"
 
@@ -49,7 +50,8 @@ def _outer(port: Port) -> Port:
 class SubnetManager:
     """`fabric.sm`. A running SM applies a change before the call returns. A stopped one applies it when it starts."""
 
-    def __init__(self, scheduler: Scheduler, *, running: bool) -> None:
+    def __init__(self, scheduler: Scheduler, trace: "Trace", *, running: bool) -> None:
+        self._trace = trace
         self.running = running
         self.multicast_lids = 1024
         self.on_start: list[Callable[[], object]] = []
@@ -120,7 +122,7 @@ class SubnetManager:
 
     def _enter(self, state: str) -> None:
         old, self._state = self._state, state
-        if old != state and (recorder := self._scheduler.engine.recorder):
+        if old != state and (recorder := self._trace.recorder):
             recorder.sm_state(old, state)
 
     def _begin(self) -> None:

@@ -11,6 +11,7 @@ from .callsites import CallSite, caller
 Site: TypeAlias = CallSite | Callable[[], CallSite | None] | None
 
 _NUMBERED: int = lib.HCA_NUMBERED_CALLSITE
+_LOWEST_POINTER = 1 << 20
 
 
 def place_of(site: Site) -> CallSite | None:
@@ -21,6 +22,8 @@ class Callers:
     def __init__(self, scheduler: Scheduler) -> None:
         self.requests: dict[object, Site] = {}  # by task: where the program's request that it answers was made
         self.read_stack: Callable[[bytes], Site] = lambda stack: None  # set where there are programs
+        self.has_programs = False  # whose addresses are real, unlike those of the Python API
+        self.on_noting_all: list[Callable[[], None]] = []
         self.python_is_users = not scheduler.engine.shared  # and not a supervisor's or a command's own
         self.posts_noted: int = lib.HCA_AUDITED_SENDS  # how many of a new QP's sends tell their line; -1: all posts
         self.next = ffi.cast("struct hca_caller *", scheduler.engine.actor)  # of the next data verb that Python calls
@@ -44,9 +47,12 @@ class Callers:
 
     def note_every_post(self) -> None:
         self.posts_noted = -1
-        for thing in self._scheduler.engine.objects.values():
-            if hasattr(thing, "posts_to_note"):
-                thing.posts_to_note = -1
+        for listener in self.on_noting_all:
+            listener()
+
+    def may_be_address(self, wr_id: int) -> bool:
+        """C code puts pointers there, which must not make two runs of one simulation read differently."""
+        return wr_id >= _LOWEST_POINTER and self.has_programs and self._scheduler.engine.virtual_time
 
     def site(self, number: int) -> Site:
         """What a place in the engine stands for."""

@@ -1,4 +1,4 @@
-"""The events that come from Python and not from the engine. Engine.recorder is one of these while the trace is on."""
+"""The events that come from Python and not from the engine. Trace.recorder is one of these while the trace is on."""
 
 import enum
 import errno
@@ -105,7 +105,7 @@ class Recorder:
         return call.target if call.name == "open_device" else getattr(call.target, "device", None) or call.process.host
 
     def _here(self) -> str | None:
-        return short_place(self._scheduler.engine.callers.here())
+        return short_place(self._decoder.callers.here())
 
     def _call(self, call: "Call") -> None:
         target = call.target

@@ -10,7 +10,7 @@ from .._engine.enums import Opcode, PortState, QPState, QPType, WCOpcode, WCStat
 from ..errors import PostError, explain_completion, refusal_from, word
 from ..errors.causes import gid_text
 from . import events
-from .callers import Site, place_of
+from .callers import Callers, Site, place_of
 
 MadReader = Callable[[bytes], tuple[Any, ...]]  # gives the fields of MadSent from `name` on
 
@@ -41,7 +41,8 @@ def short_place(site: Site) -> str | None:
 class Decoder:
     """Each kind of record has the method of its name."""
 
-    def __init__(self, engine: Engine, started_ns: int, read_mad: MadReader) -> None:
+    def __init__(self, engine: Engine, callers: Callers, started_ns: int, read_mad: MadReader) -> None:
+        self.callers = callers
         self._engine = engine
         self._started_ns = started_ns
         self._read_mad = read_mad
@@ -63,20 +64,20 @@ class Decoder:
 
     def _host(self, node: int) -> str:
         if node not in self._hosts:
-            self._hosts[node] = str(self._engine.nodes.get(node, ""))
+            self._hosts[node] = str(self._engine.node_names.get(node, ""))
         return self._hosts[node]
 
     def _place(self, record: Any) -> str | None:
-        site = self._engine.callers.site(record.callsite)
+        site = self.callers.site(record.callsite)
         if site not in self._places:
             self._places[site] = short_place(site)
         return self._places[site]
 
     def _wr_id(self, wr_id: int) -> int | None:
-        return None if self._engine.may_be_address(wr_id) else wr_id
+        return None if self.callers.may_be_address(wr_id) else wr_id
 
     def without_address(self, text: str, cause: Cause) -> str:
-        if self._engine.has_programs and cause.code in _ADDRESS_FIELDS:
+        if self.callers.has_programs and cause.code in _ADDRESS_FIELDS:
             return text.replace(f" {getattr(cause, _ADDRESS_FIELDS[cause.code]):#x}", " <address>")
         return text
 
@@ -163,8 +164,8 @@ class Decoder:
         return events.QPStateChange(time_ns, host, record.qp, old, new, self._why(record))
 
     def _port_state(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
-        on_switch = getattr(self._engine.nodes.get(record.node), "is_switch", False)
+        on_switch = getattr(self._engine.node_names.get(record.node), "is_switch", False)
         return events.PortStateChange(time_ns, host, record.qp, PortState(record.a).name, record.b, on_switch)
 
     def _fault(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
-        return events.FaultFired(time_ns, host, str(self._engine.rules[record.a]), record.packet.number)
+        return events.FaultFired(time_ns, host, str(self._engine.rule_names[record.a]), record.packet.number)

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from .._engine import ffi, lib
 from ..errors import check_range
 from ..sim import Scheduler
+from .callers import Callers
 
 if TYPE_CHECKING:
     from .events import TraceEvent
     from .pcap import CaptureWriter
+    from .recorder import Recorder
     from .records import Decoder, MadReader
 
 E = TypeVar("E", bound="TraceEvent")
@@ -41,6 +43,8 @@ class Trace:
         self._scheduler = scheduler
         self._engine = scheduler.engine
         self._read_mad = read_mad
+        self.callers = Callers(scheduler)
+        self.recorder: Recorder | None = None  # while it is on
         self._keep: int | None = None  # None until it is first started
         self._kept: deque[TraceEvent] = deque()
         self._forgotten = 0
@@ -59,7 +63,7 @@ class Trace:
 
     @property
     def on(self) -> bool:
-        return self._engine.recorder is not None and not self._stands_by
+        return self.recorder is not None and not self._stands_by
 
     def start(self, keep: int | None = None) -> None:
         """Record from now on, and keep the latest `keep` events in memory: 100,000 unless said otherwise."""
@@ -74,8 +78,8 @@ class Trace:
         self._forget_oldest()
         self._marked = deque(self._marked, self._keep + _UNREAD_MARKS)
         self._configure(on=True)
-        self._engine.recorder = Recorder(self._scheduler, self._decoder, self._mark)
-        self._engine.callers.note_every_post()
+        self.recorder = Recorder(self._scheduler, self._decoder, self._mark)
+        self.callers.note_every_post()
 
     def stand_by(self, keep: int) -> None:
         """Record for the report of a failed test alone. To the test, the trace is off until it starts it."""
@@ -95,8 +99,8 @@ class Trace:
 
     def stop(self) -> None:
         """What was recorded stays."""
-        if self._engine.recorder is not None:
-            self._engine.recorder = None
+        if self.recorder is not None:
+            self.recorder = None
             self._configure(on=False)
 
     def _configure(self, on: bool) -> None:
@@ -146,7 +150,7 @@ class Trace:
 
     def capture_with(self, writer: "CaptureWriter") -> None:
         self.flush()
-        writer.begin(self._engine.ethernet is not None)
+        writer.begin(self._engine.is_ethernet)
         self._captures.append(writer)
         self.start()
 
@@ -163,7 +167,7 @@ class Trace:
 
     def note(self, text: str, host: object = "") -> None:
         """Put words of your own into the trace, if it is on."""
-        if recorder := self._engine.recorder:
+        if recorder := self.recorder:
             recorder.note(host, str(text))
 
     # Reading
@@ -218,7 +222,7 @@ class Trace:
     def _decoder(self) -> "Decoder":
         from .records import Decoder
 
-        return Decoder(self._engine, self._scheduler.started_ns, self._read_mad)
+        return Decoder(self._engine, self.callers, self._scheduler.started_ns, self._read_mad)
 
     @functools.cached_property
     def _spill(self) -> Any:

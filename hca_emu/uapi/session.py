@@ -108,8 +108,8 @@ class Kernel:
         self.asking: Session | None = None  # whose request is being answered
         self.device_was_opened = False
         self.device_was_inspected = False  # its GUID or its sysfs attributes were read
-        fabric.engine.has_programs = True
-        fabric.engine.callers.read_stack = lambda stack: _site(os.fsdecode(stack))
+        fabric.trace.callers.has_programs = True
+        fabric.trace.callers.read_stack = lambda stack: _site(os.fsdecode(stack))
         if fabric.engine.shared:  # its hook would slow a simulation's data verbs
             self.waits = Waits(self)
 
@@ -157,19 +157,19 @@ class Session:
         return f"{self.name}[{self.pid}]"
 
     def answer(self, data: bytes, fds: Sequence[int]) -> Reply:
-        kernel, engine = self.kernel, self.kernel.fabric.engine
+        kernel = self.kernel
         resumed, self.stack, request = split_preamble(data)
-        kernel.asking, engine.may_postpone = self, not resumed
+        kernel.asking, kernel.fabric.hooks.may_postpone = self, not resumed
         try:
             with self.called_from(self.stack):
                 return self._answer(request, fds)
         finally:
-            kernel.asking, engine.may_postpone = None, False
+            kernel.asking, kernel.fabric.hooks.may_postpone = None, False
 
     @contextlib.contextmanager
     def called_from(self, stack: str) -> Iterator[None]:
         """Findings and the trace take their place from here."""
-        task, callers = self.kernel.fabric.scheduler.current, self.kernel.fabric.engine.callers
+        task, callers = self.kernel.fabric.scheduler.current, self.kernel.fabric.trace.callers
         callers.requests[task] = _site(stack, callers.python_line()) if stack else None
         try:
             yield

@@ -1,8 +1,8 @@
 """The verbs objects. Python code holds them itself; for a live program, the supervisor does."""
 
 from .._engine.rules import transition_keywords
+from ..host.calls import Call
 from .address import GRH_SIZE, MULTICAST_QPN, SGE, AddressHandle, AddressVector, Destination, RemoteAddress
-from .calls import Call
 from .completion import WorkCompletion
 from .context import Context
 from .cq import CompletionChannel, CompletionQueue
@@ -14,6 +14,7 @@ from .pd import ProtectionDomain, ThreadDomain
 from .qp import QueuePair
 from .qp_creation import QPCaps
 from .qp_state import AlternatePath, BaseQP, QPAttributes, QPChanges, QPStatus
+from .registry import Registry
 from .requests import RecvWR, SendWR
 from .resource import Resource
 from .srq import SharedReceiveQueue
@@ -49,6 +50,7 @@ __all__ = [
     "QueuePair",
     "Range",
     "RecvWR",
+    "Registry",
     "RemoteAddress",
     "Resource",
     "SendWR",

@@ -154,7 +154,7 @@ class AddressHandle(Resource):
             raise Refusal(what, why, "use sgid_index 0", errno=errno.ENODATA if av.sgid_index < slots else errno.EINVAL)
         self._begin(what).take(device.pools.ah)
         self._publish(pd if device.profile.ah_holds_pd else None)
-        self.engine.auditor.paths.new_path(self, av)
+        self.registry.auditor.paths.new_path(self, av)
         if av.dlid == port.raw_info.settings.sm_lid and not (self.context.from_boot or port.netdev):
             device.host.fabric.directory.rouse(av, is_sm=True)  # any UD QP may query the SA
 

@@ -17,6 +17,7 @@ from .events import AsyncEvent
 from .keyed import MemoryWindow
 from .pd import ProtectionDomain
 from .qp_state import BaseQP
+from .registry import Registry
 from .resource import Resource
 from .xrc import XRCDomain
 
@@ -28,19 +29,20 @@ class Context:
 
     closing_verb = "close_device"
 
-    def __init__(self, device: Device, process: Process) -> None:
+    def __init__(self, device: Device, process: Process, registry: Registry) -> None:
         device.require_working(f"open {device.name}")
         device.before_use()
         self.device = device
         self.process = process
         self.engine = device.engine
+        self.registry = registry
         self.scheduler = device.scheduler
         self.scheduler.take_notices()
-        self.handle = next(self.engine.handles)
+        self.handle = next(self.registry.handles)
         # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or pool refuses them.
         self.from_boot = False
         self.is_users = not process.in_kernel  # findings are about the user's code, and not the library's drivers
-        self.origin: object = self.engine.locate and self.engine.locate(self)
+        self.origin: object = self.registry.locate and self.registry.locate(self)
         self.closed = False
         self.resources: dict[Resource, None] = {}
         self.events: deque[AsyncEvent] = deque()
@@ -75,7 +77,7 @@ class Context:
         port = self.device.port(port_num)
         attributes = port.query()
         if not attributes.lid:
-            self.engine.auditor.paths.read_lid_zero(port, self)
+            self.registry.auditor.paths.read_lid_zero(port, self)
         return attributes
 
     @verb()
@@ -158,8 +160,8 @@ class Context:
     def queue_event(self, kind: EventType, element: Port | Device | Resource, cause: Cause = _NO_CAUSE) -> None:
         event = AsyncEvent(self, kind, element, cause)
         self.events.append(event)
-        if self.engine.recorder and isinstance(element, Resource):
-            self.engine.recorder.async_event(self.device, event, cause)
+        if self.registry.trace.recorder and isinstance(element, Resource):
+            self.registry.trace.recorder.async_event(self.device, event, cause)
         self._event_arrived.notify_all()
         if cause.code:
             self.device.host.fabric.explain(event.explain)

@@ -31,7 +31,7 @@ class CompletionChannel(Resource):
         super().__init__(context)
         what = "create a completion channel"
         self._begin(what)
-        channels = self.engine.channels
+        channels = self.registry.channels
         slots = (slot % _CHANNEL_SLOTS for slot in range(len(channels), len(channels) + _CHANNEL_SLOTS))
         slot = next((slot for slot in slots if slot not in channels), None)
         if slot is None:
@@ -61,26 +61,27 @@ class CompletionChannel(Resource):
         if not self.closed and timeout != 0 and lib.hca_channel_has_unsignalled_cqes(self.engine.actor, self.ref):
             self._note_sleep()
         self.arrived.wait_for(taken, _EventWait(self), timeout)
-        cq: CompletionQueue = self.engine.objects[cookie[0]]
+        cq = self.registry.objects[cookie[0]]
+        assert isinstance(cq, CompletionQueue)
         cq.unacknowledged += 1
         cq.events_to_ack += 1
         return cq
 
     def _note_sleep(self) -> None:
-        self.engine.callers.note()
+        self.registry.callers.note()
         for cq in self.users:
             if isinstance(cq, CompletionQueue):
                 cq.was_slept_on = True
-        self.engine.callers.next.thread = id(self.context.scheduler.current)
+        self.registry.callers.next.thread = id(self.context.scheduler.current)
         lib.hca_channel_note_sleep(self.engine.actor, self.ref)
-        self.engine.callers.next.thread = 0
+        self.registry.callers.next.thread = 0
 
     def device_failed(self, cause: Cause) -> None:
         self.arrived.notify_all()
 
     def _destroy(self) -> None:
         lib.hca_channel_destroy(self.engine.actor, self._hand_over())
-        del self.engine.channels[self.id % _CHANNEL_SLOTS]
+        del self.registry.channels[self.id % _CHANNEL_SLOTS]
 
     def abandon(self) -> None:
         super().abandon()
@@ -140,7 +141,7 @@ class CompletionQueue(Resource):
         self._held: list[WorkCompletion] = []  # taken by a wait that then ended early
         self._waiting_for = f"a completion on {self} at {device}"
         self._publish(channel)
-        self.engine.auditor.created(self)
+        self.registry.auditor.created(self)
 
     def __str__(self) -> str:
         return f"CQ {self.number:#x}"
@@ -191,7 +192,7 @@ class CompletionQueue(Resource):
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
         """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
         is_usual = n == 1 or (type(n) is int and 0 < n <= _BATCH)
-        if not is_usual or self._held or self.closed or self.was_slept_on or self.engine.call_hooks:
+        if not is_usual or self._held or self.closed or self.was_slept_on or self.registry.call_hooks:
             return self._wait_in_full(n, timeout)
         return self._gather([], n, timeout)
 
@@ -257,9 +258,9 @@ class CompletionQueue(Resource):
 
     def _name_poller(self) -> None:
         self.was_slept_on = False
-        self.engine.callers.next.thread = id(self._scheduler.current)
+        self.registry.callers.next.thread = id(self._scheduler.current)
         _poll_cq(self._actor, self.ref, 0, self._wcs)
-        self.engine.callers.next.thread = 0
+        self.registry.callers.next.thread = 0
 
     def _failed(self, fields: tuple[int, ...], index: int) -> WorkCompletion:
         return failed_completion(fields, self.engine, str(self.device), self._wcs[index].cause)
@@ -268,8 +269,8 @@ class CompletionQueue(Resource):
     def req_notify(self, *, solicited_only: bool = False) -> None:
         """Arm for one event on the channel, at the next completion."""
         self.require_open("arm a CQ")
-        if self.engine.recorder:
-            self.engine.callers.note()
+        if self.registry.trace.recorder:
+            self.registry.callers.note()
         lib.hca_req_notify_cq(self._actor, self.ref, bool(solicited_only))
 
     def watch(self, callback: Callable[[], object]) -> None:

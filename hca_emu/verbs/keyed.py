@@ -72,12 +72,12 @@ class Keyed(Resource):
         self.ref = require_room(lib.hca_mr_create(self.engine.actor, self.device.ref, attributes), what)
 
     def close(self) -> None:
-        self.engine.auditor.deregistering(self)
+        self.registry.auditor.deregistering(self)
         super().close()
 
     def __exit__(self, error_type: object = None, *rest: object) -> None:
         if error_type is None:
-            self.engine.auditor.deregistering(self)
+            self.registry.auditor.deregistering(self)
         self.close_with_users()
 
     def close_with_users(self) -> None:
@@ -213,7 +213,7 @@ class FMR(_PageListRegion):
             profile = self.device.profile
             if not (profile.fmr_alloc_loses_errors and profile.mem_free):
                 raise
-            if recorder := self.engine.recorder:
+            if recorder := self.registry.trace.recorder:
                 recorder.note(self.device, f"The driver loses an error and returns an FMR with no MTT: {error.why}")
             lease.release()
 

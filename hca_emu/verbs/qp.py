@@ -57,7 +57,7 @@ class QueuePair(BaseQP):
         self._special = (device.port(request.port_num).number, int(self.type)) if self.type <= QPType.GSI else None
         self._groups: dict[bytes, int] = {}
         self._actor = self.engine.actor
-        self.posts_to_note = self.engine.callers.posts_noted
+        self.posts_to_note = self.registry.callers.posts_noted
         with self._begin(what) as lease:
             take_queue_memory(device, lease, "qp", () if self.context.from_boot else rings)
             if device.host.page_allocator is not None:
@@ -68,7 +68,7 @@ class QueuePair(BaseQP):
             else:
                 self._create_special(lease, request, *self._special)
         self._publish(pd, self.send_cq, self.recv_cq, self.srq)
-        self.engine.auditor.created(self)
+        self.registry.auditor.created(self)
 
     def _check(self, what: str, request: QPRequest) -> None:
         self.pd.require_open(what)
@@ -139,7 +139,7 @@ class QueuePair(BaseQP):
     # Posting
 
     def post_recv(self, into: Memory = None, *, wr_id: int = 0) -> None:
-        scalar = self.ref and not self.engine.call_hooks
+        scalar = self.ref and not self.registry.call_hooks
         if type(into) is MemoryRegion and into.engine is self.engine and into.ref and scalar:
             address, length, lkey = into.iova, into.length, into.lkey
         elif type(into) is SGE and scalar:
@@ -148,7 +148,7 @@ class QueuePair(BaseQP):
             self.post_recvs([RecvWR(into, wr_id)])
             return
         if self.posts_to_note < 0:
-            self.engine.callers.note()
+            self.registry.callers.note()
         try:
             code = _post_recv_one(self._actor, self.ref, wr_id, address, length, lkey)
         except (OverflowError, TypeError) as error:
@@ -217,7 +217,7 @@ class QueuePair(BaseQP):
         srq_num: int,
     ) -> None:
         """Take the scalar call for one SGE on a connected QP, and the general one for the rest."""
-        scalar = self.ref and not srq_num and not self.engine.call_hooks
+        scalar = self.ref and not srq_num and not self.registry.call_hooks
         if type(data) is MemoryRegion and data.engine is self.engine and data.ref:
             address, length, lkey = data.iova, data.length, data.lkey
         elif type(data) is SGE:
@@ -238,7 +238,7 @@ class QueuePair(BaseQP):
             flags |= (SOLICITED if solicited else 0) | (FENCE if fence else 0)
         if self.posts_to_note:
             self.posts_to_note -= 1
-            self.engine.callers.note()
+            self.registry.callers.note()
         try:
             code = _post_send_one(
                 self._actor, self.ref, wr_id, opcode, flags, address, length, lkey, remote_address, rkey, imm
@@ -336,8 +336,7 @@ class QueuePair(BaseQP):
             raise Refusal(what, "only UD QPs take multicast", "use a UD QP")
         if not is_group(check_gid(what, "mgid", mgid)):
             raise Refusal(what, f"the GID {mgid.hex()} is not a multicast GID", "use one that begins with 0xff")
-        ethernet = self.engine.ethernet
-        if not ethernet:
+        if not self.engine.is_ethernet:
             mlid = check_range(what, "mlid", mlid, lib.HCA_FIRST_MULTICAST_LID, lib.HCA_PERMISSIVE_LID - 1)
         if mgid in self._groups:
             return
@@ -345,21 +344,24 @@ class QueuePair(BaseQP):
         require_room(lib.hca_attach_mcast(self._actor, self.ref, mgid), what)
         groups.attach(mgid, self)
         self._groups[mgid] = mlid
-        for port in self.device.ports.values() if ethernet else ():
-            ethernet.listen(port)
+        for port in self.device.ports.values():
+            if port.netdev:
+                port.netdev.network.listen(port)
 
     def detach_mcast(self, mgid: bytes, mlid: int = 0) -> None:
         what = f"detach {self} from a multicast group"
         if self.closed:
             raise self.closed_error(what)
-        ethernet = self.engine.ethernet
-        if check_gid(what, "mgid", mgid) not in self._groups or not (ethernet or self._groups[mgid] == mlid):
+        if check_gid(what, "mgid", mgid) not in self._groups or not (
+            self.engine.is_ethernet or self._groups[mgid] == mlid
+        ):
             raise Refusal(what, f"it is not attached to {mgid.hex()} with MLID {mlid:#x}")
         lib.hca_detach_mcast(self._actor, self.ref, mgid)
         self.device.pools.mcast.detach(mgid, self)
         del self._groups[mgid]
-        for port in self.device.ports.values() if ethernet else ():
-            ethernet.stop_listening(port)
+        for port in self.device.ports.values():
+            if port.netdev:
+                port.netdev.network.stop_listening(port)
 
     # Closing
 
@@ -372,7 +374,7 @@ class QueuePair(BaseQP):
             cq.discard_stale(self.qp_num)
 
     def close_with_users(self) -> None:
-        if not self.closed and (recorder := self.engine.recorder):
+        if not self.closed and (recorder := self.registry.trace.recorder):
             recorder.swept_away(self)
         super().close_with_users()
 

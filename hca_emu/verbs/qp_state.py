@@ -157,7 +157,7 @@ class BaseQP(Resource):
         start = self.state
         end = attributes.state if mask & lib.HCA_QP_STATE else start
         code = 0
-        if engine.ethernet and mask & (lib.HCA_QP_AV | lib.HCA_QP_ALT_PATH):
+        if engine.is_ethernet and mask & (lib.HCA_QP_AV | lib.HCA_QP_ALT_PATH):
             attributes = self._resolved(start, end, attributes, mask)
         if (
             self.device.driver.checks_modifies
@@ -171,8 +171,8 @@ class BaseQP(Resource):
         if code := code or lib.hca_qp_modify(engine.actor, self.ref, attributes, mask, engine.why):
             note = f"Nothing changed: the QP is still in {start}"
             raise refusal_from(TransitionError, engine, self._move(start, end), code, Cause.read(engine.why), note)
-        engine.auditor.paths.modified(self, attributes, mask)
-        if engine.ethernet and mask & lib.HCA_QP_AV:
+        self.registry.auditor.paths.modified(self, attributes, mask)
+        if engine.is_ethernet and mask & lib.HCA_QP_AV:
             self.gid_slot = self.device.ports[attributes.av.port_num], attributes.av.sgid_index
         if end == QPState.RESET:
             self._discard_completions()

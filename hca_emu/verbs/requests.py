@@ -147,7 +147,7 @@ def _post(
             raise
         raise bad_number(what, error) from None
     posted = ffi.new("uint32_t *")
-    engine.callers.note()
+    queue.registry.callers.note()
     if wrs and (code := post(engine.actor, queue.ref, structs, len(wrs), posted, engine.why)):
         note = f"The first {posted[0]} of the {len(wrs)} requests were posted" if len(wrs) > 1 else ""
         refusal = refusal_from(PostError, engine, what, code, Cause.read(engine.why), note)

@@ -24,8 +24,9 @@ class Resource:
         self.context = context
         self.device = context.device
         self.engine = context.engine
-        self.handle = next(self.engine.handles)  # unique in the fabric; the engine's cookie
-        self.origin: object = self.engine.locate and self.engine.locate(self)
+        self.registry = context.registry
+        self.handle = next(self.registry.handles)  # unique in the fabric; the engine's cookie
+        self.origin: object = self.registry.locate and self.registry.locate(self)
         self.ref = 0  # the engine's name for it, if it has one
         self.closed = True
         self.users: dict[Resource, None] = {}
@@ -59,7 +60,7 @@ class Resource:
         self.closed = False
         self._use(*uses)
         self.context.resources[self] = None
-        self.engine.objects[self.handle] = self
+        self.registry.objects[self.handle] = self
 
     def _use(self, *uses: "Resource | None") -> None:
         for used in self._uses:
@@ -112,7 +113,7 @@ class Resource:
         if self.closed:
             return
         self._require_unused(what)
-        self.engine.auditor.destroying(self)
+        self.registry.auditor.destroying(self)
         self._destroy_and_forget()
         if self.device.removed:
             raise self.device.failure(f"{what} cleanly, though it is now gone")
@@ -132,7 +133,7 @@ class Resource:
 
     def _destroy_and_forget(self) -> None:
         self.engine.require_own_thread()
-        self.engine.auditor.closing(self)
+        self.registry.auditor.closing(self)
         ref = self.ref
         try:
             self._destroy()
@@ -156,7 +157,7 @@ class Resource:
         if self._lease is not None:
             self._lease.release()
         self.context.forget(self)
-        self.engine.objects.pop(self.handle, None)
+        self.registry.objects.pop(self.handle, None)
         self.abandon()
 
     def _destroy(self) -> None:
@@ -171,5 +172,5 @@ class Resource:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.engine.auditor.destroying(self)
+        self.registry.auditor.destroying(self)
         self.close_with_users()

@@ -48,7 +48,7 @@ class SharedReceiveQueue(Resource):
             attributes = ffi.new("struct hca_srq_attr *", fields)
             self.ref = require_room(lib.hca_srq_create(self.engine.actor, device.ref, attributes), what)
         self._publish(pd, xrcd, cq)
-        self.engine.auditor.created(self)
+        self.registry.auditor.created(self)
 
     def __str__(self) -> str:
         return f"SRQ {self.number:#x}"

@@ -22,22 +22,22 @@ class _Domain:
         self.lease = Lease(context.process, what)
         self.number = self.lease.take(context.device.pools.xrcd)
         self.openers = 0
-        self.targets: dict[int, _XRCTarget] = {}
+        self.targets: dict[int, XRCTarget] = {}
 
 
-class _XRCTarget:
+class XRCTarget:
     """The engine's QP behind one or more handles. It lives until the last of them is closed."""
 
     def __init__(self, xrcd: "XRCDomain", what: str) -> None:
         engine, device = xrcd.engine, xrcd.device
-        self.cookie = next(engine.handles)
+        self.cookie = next(xrcd.registry.handles)
         self.handles: list[XRCReceiveQP] = []
         with Lease(xrcd.context.process, what) as self.lease:
             self.qp_num = self.lease.take(device.pools.qp)
             fields = {"type": QPType.XRC_RECV, "number": self.qp_num, "xrcd": xrcd.number, "cookie": self.cookie}
             init = ffi.new("struct hca_qp_init *", fields | {"space": lib.HCA_SUPERVISOR_SPACE})
             self.ref = require_room(lib.hca_qp_create(engine.actor, device.ref, init), what)
-        engine.objects[self.cookie] = self
+        xrcd.registry.objects[self.cookie] = self
 
     def __str__(self) -> str:
         return f"XRC_RECV QP {self.qp_num:#x}"
@@ -74,7 +74,7 @@ class XRCDomain(Resource):
     def create_qp(self) -> "XRCReceiveQP":
         what = "create an XRC_RECV QP"
         self.require_open(what)
-        target = _XRCTarget(self, what)
+        target = XRCTarget(self, what)
         self.shared.targets[target.qp_num] = target
         return XRCReceiveQP(self, target)
 
@@ -97,7 +97,7 @@ class XRCDomain(Resource):
 class XRCReceiveQP(BaseQP):
     """It has no queues: each message names an SRQ of the domain."""
 
-    def __init__(self, xrcd: XRCDomain, target: _XRCTarget) -> None:
+    def __init__(self, xrcd: XRCDomain, target: XRCTarget) -> None:
         super().__init__(xrcd.context)
         self.type = QPType.XRC_RECV
         self.xrcd = xrcd
@@ -112,4 +112,4 @@ class XRCReceiveQP(BaseQP):
         if not target.handles:
             lib.hca_qp_destroy(self.engine.actor, self._hand_over())
             target.lease.release()
-            del self.xrcd.shared.targets[self.qp_num], self.engine.objects[target.cookie]
+            del self.xrcd.shared.targets[self.qp_num], self.registry.objects[target.cookie]

@@ -163,7 +163,7 @@ def test_an_exception_in_a_hook_ends_the_task_even_if_the_code_swallows_the_errn
     def hook(call):
         assert call.name != "alloc_pd", "not now"
 
-    fabric.engine.call_hooks.append(hook)
+    fabric.hooks.calls.append(hook)
     with pytest.raises(AssertionError, match="not now"):
         fabric.add_host().run(swallow)
 
@@ -194,7 +194,7 @@ def test_garbage_is_destroyed_without_letting_other_tasks_run(fabric):
         end = Endpoint()
         end.itself = end
         del end
-        fabric.engine.call_hooks.append(lambda call: switched.append(not fabric.scheduler.in_callback))
+        fabric.hooks.calls.append(lambda call: switched.append(not fabric.scheduler.in_callback))
         gc.collect()
         return len(host.device.contexts)
 

@@ -60,7 +60,9 @@ class SpecialQueues:
         self._rings: dict[int, _MadRing] = {}
         self._handles: dict[AddressVector, AddressHandle] = {}
         with contextlib.ExitStack() as undo:
-            self._context = context = undo.enter_context(Context(device, device.host.kernel))
+            self._context = context = undo.enter_context(
+                Context(device, device.host.kernel, device.host.fabric.registry)
+            )
             context.from_boot, context.on_event = from_boot, lambda event: context.events.clear()
             self._cq = undo.enter_context(context.create_cq(2 * (self._sends + self._receives)))
             self._pd = undo.enter_context(context.alloc_pd())

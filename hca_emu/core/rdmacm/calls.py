@@ -17,12 +17,12 @@ def rdma_call(name: str) -> Callable[[Callable[Concatenate[S, P], T]], Callable[
     def mark(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
         @functools.wraps(method)
         def observed(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            engine = self.host.fabric.engine
-            if engine.shared or not engine.call_hooks:
+            fabric = self.host.fabric
+            if fabric.engine.shared or not fabric.hooks.calls:
                 return method(self, *args, **kwargs)
             channel = getattr(self, "channel", None) or kwargs.get("channel") or next(iter(args), None)
             process: Any = getattr(channel, "process", None) or kwargs.get("process") or self.host.process
-            return Call(f"rdma_{name}", process, self).make(engine.call_hooks, lambda: method(self, *args, **kwargs))
+            return Call(f"rdma_{name}", process, self).make(fabric.hooks.calls, lambda: method(self, *args, **kwargs))
 
         return observed
 

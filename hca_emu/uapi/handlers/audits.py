@@ -9,7 +9,7 @@ from ..session import Session, handles
 @handles
 def ack_async_event(session: Session, number: int) -> Reply:
     if isinstance(element := session.objects.get(number), Resource):
-        element.engine.auditor.events_owed[element] -= 1
+        element.device.host.fabric.auditor.events_owed[element] -= 1
     return Reply()
 
 
@@ -18,6 +18,6 @@ def awaiting_acks(session: Session, count: int) -> Reply:
     fabric = session.kernel.fabric
     text = f"a destroy in {session.name} is blocked by {counted('event', count)} that nothing has acknowledged"
     fabric.findings.add(
-        "events-unacknowledged", next(iter(session.event_files), None), fabric.engine.callers.here(), text
+        "events-unacknowledged", next(iter(session.event_files), None), fabric.trace.callers.here(), text
     )
     return Reply()

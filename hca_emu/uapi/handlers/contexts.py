@@ -45,7 +45,8 @@ def join(session: Session, guard: int, fd: int | None = None) -> Reply:
             kernel.explanations.add(f"{closed}.\n  Fix: keep it dumpable (PR_SET_DUMPABLE), and see `hca-emu doctor`.")
     fds = lib.hca_live_arena_fd(engine.actor), lib.hca_live_wakeup_fd(engine.actor)
     return Reply(
-        {"space": session.space, "first_id": next(engine.handles), "is_traced": kernel.fabric.trace.on}, fds=fds
+        {"space": session.space, "first_id": next(kernel.fabric.registry.handles), "is_traced": kernel.fabric.trace.on},
+        fds=fds,
     )
 
 
@@ -57,7 +58,7 @@ def fetch_fd(session: Session, kind: int, number: int) -> Reply:
 
 @handles
 def open_device(session: Session, guid: int) -> Reply:
-    nodes = session.kernel.fabric.engine.nodes.values()
+    nodes = session.kernel.fabric.nodes.values()
     device = next((node for node in nodes if node.guid == guid and isinstance(node, Device)), None)
     if device is None or not session.space:
         raise Refusal("open a device", "it is not one of this run's", "list the devices again")
@@ -97,7 +98,7 @@ def get_async_event(session: Session, context: Context) -> Reply:
         reply.update(found=True, event_type=taken[0].type, element=taken[1])
         return taken[0]
 
-    Call("get_async_event", context.process, context).make(context.engine.call_hooks, take)
+    Call("get_async_event", context.process, context).make(context.registry.call_hooks, take)
     return Reply(reply)
 
 
@@ -106,7 +107,7 @@ def destroy(session: Session, target: Resource, even_if_removed: int = 0) -> Rep
     # A program that is told EIO keeps its side of the object, so the engine's side must stay too.
     if target.device.removed and not even_if_removed and not isinstance(target, CompletionChannel):
         raise target.device.failure(f"close {target}")
-    target.engine.auditor.awaits_own_acks = target
+    target.device.host.fabric.auditor.awaits_own_acks = target
     try:
         target.close()
     except Refusal:

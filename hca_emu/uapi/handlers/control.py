@@ -108,7 +108,7 @@ def _describe_process(process: Process) -> dict[str, Any]:
 
 
 def _sm_state(kernel: Kernel) -> str:
-    if kernel.fabric.engine.ethernet:
+    if kernel.fabric.engine.is_ethernet:
         return "none"
     sm = kernel.fabric.sm
     return "running" if sm.running else "starting" if sm.on_its_way else "stopped"
@@ -118,7 +118,7 @@ def _status(kernel: Kernel) -> dict[str, Any]:
     processes = [process for session in kernel.sessions for process in session.processes.values()]
     return {
         "format": _STATUS_FORMAT,
-        "link": "roce" if kernel.fabric.engine.ethernet else "ib",
+        "link": "roce" if kernel.fabric.engine.is_ethernet else "ib",
         "sm": _sm_state(kernel),
         "hosts": [
             {

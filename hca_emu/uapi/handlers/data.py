@@ -13,5 +13,5 @@ def data_call(session: Session, kind: int, target: Resource) -> Reply:
 
     if not 0 <= kind < len(DATA_CALLS):
         raise malformed(f"there is no data call {kind}")
-    Call(DATA_CALLS[kind], target.context.process, target).make(target.engine.call_hooks, lambda: None)
+    Call(DATA_CALLS[kind], target.context.process, target).make(target.registry.call_hooks, lambda: None)
     return Reply()

@@ -223,7 +223,7 @@ def modify_qp(session: Session, qp: BaseQP, mask: int, **attributes: Any) -> Rep
 
 @handles
 def query_qp(session: Session, qp: BaseQP) -> Reply:
-    raw = Call("query_qp", qp.context.process, qp).make(qp.engine.call_hooks, qp.query_struct)
+    raw = Call("query_qp", qp.context.process, qp).make(qp.registry.call_hooks, qp.query_struct)
     fields = {name: getattr(raw, name) for name in _SCALAR_ATTRIBUTES} | {"cur_state": raw.state}
     for prefix, av in (("av", raw.av), ("alt_av", raw.alt_av)):
         fields |= {f"{prefix}.{name}": getattr(av, name) for name in _ADDRESS_FIELDS}

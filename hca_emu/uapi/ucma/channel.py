@@ -106,7 +106,7 @@ class ChannelFile(DeviceFile):
 
     def call(self, caller: CallingProcess, name: str, target: object, run: Callable[[], T]) -> T:
         call = Call(f"rdma_{name}", caller.session.process_on(self.host), target)
-        return call.make(self.host.fabric.engine.call_hooks, run)
+        return call.make(self.host.fabric.hooks.calls, run)
 
     def hold(self, cm_id: CMID, uid: int, group: Address | None = None) -> Held:
         held = Held(cm_id, uid, group)
