@@ -1,6 +1,7 @@
-"""Misuse that hardware often lets pass, reported with its place even when the run succeeds."""
+"""Findings: their type, the audits for misuse that hardware often lets pass, and the leak checker."""
 
 from .auditor import Auditor
-from .report import NAMES, Finding, Findings, FindingsError, FindingWarning
+from .finding import NAMES, Finding
+from .report import Findings, FindingsError, FindingWarning
 
 __all__ = ["NAMES", "Auditor", "Finding", "FindingWarning", "Findings", "FindingsError"]

@@ -45,7 +45,7 @@ class Auditor:
 
     def conclude(self) -> None:
         """The fabric is closing with these still open."""
-        self.findings.settle()
+        self.findings.flush()
         for queue in list(self._sites):
             self._check_acknowledgements(queue)
         self._sites.clear()

@@ -1,69 +1,84 @@
-"""What is still open on a fabric, and where it was created."""
+"""The leak checker: what was left open, with one finding for each line that created some of it.
+
+What Python code holds is read off the fabric. A program's files close in no set order as it exits, so there is no
+moment at which to look. What it holds is therefore written down as it makes its calls, in a Ledger.
+"""
 
 import gc
-import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from .._engine import lib
+from .._engine import Engine, lib
 from ..device import Device
 from ..errors.causes import counted
-from ..fabric import Fabric
-from ..host import Process
-from ..trace.callsites import caller, is_users
-from ..verbs import Context, Resource
+from ..trace.backtraces import describe, innermost_module
+from ..trace.callsites import CallSite, caller
+from ..verbs import Call, Context, Resource
+from ..verbs.registry import Registry
+from .finding import Finding
 
 _MAX_LINES = 12
 _EXCUSED = object()
+_KEPT_BY_LIBRDMACM = ("open_device", "alloc_pd")
+_NOUNS = {
+    "open_device": "a context",
+    "rdma_create_id": "an rdma_cm id",
+    "rdma_create_event_channel": "an rdma_cm event channel",
+}
 
 
 class LeakError(AssertionError):
     """Something was left open, or left running."""
 
 
-class Leak(NamedTuple):
-    thing: Context | Resource
-    origin: object  # where it was created, if that is known
+class _Fabric(Protocol):
+    """What is needed of a Fabric, which lies above this package."""
 
-    def __str__(self) -> str:
-        name = "a context" if isinstance(self.thing, Context) else str(self.thing)
-        return f"{name} at {self.thing.device}" + (f", created at {self.origin}" if self.origin else "")
-
-
-def note_origins(fabric: Fabric, *, of_contexts_only: bool = False) -> None:
-    """From now on, have each new object remember the line that made it. Data verbs pay nothing for this."""
-    fabric.registry.locate = (
-        (lambda thing: isinstance(thing, Context) and _locate(thing)) if of_contexts_only else _locate
-    )
+    engine: Engine
+    registry: Registry
+    nodes: dict[int, Any]
+    hosts: dict[str, Any]
 
 
-def _locate(thing: Context | Resource) -> object:
-    """None for a context that the library's own kernel code opened, such as the MAD layer's."""
-    if isinstance(thing, Context) and thing.process.in_kernel:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code.co_qualname != "Host.open":
-            frame = frame.f_back
-        if frame is None or frame.f_back is None or not is_users(frame.f_back.f_code.co_filename):
-            return None
-    return caller()
+class _Held(NamedTuple):
+    thing: Any
+    name: str
+    origin: str  # a clause that says where it was created, or nothing
+    place: CallSite | None = None
 
 
-def excuse(*things: Context | Resource) -> None:
-    """These are meant to stay open."""
+def _findings(leaked: Iterable[_Held], opening: str = "") -> list[Finding]:
+    by_site: dict[str, list[_Held]] = {}
+    for held in leaked:
+        by_site.setdefault(f"leak {type(held.thing).__name__}{held.origin}", []).append(held)
+    findings = []
+    for identity, (first, *others) in by_site.items():
+        text = opening + first.name + (f" and {len(others)} more" if others else "") + first.origin
+        findings.append(Finding("leak", text, identity, first.place, times=1 + len(others)))
+    return findings
+
+
+# Python code
+
+
+def note_origins(fabric: _Fabric) -> None:
+    """From now on, have each new object remember the line that created it. Data verbs pay nothing for this."""
+    fabric.registry.locate = lambda thing: caller()
+
+
+def excuse(*things: Any) -> None:
+    """Say that these contexts, verbs objects or rdma_cm ids are meant to stay open."""
     for thing in things:
         thing.origin = _EXCUSED
 
 
-def _contexts(fabric: Fabric) -> Iterator[Context]:
+def _contexts(fabric: _Fabric) -> Iterator[Context]:
     for node in fabric.nodes.values():
         if isinstance(node, Device):
-            opened = (context for context in node.contexts if not context.from_boot)
-            yield from (context for context in opened if context.origin or not context.process.in_kernel)
+            yield from (context for context in node.contexts if not context.from_boot)
 
 
-def _collect_guests(fabric: Fabric) -> None:
+def _collect_garbage(fabric: _Fabric) -> None:
     """pyverbs closes an object when it is freed, so garbage is no leak. The youngest generation is quick to search."""
     for generation in (0, 2):
         if (
@@ -73,30 +88,89 @@ def _collect_guests(fabric: Fabric) -> None:
             gc.collect(generation)
 
 
-def leaks(fabric: Fabric, *, process: Process | None = None) -> list[Leak]:
-    """Open contexts, each followed by its objects, oldest first. The kernel's own do not count."""
-    _collect_guests(fabric)
-    contexts = _contexts(fabric) if process is None else process.contexts
-    things: list[Context | Resource] = []
-    for context in contexts:
-        things += [context, *context.resources]
-    return [Leak(thing, thing.origin) for thing in things if thing.origin is not _EXCUSED]
+def leaks(fabric: _Fabric, *, ulps: bool = False) -> list[Finding]:
+    """List the contexts, verbs objects and rdma_cm ids that are open and not excused.
+
+    Args:
+        fabric: The fabric to look at. Findings name lines only for what was created after `note_origins`.
+        ulps: Also count what hca-emu's own ULPs, such as IPoIB, hold in a host's kernel.
+
+    Returns:
+        One finding for each type of object and line that created it.
+    """
+    _collect_garbage(fabric)
+    names: dict[Any, str] = {}
+    for context in _contexts(fabric):
+        if ulps or context.is_users:
+            names[context] = f"a context at {context.device}"
+            names |= {thing: f"{thing} at {thing.device}" for thing in context.resources}
+    for host in fabric.hosts.values():
+        if "rdma_cm" in vars(host):  # or asking would load and start it
+            names |= {cm_id: str(cm_id) for cm_id in host.rdma_cm.ids if ulps or cm_id.is_users}
+    return _findings(
+        _Held(thing, name, f", created at {thing.origin}" if thing.origin else "", thing.origin)
+        for thing, name in names.items()
+        if thing.origin is not _EXCUSED
+    )
 
 
-def describe(found: Iterable[Leak]) -> list[str]:
-    """A line for each kind of object from each place, so that a leak in a loop is told once."""
-    first: dict[object, Leak] = {}
-    counts: Counter[object] = Counter()
-    for leak in found:
-        key = type(leak.thing), leak.thing.device, leak.origin
-        first.setdefault(key, leak)
-        counts[key] += 1
-    lines = [f"{leak}" + f" (and {counts[key] - 1} more like it)" * (counts[key] > 1) for key, leak in first.items()]
-    return lines if len(lines) <= _MAX_LINES else [*lines[: _MAX_LINES - 1], "and more"]
+def check_leaks(fabric: _Fabric) -> None:
+    """Fail if `leaks` finds any.
 
-
-def check_leaks(fabric: Fabric) -> None:
+    Raises:
+        LeakError: It lists what is open, and where that was created.
+    """
     __tracebackhide__ = True
     if found := leaks(fabric):
+        lines = [finding.text for finding in found]
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES - 1 :] = ["and more"]
+        headline = f"{counted('object', sum(finding.times for finding in found))} left open:"
         fix = "Fix: close each one, or its context, as `with host.open() as ctx:` does."
-        raise LeakError("\n  ".join([f"{counted('object', len(found))} left open:", *describe(found), fix]))
+        raise LeakError("\n  ".join([headline, *lines, fix]))
+
+
+# Programs
+
+
+class Ledger:
+    """What one process has created and not destroyed.
+
+    Attributes:
+        has_cleaned_up: It has destroyed the oldest thing that it held, and created nothing since.
+    """
+
+    def __init__(self) -> None:
+        self.has_cleaned_up = False
+        self._held: dict[object, tuple[str, str, str]] = {}  # each with its name, verb and stack
+        self._abandoned: dict[object, tuple[str, str, str]] = {}  # still there when it closed their context
+
+    def note_call(self, call: Call, stack: str) -> None:
+        """Enter what a call that succeeded has created, if the program must destroy it."""
+        made, name = call.result, _NOUNS.get(call.name)
+        if call.name in _KEPT_BY_LIBRDMACM and innermost_module(stack).startswith("librdmacm."):
+            return
+        if call.name == "rdma_get_cm_event" and made.listen_id is not None:
+            made, name = made.id, "the rdma_cm id of a request"
+        if name or isinstance(made, Resource):
+            self._held[made] = name or str(made), call.name, stack
+            self.has_cleaned_up = False
+
+    def note_close(self, call: Call) -> None:
+        """Strike out what a closing verb has destroyed."""
+        gone = call.target
+        self.has_cleaned_up |= gone is next(iter(self._held), None)
+        if call.error is None:
+            self._held.pop(gone, None)
+            if isinstance(gone, Context):
+                orphans = [thing for thing in self._held if isinstance(thing, Resource) and thing.context is gone]
+                self._abandoned |= {thing: self._held.pop(thing) for thing in orphans}
+
+    def leaks(self, who: str, *, at_exit: bool) -> list[Finding]:
+        """List what was left in a context as that was closed and, if `at_exit`, what is still held."""
+        leaked = self._abandoned | self._held if at_exit else self._abandoned
+        held = (
+            _Held(thing, name, f", made by {verb} at {describe(stack)}")
+            for thing, (name, verb, stack) in leaked.items()
+        )
+        return _findings(held, f"{who} left ")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from .._engine import lib
 from ..errors import InputError
@@ -11,49 +11,17 @@ from ..sim import Scheduler
 from ..trace import Trace
 from ..trace.callers import Site, place_of
 from ..trace.callsites import CallSite
+from .finding import NAMES, Finding
 
 if TYPE_CHECKING:
     from ..verbs import Context
 
-# Each with its fix.
-NAMES = {
-    "buffer-changed": "leave a buffer alone until its completion, or a later one, has been polled; or send it inline",
-    "buffer-deregistered": "poll the completion first, or destroy the QP or move it to ERR",
-    "send-before-rtr": "send only once the peer has said that its QP is in RTR",
-    "lid-unassigned": "wait for the port to be ACTIVE, and read its LID then",
-    "lid-stale": "after LID_CHANGE, read the LID again, tell the peers, and renew address handles and connections",
-    "mtu-mismatch": "give both QPs the lower of the two ports' active_mtu",
-    "psn-mismatch": "exchange PSNs, and make each rq_psn equal the other end's sq_psn",
-    "read-depth-mismatch": "make each max_rd_atomic no more than the other end's max_dest_rd_atomic",
-    "cq-too-small": "make a CQ as large as all the queues that complete on it",
-    "asleep-on-cq": "after arming a CQ, poll it until it is empty, and only then wait",
-    "events-unacknowledged": "acknowledge every event that you get, or destroying its object will block for ever",
-    "region-unmapped": "register new memory anew, even at an old address; a cache must drop what is freed or unmapped",
-    "no-device-opened": "check that the program was built with RDMA, chooses it, and links libibverbs dynamically",
-}
 _MOST_KEPT = 1000
 _MOST_SHOWN = 20
 
 
 class FindingWarning(UserWarning):
     """A finding on a fabric that is not strict."""
-
-
-class Finding(NamedTuple):
-    """The first time that a mistake was seen at a place, and how often in all."""
-
-    name: str
-    text: str
-    place: CallSite | None
-    host: str
-    time: float
-    times: int = 1
-
-    def __str__(self) -> str:
-        lines = [f"{self.name}: {self.text}" + f" (seen {self.times} times)" * (self.times > 1) + "."]
-        if self.place is not None:
-            lines.append(f"At: {self.place}" + (f": {self.place.source}" if self.place.source else ""))
-        return "\n  ".join([*lines, f"Fix: {NAMES[self.name]}."])
 
 
 class FindingsError(AssertionError):
@@ -69,7 +37,8 @@ class FindingsError(AssertionError):
 
 def paragraphs(findings: list[Finding]) -> list[str]:
     more = len(findings) - _MOST_SHOWN
-    return [*map(str, findings[:_MOST_SHOWN]), *[f"list cut short: there are {more} more."] * (more > 0)]
+    shown = [str(finding) for finding in findings[:_MOST_SHOWN]]
+    return [*shown, f"list cut short: there are {more} more."] if more > 0 else shown
 
 
 def parse_names(names: str | Iterable[str]) -> set[str]:
@@ -90,7 +59,7 @@ class Findings:
         self.already_warned: set[object] | None = None  # shared by the fabrics of one search
         self._strict = False
         self._silenced: set[str] = set()
-        self._found: dict[tuple[str, str, Site], tuple[Callable[[], str], Finding]] = {}
+        self._found: dict[tuple[str, str, Site], tuple[Callable[[], Finding], int]] = {}  # each with its count
         self.provisional: dict[object, Callable[[], None]] = {}  # each adds one, unless it is withdrawn first
         self.on_finding: Callable[[Finding], object] | None = None  # called with each new one
 
@@ -112,28 +81,27 @@ class Findings:
     def silence(self, *names: str) -> None:
         self._silenced |= parse_names(names)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         if not self._engine.closed:
             self._scheduler.take_notices()
         while self.provisional:
             self.provisional.pop(next(iter(self.provisional)))()
 
     def __iter__(self) -> Iterator[Finding]:
-        self.settle()
+        self.flush()
         merged: dict[object, Finding] = {}
-        for (name, host, site), (words, seen) in self._found.items():
-            key = name, host, (place := place_of(site))
-            if key in merged:
-                merged[key] = merged[key]._replace(times=merged[key].times + seen.times)
-            elif name not in self._silenced:
-                merged[key] = seen._replace(text=words(), place=place)
+        for (name, host, _), (make, times) in self._found.items():
+            if name not in self._silenced:
+                finding = make()
+                first = merged.get(key := (finding.identity, host), finding._replace(times=0))
+                merged[key] = first._replace(times=first.times + times)
         return iter(merged.values())
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def clear(self) -> None:
-        self.settle()
+        self.flush()
         self._found.clear()
 
     def add(self, name: str, context: "Context | None", site: Site, text: str, *others: Site) -> None:
@@ -143,22 +111,23 @@ class Findings:
         host = "" if context is None else str(context.device)
         key = name, host, site if len(self._found) < _MOST_KEPT or (name, host, site) in self._found else None
         if key in self._found:
-            words, seen = self._found[key]
-            self._found[key] = words, seen._replace(times=seen.times + 1)
+            make, times = self._found[key]
+            self._found[key] = make, times + 1
             return
+        time = (self._scheduler.now_ns - self._scheduler.started_ns) / 1e9
 
-        def fill() -> str:
-            filled = text
-            for place in map(place_of, others):
-                filled = filled.replace("{}", f" ({place})" if place else "", 1)
-            return filled
+        def finding() -> Finding:
+            """Made only when it is read, since looking up a program's line is slow."""
+            filled, place = text, place_of(key[2])
+            for other in map(place_of, others):
+                filled = filled.replace("{}", f" ({other})" if other else "", 1)
+            return Finding(name, filled, f"{name} {place!r}", place, host, time)
 
-        finding = Finding(name, "", None, host, (self._scheduler.now_ns - self._scheduler.started_ns) / 1e9)
-        self._found[key] = fill, finding
+        self._found[key] = finding, 1
         if self._trace.recorder:
             self._trace.recorder.finding(host, name, text.replace("{}", ""), site)
         if self.on_finding is not None:
-            self.on_finding(finding._replace(text=fill(), place=place_of(site)))
+            self.on_finding(finding())
 
     def check(self) -> None:
         """Raise FindingsError if there are any."""
@@ -173,9 +142,9 @@ class Findings:
         for finding in self:
             place = finding.place or CallSite("hca_emu", 0, "")
             if self.already_warned is not None:
-                if (finding.name, place) in self.already_warned:
+                if finding.identity in self.already_warned:
                     continue
-                self.already_warned.add((finding.name, place))
+                self.already_warned.add(finding.identity)
             try:
                 warnings.warn_explicit(str(finding), FindingWarning, place.file, place.line)
             except FindingWarning as warning:  # only `strict` makes an error of it

@@ -32,7 +32,7 @@ def _free_name() -> str:
 def _race_config(path: str, trials: Reruns, delays: list[Delay], failed: Rerun) -> bytes:
     options = run_options()
     options["fault"] = [*options.get("fault", ()), *(delay.fault for delay in delays)]
-    if any(problem.kind == "hang" for problem in failed.problems):
+    if any(finding.kind == "hang" for finding in failed.findings):
         options["timeout"] = trials.timeout
     elif not failed.exit_code:
         options["check"] = True

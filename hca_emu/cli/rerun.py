@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from ..errors import InputError
-from ..explore.reruns import Reruns, Unsearchable
+from ..explore.reruns import Reruns
+from ..explore.sweep import Unsearchable
 from .config import Configurable, as_words, check_outputs, given_options
 from .run import run
 
@@ -50,7 +51,7 @@ def _for_trials(option: click.Parameter) -> click.Parameter:
 
 def rerunning_command(function: Callable[..., None]) -> click.Command:
     command = click.command(cls=_Rerunning, context_settings=run.context_settings)(function)
-    command.params += [_for_trials(option) for option in run.params if option.name not in ("check", "survey")]
+    command.params += [_for_trials(option) for option in run.params if option.name not in ("check", "trial_file")]
     return command
 
 
@@ -74,7 +75,7 @@ def trials_of(command: tuple[str, ...], timeout: float | None) -> Iterator[Rerun
 def show_progress(text: str) -> None:
     """A terminal has one line that changes, and a log has them all."""
     on_terminal = sys.stderr.isatty()
-    click.echo(_CLEAR_LINE * on_terminal + text, err=True, nl=not on_terminal)
+    click.echo(_CLEAR_LINE + text if on_terminal else text, err=True, nl=not on_terminal)
 
 
 def clear_progress() -> None:

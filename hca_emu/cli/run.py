@@ -70,7 +70,7 @@ def _failure(text: str) -> str:
 )
 @click.option("--private-network", is_flag=True, help="Give the run its own loopback, and so its own TCP ports.")
 @click.option("--config", multiple=True, expose_value=False, metavar="FILE.toml", help="Read options from a file.")
-@click.option("--survey", hidden=True)
+@click.option("--trial-file", hidden=True)
 @click.option("--seed", type=click.IntRange(0, 2**64 - 1), default=0, metavar="N", help="Seed for random choices.")
 @click.option("--strict", is_flag=True, help="Fail on findings: misuse that hardware often lets pass.")
 @click.option("--silence", multiple=True, metavar="FINDING", help="Do not report the findings of this name.")
@@ -95,7 +95,7 @@ def run(
     check: bool,
     timeout: float | None,
     private_network: bool,
-    survey: str | None,
+    trial_file: str | None,
     seed: int,
     strict: bool,
     silence: tuple[str, ...],
@@ -138,7 +138,7 @@ def run(
         strict=strict,
         silence=silence,
         timeout=timeout,
-        survey=survey,
+        trial_file=trial_file,
     )
     if private_network:
         from ..runner.netns import enter_private_network

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from ..errors.causes import counted
-from ..explore.sweep_command import Sweep
+from ..explore.sweep import Sweep
+from ..explore.sweep_command import CommandTrials
 from ..faults.calls import errno_from
 from ..faults.names import swept_calls
 from .rerun import clear_progress, rerunning_command, show_progress, trials_of
@@ -28,14 +29,14 @@ def sweep(also: tuple[str, ...], errno: str, per_site: int, persistent: bool, jo
         raise click.UsageError(f"with --jobs, several runs would write the file of --{option} at once")
     errno_from("sweep", errno)
     calls = swept_calls(also)
-    with trials_of(given["command"], given["timeout"]) as trials:
-        swept = Sweep(trials, errno, persistent, show_progress)
-        for report in swept.reports(calls, per_site, jobs):
+    with trials_of(given["command"], given["timeout"]) as reruns:
+        swept = Sweep(CommandTrials(reruns, calls, per_site), show_progress)
+        for report in swept.fail_all(errno, persistent, jobs):
             clear_progress()
             click.echo(report + "\n")
-    for point in swept.missed:
-        click.echo(f"not failed, since it did not come again: {point}")
-    found = len(swept.found)
+    for call in swept.missed:
+        click.echo(f"not failed, since it did not come again: {call}")
+    found = len(swept.findings)
     failed = counted("call", len(swept.points) - len(swept.missed))
     click.echo(f"{failed} failed in turn: {counted('finding', found) if found else 'no findings'}")
     sys.exit(bool(found))

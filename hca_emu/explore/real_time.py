@@ -10,7 +10,8 @@ from ..errors.internal import INTERNAL_ERROR, InternalError
 from ..faults.names import OBSERVABLE_CALLS
 from ..faults.options import MOST
 from ..trace.backtraces import describe
-from .reruns import Rerun, Reruns, Unsearchable, fails_by_itself
+from .reruns import Rerun, Reruns, fails_by_itself
+from .sweep import Unsearchable
 
 _CM_MESSAGES = ("REQ", "REP", "RTU", "REJ", "MRA", "DREQ", "DREP", "SIDR_REQ", "SIDR_REP")
 _PER_SITE = 4
@@ -42,9 +43,9 @@ class Delay(NamedTuple):
 
 def failure(trial: Rerun) -> str | None:
     """What went wrong. Leaks are a sweep's business."""
-    problem = next((problem for problem in trial.problems if problem.kind != "leak"), None)
-    if problem is not None:
-        return f"{problem.kind}: {problem.text}"
+    finding = next((finding for finding in trial.findings if finding.kind != "leak"), None)
+    if finding is not None:
+        return f"{finding.kind}: {finding.text}"
     return f"the command ends with status {trial.exit_code}" if trial.exit_code else None
 
 

@@ -10,19 +10,17 @@ import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
+from ..check import Finding
 from ..errors.internal import INTERNAL_ERROR, InternalError
 from ..faults.census import FaultPoint
-from ..runner.exit_monitor import Problem, sanitizer_problem
+from ..runner.exit_monitor import sanitizer_finding
+from .sweep import Unsearchable
 
 HCA_EMU = (sys.executable, "-P", "-m", "hca_emu")
 _FIRST_TIMEOUT = 300
 _SPARE_SECONDS, _SLOWDOWN = 5, 10  # later runs may take this much longer than the first
 _OUTPUT_BYTES = 1 << 20
 _OUTPUT_LINES = 12
-
-
-class Unsearchable(Exception):
-    """The command cannot be swept or explored as it is."""
 
 
 class Tally(NamedTuple):
@@ -35,7 +33,7 @@ class Rerun(NamedTuple):
     faults: Sequence[str]
     exit_code: int
     output: str  # the end of it
-    problems: list[Problem]
+    findings: list[Finding]
     tallies: dict[str, Tally]  # by fault
     points: dict[FaultPoint, str]  # with their stacks
 
@@ -70,23 +68,23 @@ class Reruns:
         return trial
 
     def run(self, faults: Sequence[str], calls: Collection[str] = (), per_site: int = 1) -> Rerun:
-        with tempfile.NamedTemporaryFile("w+", prefix="hca-emu-", suffix=".json") as survey:
-            json.dump({"calls": list(calls), "per_site": per_site}, survey)
-            survey.flush()
+        with tempfile.NamedTemporaryFile("w+", prefix="hca-emu-", suffix=".json") as file:
+            json.dump({"calls": list(calls), "per_site": per_site}, file)
+            file.flush()
             injected = [word for fault in faults for word in ("--fault", fault)]
-            exit_code, output = self.run_with([*self.options, *injected, "--survey", survey.name])
-            survey.seek(0)
-            seen = json.load(survey)
+            exit_code, output = self.run_with([*self.options, *injected, "--trial-file", file.name])
+            file.seek(0)
+            seen = json.load(file)
         if exit_code != seen.get("exit_code"):  # The run was refused, or failed for a reason that is not COMMAND's.
             if exit_code == INTERNAL_ERROR:
                 raise InternalError(output.strip())
-            why = output[output.rfind("Error: ") :] if "problems" in seen and "Error: " in output else output
+            why = output[output.rfind("Error: ") :] if "findings" in seen and "Error: " in output else output
             raise Unsearchable(why.strip().removeprefix("hca-emu: ") or f"the run ended with status {exit_code}")
-        problems = [Problem(*problem) for problem in seen["problems"]]
-        if all(problem.kind != "sanitizer" for problem in problems):
-            problems += filter(None, [sanitizer_problem("a process", output)])  # one may ignore log_path
+        findings = [Finding(*finding) for finding in seen["findings"]]
+        if all(finding.kind != "sanitizer" for finding in findings):
+            findings += filter(None, [sanitizer_finding("a process", output)])  # one may ignore log_path
         tallies = {text: Tally(*tally) for text, tally in seen["faults"].items()}
-        return Rerun(faults, exit_code, output, problems, tallies, {FaultPoint(*one): at for one, at in seen["points"]})
+        return Rerun(faults, exit_code, output, findings, tallies, {FaultPoint(*one): at for one, at in seen["points"]})
 
     def run_with(self, options: Sequence[str]) -> tuple[int, str]:
         """In a session of its own, so that a script's `kill 0` spares us."""
@@ -102,4 +100,4 @@ class Reruns:
 
 def fails_by_itself(trial: Rerun) -> Unsearchable:
     headline = f"the command must succeed when it is left alone, and it ends with status {trial.exit_code}"
-    return Unsearchable("\n  ".join([headline, *trial.last_lines, *(problem.text for problem in trial.problems)]))
+    return Unsearchable("\n  ".join([headline, *trial.last_lines, *(finding.text for finding in trial.findings)]))

@@ -26,8 +26,8 @@ class Trial:
         self.fabric.findings.already_warned = schedule.already_warned if schedule else None
         self._check_leaks = check_leaks
         self._is_reported = schedule is None or schedule.reported
-        note_origins(self.fabric, of_contexts_only=not self._is_reported)
         if self._is_reported:
+            note_origins(self.fabric)
             self.fabric.trace.stand_by(_EVENTS_KEPT if schedule is None else _EVENTS_KEPT_FOR_A_STORY)
 
     def keep_for_a_timeline(self) -> None:
@@ -35,7 +35,7 @@ class Trial:
         if self._is_reported:
             self.fabric.trace.stand_by(_EVENTS_KEPT_FOR_A_TIMELINE)
 
-    def settle(self) -> None:
+    def await_tasks(self) -> None:
         """The test's body has returned: let the tasks that it did not wait for end."""
         __tracebackhide__ = True
         fabric, scheduler = self.fabric, self.fabric.scheduler
@@ -62,7 +62,7 @@ class Trial:
         if self.fabric.engine.closed:
             return
         with self.fabric:
-            self.settle()
+            self.await_tasks()
             self.fabric.scheduler.close()  # Tasks close things as they unwind.
             if self._check_leaks:
                 check_for_leaks(self.fabric)

@@ -48,11 +48,11 @@ class ChildProcess:
     def __init__(self) -> None:
         self.exit_code: int | None = None  # negative for a signal
         self.exit_codes: dict[int, int] = {}  # of COMMAND and of orphans, by pid
-        self.dismissed: set[int] = set()  # those that were told to stop, as kill() names them
+        self.told_to_stop: set[int] = set()  # by pid as kill() takes it, so 0 is the whole group
         self._pid = 0
         self._stopped = False
         self._stop_signal = 0  # one that the run as a whole was sent
-        self._strangers = _children()  # a shell that execs us leaves us its background jobs
+        self._inherited = _children()  # a shell that execs us leaves us its background jobs
         self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.signal_fd = libc.signalfd(_WATCHED)  # unlike a Python handler, it tells who sent each
@@ -70,7 +70,7 @@ class ChildProcess:
                 continue
             self._stop_signal = number if number in _STOPS else 0
             if number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-                self.dismissed.add(0 if code == _SI_KERNEL else self._pid)
+                self.told_to_stop.add(0 if code == _SI_KERNEL else self._pid)
             # The terminal signals the whole group, so COMMAND has that one already.
             if self.exit_code is None and not (number in _FROM_TERMINAL and code == _SI_KERNEL):
                 with contextlib.suppress(PermissionError):
@@ -91,7 +91,7 @@ class ChildProcess:
                 pid, status = change
                 ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
                 if ended:
-                    self._strangers.discard(pid)
+                    self._inherited.discard(pid)
                     self.exit_codes[pid] = os.waitstatus_to_exitcode(status)
                 if pid == self._pid and self.exit_code is None:
                     self._stopped = os.WIFSTOPPED(status)
@@ -99,14 +99,14 @@ class ChildProcess:
 
     def leftovers(self) -> set[int]:
         """Orphans come to us, so ending these again and again ends every descendant. Unreaped, no pid is reused."""
-        return _children() - self._strangers
+        return _children() - self._inherited
 
     def processes(self) -> dict[int, int]:
         """Every living process of the run, with its parent."""
         parents = _parents(zombies=False)
         found: dict[int, int] = {}
         generation = {os.getpid()}
-        while generation := {pid for pid, parent in parents.items() if parent in generation} - self._strangers:
+        while generation := {pid for pid, parent in parents.items() if parent in generation} - self._inherited:
             found |= {pid: parents[pid] for pid in generation}
         return found
 

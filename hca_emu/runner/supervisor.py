@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .exit_monitor import ExitMonitor
 
 _GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for processes that outlive COMMAND
-_SETTLING_SECONDS = 0.2
+_LINGER_SECONDS = 0.2
 _NOT_FOUND, _NOT_EXECUTABLE, TIMED_OUT = 127, 126, 124
 
 
@@ -50,7 +50,7 @@ class RunOptions(NamedTuple):
     strict: bool
     silence: Sequence[str]
     timeout: float | None
-    survey: str | None  # a file through which sweep and explore ask about the run
+    trial_file: str | None  # a file through which sweep and explore ask about the run
 
 
 def _build_fabric(options: RunOptions) -> Fabric:
@@ -110,9 +110,9 @@ def supervise(argv: Sequence[str], options: RunOptions, on_start: Callable[[], o
         socket_path = os.path.join(directory, "socket")
         Server(loop, socket_path, lambda pid: Session(kernel, pid))
         environment = program_environment(shim, directory, socket_path)
-        witness = _call_witness(kernel, directory, options)
+        monitor = _start_exit_monitor(kernel, directory, options)
         try:
-            command.start(argv, witness.environment(environment) if witness else environment)
+            command.start(argv, monitor.environment(environment) if monitor else environment)
         except OSError as error:
             say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
@@ -121,22 +121,22 @@ def supervise(argv: Sequence[str], options: RunOptions, on_start: Callable[[], o
             on_start()
             _raise_descriptor_limit()
             _collect_garbage_promptly()
-            exit_code = _await_command(command, loop, fabric, options.timeout, witness)
+            exit_code = _await_command(command, loop, fabric, options.timeout, monitor)
             if exit_code:
                 explanations.print_latest()
-            if witness:
-                _let_leftovers_settle(command, loop, fabric)
-            _let_leftovers_end(command, loop, fabric)
+            if monitor:
+                _await_leftovers(command, loop, fabric)
+            _terminate_leftovers(command, loop, fabric)
         finally:
             command.kill_leftovers()
-        complaints = witness.conclude(command) if witness else []
+        complaints = monitor.conclude(command) if monitor else []
         used_ip = os.path.exists(f"{socket_path}.ip")  # which the shim's socket() makes
         if "faults" in vars(fabric):
             complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
         complaints += _report_findings(kernel, options, used_ip)
         exit_code = exit_code or int(bool(complaints))
-        if witness:
-            witness.write_survey(exit_code)
+        if monitor:
+            monitor.write_trial_file(exit_code)
     for complaint in complaints:
         say(complaint)
     return exit_code
@@ -161,35 +161,35 @@ def _report_findings(kernel: Kernel, options: RunOptions, used_ip: bool) -> list
     found = list(findings)
     for paragraph in () if options.verbose else paragraphs(found):
         say(f"finding {paragraph}")
-    return [f"--strict fails the run for its {counted('finding', len(found))}"] * bool(found and options.strict)
+    return [f"--strict fails the run for its {counted('finding', len(found))}"] if found and options.strict else []
 
 
-def _call_witness(kernel: Kernel, directory: str, options: RunOptions) -> "ExitMonitor | None":
-    if not (options.check or options.survey):
+def _start_exit_monitor(kernel: Kernel, directory: str, options: RunOptions) -> "ExitMonitor | None":
+    if not (options.check or options.trial_file):
         return None
     from .exit_monitor import ExitMonitor
 
     if options.timeout is not None:  # or a script that waits for a server which has given up would seem to hang
         kernel.waits.longest = options.timeout / 2
-    return ExitMonitor(kernel, directory, options.survey)
+    return ExitMonitor(kernel, directory, options.trial_file)
 
 
 def _await_command(
-    command: ChildProcess, loop: Loop, fabric: Fabric, seconds: float | None, witness: "ExitMonitor | None"
+    command: ChildProcess, loop: Loop, fabric: Fabric, seconds: float | None, monitor: "ExitMonitor | None"
 ) -> int:
     limit = None if seconds is None else fabric.call_later(seconds, lambda: None)
-    if witness:
-        witness.watch_for_idle_servers(command)
+    if monitor:
+        monitor.watch_for_idle_servers(command)
 
     def is_overdue() -> bool:
-        return (limit is not None and limit.callback is None) or (witness is not None and witness.gave_up)
+        return (limit is not None and limit.callback is None) or (monitor is not None and monitor.gave_up)
 
     loop.run_until(lambda: command.exit_code is not None or is_overdue())
     if command.exit_code is not None:
         return command.exit_code
     overdue = f"the command was still running after {seconds or 0:g} s"
-    if witness:
-        witness.note_hang(overdue, command)
+    if monitor:
+        monitor.note_hang(overdue, command)
     else:
         say(overdue)
     return TIMED_OUT
@@ -207,13 +207,13 @@ def _collect_garbage_promptly() -> None:
     gc.set_threshold(700, 2, 2)
 
 
-def _let_leftovers_settle(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
+def _await_leftovers(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
     """A server that is on its way out gets to finish, so that what it leaks is seen."""
-    settled = fabric.call_later(_SETTLING_SECONDS, lambda: None)
-    loop.run_until(lambda: settled.callback is None or not command.leftovers())
+    limit = fabric.call_later(_LINGER_SECONDS, lambda: None)
+    loop.run_until(lambda: limit.callback is None or not command.leftovers())
 
 
-def _let_leftovers_end(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
+def _terminate_leftovers(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
     """Their devices work on while they clean up."""
     grace = fabric.call_later(_GRACE_SECONDS, lambda: None)
     asked: set[int] = set()
@@ -224,7 +224,7 @@ def _let_leftovers_end(command: ChildProcess, loop: Loop, fabric: Fabric) -> Non
             send_signal(pid, signal.SIGTERM)
             send_signal(pid, signal.SIGCONT)
         asked.update(leftovers)
-        command.dismissed.update(leftovers)
+        command.told_to_stop.update(leftovers)
         return not leftovers or grace.callback is None
 
     loop.run_until(ended)

@@ -1,11 +1,11 @@
 """Testing code that uses RDMA: exploration, replay, leak checks, and what the pytest plugin is made of."""
 
-from ..check.leaks import Leak, LeakError, check_leaks, excuse, leaks, note_origins
+from ..check.leaks import LeakError, check_leaks, excuse, leaks, note_origins
 from ..errors.internal import InternalError
 from ..explore.replays import Diverged
 from ..explore.schedule import Hang
 from ..explore.search import Coverage
-from ..explore.sweep import SweepError, sweep
+from ..explore.sweep_function import SweepError, sweep
 from ..explore.tokens import TokenError
 from ..explore.trial import Trial
 from .functions import ScheduleFailed, explore, replay
@@ -17,7 +17,6 @@ __all__ = [
     "Endpoint",
     "Hang",
     "InternalError",
-    "Leak",
     "LeakError",
     "Pair",
     "ScheduleFailed",

@@ -231,7 +231,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         run.is_in_body = False
     run = item.stash.get(_RUN, run)  # the body itself may have asked for the fixture
     if run.trial and run.failure is None:
-        run.trial.settle()
+        run.trial.await_tasks()
         if run.trial.fabric.findings.strict:
             run.trial.fabric.findings.check()
 

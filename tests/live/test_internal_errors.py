@@ -93,9 +93,9 @@ def test_a_full_disk_is_not_the_failure_of_a_searched_command(hca_emu, command):
 
 
 @pytest.mark.parametrize("content", ["[1]", '{"calls": [], "per_site": 1, "mine": 2}', "notes"])
-def test_survey_refuses_a_file_that_no_search_made(hca_emu, tmp_path, content):
+def test_a_trial_file_that_no_search_made_is_refused(hca_emu, tmp_path, content):
     (tmp_path / "mine").write_text(content)
-    assert "only for `sweep`" in hca_emu("run", "--survey", "mine", "true", status=1).stderr
+    assert "only for `sweep`" in hca_emu("run", "--trial-file", "mine", "true", status=1).stderr
     assert (tmp_path / "mine").read_text() == content
 
 

@@ -93,7 +93,7 @@ def test_waiting_for_a_server_whose_client_gave_up_is_no_hang(script, fault):
         script = script.format(unused.getsockname()[1])
     with Reruns([], ["sh", "-c", script], timeout=1000) as trials:
         trial = trials.run([f"fail {fault}"])
-    assert (trial.problems, "only servers that wait" in trial.output) == ([], True)
+    assert (trial.findings, "only servers that wait" in trial.output) == ([], True)
 
 
 def cmake(directory, *options):

@@ -73,6 +73,8 @@ class BaseID:
         self.stage = RdmaCMState.IDLE
         self.closed = False
         self.context: Any = None  # the user's own
+        self.is_users = not channel.process.in_kernel  # as for a Context: the leak checker skips our own ULPs' ids
+        self.origin: object = None  # where it was created, if the leak checker has asked for that
         self.options = IDOptions()
         self.local: Address | None = None
         self.remote: Address | None = None

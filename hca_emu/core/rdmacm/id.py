@@ -72,6 +72,7 @@ class CMID(BaseID):
         child = CMID(self._stack, self.channel, self.port_space, kind)
         child.local, child.remote, child.stage = local, remote, RdmaCMState.CONNECT
         child.context, child.options, child.exchange, child._listener = self.context, self.options, exchange, self
+        child.is_users = self.is_users
         child._attach(exchange.port, request.message.pkey)
         exchange.handler, param = child._hear, None
         if isinstance(exchange, Connection):

@@ -3,6 +3,9 @@
 import contextlib
 import errno
 import ipaddress
+import os
+import sys
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from ..._engine.enums import EventType, PortState, QPType
@@ -10,6 +13,7 @@ from ...device import Device, Port
 from ...device.gids import gid_of
 from ...errors import ExhaustedError, Refusal, check_type
 from ...host import Process
+from ...trace.callsites import is_users
 from ..cm import Connection, Listener, Notification, RejectReason, SIDRStatus
 from ..directory import ports_of
 from .addresses import IP, Address, IPHeader, PortSpace, service_id
@@ -34,6 +38,11 @@ def _overlap(one: CMID, address: Address, other: CMID) -> bool:
     if _is_af_only(one, address) and _is_af_only(other, other.local) and address.ip.version != other.local.ip.version:
         return False
     return address.is_any or other.local.is_any or address.plain_ip == other.local.plain_ip
+
+
+def _is_called_by_user() -> bool:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return is_users(next(file for file in files if os.path.dirname(file) != os.path.dirname(__file__)))
 
 
 class RdmaCM:
@@ -71,7 +80,9 @@ class RdmaCM:
         self.check_channel("create an id", channel)
         space = PortSpace(space)
         cm_id = CMID(self, channel or self.create_event_channel(process), space, qp_type or _DEFAULT_TYPES.get(space))
-        cm_id.blocking = channel is None
+        cm_id.blocking, locate = channel is None, self.host.fabric.registry.locate
+        cm_id.origin = locate and locate(cm_id)
+        cm_id.is_users = cm_id.is_users or _is_called_by_user()
         return cm_id
 
     def listen(
