@@ -16,11 +16,10 @@
 #include <unistd.h>
 
 #include "descriptor.h"
+#include "libc/next.h"
 #include "stack.h"
 
 static char path[PATH_MAX];
-static __typeof__(wait4) *next_wait4;
-static __typeof__(waitid) *next_waitid;
 
 /* Without details, the caller's stack stands in their place. The calls bypass libc's cancellation points. */
 static void note(const char *kind, pid_t pid, int number, const char *details)
@@ -65,16 +64,9 @@ void __ubsan_on_report(void)
         next();
 }
 
-static void find_next(void)
-{
-    next_wait4 = dlsym(RTLD_NEXT, "wait4");
-    next_waitid = dlsym(RTLD_NEXT, "waitid");
-}
-
 __attribute__((constructor)) static void begin(void)
 {
     static const int crashes[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT };
-    find_next();
     snprintf(path, sizeof path, "%s", getenv(EXIT_MONITOR_VARIABLE) ?: "");
     prepare_to_describe_stacks();
 
@@ -93,10 +85,8 @@ __attribute__((destructor)) static void end(void)
 pid_t wait4(pid_t pid, int *status, int options, struct rusage *usage)
 {
     int own_status;
-    if (!next_wait4)
-        find_next();
     status = status ?: &own_status;
-    pid = next_wait4(pid, status, options, usage);
+    pid = NEXT(wait4)(pid, status, options, usage);
     if (pid > 0 && (WIFEXITED(*status) || WIFSIGNALED(*status)))
         note("ended", pid, WIFEXITED(*status) ? WEXITSTATUS(*status) : -WTERMSIG(*status), "");
     return pid;
@@ -119,9 +109,7 @@ pid_t wait(int *status)
 
 int waitid(idtype_t type, id_t id, siginfo_t *info, int options)
 {
-    if (!next_waitid)
-        find_next();
-    int result = next_waitid(type, id, info, options), code = !result && info && info->si_pid ? info->si_code : 0;
+    int result = NEXT(waitid)(type, id, info, options), code = !result && info && info->si_pid ? info->si_code : 0;
     if (code == CLD_EXITED || code == CLD_KILLED || code == CLD_DUMPED)
         note("ended", info->si_pid, code == CLD_EXITED ? info->si_status : -info->si_status, "");
     return result;

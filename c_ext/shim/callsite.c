@@ -47,10 +47,3 @@ uint32_t callsite_in_libc(struct hca_actor *actor)
     return hca_callsite_find(actor, key)
                ?: hca_callsite_add(actor, key, text, describe_machine_stack(text, sizeof text));
 }
-
-/* A process that is killed never had its chance to acknowledge events. */
-__attribute__((destructor)) static void note_exit(void)
-{
-    if (thread_actor && !embedder)
-        hca_note_exit(thread_actor);
-}

@@ -1,15 +1,12 @@
 /* The process's one connection to the supervisor, made at its first request. */
 #include <stdio.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #include "shim.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int socket_fd = -1;
-static ino_t socket_inode;
 static struct ucred supervisor;
 
 union fd_space {
@@ -27,18 +24,6 @@ pid_t supervisor_pid(void)
     return supervisor.pid;
 }
 
-static ino_t inode_of(int fd)
-{
-    struct stat status;
-    return fstat(fd, &status) ? 0 : status.st_ino;
-}
-
-/* A program that closes every descriptor behind libc's back may since have reused the number. */
-static bool still_ours(void)
-{
-    return socket_fd >= 0 && inode_of(socket_fd) == socket_inode;
-}
-
 static void lock_connection(void)
 {
     lock_critical(&lock);
@@ -52,7 +37,7 @@ static void unlock_connection(void)
 /* The supervisor learns of an exec by the hang-up, so a child must not keep the socket open. */
 static void drop_connection_in_child(void)
 {
-    if (still_ours())
+    if (is_still_private(socket_fd))
         close_private(socket_fd);
     socket_fd = -1;
     unlock_connection();
@@ -91,7 +76,6 @@ static int connect_to_supervisor(void)
     socket_fd = keep_private(socket_fd);
     socklen_t size = sizeof supervisor;
     getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &supervisor, &size);
-    socket_inode = inode_of(socket_fd);
     return 0;
 }
 
@@ -146,7 +130,8 @@ int exchange(struct message *message)
     enter_critical();
     pthread_once(&once, watch_forks);
     lock_connection();
-    int err = still_ours() ? 0 : connect_to_supervisor();
+    /* A program that closes every descriptor by raw system calls may since have reused the number. */
+    int err = is_still_private(socket_fd) ? 0 : connect_to_supervisor();
     if (!err)
         err = send_request(socket_fd, message) ?: receive_reply(socket_fd, message);
     unlock_connection();

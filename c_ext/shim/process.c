@@ -1,8 +1,6 @@
 /* The process's membership of the fabric, which begins when it first opens a device, and each thread's actor. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <sys/prctl.h>
-#include <unistd.h>
 
 #include "shim.h"
 
@@ -136,6 +134,13 @@ void *create_object(struct message *request, size_t size)
         return NULL;
     }
     return object;
+}
+
+/* A process that is killed never had its chance to acknowledge events. */
+__attribute__((destructor)) static void note_exit(void)
+{
+    if (thread_actor && !embedder)
+        hca_note_exit(thread_actor);
 }
 
 /* ASan insists on being loaded first. The run's ASAN_OPTIONS say this too, but a test's script may replace them. */

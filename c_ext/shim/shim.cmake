@@ -21,6 +21,7 @@ set_source_files_properties(${libc_hooks} PROPERTIES COMPILE_OPTIONS -fno-saniti
 # dlopen.c relies on a tail call, in debug builds too.
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/libc/dlopen.c PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 
-hca_library(hca_exit_monitor ${CMAKE_CURRENT_LIST_DIR}/../exit_monitor/exit_monitor.c ${CMAKE_CURRENT_LIST_DIR}/stack.c)
+hca_library(hca_exit_monitor ${CMAKE_CURRENT_LIST_DIR}/../exit_monitor/exit_monitor.c ${CMAKE_CURRENT_LIST_DIR}/stack.c
+            ${CMAKE_CURRENT_LIST_DIR}/libc/next.c)
 target_include_directories(hca_exit_monitor PRIVATE ${CMAKE_CURRENT_LIST_DIR})
 target_link_libraries(hca_exit_monitor PRIVATE ${CMAKE_DL_LIBS})

@@ -6,6 +6,7 @@
  * Whatever is neither static nor declared in this directory's headers is exported.
  */
 #pragma once
+#include <fcntl.h>
 #include <hca/audit.h>
 #include <hca/embed.h>
 #include <hca/faults.h>
@@ -17,6 +18,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <sys/queue.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "descriptor.h"
 #include "message.h"
@@ -148,6 +151,21 @@ static inline void *fail_null(int err)
     return NULL;
 }
 
+/* As a POSIX call fails. */
+static inline int fail_posix(int err)
+{
+    errno = err;
+    return -1;
+}
+
+static inline void restore_errno(const int *saved)
+{
+    errno = *saved;
+}
+
+/* errno gets its present value back at the end of the scope. */
+#define PRESERVE_ERRNO __attribute__((cleanup(restore_errno))) const int saved_errno = errno
+
 /* ---- libc/signals.c ---- */
 
 /* In between, the thread is not cancelled and the program's signal handlers wait. It must not wait for the program. */
@@ -172,6 +190,9 @@ static inline void unlock_critical(pthread_mutex_t *mutex)
 /* Returns the descriptor's new number, at which only close_private closes it. */
 int keep_private(int fd);
 void close_private(int fd);
+
+/* Whether the number still names a file that was given to keep_private, here or in a parent process. */
+bool is_still_private(int fd);
 
 /* ---- connection.c ---- */
 

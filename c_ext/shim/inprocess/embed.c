@@ -1,6 +1,5 @@
 /* In the supervisor's own process a request is a call, and whatever would block lets the other tasks run instead. */
 #include <dlfcn.h>
-#include <fcntl.h>
 
 #include "shim.h"
 

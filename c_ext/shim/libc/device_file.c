@@ -6,7 +6,6 @@
 #include "libc.h"
 
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
 #define DEVICE_TAG 0x4843
 
@@ -21,13 +20,11 @@ NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
     opener_pid = getpid();
     if (!track_fd(fd, DEVICE, resolved->rdev)) {
         close(fd);
-        errno = EMFILE;
-        return -1;
+        return fail_posix(EMFILE);
     }
     if (reply_field(&reply, "must_wait") && call_device_file(fd, "finish_opening", NULL, 0)) {
-        int err = errno;
+        PRESERVE_ERRNO;
         close(fd);
-        errno = err;
         return -1;
     }
     fcntl(fd, F_SETFL, flags & O_NONBLOCK);
@@ -41,7 +38,7 @@ NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
  */
 static __attribute__((constructor)) void track_inherited_files(void)
 {
-    int saved = errno;
+    PRESERVE_ERRNO;
     DIR *descriptors = under_supervisor() ? NEXT(opendir)("/proc/self/fd") : NULL;
     for (struct dirent *entry; descriptors && (entry = NEXT(readdir)(descriptors));) {
         struct timeval tag;
@@ -53,7 +50,6 @@ static __attribute__((constructor)) void track_inherited_files(void)
     }
     if (descriptors)
         closedir(descriptors);
-    errno = saved;
 }
 
 static int request(struct message *message, int fd, const char *operation, const void *address, size_t size)
@@ -71,10 +67,8 @@ static bool await_readable(int fd)
 {
     char token;
     int flags = fcntl(fd, F_GETFL);
-    if (flags >= 0 && flags & O_NONBLOCK) {
-        errno = EAGAIN;
-        return false;
-    }
+    if (flags >= 0 && flags & O_NONBLOCK)
+        return !fail(EAGAIN);
     ssize_t peeked = recv(fd, &token, 1, MSG_PEEK);
     if (!peeked || (peeked < 0 && errno == ECONNRESET))
         errno = EIO;
@@ -91,10 +85,7 @@ static NOINLINE long call_until_done(int fd, const char *operation, const void *
             long result = reply_field(&message, "result");
             if (reply_field(&message, "touched_another"))
                 request(&message, reply_field(&message, "other_fd"), "settle", NULL, 0);
-            if (result >= 0)
-                return result;
-            errno = (int)-result;
-            return -1;
+            return result >= 0 ? result : fail_posix((int)-result);
         }
     } while (await_readable(fd));
     return -1;
@@ -102,9 +93,8 @@ static NOINLINE long call_until_done(int fd, const char *operation, const void *
 
 static void close_duplicate(void *held)
 {
-    int saved = errno;
+    PRESERVE_ERRNO;
     syscall(SYS_close, *(int *)held);
-    errno = saved;
 }
 
 /* As in the kernel, a call that has begun keeps its file, even if another thread closes the descriptor. */
@@ -125,20 +115,17 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
 static __attribute__((noinline)) void flush(int fd)
 {
     struct message message;
-    int saved = errno;
+    PRESERVE_ERRNO;
     if (is_umad(fd))
         close_fast_path(fd);
     request(&message, fd, "flush", NULL, 0);
-    errno = saved;
 }
 
 /* A hang-up does not tell a program that tidied up from one that just ended. */
 int close(int fd)
 {
-    if (is_private(fd)) {
-        errno = EBADF;
-        return -1;
-    }
+    if (is_private(fd))
+        return fail_posix(EBADF);
     if (kind_of(fd) == DEVICE && opener_pid == getpid())
         flush(fd);
     return NEXT(close)(fd);

@@ -7,8 +7,6 @@
  */
 #include "libc.h"
 
-#include <hca/live.h>
-
 struct cached_directory {
     uint64_t generation;
     char host[64];

@@ -3,6 +3,8 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "next.h"
+
 static bool names_libibverbs(const char *path)
 {
     static const char stem[] = "libibverbs.so";
@@ -19,11 +21,8 @@ static __attribute__((noinline)) const char *own_path(void)
 
 void *dlopen(const char *path, int flags)
 {
-    static __typeof__(dlopen) *_Atomic next;
-    if (!next)
-        next = dlsym(RTLD_NEXT, "dlopen");
     if (path && names_libibverbs(path))
         path = own_path();
     /* This must be a tail call: the loader finds the caller's search path and $ORIGIN by the return address. */
-    return next(path, flags);
+    return NEXT(dlopen)(path, flags);
 }

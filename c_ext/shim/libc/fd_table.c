@@ -8,10 +8,8 @@ _Atomic struct fd_info fd_table[MAX_TRACKED_FDS];
 static uint32_t identity_of(int fd)
 {
     struct stat status;
-    int saved = errno;
-    bool is_open = !real_stat(fd, "", &status, AT_EMPTY_PATH);
-    errno = saved;
-    return is_open ? status.st_ino + status.st_dev * UINT32_C(2654435761) : 0;
+    PRESERVE_ERRNO;
+    return real_stat(fd, "", &status, AT_EMPTY_PATH) ? 0 : status.st_ino + status.st_dev * UINT32_C(2654435761);
 }
 
 struct fd_info checked_fd_info(int fd)
@@ -44,20 +42,14 @@ int dup(int fd)
 }
 
 /* EBUSY is the kernel's answer for a number that is taken but not the program's to replace. */
-static int refuse_number(void)
-{
-    errno = EBUSY;
-    return -1;
-}
-
 int dup2(int fd, int to)
 {
-    return is_private(to) ? refuse_number() : track_duplicate(fd, NEXT(dup2)(fd, to));
+    return is_private(to) ? fail_posix(EBUSY) : track_duplicate(fd, NEXT(dup2)(fd, to));
 }
 
 int dup3(int fd, int to, int flags)
 {
-    return is_private(to) ? refuse_number() : track_duplicate(fd, NEXT(dup3)(fd, to, flags));
+    return is_private(to) ? fail_posix(EBUSY) : track_duplicate(fd, NEXT(dup3)(fd, to, flags));
 }
 
 int fcntl(int fd, int command, ...)

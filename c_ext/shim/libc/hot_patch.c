@@ -47,12 +47,10 @@ long kernel_call(long number, const long arguments[6])
 
 long kernel_call(long number, const long arguments[6])
 {
-    int saved = errno;
+    PRESERVE_ERRNO;
     const long *a = arguments;
     long result = NEXT(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
-    result = result == -1 ? -errno : result;
-    errno = saved;
-    return result;
+    return result == -1 ? -errno : result;
 }
 
 #endif

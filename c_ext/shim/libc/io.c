@@ -53,12 +53,12 @@ ALIAS(__pread64_chk, __pread_chk);
 /* A stream reads behind our back, so it gets the new value when it goes back to the start. */
 static void refresh_stream(FILE *stream)
 {
-    int saved = errno, fd = fileno_unlocked(stream);
+    PRESERVE_ERRNO;
+    int fd = fileno_unlocked(stream);
     if (kind_of(fd) == ATTRIBUTE) {
         fflush(stream);
         refresh(fd);
     }
-    errno = saved;
 }
 
 void rewind(FILE *stream)

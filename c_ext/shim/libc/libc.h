@@ -8,15 +8,12 @@
 #pragma once
 #undef _FORTIFY_SOURCE /* which would define some of these functions in libc's headers */
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
-#include <unistd.h>
 
+#include "next.h"
 #include "shim.h"
 
 _Noreturn void __chk_fail(void);
@@ -34,22 +31,6 @@ static inline size_t within(size_t size, size_t room)
         __chk_fail();
     return size;
 }
-
-/* ---- next.c ---- */
-
-struct next {
-    const char *name;
-    void *_Atomic function;
-};
-
-void *find_next(struct next *next);
-
-/* The definition that ours hides. */
-#define NEXT(name)                                                                                                     \
-    ({                                                                                                                 \
-        static struct next next __attribute__((section("hca_next"), used)) = { #name, NULL };                          \
-        (__typeof__(name) *)(next.function ?: find_next(&next));                                                       \
-    })
 
 /* ---- marks.c ---- */
 

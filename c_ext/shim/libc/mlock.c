@@ -6,6 +6,7 @@
 
 #include <linux/capability.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 
 #include "pinning/pinning.h"
@@ -22,23 +23,17 @@ static size_t visit(uintptr_t from, uintptr_t to, const int *lock_flags)
     return to - from;
 }
 
-/* Adds up the size of the program's mappings, and locks them if given flags for mlock2. */
-static bool visit_mappings(size_t *total, const int *lock_flags)
+/* Returns the size of the program's mappings, or 0 and errno. Given flags for mlock2, it also locks them. */
+static size_t visit_mappings(const int *lock_flags)
 {
     uintptr_t table_start = page_ceiling((uintptr_t)fd_table),
               table_end = page_floor((uintptr_t)(fd_table + MAX_TRACKED_FDS));
-    struct mappings mappings;
-    struct mapping each;
-    if (!mappings_open(&mappings))
-        return !fail((int)-mappings.fd);
-    while (mappings_next(&mappings, &each)) {
-        if (each.is_arena)
-            continue;
-        *total += visit(each.start, each.end < table_start ? each.end : table_start, lock_flags);
-        *total += visit(each.start > table_end ? each.start : table_end, each.end, lock_flags);
-    }
-    mappings_close(&mappings);
-    return true;
+    size_t total = 0;
+    FOR_EACH_MAPPING (mapping)
+        if (!mapping.is_arena)
+            total += visit(mapping.start, MIN(mapping.end, table_start), lock_flags) +
+                     visit(MAX(mapping.start, table_end), mapping.end, lock_flags);
+    return total;
 }
 
 /* As the kernel judges mlockall. */
@@ -58,12 +53,12 @@ int mlockall(int flags)
 {
     if (!(flags & MCL_CURRENT) || flags & ~(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) || __asan_init || __tsan_init)
         return NEXT(mlockall)(flags);
-    size_t bytes = 0;
-    if (!visit_mappings(&bytes, NULL)) /* A daemon's chroot has no /proc, and most daemons have no arena. */
+    size_t bytes = visit_mappings(NULL);
+    if (!bytes) /* A daemon's chroot has no /proc, and most daemons have no arena. */
         return first_own_id == NOT_JOINED && !embedder ? NEXT(mlockall)(flags) : -1;
     if (!may_lock(bytes))
         return -1;
     if (flags & MCL_FUTURE ? NEXT(mlockall)(flags & ~MCL_CURRENT) : munlockall()) /* which ends an earlier MCL_FUTURE */
         return -1;
-    return visit_mappings(&bytes, &(int){ flags & MCL_ONFAULT ? MLOCK_ONFAULT : 0 }) ? 0 : -1;
+    return visit_mappings(&(int){ flags & MCL_ONFAULT ? MLOCK_ONFAULT : 0 }) ? 0 : -1;
 }

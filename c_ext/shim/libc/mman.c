@@ -53,33 +53,24 @@ static void prepare_attach(struct page_change *change, int id, uintptr_t address
 /* A segment may have been split into several mappings. */
 static NOINLINE void prepare_detach(struct page_change *change, uintptr_t address)
 {
-    struct mappings mappings;
-    struct mapping mapping;
-    if (!mappings_open(&mappings))
-        return;
-    while (mappings_next(&mappings, &mapping))
+    FOR_EACH_MAPPING (mapping)
         if (mapping.is_shared && mapping.start - mapping.offset == address)
             prepare_page_change(change, mapping.start, mapping.end, PAGES_REPLACED);
-    mappings_close(&mappings);
 }
 
 /* The whole pages between two offsets leave the file that `path` names, or `fd` if that is empty. */
 static NOINLINE void prepare_cut(struct page_change *change, int fd, const char *path, uint64_t from, uint64_t to)
 {
-    struct mappings mappings;
-    struct mapping mapping;
     struct stat file;
-    if (KERNEL(newfstatat, fd, (long)path, (long)&file, AT_EMPTY_PATH) || from >= (uint64_t)file.st_size ||
-        !mappings_open(&mappings))
+    if (KERNEL(newfstatat, fd, (long)path, (long)&file, AT_EMPTY_PATH) || from >= (uint64_t)file.st_size)
         return;
-    while (mappings_next(&mappings, &mapping)) {
+    FOR_EACH_MAPPING (mapping) {
         uint64_t first = MAX(page_ceiling(from), mapping.offset);
         uint64_t last = MIN(page_floor(to), mapping.offset + (mapping.end - mapping.start));
         uintptr_t base = mapping.start - mapping.offset;
         if (mapping.inode == file.st_ino && mapping.device == file.st_dev && first < last)
             prepare_page_change(change, base + first, base + last, PAGES_ERASED);
     }
-    mappings_close(&mappings);
 }
 
 static long intercept(long number, const long arguments[6])
@@ -143,14 +134,6 @@ static long intercept(long number, const long arguments[6])
         finish_page_change(&change, has_happened, number == SYS_mremap ? (intptr_t)(result - start) : 0);
     }
     return result;
-}
-
-static long with_errno(long result)
-{
-    if (!is_error(result))
-        return result;
-    errno = -result;
-    return -1;
 }
 
 /* Like libc's, it passes on six arguments however many there are. */

@@ -5,7 +5,6 @@
 #include <linux/netlink.h>
 #include <net/if.h>
 #include <netinet/in.h>
-#include <sys/syscall.h>
 #include <sys/un.h>
 
 /* A run that only looks at its devices has a finding if it also uses IP. A file says so without a wait for a reply. */
@@ -16,19 +15,16 @@ static void note_ip_use(void)
     const char *run = getenv("HCA_EMU_SOCKET");
     if (strlen(run) >= sizeof(struct sockaddr_un) || atomic_flag_test_and_set(&is_noted))
         return;
-    int saved = errno;
+    PRESERVE_ERRNO;
     strcpy(stpcpy(path, run), ".ip");
     syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0);
-    errno = saved;
 }
 
 /* Netlink would tell of the real devices. Without it, libraries turn to sysfs. */
 int socket(int domain, int type, int protocol)
 {
-    if (domain == AF_NETLINK && protocol == NETLINK_RDMA && under_supervisor()) {
-        errno = EPROTONOSUPPORT;
-        return -1;
-    }
+    if (domain == AF_NETLINK && protocol == NETLINK_RDMA && under_supervisor())
+        return fail_posix(EPROTONOSUPPORT);
     if ((domain == AF_INET || domain == AF_INET6) && under_supervisor())
         note_ip_use();
     return NEXT(socket)(domain, type, protocol);

@@ -1,5 +1,4 @@
-/* Finding libc's own functions. */
-#include "libc.h"
+#include "next.h"
 
 #include <dlfcn.h>
 

@@ -23,14 +23,13 @@ static _Atomic int highest = -1;
 int keep_private(int fd)
 {
     struct rlimit limit;
-    int saved = errno;
+    PRESERVE_ERRNO;
     getrlimit(RLIMIT_NOFILE, &limit);
     fd = renumber(fd, limit.rlim_cur / 2 < LOWEST_PRIVATE_FD ? (int)limit.rlim_cur / 2 : LOWEST_PRIVATE_FD);
     owner_pid = getpid();
     if (track_fd(fd, PRIVATE, 0))
         for (int seen = highest; seen < fd && !atomic_compare_exchange_weak(&highest, &seen, fd);)
             ;
-    errno = saved;
     return fd;
 }
 
@@ -40,10 +39,15 @@ void close_private(int fd)
     close(fd);
 }
 
+bool is_still_private(int fd)
+{
+    return kind_of(fd) == PRIVATE;
+}
+
 bool is_private(int fd)
 {
     return maybe_tracked(fd) && ((struct fd_info)fd_table[fd]).kind == PRIVATE && owner_pid == getpid() &&
-           kind_of(fd) == PRIVATE;
+           is_still_private(fd);
 }
 
 int close_range(unsigned first, unsigned last, int flags)

@@ -1,8 +1,6 @@
 /* Telling the tree's paths from all others, and asking the supervisor where they lead. */
 #include "libc.h"
 
-#include <sys/syscall.h>
-
 /* In the real path of everything in the mirror. The name of a host follows it, and then the shown path. */
 #define MIRROR "/hca-emu-tree/"
 
@@ -80,10 +78,9 @@ void invalidate_cwd(void)
 static bool cwd_is_near(char *scratch)
 {
     if (cwd == UNKNOWN) {
-        int saved = errno;
+        PRESERVE_ERRNO;
         const char *path = path_of(AT_FDCWD, scratch);
         cwd = path && (path != scratch || entries_added_to(path)) ? NEAR : FAR;
-        errno = saved;
     }
     return cwd == NEAR;
 }

@@ -75,7 +75,7 @@ static void on_signal(int number, siginfo_t *info, void *context);
 /* The signal is left pending, and blocked by the mask that our return restores. */
 static __attribute__((noinline)) void defer(int number, siginfo_t *info, ucontext_t *context)
 {
-    int saved = errno;
+    PRESERVE_ERRNO;
     struct sigaction action;
     sigfillset(&action.sa_mask);
     pthread_sigmask(SIG_BLOCK, &action.sa_mask, NULL);
@@ -90,7 +90,6 @@ static __attribute__((noinline)) void defer(int number, siginfo_t *info, ucontex
         held = *info;
     else
         send_again(*info);
-    errno = saved;
 }
 
 /* Valgrind and ThreadSanitizer restore a mask of their own, so a deferred signal comes back. We can hold one such. */

@@ -3,8 +3,6 @@
 
 #include <sys/statfs.h>
 #include <sys/statvfs.h>
-#include <sys/syscall.h>
-#include <sys/sysmacros.h>
 #include <sys/xattr.h>
 
 #define DEVICE_MODE (S_IFCHR | 0666)

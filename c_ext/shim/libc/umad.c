@@ -193,10 +193,8 @@ ssize_t read_umad(int fd, void *buffer, size_t size)
                               : recvmsg(fd, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 2 }, 0);
     if (length < 0 && errno != ECONNRESET)
         return -1;
-    if (length > (ssize_t)sizeof(struct packet) && is_short) {
-        errno = EINVAL;
-        return -1;
-    }
+    if (length > (ssize_t)sizeof(struct packet) && is_short)
+        return fail_posix(EINVAL);
     if (length > (ssize_t)sizeof(struct packet))
         return length - 1;
     if (is_short)

@@ -110,14 +110,13 @@ static int walk_from(const char *path, __nftw_func_t visit, __ftw_func_t visit_a
     if (!(flags & FTW_CHDIR) || (walk->start = open(".", O_PATH | O_CLOEXEC)) >= 0)
         result = walk_entry(walk, (struct FTW){ .base = slash ? (int)(slash + 1 - walk->path) : 0 }, 0);
     result = unless(walk, FTW_SKIP_SUBTREE, unless(walk, FTW_SKIP_SIBLINGS, result));
-    int saved = errno;
+    PRESERVE_ERRNO;
     if (walk->start >= 0) {
         result = fchdir(walk->start) ?: result;
         close(walk->start);
     }
     tdestroy(walk->seen, free);
     free(walk);
-    errno = saved;
     return result;
 }
 

@@ -1,5 +1,4 @@
 /* What the kernel says of this process's memory. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/sysmacros.h>
@@ -9,29 +8,29 @@
 #define PAGEMAP_ENTRIES 128
 #define PAGEMAP_FILE_OR_SHARED (UINT64_C(1) << 61)
 
-bool mappings_open(struct mappings *mappings)
+long mappings_open(void)
 {
-    *mappings = (struct mappings){ .fd = KERNEL(openat, AT_FDCWD, (long)"/proc/thread-self/maps", O_CLOEXEC) };
-    return !is_error(mappings->fd);
+    return with_errno(KERNEL(openat, AT_FDCWD, (long)"/proc/thread-self/maps", O_CLOEXEC));
 }
 
-void mappings_close(struct mappings *mappings)
+void mappings_close(struct mapping *mapping)
 {
-    KERNEL(close, mappings->fd);
+    KERNEL(close, mapping->reader.fd);
 }
 
 /* Whatever does not fit is dropped. */
-static bool read_line(struct mappings *mappings, char *line, size_t size)
+static bool read_line(struct mapping *mapping, char *line, size_t size)
 {
+    __auto_type reader = &mapping->reader;
     for (size_t length = 0;;) {
-        if (mappings->taken == mappings->filled) {
-            long count = KERNEL(read, mappings->fd, (long)mappings->buffer, sizeof mappings->buffer);
+        if (reader->taken == reader->filled) {
+            long count = KERNEL(read, reader->fd, (long)reader->buffer, sizeof reader->buffer);
             if (count <= 0)
                 return false;
-            mappings->taken = 0;
-            mappings->filled = count;
+            reader->taken = 0;
+            reader->filled = count;
         }
-        char next = mappings->buffer[mappings->taken++];
+        char next = reader->buffer[reader->taken++];
         if (next == '\n') {
             line[length] = '\0';
             return true;
@@ -51,12 +50,12 @@ static bool names_plain_memory(const char *name)
     return false;
 }
 
-bool mappings_next(struct mappings *mappings, struct mapping *mapping)
+bool mappings_next(struct mapping *mapping)
 {
     char line[128], permissions[5];
     unsigned major, minor;
     int name;
-    if (!read_line(mappings, line, sizeof line) ||
+    if (!read_line(mapping, line, sizeof line) ||
         sscanf(line, "%lx-%lx %4s %lx %x:%x %lu %n", &mapping->start, &mapping->end, permissions, &mapping->offset,
                &major, &minor, &mapping->inode, &name) != 7)
         return false;
@@ -88,13 +87,13 @@ static bool is_anonymous(uintptr_t start, uintptr_t end)
 
 bool has_truncatable_pages(uintptr_t start, uintptr_t end)
 {
-    struct mappings mappings;
-    struct mapping mapping;
-    bool is_found = false;
-    if (is_anonymous(start, end) || !mappings_open(&mappings))
+    if (is_anonymous(start, end))
         return false;
-    while (!is_found && mappings_next(&mappings, &mapping) && mapping.start < end)
-        is_found = mapping.end > start && mapping.is_truncatable;
-    mappings_close(&mappings);
-    return is_found;
+    FOR_EACH_MAPPING (mapping) {
+        if (mapping.start >= end)
+            break;
+        if (mapping.end > start && mapping.is_truncatable)
+            return true;
+    }
+    return false;
 }

@@ -8,23 +8,11 @@
  * The tree has a lock of its own, so that a call that concerns no region never waits for one that does. That one may
  * be waiting for it: under userfaultfd, munmap returns only once another thread has read of it.
  */
-#include <fcntl.h>
-#include <linux/futex.h>
-#include <sys/mman.h>
 #include <sys/param.h>
 
 #include "pinning.h"
 
 #define SLAB_BYTES (64 << 10)
-#define FIRST_HINT (UINT64_C(20) << 40) /* far from any address that the program may expect to be free */
-#define HINT_SPAN (UINT64_C(8) << 40)
-
-/* Overlapping regions share one, as they shared the pages. */
-struct block {
-    uintptr_t origin, address; /* the address is 0 if the pages could not be kept */
-    size_t length;
-    size_t users;
-};
 
 struct extent {
     struct interval range;
@@ -50,103 +38,72 @@ union slot {
     union slot *next_free;
 };
 
+/* STATE_LOCK guards everything but the tree, and is taken first. */
+enum lock { STATE_LOCK, TREE_LOCK, LOCKS };
+
 static struct {
-    _Atomic uint32_t lock; /* guards all but the tree, and comes before its lock */
-    _Atomic uint32_t tree_lock;
+    _Atomic uint32_t locks[LOCKS];
     struct interval *tree;
     LIST_HEAD(, pin) pins;
     struct hca_actor *live_actor;
     union slot *free_slots;
 } state;
 
-static uint64_t hint_offset;
-
 /* The child of a fork has the state but none of the regions. This also holds where no fork handler runs. */
 static _Atomic pid_t owner;
 
 /* A fault's handler, or a library that we call, may unmap memory while this thread holds a lock. */
-static _Thread_local bool holds_lock, holds_tree_lock;
+static _Thread_local bool is_held[LOCKS];
 
 /* Not a pthread mutex: libc calls us as a thread ends, when ThreadSanitizer's wrappers of those would crash. */
 enum { UNLOCKED, LOCKED, CONTENDED };
 
-static void take_lock(_Atomic uint32_t *lock)
+static void lock(enum lock which)
 {
-    if (!atomic_compare_exchange_strong(lock, &(uint32_t){ UNLOCKED }, LOCKED))
-        while (atomic_exchange(lock, CONTENDED) != UNLOCKED)
-            KERNEL(futex, (long)lock, FUTEX_WAIT_PRIVATE, CONTENDED);
-}
-
-static void drop_lock(_Atomic uint32_t *lock)
-{
-    if (atomic_exchange(lock, UNLOCKED) == CONTENDED)
-        KERNEL(futex, (long)lock, FUTEX_WAKE_PRIVATE, 1);
-}
-
-static void lock_pages(void)
-{
+    _Atomic uint32_t *word = &state.locks[which];
     enter_critical();
-    holds_lock = true;
-    take_lock(&state.lock);
+    is_held[which] = true;
+    if (!atomic_compare_exchange_strong(word, &(uint32_t){ UNLOCKED }, LOCKED))
+        while (atomic_exchange(word, CONTENDED) != UNLOCKED)
+            KERNEL(futex, (long)word, FUTEX_WAIT_PRIVATE, CONTENDED);
 }
 
-static void unlock_pages(void)
+static void unlock(enum lock which)
 {
-    drop_lock(&state.lock);
-    holds_lock = false;
-    leave_critical();
-}
-
-static void lock_tree(void)
-{
-    enter_critical();
-    holds_tree_lock = true;
-    take_lock(&state.tree_lock);
-}
-
-static void unlock_tree(void)
-{
-    drop_lock(&state.tree_lock);
-    holds_tree_lock = false;
+    if (atomic_exchange(&state.locks[which], UNLOCKED) == CONTENDED)
+        KERNEL(futex, (long)&state.locks[which], FUTEX_WAKE_PRIVATE, 1);
+    is_held[which] = false;
     leave_critical();
 }
 
 static void add_to_tree(struct extent *extent)
 {
-    lock_tree();
+    lock(TREE_LOCK);
     interval_insert(&state.tree, &extent->range);
-    unlock_tree();
+    unlock(TREE_LOCK);
 }
 
 static void remove_from_tree(struct extent *extent)
 {
-    lock_tree();
+    lock(TREE_LOCK);
     interval_remove(&state.tree, &extent->range);
-    unlock_tree();
+    unlock(TREE_LOCK);
 }
 
 static struct extent *first_extent(uintptr_t start, uintptr_t end)
 {
-    lock_tree();
+    lock(TREE_LOCK);
     struct interval *found = start < end ? interval_find(state.tree, start, end) : NULL;
-    unlock_tree();
+    unlock(TREE_LOCK);
     return (struct extent *)found;
 }
 
 bool has_pinned_pages(uintptr_t start, uintptr_t end)
 {
-    return owner && !holds_tree_lock && owner == getpid() && first_extent(start, end);
+    return owner && !is_held[TREE_LOCK] && owner == getpid() && first_extent(start, end);
 }
 
 /* ---- Memory of our own ---- */
-
-static uintptr_t map_scratch(size_t length)
-{
-    long address = KERNEL(mmap, FIRST_HINT + hint_offset, length, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    hint_offset = (hint_offset + length) % HINT_SPAN;
-    return is_error(address) ? 0 : address;
-}
 
 static void free_slot(void *memory)
 {
@@ -172,53 +129,6 @@ static void *take_slot(void)
     union slot *slot = state.free_slots;
     state.free_slots = slot->next_free;
     return slot;
-}
-
-/* ---- Blocks ---- */
-
-/* Through the kernel, which reads whatever the protection, and stops without a signal at the end of a file. */
-static bool copy_pages(const struct block *block)
-{
-    long fd = KERNEL(openat, AT_FDCWD, (long)"/proc/thread-self/mem", O_CLOEXEC);
-    if (is_error(fd))
-        return false;
-    for (long done = 0, count = 1; count > 0 && (size_t)done < block->length; done += count)
-        count = KERNEL(pread64, fd, block->address + done, block->length - done, block->origin + done);
-    KERNEL(close, fd);
-    return true;
-}
-
-/* The old range stays mapped either way, or another thread could be given it just before the call unmaps it. */
-static bool remap_pages(const struct block *block, bool is_shared)
-{
-    int flags = MREMAP_MAYMOVE | MREMAP_FIXED | (is_shared ? 0 : MREMAP_DONTUNMAP);
-    if (is_error(KERNEL(mremap, block->origin, is_shared ? 0 : block->length, block->length, flags, block->address))) {
-        /* The kernel may have unmapped the target before it failed. */
-        KERNEL(mmap, block->address, block->length, PROT_READ | PROT_WRITE,
-               MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
-        return false;
-    }
-    if (KERNEL(mprotect, block->address, block->length, PROT_READ | PROT_WRITE))
-        KERNEL(mprotect, block->address, block->length, PROT_READ);
-    return true;
-}
-
-static void unmap_block(struct block *block)
-{
-    if (block->address)
-        KERNEL(munmap, block->address, block->length);
-    block->address = 0;
-}
-
-static void fill_block(struct block *block, enum page_effect effect, bool is_shared)
-{
-    bool may_remap = is_shared ? effect != PAGES_ERASED : effect == PAGES_UNMAPPED;
-    if (!(block->address = map_scratch(block->length)))
-        return;
-    if ((may_remap && remap_pages(block, is_shared)) || (effect != PAGES_PROTECTED && copy_pages(block)))
-        KERNEL(madvise, block->address, block->length, MADV_DONTFORK);
-    else
-        unmap_block(block);
 }
 
 static void leave_block(struct extent *extent)
@@ -260,7 +170,7 @@ static struct extent *take_extent(struct page_change *change, uintptr_t start, u
     if (!extent || !reserve_slots())
         return NULL;
     /* Other threads must find the parts that stay, all along. */
-    lock_tree();
+    lock(TREE_LOCK);
     interval_remove(&state.tree, &extent->range);
     if (extent->range.start < start) {
         struct extent *lower = extent;
@@ -269,7 +179,7 @@ static struct extent *take_extent(struct page_change *change, uintptr_t start, u
     }
     if (extent->range.end > end)
         interval_insert(&state.tree, &split(extent, end)->range);
-    unlock_tree();
+    unlock(TREE_LOCK);
     extent->next_in_change = change->extents;
     change->extents = extent;
     hca_mr_freeze(extent->pin->actor, &extent->pin->region, gettid());
@@ -306,27 +216,27 @@ static void prepare_mapping(struct page_change *change, uintptr_t start, uintptr
 
 static NOINLINE void prepare_range(struct page_change *change, uintptr_t start, uintptr_t end, enum page_effect effect)
 {
-    struct mappings mappings;
-    struct mapping mapping;
-    if (effect == PAGES_MOVED || !mappings_open(&mappings)) {
+    bool is_listed = false;
+    if (effect != PAGES_MOVED)
+        FOR_EACH_MAPPING (mapping) {
+            if (mapping.start >= end)
+                return;
+            prepare_mapping(change, MAX(start, mapping.start), MIN(end, mapping.end), effect, mapping.is_shared);
+            is_listed = true;
+        }
+    if (!is_listed)
         prepare_mapping(change, start, end, effect, false);
-        return;
-    }
-    while (mappings_next(&mappings, &mapping) && mapping.start < end)
-        prepare_mapping(change, MAX(start, mapping.start), MIN(end, mapping.end), effect, mapping.is_shared);
-    mappings_close(&mappings);
 }
 
 void prepare_page_change(struct page_change *change, uintptr_t start, uintptr_t end, enum page_effect effect)
 {
-    if ((holds_lock && !change->is_locked) || !has_pinned_pages(start, end))
+    if ((is_held[STATE_LOCK] && !change->is_locked) || !has_pinned_pages(start, end))
         return;
-    int error = errno;
+    PRESERVE_ERRNO;
     if (!change->is_locked)
-        lock_pages();
+        lock(STATE_LOCK);
     change->is_locked = true;
     prepare_range(change, start, end, effect);
-    errno = error;
 }
 
 static void commit(struct extent *extent, intptr_t distance, uint32_t callsite)
@@ -353,7 +263,7 @@ static void commit(struct extent *extent, intptr_t distance, uint32_t callsite)
 
 void finish_page_change(struct page_change *change, bool has_happened, intptr_t distance)
 {
-    int error = errno;
+    PRESERVE_ERRNO;
     struct hca_actor *actor = NULL;
     uint32_t callsite = 0;
     for (struct extent *extent = change->extents; extent; extent = extent->next_in_change) {
@@ -368,8 +278,7 @@ void finish_page_change(struct page_change *change, bool has_happened, intptr_t 
     }
     for (struct extent *extent = change->extents; extent; extent = extent->next_in_change)
         hca_mr_thaw(extent->pin->actor, &extent->pin->region);
-    unlock_pages();
-    errno = error;
+    unlock(STATE_LOCK);
 }
 
 /* ---- Regions ---- */
@@ -393,13 +302,13 @@ static void release_matching(const struct hca_actor *actor, const struct ibv_con
 {
     if (owner != getpid())
         return;
-    lock_pages();
+    lock(STATE_LOCK);
     for (struct pin *pin = LIST_FIRST(&state.pins), *next; pin; pin = next) {
         next = LIST_NEXT(pin, link);
         if (pin->actor == actor || pin->context == context)
             release(pin);
     }
-    unlock_pages();
+    unlock(STATE_LOCK);
 }
 
 static void release_fabric(struct hca_actor *actor)
@@ -415,15 +324,15 @@ void unpin_context(const struct ibv_context *context)
 /* Makes the state this process's, if it is still blank or a parent's. */
 static struct hca_actor *pages_actor(struct hca_actor *caller)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     if (owner != getpid()) {
-        lock_critical(&lock);
+        lock_critical(&mutex);
         if (owner != getpid()) {
             state = (__typeof__(state)){ 0 };
             state.live_actor = embedder ? NULL : hca_pages_actor(caller, NULL);
             owner = embedder || state.live_actor ? getpid() : 0;
         }
-        unlock_critical(&lock);
+        unlock_critical(&mutex);
     }
     return embedder ? hca_pages_actor(caller, release_fabric) : state.live_actor;
 }
@@ -450,7 +359,7 @@ bool pin_region(struct mr *mr)
                                     .registered_callsite = registration_callsite(caller) };
     *pin = (struct pin){ .actor = actor, .region = region_of(mr), .context = mr->verbs.context, .owner = owner };
 
-    lock_pages();
+    lock(STATE_LOCK);
     if (reserve_slots()) {
         *(pin->extents = take_slot()) = (struct extent){ .range = { start, end }, .pin = pin, .pages = pages };
         add_to_tree(pin->extents);
@@ -459,7 +368,7 @@ bool pin_region(struct mr *mr)
         LIST_INSERT_HEAD(&state.pins, pin, link);
         mr->pin = pin;
     }
-    unlock_pages();
+    unlock(STATE_LOCK);
     if (!mr->pin)
         free(pin);
     return mr->pin;
@@ -467,21 +376,21 @@ bool pin_region(struct mr *mr)
 
 void repin_region(struct mr *mr)
 {
-    lock_pages();
+    lock(STATE_LOCK);
     mr->pin->region = region_of(mr);
     for (struct extent *extent = mr->pin->extents; extent; extent = extent->next_in_pin)
         if (extent->pages.state != HCA_PAGES_IN_PLACE)
             report_relocation(extent);
-    unlock_pages();
+    unlock(STATE_LOCK);
 }
 
 void unpin_region(struct mr *mr)
 {
     if (mr->pin && mr->pin->owner == getpid()) {
-        lock_pages();
+        lock(STATE_LOCK);
         if (mr->pin->actor)
             release(mr->pin);
-        unlock_pages();
+        unlock(STATE_LOCK);
     }
     free(mr->pin);
     mr->pin = NULL;

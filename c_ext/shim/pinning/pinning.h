@@ -1,9 +1,6 @@
 /* What the files that keep a region's pages share. Most of it runs inside free, and so never calls malloc. */
 #pragma once
 #include <hca/pages.h>
-#include <sys/syscall.h>
-#include <sys/types.h>
-#include <unistd.h>
 
 #include "shim.h"
 
@@ -30,6 +27,12 @@ long kernel_call(long number, const long arguments[6]);
 static inline bool is_error(long result)
 {
     return (unsigned long)result > -4096ul;
+}
+
+/* From the kernel's convention to libc's. */
+static inline long with_errno(long result)
+{
+    return is_error(result) ? fail_posix((int)-result) : result;
 }
 
 struct patch {
@@ -60,18 +63,21 @@ struct mapping {
     uint64_t offset;
     dev_t device;
     ino_t inode;
+    struct {
+        long fd;
+        size_t taken, filled;
+        char buffer[1024];
+    } reader;
 };
 
-/* A pass over /proc/self/maps, in order of address. */
-struct mappings {
-    long fd;
-    size_t taken, filled;
-    char buffer[1024];
-};
+long mappings_open(void);
+bool mappings_next(struct mapping *mapping);
+void mappings_close(struct mapping *mapping);
 
-bool mappings_open(struct mappings *mappings);
-bool mappings_next(struct mappings *mappings, struct mapping *mapping);
-void mappings_close(struct mappings *mappings);
+/* Loops over /proc/self/maps in order of address. If that cannot be opened, the body never runs and errno says why. */
+#define FOR_EACH_MAPPING(name)                                                                                         \
+    for (__attribute__((cleanup(mappings_close))) struct mapping name = { .reader.fd = mappings_open() };              \
+         mappings_next(&name);)
 
 /* Whether any of these pages, which have been faulted in, would go if a file were truncated. */
 bool has_truncatable_pages(uintptr_t start, uintptr_t end);
@@ -91,7 +97,7 @@ void interval_remove(struct interval **root, struct interval *interval);
 /* Of those that overlap the range, the one that starts lowest. */
 struct interval *interval_find(struct interval *root, uintptr_t start, uintptr_t end);
 
-/* ---- pages.c ---- */
+/* ---- blocks.c ---- */
 
 /* What a system call is about to do to a range. */
 enum page_effect {
@@ -102,6 +108,22 @@ enum page_effect {
     PAGES_MOVED,
     PAGES_PROTECTED,
 };
+
+/* Overlapping regions share one, as they shared the pages. */
+struct block {
+    uintptr_t origin, address; /* the address is 0 if the pages could not be kept */
+    size_t length;
+    size_t users;
+};
+
+/* Anonymous memory, far from any address that the program may expect to be free. 0 on failure. */
+uintptr_t map_scratch(size_t length);
+
+/* Save the pages at the block's origin, before `effect` takes them away. */
+void fill_block(struct block *block, enum page_effect effect, bool is_shared);
+void unmap_block(struct block *block);
+
+/* ---- pages.c ---- */
 
 /* One such call. It begins zeroed. */
 struct page_change {

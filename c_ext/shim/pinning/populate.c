@@ -29,21 +29,17 @@ static int populate(uintptr_t start, size_t length, bool for_writing)
 /* What the list of mappings shows to be in the way. *address advances to it. */
 static enum obstacle check_mappings(uintptr_t *address, uintptr_t end, bool for_writing)
 {
-    struct mappings mappings;
-    struct mapping mapping;
-    enum obstacle obstacle = NOT_MAPPED;
-    if (!mappings_open(&mappings))
-        return obstacle;
-    while (obstacle == NOT_MAPPED && mappings_next(&mappings, &mapping) && mapping.start <= *address) {
+    FOR_EACH_MAPPING (mapping) {
+        if (mapping.start > *address)
+            break;
         if (mapping.end <= *address)
             continue;
         if (for_writing ? !mapping.is_writable : !mapping.is_readable)
-            obstacle = mapping.is_readable ? NOT_WRITABLE : NOT_READABLE;
-        else if ((*address = mapping.end) >= end)
-            obstacle = NO_OBSTACLE;
+            return mapping.is_readable ? NOT_WRITABLE : NOT_READABLE;
+        if ((*address = mapping.end) >= end)
+            return NO_OBSTACLE;
     }
-    mappings_close(&mappings);
-    return obstacle;
+    return NOT_MAPPED;
 }
 
 /* Some page of the range cannot be faulted in. */

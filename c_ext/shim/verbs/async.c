@@ -2,7 +2,6 @@
  * Asynchronous events. The supervisor queues them, and keeps one byte in async_fd, a socket, while the queue is not
  * empty. Peeking at that byte blocks, restarts and honours O_NONBLOCK just as reading the kernel's descriptor does.
  */
-#include <stdatomic.h>
 #include <sys/socket.h>
 #include <time.h>
 
@@ -39,10 +38,8 @@ static enum element element_of(enum ibv_event_type type)
 /* The device is gone for good, or the supervisor is: one DEVICE_FATAL, then EIO. */
 static int report_loss(struct context *context, struct ibv_async_event *event)
 {
-    if (atomic_exchange(&context->reported_fatal, true)) {
-        errno = EIO;
-        return -1;
-    }
+    if (atomic_exchange(&context->reported_fatal, true))
+        return fail_posix(EIO);
     *event = (struct ibv_async_event){ .event_type = IBV_EVENT_DEVICE_FATAL };
     return 0;
 }

@@ -3,13 +3,9 @@
  * any. Senders signal it, sometimes twice for one event, since nobody can tell how far a stopped sender got. So it is
  * the reader who makes it exact: whenever events leave the queue, it brings the descriptor into line before it returns.
  */
-#include <fcntl.h>
 #include <search.h>
-#include <stdatomic.h>
 #include <sys/eventfd.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
-#include <unistd.h>
 
 #include "shim.h"
 

@@ -65,7 +65,7 @@ int ibv_resize_cq(struct ibv_cq *cq, int cqe)
     return 0;
 }
 
-static void set_leaving(struct cq *cq, bool is_being_destroyed)
+static void set_being_destroyed(struct cq *cq, bool is_being_destroyed)
 {
     pthread_mutex_lock(&cq->verbs.mutex);
     cq->is_being_destroyed = is_being_destroyed;
@@ -76,10 +76,10 @@ static int destroy_own_cq(struct cq *cq)
 {
     struct message reply;
 
-    set_leaving(cq, true);
+    set_being_destroyed(cq, true);
     int err = destroy_object(&reply, cq->id);
     if (err) {
-        set_leaving(cq, false);
+        set_being_destroyed(cq, false);
         return err;
     }
 

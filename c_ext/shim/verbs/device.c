@@ -1,10 +1,7 @@
 /* Listing, opening and closing devices. */
 #include <endian.h>
-#include <fcntl.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "shim.h"
 #include "stack.h"

@@ -71,12 +71,11 @@ void *queue_alloc(struct ibv_pd *verbs, enum queue_kind kind, size_t size, struc
 void queue_free(void *queue, struct allocation allocation)
 {
     struct pd *pd = allocation.owner;
-    int err = errno;
+    PRESERVE_ERRNO;
     if (!pd)
         free(queue);
     else if (pd->parent.free)
         pd->parent.free(&pd->verbs, pd->parent.pd_context, queue, allocation.resource_type);
-    errno = err;
 }
 
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)

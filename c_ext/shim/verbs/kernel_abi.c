@@ -1,10 +1,8 @@
 /* What librdmacm and libibumad borrow from libibverbs to read the kernel's structs and files. */
-#include <fcntl.h>
 #include <infiniband/sa.h>
 #include <rdma/ib_user_sa.h>
 #include <rdma/ib_user_verbs.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "shim.h"
 

@@ -1,6 +1,4 @@
 /* Data verbs bypass the supervisor, except while a fault or a search watches them. */
-#include <hca/faults.h>
-
 #include "shim.h"
 
 static const bool always = true, never = false;

@@ -167,7 +167,7 @@ static int call_holding(struct hca_actor *actor, struct qp *qp, struct message *
     return err;
 }
 
-static void settle(struct hca_actor *actor, struct ibv_qp *qp)
+static void clean_cqs(struct hca_actor *actor, struct ibv_qp *qp)
 {
     if (qp->send_cq)
         hca_cq_clean(actor, ((struct cq *)qp->send_cq)->ref);
@@ -203,7 +203,7 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)
         return fail(err);
     if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET) {
         hca_quiesce(actor);
-        settle(actor, verbs);
+        clean_cqs(actor, verbs);
     }
     if (mask & IBV_QP_STATE)
         verbs->state = attr->qp_state;
@@ -261,7 +261,7 @@ static int destroy_own_qp(struct qp *qp)
         return fail(err);
     }
     hca_quiesce(actor);
-    settle(actor, verbs);
+    clean_cqs(actor, verbs);
     leave_critical();
 
     struct context *context = to_context(verbs->context);
