@@ -16,7 +16,6 @@ HEADERS = [
     "explore.h",
     "firmware.h",
     "live.h",
-    "scalar.h",
     "trace.h",
     "audit.h",
     "ethernet.h",

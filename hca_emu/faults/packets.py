@@ -140,13 +140,13 @@ class PacketFault(Fault):
             lib.hca_rule_remove(self.plan.engine.actor, self._refs.pop())
 
     def _describe(self, held: int) -> Packet:
-        engine, info = self.plan.engine, ffi.new("struct hca_packet_info *")
-        lib.hca_held_describe(engine.actor, held, info)
-        numbers = (getattr(info, name) for name in Packet._fields[3:-1])
-        payload = bytes(ffi.buffer(info.payload, info.length))
-        device = self.plan.nodes[info.node]
+        engine, headers = self.plan.engine, ffi.new("struct hca_packet_record *")
+        payload = bytes(ffi.buffer(lib.hca_held_describe(engine.actor, held, headers), headers.length))
+        device = self.plan.nodes[headers.source]
         assert isinstance(device, Device)
-        return Packet._make([_KIND_NAMES[info.kind], QPType(info.transport), device.host, *numbers, payload])
+        sender = _KIND_NAMES[headers.kind], QPType(headers.transport), device.host
+        address = headers.slid, headers.av.dlid, headers.src_qp, headers.dest_qp
+        return Packet(*sender, *address, headers.psn, headers.first, headers.last, payload)
 
     def _agrees(self, packet: Packet) -> bool:
         if "when" in self.options and not self.options["when"](packet):

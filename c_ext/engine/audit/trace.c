@@ -3,14 +3,25 @@
 #include "firmware/management.h"
 #include "network/network.h"
 
-static void record(struct hca_actor *actor, const struct hca_record *content)
+/* A payload that cannot be read is left out. Its request is about to fail. */
+static void record_with_payload(struct hca_actor *actor, const struct hca_record *content, const struct packet *packet,
+                                uint32_t bytes)
 {
     struct mpsc_reservation reservation;
-    struct hca_record *stored = record_begin(actor, &reservation, 0);
-    if (stored) {
-        *stored = *content;
-        record_end(actor, &reservation);
-    }
+    struct hca_cause unreadable;
+    assert(bytes <= HCA_TRACE_PAYLOAD);
+    struct hca_record *stored = record_begin(actor, &reservation, bytes);
+    if (!stored)
+        return;
+    *stored = *content;
+    if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), &packet->payload, bytes, &unreadable))
+        stored->payload_bytes = (uint16_t)bytes;
+    record_end(actor, &reservation);
+}
+
+static void record(struct hca_actor *actor, const struct hca_record *content)
+{
+    record_with_payload(actor, content, NULL, 0);
 }
 
 /* QP0 and QP1 keep hundreds of receives posted, and their MADs have records of their own. */
@@ -188,22 +199,6 @@ static struct hca_record of_packet(const struct hca_actor *actor, enum hca_recor
     return made;
 }
 
-/* A payload that cannot be read is left out. Its request is about to fail. */
-static void record_with_payload(struct hca_actor *actor, const struct hca_record *content, const struct packet *packet,
-                                uint32_t bytes)
-{
-    struct mpsc_reservation reservation;
-    struct hca_cause unreadable;
-    assert(bytes <= HCA_TRACE_PAYLOAD);
-    struct hca_record *stored = record_begin(actor, &reservation, bytes);
-    if (!stored)
-        return;
-    *stored = *content;
-    if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), &packet->payload, bytes, &unreadable))
-        stored->payload_bytes = (uint16_t)bytes;
-    record_end(actor, &reservation);
-}
-
 static void capture(struct hca_actor *actor, struct packet run)
 {
     struct node *node = port_node(actor, run.source);
@@ -227,6 +222,15 @@ struct packet trace_departure(struct hca_actor *actor, const struct packet *pack
     if (trace_captures(actor))
         capture(actor, numbered);
     return numbered;
+}
+
+const uint8_t *hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_record *headers)
+{
+    const struct packet *packet = inflight_unpack(actor, at(actor, held));
+    *headers = of_packet(actor, HCA_RECORD_SENT, packet).packet;
+    if (packet->av->network)
+        headers->slid = headers->av.dlid = 0; /* They hold Ethernet ids, which no program sees. */
+    return packet->payload.bytes;
 }
 
 void trace_arrival(struct hca_actor *actor, const struct packet *packet, const struct node *node, uint32_t qp)

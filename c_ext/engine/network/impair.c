@@ -3,13 +3,15 @@
 
 void hca_send_singly(struct hca_actor *actor, bool singly)
 {
-    actor->fabric->sends_singly = singly;
+    actor->fabric->run_cutters = (actor->fabric->run_cutters & ~CUT_FOR_STEPPING) | (singly ? CUT_FOR_STEPPING : 0);
 }
 
 void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment)
 {
-    actor->fabric->impairment = *impairment;
-    actor->fabric->impaired = impairment->loss > 0 || impairment->duplication > 0 || impairment->delay > 0;
+    struct fabric *fabric = actor->fabric;
+    fabric->impairment = *impairment;
+    fabric->impaired = impairment->loss > 0 || impairment->duplication > 0 || impairment->delay > 0;
+    fabric->run_cutters = (fabric->run_cutters & ~CUT_FOR_IMPAIRMENT) | (fabric->impaired ? CUT_FOR_IMPAIRMENT : 0);
 }
 
 static bool happens(struct hca_actor *actor, double chance)

@@ -26,8 +26,8 @@ static void inflight_free(struct hca_actor *actor, struct inflight_packet *infli
 }
 
 /* *made is 0 if the packet was dropped, or its payload could not be read. */
-static bool inflight_create(struct hca_actor *actor, const struct packet *packet, bool snapshot, hca_ref *made,
-                            struct hca_cause *why)
+bool inflight_create(struct hca_actor *actor, const struct packet *packet, bool snapshot, hca_ref *made,
+                     struct hca_cause *why)
 {
     *made = 0;
     uint32_t bytes = (uint32_t)sizeof(struct inflight_packet) + (snapshot ? packet->length : 0);
@@ -59,11 +59,6 @@ static bool inflight_create(struct hca_actor *actor, const struct packet *packet
     return true;
 }
 
-bool inflight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why)
-{
-    return inflight_create(actor, packet, true, held, why);
-}
-
 bool inflight_schedule(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
                        struct hca_cause *why)
 {
@@ -74,8 +69,9 @@ bool inflight_schedule(struct hca_actor *actor, const struct packet *packet, int
     return is_readable;
 }
 
-static struct packet *unpack(struct hca_actor *actor, struct inflight_packet *inflight)
+struct packet *inflight_unpack(struct hca_actor *actor, struct timer *timer)
 {
+    struct inflight_packet *inflight = (struct inflight_packet *)timer;
     struct packet *packet = &inflight->packet;
     packet->source = at(actor, inflight->source);
     packet->av = &inflight->av;
@@ -89,15 +85,10 @@ static struct packet *unpack(struct hca_actor *actor, struct inflight_packet *in
     return packet;
 }
 
-const struct packet *inflight_unpack(struct hca_actor *actor, struct timer *timer)
-{
-    return unpack(actor, (struct inflight_packet *)timer);
-}
-
 void inflight_deliver(struct hca_actor *actor, struct timer *timer)
 {
     struct hca_cause unreadable;
-    struct packet *packet = unpack(actor, (struct inflight_packet *)timer);
+    struct packet *packet = inflight_unpack(actor, timer);
     if (unlikely(packet->traits & PACKET_UNSENT))
         firmware_transmit(actor, packet);
     else
@@ -105,26 +96,9 @@ void inflight_deliver(struct hca_actor *actor, struct timer *timer)
     inflight_free(actor, (struct inflight_packet *)timer);
 }
 
-void hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_info *info)
-{
-    const struct packet *packet = unpack(actor, at(actor, held));
-    *info = (struct hca_packet_info){ .kind = packet->kind,
-                                      .transport = packet->transport,
-                                      .node = port_node(actor, packet->source)->config.id,
-                                      .slid = packet->av->network ? 0 : packet->slid,
-                                      .dlid = packet->av->network ? 0 : packet->av->dlid,
-                                      .src_qp = packet->src_qp,
-                                      .dest_qp = packet->dest_qp,
-                                      .psn = packet->psn,
-                                      .first = packet->traits & PACKET_FIRST,
-                                      .last = packet->traits & PACKET_LAST,
-                                      .length = packet->length,
-                                      .payload = packet->payload.bytes };
-}
-
 void hca_held_resume(struct hca_actor *actor, hca_ref held, uint32_t rule_id, bool agreed)
 {
-    const struct packet *packet = unpack(actor, at(actor, held));
+    const struct packet *packet = inflight_unpack(actor, at(actor, held));
     struct hca_cause why;
     struct qp *qp;
     /* A rule may now fail a request that its requester has already sent. */

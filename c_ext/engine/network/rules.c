@@ -13,15 +13,6 @@ struct rule {
     _Atomic uint64_t fired;
 };
 
-/* MADs are single packets anyway. */
-static void note_rules(struct hca_actor *actor)
-{
-    bool cuts = false;
-    for (hca_ref ref = load(&actor->fabric->rules); ref; ref = load(&((struct rule *)at(actor, ref))->next))
-        cuts |= !((struct rule *)at(actor, ref))->given.match.is_mad;
-    actor->fabric->rules_cut_runs = cuts;
-}
-
 static _Atomic hca_ref *link_to(struct hca_actor *actor, hca_ref ref)
 {
     _Atomic hca_ref *link = &actor->fabric->rules;
@@ -36,7 +27,7 @@ hca_ref hca_rule_add(struct hca_actor *actor, const struct hca_rule *given)
     if (!ref)
         return 0;
     ((struct rule *)at(actor, ref))->given = *given;
-    actor->fabric->rules_cut_runs |= !given->match.is_mad;
+    actor->fabric->run_cutters += given->match.is_mad ? 0 : CUT_FOR_RULE; /* A MAD is one packet anyway. */
     store(link_to(actor, 0), ref);
     return ref;
 }
@@ -45,7 +36,7 @@ void hca_rule_remove(struct hca_actor *actor, hca_ref ref)
 {
     struct rule *rule = at(actor, ref);
     store(link_to(actor, ref), load(&rule->next));
-    note_rules(actor);
+    actor->fabric->run_cutters -= rule->given.match.is_mad ? 0 : CUT_FOR_RULE;
     store(&rule->removed, true);
     arena_retire_behind(actor, ref, sizeof(*rule), ANY_HOLDER);
 }
@@ -93,17 +84,11 @@ static bool has_ends(const struct hca_actor *actor, const struct hca_match *matc
                        (!match->either || is_bound_for(actor, packet, match->either)));
 }
 
-static bool read_payload(struct hca_actor *actor, const struct packet *packet, unsigned char *bytes, uint32_t length)
-{
-    struct hca_cause unreadable;
-    return dma_snapshot(actor, bytes, &packet->payload, length, &unreadable);
-}
-
 static bool is_matching_mad(struct hca_actor *actor, const struct hca_match *match, const struct packet *packet)
 {
     unsigned char header[HCA_MAD_HEADER_SIZE];
     if (!is_datagram(packet->transport) || packet->dest_qp > HCA_QPT_GSI || packet->length < sizeof(header) ||
-        !read_payload(actor, packet, header, sizeof(header)))
+        !dma_snapshot(actor, header, &packet->payload, sizeof(header), &(struct hca_cause){ 0 }))
         return false;
     for (size_t i = 0; i < sizeof(header); i++)
         if ((header[i] ^ match->mad_bits[i]) & match->mad_mask[i])
@@ -161,7 +146,7 @@ static bool hold(struct hca_actor *actor, enum hca_report_kind kind, const struc
                  const struct packet *packet, struct hca_cause *why)
 {
     hca_ref held;
-    bool is_readable = inflight_hold(actor, packet, &held, why);
+    bool is_readable = inflight_create(actor, packet, true, &held, why);
     if (held)
         tell(actor, kind, rule, held);
     if (held && kind == HCA_REPORT_HELD)
@@ -191,7 +176,8 @@ static bool send_with_bit_flipped(struct hca_actor *actor, const struct packet *
 {
     unsigned char bytes[MAX_PAYLOAD];
     struct packet damaged = *packet;
-    if (packet->length <= sizeof(bytes) && read_payload(actor, packet, bytes, packet->length)) {
+    struct hca_cause unreadable;
+    if (packet->length <= sizeof(bytes) && dma_snapshot(actor, bytes, &packet->payload, packet->length, &unreadable)) {
         uint32_t bit = (uint32_t)(random_fraction(actor) * packet->length * 8);
         bytes[bit / 8] ^= (unsigned char)(1 << bit % 8);
         damaged.payload = (struct buffer){ .bytes = bytes };

@@ -80,15 +80,13 @@ static void hand_to_completer(const struct qp_view *view, const struct packet *p
     struct hca_actor *actor = view->actor;
     if (likely(actor->holding == view->qp)) {
         completer_receive(view, packet);
-    } else if (!is_supervisor(actor) || actor->holding || !try_lock(actor, &view->qp->lock)) {
+    } else if (!is_supervisor(actor) || actor->holding || !qp_trylock(actor, view->qp)) {
         packet_drop(actor, packet, CAUSE_AT(view, RESPONDER_BUSY));
     } else {
         struct qp_view held = view_of(actor, view->qp);
-        actor->holding = view->qp;
         completer_receive(&held, packet);
         qp_serve(&held);
-        actor->holding = NULL;
-        unlock(&view->qp->lock);
+        qp_unlock(&held);
     }
 }
 

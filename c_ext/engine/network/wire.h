@@ -78,10 +78,12 @@ static inline uint32_t packets_in(uint64_t bytes, uint32_t mtu)
     return bytes <= mtu ? 1 : (uint32_t)((bytes + mtu - 1) / mtu);
 }
 
+/* What must see each packet by itself. The first two are flags, and each fault rule adds CUT_FOR_RULE. */
+enum run_cutter { CUT_FOR_STEPPING = 1, CUT_FOR_IMPAIRMENT = 2, CUT_FOR_RULE = 4 };
+
 static inline uint32_t run_limit(const struct hca_actor *actor, uint32_t mtu)
 {
-    return actor->fabric->impaired || actor->fabric->rules_cut_runs || actor->fabric->sends_singly ? mtu
-                                                                                                   : MAX_RUN_BYTES;
+    return actor->fabric->run_cutters ? mtu : MAX_RUN_BYTES;
 }
 
 /* The run without its first `count` packets, which must not be all of them. */
@@ -136,6 +138,7 @@ static inline struct hca_path path_timing(const struct hca_actor *actor, struct 
 /* inflight.c: keep a packet for later, with a copy of its payload if `snapshot`. */
 bool inflight_schedule(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
                        struct hca_cause *why);
-bool inflight_hold(struct hca_actor *actor, const struct packet *packet, hca_ref *held, struct hca_cause *why);
-const struct packet *inflight_unpack(struct hca_actor *actor, struct timer *timer);
+bool inflight_create(struct hca_actor *actor, const struct packet *packet, bool snapshot, hca_ref *made,
+                     struct hca_cause *why);
+struct packet *inflight_unpack(struct hca_actor *actor, struct timer *timer);
 void inflight_deliver(struct hca_actor *actor, struct timer *timer);

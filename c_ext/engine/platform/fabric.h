@@ -53,8 +53,7 @@ struct mpsc_queue {
 
 struct fabric {
     bool impaired;
-    bool rules_cut_runs;
-    bool sends_singly;
+    uint32_t run_cutters; /* enum run_cutter: while this is not 0, packets are sent one by one */
     bool data_calls_watched[HCA_DATA_CALLS];
     bool is_traced;
     bool audits_everything;
@@ -111,15 +110,17 @@ struct stall {
     uint64_t entered, sleeps, top;
 };
 
+struct datagram_source {
+    uint32_t src_qp;
+    uint16_t slid, pkey_index;
+    uint8_t sl, dlid_path_bits;
+};
+
 /* What a datagram's completion will say. */
 struct receipt {
     uint32_t byte_len;
     uint32_t imm_data;
-    uint32_t src_qp;
-    uint16_t slid;
-    uint16_t pkey_index;
-    uint8_t sl;
-    uint8_t dlid_path_bits;
+    struct datagram_source source;
     uint8_t flags;
     uint8_t status;
     bool is_solicited;

@@ -55,7 +55,7 @@ COLD static void fail(const struct qp_view *view, enum hca_wc_status status, str
     uint32_t state = load(&view->ctx->state);
     if (is_reliable(view->qp->init.type)) {
         qp_break(view, &cause, status);
-    } else if (state == HCA_QPS_RTS || state == HCA_QPS_SQD) {
+    } else if (sends_in(state)) {
         qp_record_error(view, &cause, status);
         if (atomic_compare_exchange_strong(&view->ctx->state, &state, HCA_QPS_SQE))
             TRACE(view->actor, qp_state, view, state, HCA_QPS_SQE);
@@ -67,8 +67,7 @@ COLD static void fail(const struct qp_view *view, enum hca_wc_status status, str
 
 static bool is_sending(const struct qp_view *view)
 {
-    uint32_t state = load(&view->ctx->state);
-    return state == HCA_QPS_RTS || state == HCA_QPS_SQD;
+    return sends_in(load(&view->ctx->state));
 }
 
 void completer_retire(const struct qp_view *view)
@@ -88,11 +87,10 @@ void completer_retire(const struct qp_view *view)
 /* A live owner may be in its QP just now. The packet is then simply lost, and the rule has the retry to fail. */
 void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why)
 {
-    if (!try_lock(actor, &qp->lock))
+    if (!qp_trylock(actor, qp))
         return;
     struct qp_view view = view_of(actor, qp);
     struct requester *requester = &view.ctx->requester;
-    actor->holding = qp;
     for (uint32_t position = requester->completed; position != requester->started; position++) {
         struct send_wqe *wqe = send_wqe_at(&view, position);
         if (((psn - wqe->first_psn) & PSN_MASK) < wqe->packets) {
@@ -103,8 +101,7 @@ void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, c
     }
     completer_retire(&view);
     qp_serve(&view);
-    actor->holding = NULL;
-    unlock(&qp->lock);
+    qp_unlock(&view);
 }
 
 NOINLINE void completer_flush(const struct qp_view *view)

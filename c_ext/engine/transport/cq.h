@@ -44,11 +44,7 @@ struct cqe {
 /* What most completions do without. It comes first in the attachment. */
 struct cqe_details {
     OWN_LINE int64_t timestamp_ns;
-    uint32_t src_qp;
-    uint16_t slid;
-    uint16_t pkey_index;
-    uint8_t sl;
-    uint8_t dlid_path_bits;
+    struct datagram_source source;
     struct hca_cause cause;
 };
 

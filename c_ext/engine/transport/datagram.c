@@ -37,11 +37,11 @@ static void describe(struct receipt *receipt, const struct port *port, uint32_t 
     *receipt = (struct receipt){
         .byte_len = HCA_GRH_SIZE + packet->length,
         .imm_data = packet->imm_data,
-        .src_qp = packet->src_qp,
-        .slid = av->network ? 0 : packet->slid,
-        .pkey_index = (uint16_t)pkey_index,
-        .sl = av->network ? packet_types[av->network] : av->sl & 0xf,
-        .dlid_path_bits = (uint8_t)(av->dlid & port_path_bits(port)),
+        .source.src_qp = packet->src_qp,
+        .source.slid = av->network ? 0 : packet->slid,
+        .source.pkey_index = (uint16_t)pkey_index,
+        .source.sl = av->network ? packet_types[av->network] : av->sl & 0xf,
+        .source.dlid_path_bits = (uint8_t)(av->dlid & port_path_bits(port)),
         .flags = (packet->traits & PACKET_IMMEDIATE ? HCA_WCF_WITH_IMM : 0) | (av->is_global ? HCA_WCF_GRH : 0),
         .is_solicited = packet->traits & PACKET_SOLICITED,
     };
@@ -106,14 +106,9 @@ static bool begin_completion(const struct qp_view *view, const struct srq *srq, 
                                     .traits = CQE_HAS_DETAILS | (receipt->is_solicited ? CQE_SOLICITED : 0) };
     if (!receive_begin(view, srq, index, completion))
         return false;
-    struct cqe_details *details = completion->details;
-    details->src_qp = receipt->src_qp;
-    details->slid = receipt->slid;
-    details->pkey_index = receipt->pkey_index;
-    details->sl = receipt->sl;
-    details->dlid_path_bits = receipt->dlid_path_bits;
+    completion->details->source = receipt->source;
     if (unlikely(receipt->status))
-        details->cause = receipt->cause;
+        completion->details->cause = receipt->cause;
     return true;
 }
 

@@ -46,14 +46,14 @@ static void describe(struct hca_wc *wc, const struct cqe *cqe, const struct cqe_
     wc->byte_len = cqe->byte_len;
     wc->imm_data = cqe->flags & (HCA_WCF_WITH_IMM | HCA_WCF_WITH_INV) ? cqe->imm_data : 0;
     wc->qp_num = cqe->qp_key & SPECIAL_QP_KEY ? cqe->qp_key & 1 : cqe->qp_key;
-    wc->src_qp = details->src_qp;
-    wc->slid = details->slid;
-    wc->pkey_index = details->pkey_index;
+    wc->src_qp = details->source.src_qp;
+    wc->slid = details->source.slid;
+    wc->pkey_index = details->source.pkey_index;
     wc->status = cqe->status;
     wc->opcode = cqe->opcode;
     wc->flags = cqe->flags;
-    wc->sl = details->sl;
-    wc->dlid_path_bits = details->dlid_path_bits;
+    wc->sl = details->source.sl;
+    wc->dlid_path_bits = details->source.dlid_path_bits;
     wc->vendor_err = 0;
     if (cqe->status)
         wc->cause = details->cause;

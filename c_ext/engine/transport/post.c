@@ -1,9 +1,6 @@
 /* Posting work requests: what is refused at once, and how the rest is written to a queue. */
 #include "audit/audit.h"
 #include "audit/trace.h"
-#include <hca/scalar.h>
-
-#define REFUSE(error, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), error)
 
 COLD static int refuse_full_send_queue(const struct qp_view *view, uint32_t position, struct hca_cause *why)
 {
@@ -98,9 +95,8 @@ static struct qp_view hold(struct hca_actor *actor, hca_ref ref)
 
 static void let_go(const struct qp_view *view)
 {
-    view->actor->holding = NULL;
     view->actor->caller.callsite = 0;
-    unlock(&view->qp->lock);
+    qp_unlock(view);
     leave(view->actor);
 }
 

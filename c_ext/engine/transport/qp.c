@@ -75,25 +75,17 @@ hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node_ref, const struct hc
     assert(!table_get(actor, &node->qps, qp->key));
 
     size_t send_tail = MAX(cap->max_send_sge * sizeof(struct hca_sge), cap->max_inline_data);
-    if (!ring_create(actor, &qp->sq, cap->max_send_wr, whole_lines(sizeof(struct send_wqe) + send_tail)))
-        goto free_qp;
-    if (!ring_create(actor, &qp->rq, init->srq ? 0 : cap->max_recv_wr, recv_stride(cap->max_recv_sge)))
-        goto free_sq;
-    if (!qp_new_context(actor, qp))
-        goto free_rq;
-    if (!table_set(actor, &node->qps, qp->key, ref)) /* Last, because packets can now find the QP. */
-        goto free_context;
-    actor->fabric->qps++;
-    audit_enrol(actor, qp);
-    return ref;
-
-free_context:
-    arena_free(actor, load(&qp->ctx), context_bytes(node));
-free_rq:
+    /* The table comes last, because packets can then find the QP. */
+    if (ring_create(actor, &qp->sq, cap->max_send_wr, whole_lines(sizeof(struct send_wqe) + send_tail)) &&
+        ring_create(actor, &qp->rq, init->srq ? 0 : cap->max_recv_wr, recv_stride(cap->max_recv_sge)) &&
+        qp_new_context(actor, qp) && table_set(actor, &node->qps, qp->key, ref)) {
+        actor->fabric->qps++;
+        audit_enrol(actor, qp);
+        return ref;
+    }
+    arena_free(actor, load(&qp->ctx), context_bytes(node)); /* Each of these ignores a block that was never made. */
     ring_retire(actor, &qp->rq);
-free_sq:
     ring_retire(actor, &qp->sq);
-free_qp:
     arena_free(actor, ref, sizeof(*qp));
     return 0;
 }
@@ -147,16 +139,14 @@ void qp_serve(const struct qp_view *view)
 
 void qp_wake(struct hca_actor *actor, struct qp *qp)
 {
-    if (!try_lock(actor, &qp->lock)) {
+    if (!qp_trylock(actor, qp)) {
         timer_set(actor, &qp->timer, now(actor) + BUSY_QP_DELAY_NS);
         return;
     }
     struct qp_view view = view_of(actor, qp);
-    actor->holding = qp;
     completer_check_timers(&view);
     qp_serve(&view);
-    actor->holding = NULL;
-    unlock(&qp->lock);
+    qp_unlock(&view);
 }
 
 void qp_record_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status)

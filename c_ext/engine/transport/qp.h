@@ -223,6 +223,7 @@ static inline struct qp_view view_of(struct hca_actor *actor, struct qp *qp)
 }
 
 #define CAUSE_AT(view, code, ...) CAUSE((view)->node->config.id, (view)->qp->init.number, code, __VA_ARGS__)
+#define REFUSE(error, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), error) /* needs `view` and `why` */
 
 static inline void *ring_at(const struct hca_actor *actor, const struct ring *ring, uint32_t position)
 {
@@ -272,6 +273,11 @@ static inline bool receives_in(uint32_t state)
     return state >= HCA_QPS_RTR && state != HCA_QPS_ERR;
 }
 
+static inline bool sends_in(uint32_t state)
+{
+    return state == HCA_QPS_RTS || state == HCA_QPS_SQD;
+}
+
 static inline struct port *port_of(const struct qp_view *view)
 {
     return &view->node->ports[view->ctx->attr.port_num];
@@ -311,6 +317,21 @@ struct opcode {
 };
 
 extern const struct opcode opcodes[HCA_WR_REG_MR + 1];
+
+/* The QP's lock, for running its requester and completer. */
+static inline bool qp_trylock(struct hca_actor *actor, struct qp *qp)
+{
+    if (!try_lock(actor, &qp->lock))
+        return false;
+    actor->holding = qp;
+    return true;
+}
+
+static inline void qp_unlock(const struct qp_view *view)
+{
+    view->actor->holding = NULL;
+    unlock(&view->qp->lock);
+}
 
 /* qp.c */
 bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride);

@@ -1,7 +1,6 @@
 /* Modifying a QP: judge the whole request, then apply it. */
 #include "audit/trace.h"
 
-#define REFUSE(error, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), error)
 #define MAX_TIMER_CODE 31
 #define MAX_RETRY_COUNT 7
 #define QP_ACCESS (HCA_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | HCA_ACCESS_MW_BIND)

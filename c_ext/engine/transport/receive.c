@@ -11,17 +11,12 @@ hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_s
     srq->attr = *attr;
     srq->node = node;
     srq->serial = new_serial(actor);
-    if (!ring_create(actor, &srq->slots, attr->max_wr, recv_stride(attr->max_sge)))
-        goto free_srq;
-    if (!ring_create(actor, &srq->offers, attr->max_wr, sizeof(uint32_t)))
-        goto free_slots;
-    if (table_set(actor, &((struct node *)at(actor, node))->srqs, attr->number, ref))
+    if (ring_create(actor, &srq->slots, attr->max_wr, recv_stride(attr->max_sge)) &&
+        ring_create(actor, &srq->offers, attr->max_wr, sizeof(uint32_t)) &&
+        table_set(actor, &((struct node *)at(actor, node))->srqs, attr->number, ref))
         return ref;
-
     ring_retire(actor, &srq->offers);
-free_slots:
     ring_retire(actor, &srq->slots);
-free_srq:
     arena_free(actor, ref, sizeof(*srq));
     return 0;
 }

@@ -36,23 +36,21 @@ static NOINLINE enum hca_wc_status execute_locally(const struct qp_view *view, s
     return done ? HCA_WC_SUCCESS : HCA_WC_MW_BIND_ERR;
 }
 
-#define FAIL(status, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), HCA_WC_##status)
-
 static enum hca_wc_status admit(const struct qp_view *view, struct send_wqe *wqe, struct hca_cause *why)
 {
     uint32_t type = view->qp->init.type, traits = opcodes[wqe->opcode].traits;
     uint32_t limit = is_datagram(type) ? mtu_of(view) : view->node->config.max_msg_size;
     if (unlikely(!is_reliable(type) && !(traits & (is_datagram(type) ? OP_ON_UD : OP_ON_UC))))
-        return FAIL(LOC_QP_OP_ERR, WRONG_TRANSPORT, wqe->opcode, type);
+        return REFUSE(HCA_WC_LOC_QP_OP_ERR, WRONG_TRANSPORT, wqe->opcode, type);
     if (unlikely(traits & OP_LOCAL))
         return execute_locally(view, wqe, why);
     if (unlikely(wqe->length > limit))
-        return FAIL(LOC_LEN_ERR, MESSAGE_TOO_LONG, wqe->length, limit, is_datagram(type));
+        return REFUSE(HCA_WC_LOC_LEN_ERR, MESSAGE_TOO_LONG, wqe->length, limit, is_datagram(type));
     if (unlikely(traits & OP_FETCHES && !read_depth(view, view->ctx->attr.max_rd_atomic)))
-        return FAIL(LOC_QP_OP_ERR, NO_READ_DEPTH);
+        return REFUSE(HCA_WC_LOC_QP_OP_ERR, NO_READ_DEPTH);
     if (unlikely(type == HCA_QPT_GSI && wqe->datagram.pkey_index >= view->node->config.pkey_table_size))
-        return FAIL(LOC_QP_OP_ERR, BAD_VALUE, HCA_QP_PKEY_INDEX, wqe->datagram.pkey_index, 0,
-                    view->node->config.pkey_table_size - 1u);
+        return REFUSE(HCA_WC_LOC_QP_OP_ERR, BAD_VALUE, HCA_QP_PKEY_INDEX, wqe->datagram.pkey_index, 0,
+                      view->node->config.pkey_table_size - 1u);
     /* The buffer of a READ or an atomic is not looked at until the answer comes, so the responder executes it anyway.
      */
     struct buffer source = wqe_buffer(view, wqe);
@@ -208,7 +206,6 @@ static NOINLINE bool has_arrived(const struct qp_view *view, const struct send_w
 static bool step(const struct qp_view *view)
 {
     struct requester *requester = &view->ctx->requester;
-    uint32_t state = load(&view->ctx->state);
     if (requester->sending == requester->posted)
         return false;
     struct send_wqe *wqe = send_wqe_at(view, requester->sending);
@@ -218,7 +215,7 @@ static bool step(const struct qp_view *view)
         return true;
     }
     bool is_waiting = requester->rnr_deadline != HCA_NEVER && !requester->probing;
-    if ((state != HCA_QPS_RTS && state != HCA_QPS_SQD) || is_waiting ||
+    if (!sends_in(load(&view->ctx->state)) || is_waiting ||
         (is_started ? wqe->status != HCA_WC_SUCCESS : !may_start(view, wqe))) {
         requester->stalled = true;
         return false;
@@ -266,17 +263,15 @@ void requester_probe(struct hca_actor *actor, struct cq *cq)
         struct qp *qp = key ? table_get(actor, &node->qps, key) : NULL;
         if (!qp || qp->init.send_cq != ref_of(actor, cq))
             continue;
-        if (!try_lock(actor, &qp->lock)) {
+        if (!qp_trylock(actor, qp)) {
             store(&cq->has_stalled, true);
             continue;
         }
         struct qp_view view = view_of(actor, qp);
-        actor->holding = qp;
         store(&cq->stalled[slot], 0);
         if ((view.ctx->requester.probing = view.ctx->requester.rnr_deadline != HCA_NEVER))
             qp_serve(&view);
-        actor->holding = NULL;
-        unlock(&qp->lock);
+        qp_unlock(&view);
     }
     leave(actor);
 }

@@ -93,24 +93,6 @@ const bool *hca_data_calls_watched(struct hca_actor *actor);
 bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call);
 uint32_t hca_data_calls_counted(struct hca_actor *actor, uint32_t space, enum hca_data_call call);
 
-struct hca_packet_info {
-    uint32_t kind;      /* enum hca_packet_kind */
-    uint32_t transport; /* enum hca_qp_type */
-    uint32_t node;      /* hca_node_config.id of the sender */
-    uint32_t slid;
-    uint32_t dlid;
-    uint32_t src_qp;
-    uint32_t dest_qp;
-    uint32_t psn;
-    bool first;
-    bool last;
-    uint32_t length;
-    const uint8_t *payload; /* until the packet is resumed or discarded */
-};
-
-/* For the packet in a HELD, ASKED or TRIPPED report. It must be resumed or discarded, once. */
-void hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_info *info);
-
 /* Send it on through the rules after `rule_id`; and first through that one, as a match, if `agreed`. */
 void hca_held_resume(struct hca_actor *actor, hca_ref held, uint32_t rule_id, bool agreed);
 void hca_held_discard(struct hca_actor *actor, hca_ref held);

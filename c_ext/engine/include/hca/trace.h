@@ -73,6 +73,9 @@ struct hca_packet_record {
     struct hca_av av;
 };
 
+/* The headers of a packet that a fault rule holds. Returns its payload, valid until it is resumed or discarded. */
+const uint8_t *hca_held_describe(struct hca_actor *actor, hca_ref held, struct hca_packet_record *headers);
+
 struct hca_record {
     int64_t time_ns;
     uint64_t a, b;
