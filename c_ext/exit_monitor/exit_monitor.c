@@ -1,8 +1,9 @@
 /*
- * Preloaded into every process of a checked run. Only a parent learns how a process ended, so each parent passes that
- * on; and a process that crashes first says where. ptrace would do it too, but shuts out debuggers and LeakSanitizer.
+ * Records how each process ends. It is preloaded into every process of a run that checks for crashes. Only a parent
+ * learns a child's exit status, so the wait functions are interposed; and a process that crashes first records its
+ * backtrace. ptrace would do this too, but shuts out debuggers and LeakSanitizer.
  *
- * A note is `KIND PID NUMBER NAME`, any stack or report, and a zero byte. hca_emu/runner/exit_monitor.py reads them.
+ * A record is `KIND PID NUMBER NAME`, any stack or report, and a zero byte. hca_emu/runner/exit_monitor.py reads them.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -21,8 +22,8 @@
 
 static char path[PATH_MAX];
 
-/* Without details, the caller's stack stands in their place. The calls bypass libc's cancellation points. */
-static void note(const char *kind, pid_t pid, int number, const char *details)
+/* Append a record. With NULL `details` it has the caller's stack. Raw system calls are not cancellation points. */
+static void record(const char *kind, pid_t pid, int number, const char *details)
 {
     int saved_errno = errno, fd = above_stdio(syscall(SYS_openat, AT_FDCWD, path, O_WRONLY | O_APPEND | O_CLOEXEC));
     if (fd >= 0) {
@@ -42,7 +43,7 @@ static void note(const char *kind, pid_t pid, int number, const char *details)
 
 static void on_crash(int number)
 {
-    note("ended", getpid(), -number, NULL);
+    record("ended", getpid(), -number, NULL);
     raise(number);
 }
 
@@ -59,12 +60,12 @@ void __ubsan_on_report(void)
     if (describe)
         describe(&kind, &message, &file, &line, &column, &address);
     snprintf(report, sizeof report, "%s:%u:%u: runtime error: %s", file, line, column, message);
-    note("ubsan", getpid(), 0, report);
+    record("ubsan", getpid(), 0, report);
     if (next)
         next();
 }
 
-__attribute__((constructor)) static void begin(void)
+__attribute__((constructor)) static void catch_crashes(void)
 {
     static const int crashes[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT };
     snprintf(path, sizeof path, "%s", getenv(EXIT_MONITOR_VARIABLE) ?: "");
@@ -76,10 +77,10 @@ __attribute__((constructor)) static void begin(void)
             sigaction(crashes[i], &ours, NULL);
 }
 
-/* system() and pclose() wait where we cannot see it. */
-__attribute__((destructor)) static void end(void)
+/* system() and pclose() wait inside libc, where we cannot see it, so a process also records its own normal exit. */
+__attribute__((destructor)) static void record_exit(void)
 {
-    note("ended", getpid(), 0, "");
+    record("ended", getpid(), 0, "");
 }
 
 pid_t wait4(pid_t pid, int *status, int options, struct rusage *usage)
@@ -88,7 +89,7 @@ pid_t wait4(pid_t pid, int *status, int options, struct rusage *usage)
     status = status ?: &own_status;
     pid = NEXT(wait4)(pid, status, options, usage);
     if (pid > 0 && (WIFEXITED(*status) || WIFSIGNALED(*status)))
-        note("ended", pid, WIFEXITED(*status) ? WEXITSTATUS(*status) : -WTERMSIG(*status), "");
+        record("ended", pid, WIFEXITED(*status) ? WEXITSTATUS(*status) : -WTERMSIG(*status), "");
     return pid;
 }
 
@@ -111,14 +112,14 @@ int waitid(idtype_t type, id_t id, siginfo_t *info, int options)
 {
     int result = NEXT(waitid)(type, id, info, options), code = !result && info && info->si_pid ? info->si_code : 0;
     if (code == CLD_EXITED || code == CLD_KILLED || code == CLD_DUMPED)
-        note("ended", info->si_pid, code == CLD_EXITED ? info->si_status : -info->si_status, "");
+        record("ended", info->si_pid, code == CLD_EXITED ? info->si_status : -info->si_status, "");
     return result;
 }
 
 int kill(pid_t pid, int number)
 {
     if (number == SIGTERM || number == SIGINT || number == SIGHUP)
-        note("dismissed", pid, number, "");
+        record("dismissed", pid, number, "");
     return syscall(SYS_kill, pid, number);
 }
 

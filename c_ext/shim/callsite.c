@@ -1,4 +1,7 @@
-/* What only the program's own process can tell the findings: where it is, and how it ends. */
+/*
+ * Call sites: where in the program a verb was called, so that a finding can name the file and line. A stack is
+ * described once, and the engine then knows it by a small id, under a hash of its return addresses.
+ */
 #include <execinfo.h>
 
 #include "shim.h"
@@ -6,7 +9,7 @@
 
 #define CALLSITE_BYTES 2048
 
-/* How many frames tell places apart. Ours, a sanitizer's, and a verb that was not inlined come before the caller. */
+/* How many frames are hashed. Ours, a sanitizer's, and a verb that was not inlined come before the caller's. */
 #define POST_FRAMES 6
 #define MOST_FRAMES 16
 

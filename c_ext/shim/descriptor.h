@@ -1,4 +1,7 @@
-/* A program that has closed its standard input, output or error still reads and writes them, and may reopen them. */
+/*
+ * Keeping our descriptors off numbers that the program expects to own. For instance, one that has closed its standard
+ * output may still write to it, or reopen it.
+ */
 #pragma once
 #include <fcntl.h>
 #include <pthread.h>

@@ -1,8 +1,10 @@
 /*
- * A channel's eventfd cannot hang up, so a sleeper would outlive the supervisor. One idle thread waits for the
- * supervisor's death, and then leaves every channel readable for good.
+ * Waking blocked threads when the supervisor dies. A completion channel is an eventfd, which cannot hang up, so they
+ * would otherwise sleep for ever. One idle thread waits for the supervisor's socket to close, and then makes every
+ * registered descriptor readable for good.
  *
- * It runs only while a thread that has used a channel lives, so it keeps no process from ending by pthread_exit.
+ * That thread is reference-counted by the threads that use channels, so it cannot keep a process alive after they have
+ * all called pthread_exit.
  */
 #include <poll.h>
 #include <signal.h>

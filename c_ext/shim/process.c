@@ -1,4 +1,7 @@
-/* The process's membership of the fabric, which begins when it first opens a device, and each thread's actor. */
+/*
+ * Joining the fabric, which maps its shared memory when the process first opens a device. Also each thread's actor, and
+ * the steps of creating and destroying that all objects share.
+ */
 #include <stdio.h>
 #include <sys/prctl.h>
 
@@ -47,7 +50,7 @@ static void set_up_once(void)
     pthread_atfork(NULL, NULL, leave_fabric_in_child);
 }
 
-/* This is called from deep in the engine, with no stack to spare for a message or for finding the caller's place. */
+/* The engine calls this with little stack left, so the message is static and carries no call site. */
 static int fetch_fd(enum hca_fd_kind kind, uint32_t id)
 {
     static struct message message;
@@ -136,7 +139,7 @@ void *create_object(struct message *request, size_t size)
     return object;
 }
 
-/* A process that is killed never had its chance to acknowledge events. */
+/* Tell a normal exit from a kill: a killed process had no chance to acknowledge its events, which is no finding. */
 __attribute__((destructor)) static void note_exit(void)
 {
     if (thread_actor && !embedder)

@@ -1,9 +1,13 @@
 /*
- * libibverbs for the emulated device. Control verbs are requests to the supervisor, which has every limit, check and
- * explanation. Data verbs go straight to the engine.
+ * The shim: a preloaded replacement for libibverbs. The supervisor, which is the Python process that owns the fabric,
+ * plays the kernel's part: control verbs are requests to it, and it has every limit, check and explanation. Data verbs
+ * call the engine directly, through an actor, which is one thread's handle on the engine.
  *
- * Locks are taken in this order: a context's, a QP's hold, the connection's.
- * Whatever is neither static nor declared in this directory's headers is exported.
+ * verbs/ has the verbs, libc/ the libc functions that we interpose, pinning/ what keeps a region's pages, and
+ * inprocess/ what differs when the shim is loaded into the supervisor itself.
+ *
+ * Locks are taken in this order: a context's, a QP's (hca_qp_hold), the connection's. Whatever is neither static nor
+ * declared in one of our headers is exported.
  */
 #pragma once
 #include <fcntl.h>
@@ -127,7 +131,7 @@ struct qp {
     hca_ref ref;
     struct ibv_qp_cap cap;
     bool sq_sig_all;
-    _Atomic int64_t posts_to_note; /* how many more tell the engine their place; below 0, all, and receives too */
+    _Atomic int64_t posts_to_note; /* sends left that record their call site; < 0: all, and receives too */
     struct builder *builder;       /* only with the ibv_wr_* interface */
     struct allocation allocation;
     LIST_ENTRY(qp) link;
@@ -168,11 +172,14 @@ static inline void restore_errno(const int *saved)
 
 /* ---- libc/signals.c ---- */
 
-/* In between, the thread is not cancelled and the program's signal handlers wait. It must not wait for the program. */
+/*
+ * Between these two calls the thread cannot be cancelled, and its signal handlers are deferred. They nest. The thread
+ * must not wait for the program meanwhile.
+ */
 void enter_critical(void);
 void leave_critical(void);
 
-/* For any lock that a verb in a signal handler, or after a cancellation, would find taken. */
+/* For any lock that a verb could find still held when called from a signal handler, or after a cancellation. */
 static inline void lock_critical(pthread_mutex_t *mutex)
 {
     enter_critical();
@@ -185,9 +192,9 @@ static inline void unlock_critical(pthread_mutex_t *mutex)
     leave_critical();
 }
 
-/* ---- libc/private.c ---- */
+/* ---- libc/private_fds.c ---- */
 
-/* Returns the descriptor's new number, at which only close_private closes it. */
+/* Move a descriptor out of the program's way, and return its new number. Only close_private closes it. */
 int keep_private(int fd);
 void close_private(int fd);
 
@@ -200,14 +207,18 @@ bool is_still_private(int fd);
 int connection_fd(void);
 pid_t supervisor_pid(void);
 
-/* ---- exits.c ---- */
+/* ---- inprocess/exits.c ---- */
 
-/* In the libraries that have been loaded since the last call. */
+/* Redirect exit and abort in the libraries that have been loaded since the last call. */
 void catch_exits(void);
 
-/* ---- embed.c ---- */
+/* ---- inprocess/embed.c ---- */
 
-/* NULL in a live run. With one, the supervisor owns every descriptor, so that they all go when its fabric does. */
+/*
+ * Callbacks into the supervisor when the shim runs inside its process, on a simulated fabric. NULL under `hca-emu run`.
+ * With an embedder the program's code runs as cooperative tasks, and the supervisor owns every descriptor, so that they
+ * all close with its fabric.
+ */
 extern const struct hca_embedder *_Atomic embedder;
 
 int exchange_in_process(struct message *message);
@@ -232,7 +243,7 @@ static inline void lock_across_verbs(pthread_mutex_t *mutex)
         pthread_mutex_lock(mutex);
 }
 
-/* The program may try a refused post again at once. Returns `err`. */
+/* A program may retry a refused post in a tight loop, so other tasks get to run first. Returns `err`. */
 static inline int after_post(int err)
 {
     if (unlikely(err) && embedder)
@@ -257,7 +268,10 @@ static inline bool is_supervisor_dead(void)
 int join_fabric(void);
 struct hca_actor *create_thread_actor(void);
 
-/* An object that came through a fork stays the parent's. One that outlived its simulated fabric is treated alike. */
+/*
+ * Whether an object is a parent's, from before a fork, or has outlived its simulated fabric. Either way it is not ours
+ * to use.
+ */
 static inline bool inherited(object_id id)
 {
     return id < first_own_id && !(embedder && embedder->holds(id));
@@ -278,7 +292,7 @@ void *create_object(struct message *request, size_t size);
 int destroy_object(struct message *reply, object_id id);
 int destroy_and_free(void *object, object_id id);
 
-/* ---- observe.c ---- */
+/* ---- verbs/observe.c ---- */
 
 extern const bool *_Atomic observed_calls[HCA_DATA_CALLS];
 
@@ -292,7 +306,7 @@ static inline bool is_observed(enum hca_data_call call)
     return unlikely(*atomic_load_explicit(&observed_calls[call], memory_order_relaxed));
 }
 
-/* Every data verb begins with this, and is refused unless it gives 0. `actor` is from actor_for(). */
+/* Every data verb begins with this, and fails with any nonzero result. `actor` is from actor_for(). */
 static inline int begin_call(struct hca_actor *actor, enum hca_data_call call, object_id target)
 {
     if (unlikely(!actor))
@@ -308,12 +322,12 @@ static inline void end_call(struct hca_actor *actor, enum hca_data_call call)
         count_call(actor, call);
 }
 
-/* ---- audit.c ---- */
+/* ---- callsite.c ---- */
 
 /* Tell the engine where the next data verb is called from. */
 void record_callsite(struct hca_actor *actor);
 
-/* The caller's place. The second never calls malloc, and so knows no lines of Python. */
+/* The id of the caller's call site. The second never calls malloc, and so cannot name a line of Python. */
 uint32_t registration_callsite(struct hca_actor *actor);
 uint32_t callsite_in_libc(struct hca_actor *actor);
 
@@ -326,12 +340,12 @@ static inline void record_send_callsite(struct hca_actor *actor, struct qp *qp)
     }
 }
 
-/* ---- device.c ---- */
+/* ---- verbs/device.c ---- */
 
 /* In the child of a fork, this first opens an inherited context anew. */
 object_id context_id(struct ibv_context *context);
 
-/* Memory comes back from the device in two steps: ask the supervisor, then wait for the copies in flight. */
+/* Memory is safe to reuse once the supervisor has destroyed its object and the copies in progress have ended. */
 void reclaim_memory(struct ibv_context *context);
 int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id);
 
@@ -347,7 +361,7 @@ void install_srq_ops(struct verbs_context *ops);
 void install_qp_ops(struct verbs_context *ops);
 void install_post_ops(struct verbs_context *ops);
 
-/* ---- domain.c ---- */
+/* ---- verbs/domain.c ---- */
 
 enum queue_kind { QUEUE_QP = 1, QUEUE_CQ, QUEUE_SRQ };
 
@@ -355,7 +369,7 @@ enum queue_kind { QUEUE_QP = 1, QUEUE_CQ, QUEUE_SRQ };
 void *queue_alloc(struct ibv_pd *pd, enum queue_kind kind, size_t size, struct allocation *allocation);
 void queue_free(void *queue, struct allocation allocation);
 
-/* ---- pin.c ---- */
+/* ---- pinning/populate.c ---- */
 
 /* Fault a range in, and tell whether all of it allows the access. */
 bool accessible(uintptr_t start, size_t length, bool for_writing);
@@ -366,7 +380,7 @@ void pin_range(struct message *request, const void *addr, size_t length, unsigne
 
 bool is_writable_access(unsigned access);
 
-/* ---- pages.c ---- */
+/* ---- pinning/pages.c ---- */
 
 /* Keep a registered region's pages for it, whatever the program does with them. False if out of memory. */
 bool pin_region(struct mr *mr);
@@ -378,40 +392,43 @@ void repin_region(struct mr *mr);
 void unpin_region(struct mr *mr);
 void unpin_context(const struct ibv_context *context);
 
-/* ---- memory.c ---- */
+/* ---- verbs/memory.c ---- */
 
 /* Send a request that registers a region, and build the result. */
 struct ibv_mr *register_region(struct message *request, struct ibv_pd *pd, void *addr, size_t length, unsigned access);
 
-/* ---- channel.c ---- */
+/* ---- verbs/channel.c ---- */
 
 object_id channel_id(struct ibv_comp_channel *channel);
 bool channel_add_cq(struct cq *cq);
 void channel_remove_cq(struct cq *cq);
 
-/* ---- watcher.c ---- */
+/* ---- hangup.c ---- */
 
 struct hangup_fd {
     int fd;
     LIST_ENTRY(hangup_fd) link;
 };
 
-/* Have an eventfd woken if the supervisor dies. That holds while a thread that called either of the first two lives. */
+/*
+ * Make a descriptor readable if the supervisor dies. That holds as long as some thread lives that has called one of the
+ * first two.
+ */
 void hangup_add_fd(struct hangup_fd *entry, int fd);
 void hold_hangup_thread(void);
 void hangup_remove_fd(struct hangup_fd *entry);
 
-/* ---- async.c ---- */
+/* ---- verbs/async.c ---- */
 
 /* Wait until the program has acknowledged every event that it was given. */
 void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *completed, uint32_t reported);
 
-/* ---- ah.c ---- */
+/* ---- verbs/ah.c ---- */
 
 void message_add_address(struct message *request, const char *name, const struct ibv_ah_attr *attr);
 void reply_address(const struct message *reply, const char *name, struct ibv_ah_attr *attr);
 
-/* ---- poll.c, post.c, builder.c ---- */
+/* ---- verbs/poll.c, post.c, builder.c ---- */
 
 void install_extended_poll(struct ibv_cq_ex *cq);
 struct hca_binding window_binding(struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info);

@@ -154,7 +154,7 @@ uint64_t python_line_key(void)
     return key;
 }
 
-/* To pyverbs' callers the machine's frames are all the same: the interpreter's. */
+/* For a program that uses pyverbs, the native frames show only the interpreter. */
 static void add_python_frames(struct lines *lines)
 {
     if (!is_in_python())

@@ -1,13 +1,13 @@
-/* Where a thread is, for reports that name a file and a line. hca_emu/trace/backtraces.py reads it. */
+/* Backtraces as text, for findings that name a file and a line. hca_emu/trace/backtraces.py parses them. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-/* Names the file to which each process of a checked run adds what it sees. */
+/* Names the file to which the exit monitor in each process appends its records. */
 #define EXIT_MONITOR_VARIABLE "HCA_EMU_EXIT_MONITOR"
 
-/* The first description needs much stack, and is not safe in a signal handler, unless this came before. */
+/* Call this first: the first backtrace loads a library, which takes much stack and is unsafe in a signal handler. */
 __attribute__((visibility("hidden"))) void prepare_to_describe_stacks(void);
 
 /*
@@ -19,5 +19,5 @@ __attribute__((visibility("hidden"))) size_t describe_stack(char *text, size_t s
 /* Likewise, but with no lines of Python, for a caller that may be inside malloc. */
 __attribute__((visibility("hidden"))) size_t describe_machine_stack(char *text, size_t size);
 
-/* Differs from one line of Python to another. 0 outside Python. */
+/* A hash of the line of Python that is running. 0 outside Python. */
 __attribute__((visibility("hidden"))) uint64_t python_line_key(void);

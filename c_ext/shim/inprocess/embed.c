@@ -1,4 +1,4 @@
-/* In the supervisor's own process a request is a call, and whatever would block lets the other tasks run instead. */
+/* The shim inside the supervisor's process: a request is a function call, and blocking runs the other tasks. */
 #include <dlfcn.h>
 
 #include "shim.h"

@@ -1,4 +1,4 @@
-/* Libraries that give memory back with system calls of their own, which mman.c cannot see. They offer callbacks. */
+/* Allocators that free memory by raw system calls, which mman.c cannot see. They offer callbacks instead. */
 #include "libc.h"
 
 #include <dlfcn.h>
@@ -40,7 +40,7 @@ static __attribute__((constructor)) void hook_sanitizer_free(void)
         __sanitizer_install_malloc_and_free_hooks(on_sanitizer_malloc, on_sanitizer_free);
 }
 
-/* ---- UCX takes the place of brk and sbrk. The names and numbers are those of its ucm.h ---- */
+/* ---- UCX replaces brk and sbrk. The names and numbers are those of its ucm.h ---- */
 
 enum { UCM_EVENT_VM_UNMAPPED = 1 << 17, UCM_EVENT_FLAG_NO_INSTALL = 1 << 24 };
 

@@ -33,8 +33,9 @@ NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
 }
 
 /*
- * Marks do not outlast exec, so the supervisor keeps DEVICE_TAG and the device's number in the socket's send timeout,
- * which is then millions of years. A name would do too, but anyone on the machine could see it.
+ * fd_table is lost at exec, so inherited device files must identify themselves. The supervisor stores DEVICE_TAG and
+ * the device number in the socket's send timeout, which is then millions of years. Binding a name would work too, but
+ * anyone on the machine could see it.
  */
 static __attribute__((constructor)) void track_inherited_files(void)
 {
@@ -60,8 +61,8 @@ static int request(struct message *message, int fd, const char *operation, const
 }
 
 /*
- * Peeking blocks, restarts and is cancelled just as a wait in a driver does. A call that must not block does not look
- * again: it has slept for its answer, and would return an event from long after the caller last polled its CQs.
+ * MSG_PEEK blocks, restarts and is cancelled just as a wait in a kernel driver is. A non-blocking call does not check
+ * again: it has slept for its reply, and could return an event from long after the caller last polled its CQs.
  */
 static bool await_readable(int fd)
 {
@@ -121,7 +122,7 @@ static __attribute__((noinline)) void flush(int fd)
     request(&message, fd, "flush", NULL, 0);
 }
 
-/* A hang-up does not tell a program that tidied up from one that just ended. */
+/* The supervisor is told of a close, since a hang-up alone does not distinguish it from the process's exit. */
 int close(int fd)
 {
     if (is_private(fd))

@@ -1,9 +1,9 @@
 /*
- * The directories that the mirror is known to hold as they stand. libibumad reads every attribute of every port
+ * A cache of the directories that are complete and current in the mirror. libibumad reads every attribute of every port
  * several times over, and would otherwise ask the supervisor about each.
  *
- * A directory is known for as long as the fabric's wiring has the count that came with it. This may run in a signal
- * handler, so whoever finds the table busy does without.
+ * An entry is valid while the fabric's route generation, a counter in shared memory, keeps the value that came with it.
+ * This may run in a signal handler, so a caller that finds the cache busy does without.
  */
 #include "libc.h"
 
@@ -18,7 +18,7 @@ static atomic_flag is_busy = ATOMIC_FLAG_INIT;
 static struct cached_directory directories[16];
 static unsigned added;
 static const uint64_t *generation;
-static char run[128]; /* the socket of the run that `wiring` belongs to */
+static char run[128]; /* the socket of the run that `generation` belongs to */
 
 static bool is_same_run(void)
 {

@@ -1,4 +1,7 @@
-/* Which descriptors are the tree's. A mark follows dup and fork, and goes when it is found to be out of date. */
+/*
+ * Which descriptors name files in the tree, or are the shim's own. An entry follows dup and fork. Since a descriptor
+ * can be closed without our knowing, an entry is checked before use, and dropped if it is stale.
+ */
 #include "libc.h"
 
 #include <stdarg.h>

@@ -1,6 +1,6 @@
 /*
- * Taking the place of a function that libc calls for itself. No symbol can do that, so its first instructions are
- * overwritten with a jump. The original is lost, which suits functions that only make a system call.
+ * Replacing a function even for libc's own calls of it. Symbol interposition cannot do that, so its first instructions
+ * are overwritten with a jump. The original is lost, which suits functions that only make a system call.
  */
 #include "libc.h"
 
@@ -93,8 +93,8 @@ __attribute__((no_sanitize_thread)) static bool write_jumps(char **functions, co
 }
 
 /*
- * UCX, libfabric and Open MPI overwrite the same functions. They may overwrite ours, and theirs are left alone: either
- * way they end by calling syscall(), where we see them.
+ * UCX, libfabric and Open MPI patch the same functions. They may overwrite our jumps, and we leave theirs alone. Either
+ * way their replacements end by calling syscall(), which we interpose.
  */
 bool patch_libc(const struct patch *patches, size_t count)
 {

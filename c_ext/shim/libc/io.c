@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <sys/ioctl.h>
 
-/* The mirror has a new file for each new value, so that no reader sees half of each. False if it has gone. */
+/* Point `fd` at the current value. The mirror makes a new file for each, so no reader sees a mix. False if gone. */
 static __attribute__((noinline)) bool refresh(int fd)
 {
     char text[LONGEST_TREE_PATH];
@@ -50,7 +50,7 @@ ssize_t __pread_chk(int fd, void *buffer, size_t size, off_t offset, size_t room
 __typeof__(__pread_chk) __pread64_chk;
 ALIAS(__pread64_chk, __pread_chk);
 
-/* A stream reads behind our back, so it gets the new value when it goes back to the start. */
+/* stdio calls read inside libc, where we cannot see it, so a stream gets the new value when it is rewound. */
 static void refresh_stream(FILE *stream)
 {
     PRESERVE_ERRNO;

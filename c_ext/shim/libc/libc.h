@@ -1,9 +1,11 @@
 /*
- * The part of libc that has to change for a program to see the run's /sys/class/infiniband* and /dev/infiniband.
+ * The libc functions that we interpose so that a program sees the emulated /sys/class/infiniband* and /dev/infiniband.
+ * Those paths together are called the tree.
  *
- * The supervisor resolves each path in that tree, writes what it names into a mirror directory, and says where. So
- * a program gets real descriptors, and only the calls that take a path need to know. The few descriptors that need more
- * carry a mark. Any other path costs a string search, and any other descriptor a load.
+ * The supervisor resolves each path in the tree, writes the file into a temporary directory called the mirror, and
+ * replies with its real path. So a program gets real descriptors, and for the most part only the calls that take a path
+ * need to change. The few descriptors that need more are tracked in fd_table. Any other path costs a string search, and
+ * any other descriptor one load.
  */
 #pragma once
 #undef _FORTIFY_SOURCE /* which would define some of these functions in libc's headers */
@@ -24,7 +26,7 @@ _Static_assert(sizeof(long) == 8, "a function and its 64 variant are taken to be
 
 #define ALIAS(name, function) extern __typeof__(name) name __attribute__((alias(#function)))
 
-/* The check of a fortified function. */
+/* The bounds check of _FORTIFY_SOURCE's __*_chk functions. */
 static inline size_t within(size_t size, size_t room)
 {
     if (size > room)
@@ -32,13 +34,21 @@ static inline size_t within(size_t size, size_t room)
     return size;
 }
 
-/* ---- marks.c ---- */
+/* ---- fd_table.c ---- */
 
-/* hca_emu/uapi/files/mirror.py has the same numbers. A PARENT is a real directory with part of the tree below it. */
-enum kind { ELSEWHERE, DIRECTORY, ATTRIBUTE, DEVICE, LINK, PARENT, PRIVATE };
+/* What a path or a descriptor names. hca_emu/uapi/files/mirror.py has the same numbers. */
+enum kind {
+    ELSEWHERE, /* outside the tree */
+    DIRECTORY,
+    ATTRIBUTE, /* a sysfs file */
+    DEVICE,
+    LINK,
+    PARENT,  /* a real directory, such as /sys/class, with part of the tree below it */
+    PRIVATE, /* a descriptor of the shim's own */
+};
 
 struct fd_info {
-    uint32_t identity; /* of the file, since the number may be closed and reused without our knowing */
+    uint32_t identity; /* a hash of its inode, since the number may be closed and reused without our knowing */
     uint16_t rdev;
     uint8_t kind;
     uint8_t listed; /* how many of the tree's entries readdir has added to a PARENT */
@@ -52,6 +62,7 @@ static inline bool maybe_tracked(int fd)
     return unlikely((unsigned)fd < MAX_TRACKED_FDS && atomic_load_explicit(&fd_table[fd], memory_order_relaxed).kind);
 }
 
+/* The entry, after checking that the number still names the same file. */
 struct fd_info checked_fd_info(int fd);
 
 static inline enum kind kind_of(int fd)
@@ -61,11 +72,11 @@ static inline enum kind kind_of(int fd)
 
 bool track_fd(int fd, enum kind kind, dev_t rdev);
 
-/* ---- private.c ---- */
+/* ---- private_fds.c ---- */
 
 bool is_private(int fd);
 
-/* ---- place.c ---- */
+/* ---- resolve.c ---- */
 
 #define LONGEST_TREE_PATH 512
 
@@ -88,7 +99,7 @@ static inline unsigned following(int at_flags)
     return at_flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW;
 }
 
-/* The end of `real` that is its path as programs know it. */
+/* The path that programs are shown: `real` without the mirror's prefix, if it has one. */
 const char *shown_path(const char *real);
 
 /* The shown path of a descriptor, or of AT_FDCWD. `text` has room for LONGEST_TREE_PATH. NULL if there is none. */
@@ -97,10 +108,10 @@ const char *path_of(int fd, char *text);
 /* The tree's entries in a PARENT, ending with NULL. NULL if `path` is no PARENT. */
 struct dirent *const *entries_added_to(const char *path);
 
-/* Whether an entry of a PARENT is the tree's to show or hide. */
+/* Whether an entry of a PARENT has a name that RDMA uses. The tree's entries replace the machine's own. */
 bool is_rdma_name(const char *name, size_t length);
 
-/* False if no name in `path` is one of those. */
+/* A quick test: false if no component of `path` is such a name. */
 bool has_rdma_name(const char *path);
 
 void invalidate_cwd(void);
@@ -117,12 +128,12 @@ static inline const char *own_host(void)
     return getenv("HCA_EMU_HOST") ?: "";
 }
 
-/* ---- known.c ---- */
+/* ---- directory_cache.c ---- */
 
 /* True if the supervisor need not be asked about `path`. */
 bool directory_cache_find(struct resolved_path *resolved, const char *path, unsigned how);
 
-/* The mirror has all of this directory, or of this attribute's, as it stood at that `count` of the wiring. */
+/* Cache a directory, or an attribute's directory, which the mirror holds complete as of route generation `count`. */
 void directory_cache_add(const struct resolved_path *resolved, const char *path, uint64_t count, int arena_fd);
 
 /* ---- status.c ---- */

@@ -1,7 +1,7 @@
 /*
- * The system calls that take pages away, or access to them. Each tells pages.c beforehand what it will do to which
- * range. They are caught inside libc, so free, realloc and the end of a thread need no hooks of their own, and a free
- * that makes no system call costs nothing.
+ * The system calls that unmap, discard or protect pages. Each tells pinning/pages.c beforehand what it will do to which
+ * range. They are patched inside libc, so free, realloc and thread exit need no hooks of their own, and a free that
+ * makes no system call costs nothing.
  */
 #include "libc.h"
 
@@ -58,7 +58,7 @@ static NOINLINE void prepare_detach(struct page_change *change, uintptr_t addres
             prepare_page_change(change, mapping.start, mapping.end, PAGES_REPLACED);
 }
 
-/* The whole pages between two offsets leave the file that `path` names, or `fd` if that is empty. */
+/* The pages between two offsets are about to be removed from the file that `path` names, or `fd` if that is empty. */
 static NOINLINE void prepare_cut(struct page_change *change, int fd, const char *path, uint64_t from, uint64_t to)
 {
     struct stat file;
@@ -148,7 +148,7 @@ __attribute__((no_sanitize_address)) long syscall(long number, ...)
     return with_errno(intercept(number, arguments));
 }
 
-/* Each has the arguments of its system call, which ignores the registers that it has no use for. */
+/* Six arguments suit them all, since a system call ignores the registers that it does not use. */
 #define REPLACEMENT(name)                                                                                              \
     __attribute__((unused)) static long replace_##name(long a, long b, long c, long d, long e, long f)                 \
     {                                                                                                                  \
@@ -184,7 +184,7 @@ bool is_brk_ours(void)
 
 bool is_libc_patched;
 
-/* Now, because later another thread may be in the middle of the instructions that are overwritten. */
+/* This runs at load time, because later another thread could be executing the instructions that are overwritten. */
 static __attribute__((constructor)) void patch_memory_calls(void)
 {
 #define PATCH(name) { #name, replace_##name }

@@ -7,7 +7,7 @@
 #include <netinet/in.h>
 #include <sys/un.h>
 
-/* A run that only looks at its devices has a finding if it also uses IP. A file says so without a wait for a reply. */
+/* It is a finding if a run lists its devices, opens none and uses IP. Creating a file says so without a round trip. */
 static void note_ip_use(void)
 {
     static atomic_flag is_noted = ATOMIC_FLAG_INIT;

@@ -1,7 +1,7 @@
-/* Telling the tree's paths from all others, and asking the supervisor where they lead. */
+/* Resolving a program's path: is it in the tree, and if so, which file in the mirror stands for it? */
 #include "libc.h"
 
-/* In the real path of everything in the mirror. The name of a host follows it, and then the shown path. */
+/* A path in the mirror is a temporary directory, this, a host's name, and then the path that programs are shown. */
 #define MIRROR "/hca-emu-tree/"
 
 #define ENTRY(name) (&(struct dirent){ .d_ino = 1, .d_reclen = sizeof(struct dirent), .d_name = name })
@@ -20,7 +20,10 @@ static const struct {
     { "/sys/devices/virtual/misc", { ENTRY("rdma_cm") } },
 };
 
-/* NEAR is for good, because a vfork child changes this and not its parent's directory. */
+/*
+ * Whether a relative path can reach the tree without naming it: NEAR in the tree or in a PARENT. NEAR is never reset,
+ * because a vfork child shares this variable but not its parent's working directory.
+ */
 static _Atomic enum { UNKNOWN, FAR, NEAR } cwd;
 
 static bool begins(const char *text, const char *prefix)
@@ -108,8 +111,8 @@ static bool make_absolute(struct resolved_path *resolved, char *absolute)
 }
 
 /*
- * Take the dots and spare slashes out of an absolute path. True if it enters the tree: from there on it is left as it
- * was, since only the supervisor knows the links.
+ * Remove `.`, `..` and repeated slashes from an absolute path. True if it enters the tree: the rest is left as it was,
+ * since only the supervisor knows the tree's symbolic links.
  */
 static bool normalize(char *path)
 {

@@ -1,7 +1,10 @@
 /*
- * A kernel's verb is one system call, so a signal handler never finds one half done, and many handlers destroy verbs
- * objects or call exit, which does. Ours hold locks. Blocking signals would cost the data path two system calls, so
- * instead each handler is installed behind one of ours, which puts its signal off until the thread holds nothing.
+ * Deferring signal handlers while a thread is inside a verb. With a real device a control verb is one system call, so a
+ * handler never finds one half done, and many handlers destroy verbs objects or call exit. Our verbs hold locks, so
+ * such a handler would deadlock.
+ *
+ * Blocking signals would cost the data path two system calls. Instead each handler is wrapped in on_signal, which
+ * postpones the signal until the thread holds no lock.
  */
 #include "libc.h"
 
@@ -92,7 +95,10 @@ static __attribute__((noinline)) void defer(int number, siginfo_t *info, ucontex
         send_again(*info);
 }
 
-/* Valgrind and ThreadSanitizer restore a mask of their own, so a deferred signal comes back. We can hold one such. */
+/*
+ * Valgrind and ThreadSanitizer ignore our change to the signal mask, so a deferred signal arrives again at once. One
+ * such signal is kept in `held`; while it is there, others run their handlers.
+ */
 static void on_signal(int number, siginfo_t *info, void *context)
 {
     if (!held.si_signo && must_wait())
@@ -101,7 +107,7 @@ static void on_signal(int number, siginfo_t *info, void *context)
         handlers[number](number, info, context);
 }
 
-/* A fault cannot be put off. */
+/* A synchronous signal cannot be deferred. */
 static bool is_to_wrap(int number, const struct sigaction *action)
 {
     uint64_t faults = bit_of(SIGSEGV) | bit_of(SIGBUS) | bit_of(SIGILL) | bit_of(SIGFPE) | bit_of(SIGTRAP) |
@@ -150,7 +156,7 @@ sighandler_t signal(int number, sighandler_t wanted)
     return install(NEXT(signal), number, wanted);
 }
 
-/* What signal is under a strict -std. */
+/* Under a strict -std, <signal.h> turns signal() into this. */
 sighandler_t __sysv_signal(int number, sighandler_t wanted)
 {
     return install(NEXT(__sysv_signal), number, wanted);

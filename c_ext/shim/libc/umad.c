@@ -1,10 +1,10 @@
 /*
- * The short cut through /dev/infiniband/umad*: a request to the firmware is sent, and answered, inside its write().
+ * The fast path of /dev/infiniband/umad*: a MAD to a node's firmware is sent, and answered, inside write().
  *
- * The file is a packet socket, with a one-byte token in it for each MAD that can be read. This process borrows the
- * supervisor's end, its inlet, and puts in an answer behind its token, so poll, threads, dup and fork need no help. A
- * bare token stands for a MAD that the supervisor has. Whatever else is written goes to the supervisor, which also
- * takes over a request that got no answer at once.
+ * The file is one end of a packet socket, which holds one packet for each MAD that can be read. This process borrows
+ * the supervisor's end, the peer, and queues an answer there as a one-byte token followed by the MAD. So poll, threads,
+ * dup and fork need no help. A bare token stands for a MAD that the supervisor holds. Any other write goes to the
+ * supervisor, which also takes over a request that was not answered at once.
  */
 #include "libc.h"
 
@@ -26,7 +26,7 @@ struct fast_path {
     struct hangup_fd peer;
 };
 
-/* Held for reading while a short cut is in use. */
+/* Held for reading while a fast path is in use. */
 static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
 static LIST_HEAD(, fast_path) fast_paths;
 
@@ -72,8 +72,8 @@ static NOINLINE void open_fast_path(int fd, uint32_t identity)
     struct fast_path *path = find(identity) ? NULL : malloc(sizeof *path);
     if (path) {
         *path = (struct fast_path){ .identity = identity, .gate = reply_field(&message, "gate") };
-        hangup_add_fd(&path->peer,
-                      keep_private(message.fds[0])); /* While we hold it, the supervisor's death is no hang-up. */
+        /* While we hold the peer, the supervisor's death does not hang up the socket. */
+        hangup_add_fd(&path->peer, keep_private(message.fds[0]));
         LIST_INSERT_HEAD(&fast_paths, path, link);
     } else {
         close(message.fds[0]);
@@ -81,7 +81,7 @@ static NOINLINE void open_fast_path(int fd, uint32_t identity)
     pthread_rwlock_unlock(&lock);
 }
 
-/* Another descriptor of the file opens it again. */
+/* If the file has another descriptor, its next write sets the fast path up again. */
 void close_fast_path(int fd)
 {
     enter_critical();
@@ -95,7 +95,7 @@ void close_fast_path(int fd)
     leave_critical();
 }
 
-/* With the lock held for reading, unless it is NULL. */
+/* Returns with the lock held for reading, unless it returns NULL. */
 static struct fast_path *hold_fast_path(int fd)
 {
     uint32_t identity = ((struct fd_info)fd_table[fd]).identity;
@@ -143,7 +143,7 @@ static bool queue_answer(int peer, const struct packet *answer)
     return send(peer, message, sizeof message, MSG_NOSIGNAL) > 0;
 }
 
-/* The supervisor awaits the answer to a request that was sent at that time, or keeps an answer that has no room. */
+/* Give the supervisor a request that is still unanswered, or an answer that the socket has no room for. */
 static NOINLINE int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
 {
     struct message message;
@@ -153,7 +153,7 @@ static NOINLINE int hand_over(int fd, const struct packet *packet, bool is_answe
     return call(&message);
 }
 
-/* 0 if the short cut is not for this packet. */
+/* Returns 0 if this packet must go through the supervisor. */
 static ssize_t try_fast_path(int fd, struct packet *packet)
 {
     struct fast_path *path = hold_fast_path(fd);

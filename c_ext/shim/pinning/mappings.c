@@ -1,4 +1,4 @@
-/* What the kernel says of this process's memory. */
+/* Reading /proc/self/maps and pagemap, without malloc or stdio streams. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/sysmacros.h>
@@ -18,7 +18,7 @@ void mappings_close(struct mapping *mapping)
     KERNEL(close, mapping->reader.fd);
 }
 
-/* Whatever does not fit is dropped. */
+/* A line that is too long is truncated. */
 static bool read_line(struct mapping *mapping, char *line, size_t size)
 {
     __auto_type reader = &mapping->reader;

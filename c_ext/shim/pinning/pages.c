@@ -1,12 +1,13 @@
 /*
- * Keeping a region's pages for the device, as pinning does, when the program gives them up.
+ * Which pages each region has pinned, and where they are now.
  *
- * Each region is a list of extents, at first one. Those whose pages the program still has are also in a tree, by their
- * present addresses. Before a system call takes some away, their regions are frozen and the pages are moved, mapped
- * again or copied to a block of ours. After it the engine is told where they are. A block goes with its last region.
+ * A region is a list of extents, at first one. Those that the program still has mapped are also in an interval tree, by
+ * their present addresses. Before a system call takes some away, their regions are frozen, so that the engine's copies
+ * wait, and the pages are saved in a block. After the call the engine is told their new address. A block is unmapped
+ * when its last region is deregistered.
  *
- * The tree has a lock of its own, so that a call that concerns no region never waits for one that does. That one may
- * be waiting for it: under userfaultfd, munmap returns only once another thread has read of it.
+ * The tree has a lock of its own, so that a system call that concerns no region never waits for one that does. That
+ * could deadlock: under userfaultfd, munmap returns only once another thread has read its event.
  */
 #include <sys/param.h>
 
@@ -49,13 +50,13 @@ static struct {
     union slot *free_slots;
 } state;
 
-/* The child of a fork has the state but none of the regions. This also holds where no fork handler runs. */
+/* The process that `state` describes. A child inherits the state but not the regions, even if no fork handler runs. */
 static _Atomic pid_t owner;
 
-/* A fault's handler, or a library that we call, may unmap memory while this thread holds a lock. */
+/* A SIGSEGV handler, or a library that we call, may unmap memory while this thread holds a lock. */
 static _Thread_local bool is_held[LOCKS];
 
-/* Not a pthread mutex: libc calls us as a thread ends, when ThreadSanitizer's wrappers of those would crash. */
+/* A futex, because libc calls us as a thread ends, when ThreadSanitizer's pthread_mutex_lock would crash. */
 enum { UNLOCKED, LOCKED, CONTENDED };
 
 static void lock(enum lock which)
@@ -103,7 +104,7 @@ bool has_pinned_pages(uintptr_t start, uintptr_t end)
     return owner && !is_held[TREE_LOCK] && owner == getpid() && first_extent(start, end);
 }
 
-/* ---- Memory of our own ---- */
+/* ---- An allocator that is safe inside malloc ---- */
 
 static void free_slot(void *memory)
 {
@@ -321,7 +322,7 @@ void unpin_context(const struct ibv_context *context)
     release_matching(NULL, context);
 }
 
-/* Makes the state this process's, if it is still blank or a parent's. */
+/* The actor through which all threads report page changes. The first call in a process resets `state`. */
 static struct hca_actor *pages_actor(struct hca_actor *caller)
 {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;

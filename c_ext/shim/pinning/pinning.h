@@ -1,4 +1,9 @@
-/* What the files that keep a region's pages share. Most of it runs inside free, and so never calls malloc. */
+/*
+ * Emulating page pinning. A real device keeps using a region's physical pages after the program has unmapped them. The
+ * engine copies by virtual address, so the shim must notice the unmapping and save the pages elsewhere.
+ *
+ * Most of this runs inside free, and so never calls malloc.
+ */
 #pragma once
 #include <hca/pages.h>
 
@@ -18,9 +23,9 @@ static inline uintptr_t page_ceiling(uintptr_t address)
     return page_floor(address + getpagesize() - 1);
 }
 
-/* ---- libc/redirect.c ---- */
+/* ---- libc/hot_patch.c ---- */
 
-/* A system call that no library sees. It returns an error as its negative, and leaves errno alone. */
+/* A raw system call, which nothing can intercept. It returns -errno on failure, and leaves errno alone. */
 long kernel_call(long number, const long arguments[6]);
 #define KERNEL(name, ...) kernel_call(SYS_##name, (const long[6]){ __VA_ARGS__ })
 
@@ -44,13 +49,13 @@ struct patch {
 bool patch_libc(const struct patch *patches, size_t count);
 bool jumps_to(const void *function, void *replacement);
 
-/* ---- libc/mman.c, libc/unmappers.c ---- */
+/* ---- libc/mman.c, libc/allocators.c ---- */
 
 extern bool is_libc_patched; /* or else pages may go at any time without our knowing */
 
 bool is_brk_ours(void);
 
-/* A region is being registered at this address, which may be in the heap that brk shrinks. It may call malloc. */
+/* If `address` is in the brk heap and UCX has replaced brk, have UCX say when it shrinks. It may call malloc. */
 void hook_ucx_brk(uintptr_t address);
 
 /* ---- mappings.c ---- */
@@ -59,7 +64,7 @@ struct mapping {
     uintptr_t start, end;
     bool is_readable, is_writable, is_shared;
     bool is_truncatable; /* of a file, and not just of shared memory */
-    bool is_arena;
+    bool is_arena;       /* the fabric's shared memory */
     uint64_t offset;
     dev_t device;
     ino_t inode;
@@ -109,7 +114,7 @@ enum page_effect {
     PAGES_PROTECTED,
 };
 
-/* Overlapping regions share one, as they shared the pages. */
+/* Saved pages, and the address that they came from. Overlapping regions share a block, as they shared the pages. */
 struct block {
     uintptr_t origin, address; /* the address is 0 if the pages could not be kept */
     size_t length;
@@ -125,7 +130,7 @@ void unmap_block(struct block *block);
 
 /* ---- pages.c ---- */
 
-/* One such call. It begins zeroed. */
+/* The state of one system call that changes pages. It begins zeroed. */
 struct page_change {
     struct extent *extents;
     bool is_locked;
@@ -133,7 +138,10 @@ struct page_change {
 
 bool has_pinned_pages(uintptr_t start, uintptr_t end);
 
-/* Call the first for each range before the system call, and the second after it. Moved pages went `distance` up. */
+/*
+ * Call the first for each range before the system call, and the second after it if `is_locked` is set. `distance` is
+ * how far mremap moved the pages.
+ */
 void prepare_page_change(struct page_change *change, uintptr_t start, uintptr_t end, enum page_effect effect);
 void finish_page_change(struct page_change *change, bool has_happened, intptr_t distance);
 

@@ -1,6 +1,6 @@
 /*
- * What pinning is to the kernel. Copies from other processes ignore page protection, so it is checked here, once.
- * The pages are faulted in but not locked: pages.c keeps them if the program gives them up.
+ * Checking a range at registration, as get_user_pages would. Copies from other processes ignore page protection, so it
+ * is checked here, once. The pages are faulted in but not locked: pages.c keeps them if the program unmaps them.
  */
 #include <sys/mman.h>
 
@@ -26,7 +26,7 @@ static int populate(uintptr_t start, size_t length, bool for_writing)
     return advise(start, length, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
 }
 
-/* What the list of mappings shows to be in the way. *address advances to it. */
+/* The first obstacle that /proc/self/maps shows. *address advances to it. */
 static enum obstacle check_mappings(uintptr_t *address, uintptr_t end, bool for_writing)
 {
     FOR_EACH_MAPPING (mapping) {
@@ -42,7 +42,7 @@ static enum obstacle check_mappings(uintptr_t *address, uintptr_t end, bool for_
     return NOT_MAPPED;
 }
 
-/* Some page of the range cannot be faulted in. */
+/* Bisect a range in which some page cannot be faulted in. */
 static uintptr_t first_refused_page(uintptr_t start, uintptr_t end, bool for_writing)
 {
     start = page_floor(start);
@@ -61,7 +61,7 @@ static enum obstacle find_obstacle(uintptr_t start, size_t length, bool for_writ
         return NO_OBSTACLE;
     *address = start;
     enum obstacle obstacle = check_mappings(address, start + length, for_writing);
-    /* Before Linux 5.14 even this stack cannot be populated, and then the mappings have the last word. */
+    /* Before Linux 5.14 MADV_POPULATE_* fails even on this stack, and then only the mappings can tell. */
     if (obstacle || populate((uintptr_t)__builtin_frame_address(0), 1, false))
         return obstacle;
     *address = first_refused_page(start, start + length, for_writing);

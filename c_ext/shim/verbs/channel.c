@@ -1,7 +1,9 @@
 /*
- * Completion channels. The engine queues the events, and the descriptor is an eventfd that is readable while there are
- * any. Senders signal it, sometimes twice for one event, since nobody can tell how far a stopped sender got. So it is
- * the reader who makes it exact: whenever events leave the queue, it brings the descriptor into line before it returns.
+ * Completion channels. The engine queues the events, and the descriptor is an eventfd that must be readable exactly
+ * while there are any.
+ *
+ * Senders write to the eventfd, sometimes twice for one event, because nobody can tell how far a sender got before it
+ * was stopped. So the reader corrects it: after taking events off the queue, it drains or refills the eventfd to match.
  */
 #include <search.h>
 #include <sys/eventfd.h>
@@ -160,7 +162,7 @@ static struct cq *read_event(struct hca_actor *actor, struct channel *channel)
         lock_critical(&channel->lock);
         count_signals(channel, signals);
         if (recounts != channel->recounts)
-            channel->signals_read -= signals; /* A recount may have included them, and too few is safe. */
+            channel->signals_read -= signals; /* A recount may have included them; too low is safe. */
         struct cq *woken = hca_channel_take(actor, channel->ref, &cookie) ? count_event(channel, cookie) : NULL;
         update_descriptor(actor, channel, signals);
         int err = channel->is_hung_up ? EIO : signals ? 0 : EAGAIN;
@@ -186,7 +188,7 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
     struct hca_actor *actor = actor_for(channel->id);
     if (begin_call(actor, HCA_CALL_GET_CQ_EVENT, channel->id))
         return -1;
-    end_call(actor, HCA_CALL_GET_CQ_EVENT); /* whoever waits for this call wants to know that the program sleeps */
+    end_call(actor, HCA_CALL_GET_CQ_EVENT); /* before sleeping, since the supervisor may be waiting for this call */
     if (unlikely(hca_channel_has_unsignalled_cqes(actor, channel->ref)) && !(fcntl(verbs->fd, F_GETFL) & O_NONBLOCK)) {
         record_callsite(actor);
         hca_channel_note_sleep(actor, channel->ref);

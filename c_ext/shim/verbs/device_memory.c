@@ -1,4 +1,4 @@
-/* Device memory. It lies in the arena, so copying to it is a memcpy. */
+/* Device memory. It lies in the fabric's shared memory, so copying to it is a memcpy. */
 #include "shim.h"
 
 /* ConnectX takes only offsets and lengths that are multiples of this. */

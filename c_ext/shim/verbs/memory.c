@@ -157,7 +157,7 @@ void install_memory_ops(struct verbs_context *ops)
     ops->context.ops.dealloc_mw = dealloc_mw;
 }
 
-/* Copies name a process and not its pages, so a fork needs no precautions. */
+/* The engine copies by process and virtual address, so copy-on-write after a fork needs no precautions. */
 
 int ibv_fork_init(void)
 {

@@ -1,9 +1,12 @@
-/* Data verbs bypass the supervisor, except while a fault or a search watches them. */
+/*
+ * Data verbs normally bypass the supervisor. While a fault is set to fire on one, or a schedule search is running, each
+ * call is announced to it first. The first calls of each verb are also counted, so that it can wait for one.
+ */
 #include "shim.h"
 
 static const bool always = true, never = false;
 
-/* Each points at `always` until the process has counted enough of that call, and then at the supervisor's flag. */
+/* Each points at `always` while that verb is still being counted, and afterwards at the supervisor's flag for it. */
 const bool *_Atomic observed_calls[HCA_DATA_CALLS];
 
 void observe_from_start(void)
@@ -12,7 +15,9 @@ void observe_from_start(void)
         observed_calls[call] = &always;
 }
 
-/* Nothing is counted here. Waiting for an event is a request anyway, and no task may cut in as a poll ends. */
+/*
+ * Nothing is counted in-process. ibv_get_cq_event makes a request anyway, and tasks must not switch as a poll returns.
+ */
 void observe_in_process(void)
 {
     for (unsigned call = 0; call < HCA_DATA_CALLS; call++)

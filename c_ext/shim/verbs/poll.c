@@ -8,7 +8,7 @@
 #define POLL_BATCH 32
 #define EMPTY_POLLS_PER_YIELD 2048 /* some microseconds: longer than a round trip, far shorter than a time slice */
 
-/* Whoever would fill the CQ may be waiting for this CPU. */
+/* Yield now and then while the CQ is empty, since the thread that would fill it may be waiting for this CPU. */
 static inline uint32_t take(struct hca_actor *actor, struct cq *cq, uint32_t max, struct hca_wc *wcs)
 {
     static _Thread_local uint32_t empty_polls;

@@ -1,4 +1,4 @@
-/* Posting lists of work requests. They are translated a batch at a time, and the engine judges them. */
+/* Posting lists of work requests. They are translated a batch at a time, and the engine validates them. */
 #include <endian.h>
 
 #include "shim.h"
@@ -64,7 +64,7 @@ static inline void translate_send(struct hca_send_wr *out, struct hca_binding *b
         out->num_sge = 0;
         break;
     case HCA_WR_ATOMIC_WRITE: /* only ibv_wr_atomic_write can give it a value */
-    case HCA_WR_REG_MR:       /* the kernel's alone */
+    case HCA_WR_REG_MR:       /* only kernel ULPs may post it */
         out->opcode = IBV_WR_DRIVER1;
         break;
     }

@@ -301,7 +301,7 @@ int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
     return change_membership("detach_mcast", qp, gid, lid);
 }
 
-/* Only a message's tail is ordered, and a yes would promise the order of every byte. */
+/* Only a message's last bytes are written in order, and 1 would promise that of every byte. */
 int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint32_t flags)
 {
     (void)qp, (void)opcode, (void)flags;
