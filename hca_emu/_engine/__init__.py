@@ -3,12 +3,23 @@
 import _thread
 import functools
 import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
-from ._binding import ffi, lib
+from .raw import ffi as ffi
+from .raw import lib as lib
 
-__all__ = ["NEVER", "PAGE_SIZE", "SUPERVISOR_SPACE", "Cause", "ClosedError", "Engine", "ffi", "lib"]
-
+ARENA_GIB: int = lib.HCA_ARENA_GIB
+AUDITED_SENDS: int = lib.HCA_AUDITED_SENDS
+DATA_CALLS_COUNTED: int = lib.HCA_DATA_CALLS_COUNTED
+FIRST_MULTICAST_LID: int = lib.HCA_FIRST_MULTICAST_LID
+GRH_SIZE: int = lib.HCA_GRH_SIZE
+GUEST_SPACE: int = lib.HCA_GUEST_SPACE
+MAX_PORTS: int = lib.HCA_MAX_PORTS
+MAX_SPACES: int = lib.HCA_MAX_SPACES
+MULTICAST_QPN: int = lib.HCA_MULTICAST_QPN
+NUMBERED_CALLSITE: int = lib.HCA_NUMBERED_CALLSITE
+PERMISSIVE_LID: int = lib.HCA_PERMISSIVE_LID
 NEVER: int = lib.HCA_NEVER
 PAGE_SIZE: int = lib.HCA_PAGE_SIZE
 SUPERVISOR_SPACE: int = lib.HCA_SUPERVISOR_SPACE
@@ -54,6 +65,7 @@ class Engine:
         self.thread = 0
         self.claim()
         self.why = ffi.new("struct hca_cause *")
+        self.caller = ffi.cast("struct hca_caller *", actor)  # who makes the next data verb from Python
         # What the numbers in a cause or a trace record are called: str() of each value.
         self.node_names: dict[int, object] = {}
         self.rule_names: list[object] = []
@@ -78,6 +90,49 @@ class Engine:
     def require_open(self, what: str) -> None:
         if self.closed:
             raise ClosedError(f"cannot {what}: the fabric is closed")
+
+    # Ports and routes
+
+    def ports_left(self) -> int:
+        return int(lib.hca_ports_left(self.actor))
+
+    def route(self, switches: list[int], destinations: list[tuple[int, int, int, int]]) -> None:
+        """Fill these switches' forwarding tables with shortest paths. A destination is a struct hca_destination."""
+        if not lib.hca_route(self.actor, switches, len(switches), destinations, len(destinations)):
+            raise MemoryError(f"no memory to route {len(switches)} switches")
+
+    def invalidate_routes(self) -> None:
+        lib.hca_invalidate_routes(self.actor)
+
+    def impair(self, loss: float, duplication: float, delay: float, max_delay_ns: int) -> None:
+        lib.hca_impair(self.actor, [(loss, duplication, delay, max_delay_ns)])
+
+    def send_singly(self, singly: bool) -> None:
+        lib.hca_send_singly(self.actor, singly)
+
+    # Programs
+
+    def supervise(self) -> int:
+        """Make the calling thread the supervisor. Returns the eventfd that wakes it."""
+        lib.hca_live_supervise(self.actor)
+        return int(lib.hca_live_wakeup_fd(self.actor))
+
+    def has_exited(self, space: int) -> bool:
+        """Whether that process ended of its own accord."""
+        return bool(lib.hca_space_has_exited(self.actor, space))
+
+    def watch_data_calls(self, calls: Iterable[int]) -> None:
+        """Have programs ask the supervisor before each of these data verbs."""
+        lib.hca_watch_data_calls(self.actor, sum(1 << call for call in calls))
+
+    def data_call_counts(self, space: int) -> list[int]:
+        return [lib.hca_data_calls_counted(self.actor, space, call) for call in range(lib.HCA_DATA_CALLS)]
+
+    def callsite_text(self, number: int) -> bytes:
+        return bytes(ffi.string(lib.hca_callsite_text(self.actor, number)))
+
+    def audit_everything(self, everything: bool) -> None:
+        lib.hca_audit_everything(self.actor, everything)
 
     def close(self) -> None:
         if not self.closed:

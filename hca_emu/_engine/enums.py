@@ -1,6 +1,14 @@
-"""The verbs vocabulary. Values are libibverbs', as the engine's are."""
+"""The verbs vocabulary, whose values are libibverbs', and the engine's own enums."""
 
 import enum
+from typing import TYPE_CHECKING
+
+from .raw import ffi, lib
+
+
+def c_names(c_enum: str, prefix: str) -> dict[int, str]:
+    """The name of each value of a C enum, in order and without the prefix."""
+    return {value: name.removeprefix(prefix) for value, name in sorted(ffi.typeof(f"enum {c_enum}").elements.items())}
 
 
 class _Named(enum.IntEnum):
@@ -61,30 +69,14 @@ class MTU(_Named):
 
 MTU_BY_BYTES = {mtu.bytes: mtu for mtu in MTU}
 
-# The keyword of QueuePair.modify for each bit of the attribute mask, lowest first.
-MASK_KEYWORDS = (
-    "state",
-    "cur_state",
-    "en_sqd_async_notify",
-    "access",
-    "pkey_index",
-    "port_num",
-    "qkey",
-    "av",
-    "path_mtu",
-    "timeout",
-    "retry_cnt",
-    "rnr_retry",
-    "rq_psn",
-    "max_rd_atomic",
-    "alt_path",
-    "min_rnr_timer",
-    "sq_psn",
-    "max_dest_rd_atomic",
-    "path_mig_state",
-    "cap",
-    "dest_qp_num",
-)
+# The bit of the attribute mask for each keyword of QueuePair.modify, lowest first. Most are named as in C.
+_KEYWORDS = {
+    "ACCESS_FLAGS": "access",
+    "PORT": "port_num",
+    "MAX_QP_RD_ATOMIC": "max_rd_atomic",
+    "DEST_QPN": "dest_qp_num",
+}
+MASK_BITS = {_KEYWORDS.get(name, name.lower()): bit for bit, name in c_names("hca_qp_mask", "HCA_QP_").items()}
 
 
 class Access(enum.IntFlag):
@@ -197,3 +189,34 @@ class PhysState(_Named):
     DISABLED = 3
     TRAINING = 4
     LINK_UP = 5
+
+
+# The engine's own enums, with the members that Python refers to. Action.DROP has the value of HCA_ACTION_DROP, and
+# MRKind.PINNED that of HCA_MR_PINNED. To mypy these are calls of IntEnum, so it checks every use of a member.
+if TYPE_CHECKING:
+    from enum import IntEnum as _FromC
+else:
+
+    def _FromC(name, members):
+        prefix = f"HCA_{name.removesuffix('Kind').upper()}_"
+        return _Named(name, {member: getattr(lib, prefix + member) for member in members.split()})
+
+
+Action = _FromC("Action", "DROP DELAY DUPLICATE CORRUPT FLIP_BIT FAIL_SEND FAIL_RECV")
+FindingKind = _FromC("FindingKind", "BUFFER_CHANGED SENT_EARLY LID_UNKNOWN CQ_TOO_SMALL POLLED_LATE STALE_REGION")
+MRKind = _FromC("MRKind", "PINNED ON_DEMAND")
+NetworkKind = _FromC("NetworkKind", "INFINIBAND ROCE_V1 IPV4 IPV6")
+PacketKind = _FromC(
+    "PacketKind", "SEND WRITE READ COMPARE_SWAP FETCH_ADD ATOMIC_WRITE READ_RESPONSE ATOMIC_ACK RNR_NAK"
+)
+ReportKind = _FromC(
+    "ReportKind",
+    "EVENT CQ_READY CHANNEL PORT_STATE SEND_FAILED RECV_FAILED SEND_REFUSED SRQ_REFUSED FINDING TRACE HELD TRIPPED",
+)
+Why = _FromC(
+    "Why",
+    "NOTHING WRONG_ATTRIBUTES QP_NOT_READY KEY_RANGE NOT_MAPPED MISALIGNED NO_SUCH_GID WRONG_SGID DROPPED_BY_RULE "
+    "FAILED_BY_RULE DEVICE_FAILED",
+)
+PACKET_NAMES = c_names("hca_packet_kind", "HCA_PACKET_")
+CAUSE_NAMES = c_names("hca_cause_code", "HCA_WHY_")

@@ -1,9 +1,7 @@
 """The engine's QP transition table, in the keywords of modify."""
 
-from . import lib
-from .enums import MASK_KEYWORDS, QPState, QPType
-
-MASK_BITS = {keyword: 1 << bit for bit, keyword in enumerate(MASK_KEYWORDS)}
+from .enums import MASK_BITS, QPState, QPType
+from .raw import lib
 
 
 def transition_keywords(qp_type: QPType, start: QPState, end: QPState) -> tuple[list[str], list[str]] | None:

@@ -5,12 +5,15 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from .._engine import SUPERVISOR_SPACE, Cause, Engine, ffi, lib
+from .._engine import SUPERVISOR_SPACE, Cause, Engine
+from .._engine.enums import FindingKind, QPState, WCStatus
 from ..errors import word
 from ..errors.causes import counted
 from ..trace.callers import Site, place_of
 from ..trace.callsites import is_test_runners
 from ..verbs import BaseQP, CompletionQueue, Keyed, QueuePair, Resource, SharedReceiveQueue
+from ..verbs.cq import finish_audit
+from ..verbs.qp import KeyUse, find_key_use
 from .paths import PathAudit
 from .report import Findings
 
@@ -54,7 +57,7 @@ class Auditor:
         """Completion events may be acknowledged in batches, so they count only if none ever was."""
         owed = self.events_owed.pop(queue, 0) + queue.unacknowledged
         if isinstance(queue, CompletionQueue):
-            owed += lib.hca_cq_conclude(self._engine.actor, queue.ref) - queue.events_to_ack
+            owed += finish_audit(queue) - queue.events_to_ack
         queue.context.scheduler.take_notices()
         if owed > 0 and queue is not self.awaits_own_acks and not self._was_killed(queue.context.process.space):
             text = f"{counted('event', owed)} of {queue} at {queue.device}, created here, never got acknowledged"
@@ -63,15 +66,15 @@ class Auditor:
     def _was_killed(self, space: int) -> bool:
         engine = self._engine
         is_gone = engine.shared and space != SUPERVISOR_SPACE and not self.findings.callers.requests
-        return is_gone and not lib.hca_space_has_exited(engine.actor, space)
+        return is_gone and not engine.has_exited(space)
 
     def deregistering(self, region: Keyed) -> None:
         queues = self._queues.get((region.device.id, region.pd.number))
         if not queues or region.closed or region.device.failed:
             return
-        use = ffi.new("struct hca_key_use *")
         newest = itertools.islice(reversed(queues), None if self.findings.strict else _QUEUES_SEARCHED)
-        if queue := next((queue for queue in newest if self._uses_key(queue, region.lkey, use)), None):
+        if found := next(((queue, use) for queue in newest if (use := self._key_use(queue, region.lkey))), None):
+            queue, use = found
             request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
             text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
             site = self.findings.callers.here()
@@ -86,28 +89,24 @@ class Auditor:
             else:
                 self.findings.provisional.setdefault((queue, use.is_send), report)
 
-    def _uses_key(self, queue: QueuePair | SharedReceiveQueue, lkey: int, use: Any) -> bool:
-        if isinstance(queue, QueuePair):
-            return bool(lib.hca_qp_uses_key(self._engine.actor, queue.ref, lkey, use))
-        return self._is_receiving(queue) and bool(lib.hca_srq_uses_key(self._engine.actor, queue.ref, lkey, use))
+    def _key_use(self, queue: QueuePair | SharedReceiveQueue, lkey: int) -> KeyUse | None:
+        return find_key_use(queue, lkey) if isinstance(queue, QueuePair) or self._is_receiving(queue) else None
 
     def destroying(self, queue: Resource) -> None:
         """A teardown may begin with the memory, if no message then comes for it and no send of it is polled."""
         provisional = self.findings.provisional
         if not provisional or queue.closed:
             return
-        status = ffi.new("struct hca_qp_status *")
-        if isinstance(queue, QueuePair):
-            lib.hca_qp_status(self._engine.actor, queue.ref, status)
-        if status.first_error.status != lib.HCA_WC_LOC_PROT_ERR:
+        status = queue.status_struct() if isinstance(queue, QueuePair) else None
+        if not status or status.first_error.status != WCStatus.LOC_PROT_ERR:
             provisional.pop((queue, False), None)
-        if status.sends_queued:
+        if status and status.sends_queued:
             provisional.pop((queue, True), None)
 
     def _is_receiving(self, srq: SharedReceiveQueue) -> bool:
         """An SRQ cannot be flushed, and is harmless once nothing can take from it."""
         newest = itertools.islice(reversed(srq.users), _QUEUES_SEARCHED)
-        return any(isinstance(qp, BaseQP) and lib.HCA_QPS_RESET < qp.state < lib.HCA_QPS_ERR for qp in newest)
+        return any(isinstance(qp, BaseQP) and QPState.RESET < qp.state < QPState.ERR for qp in newest)
 
     def _numbered(self, wr_id: int) -> str:
         return "" if self.findings.callers.may_be_address(wr_id) else f" with wr_id {wr_id}"
@@ -119,27 +118,27 @@ class Auditor:
         site = self.findings.callers.site(notice.object)
         site = site or (isinstance(queue, BaseQP) and self.paths.site_of(queue)) or self._sites[queue]
         where, send = f"{queue} at {queue.device}", f"the send{self._numbered(notice.wr_id)}"
-        if notice.code == lib.HCA_FINDING_BUFFER_CHANGED:
+        if notice.code == FindingKind.BUFFER_CHANGED:
             moment = "the device had read it" if cause.a else "its completion was polled"
             add("buffer-changed", queue.context, site, f"the buffer of {send} on {where} changed before {moment}")
-        elif notice.code == lib.HCA_FINDING_SENT_EARLY:
+        elif notice.code == FindingKind.SENT_EARLY:
             text = f"{send} on {where} was dropped, because {word(self._engine, cause)[0]}"
             add("send-before-rtr", queue.context, site, text)
-        elif notice.code == lib.HCA_FINDING_LID_UNKNOWN:
+        elif notice.code == FindingKind.LID_UNKNOWN:
             self.paths.sent_to_unknown_lid(queue, cause.a, cause.b, site)
-        elif notice.code == lib.HCA_FINDING_POLLED_LATE:
+        elif notice.code == FindingKind.POLLED_LATE:
             text = (
                 f"the receive{self._numbered(notice.wr_id)} on {where} was polled after its region was deregistered, "
                 f"so the {counted('byte', cause.a)} that came in its CQE never reached the buffer"
             )
             add("buffer-deregistered", queue.context, site, text)
-        elif notice.code == lib.HCA_FINDING_STALE_REGION:
+        elif notice.code == FindingKind.STALE_REGION:
             text = (
                 f"{where} {'wrote to' if cause.d else 'read'} MR {cause.a:#x} after its memory was freed or unmapped"
                 "{}. The region still has the pages that were there when it was registered{}"
             )
             add("region-unmapped", queue.context, site, text, *map(self.findings.callers.site, (cause.c, cause.b)))
-        elif notice.code == lib.HCA_FINDING_CQ_TOO_SMALL and isinstance(queue, CompletionQueue):
+        elif notice.code == FindingKind.CQ_TOO_SMALL and isinstance(queue, CompletionQueue):
             posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
             text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"
             add("cq-too-small", queue.context, site, text)

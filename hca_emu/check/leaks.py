@@ -8,7 +8,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from .._engine import Engine, lib
+from .._engine import GUEST_SPACE, Engine
 from ..device import Device
 from ..errors.causes import counted
 from ..trace.backtraces import describe, innermost_module
@@ -81,10 +81,7 @@ def _contexts(fabric: _Fabric) -> Iterator[Context]:
 def _collect_garbage(fabric: _Fabric) -> None:
     """pyverbs closes an object when it is freed, so garbage is no leak. The youngest generation is quick to search."""
     for generation in (0, 2):
-        if (
-            any(context.process.space == lib.HCA_GUEST_SPACE for context in _contexts(fabric))
-            and not fabric.engine.shared
-        ):
+        if any(context.process.space == GUEST_SPACE for context in _contexts(fabric)) and not fabric.engine.shared:
             gc.collect(generation)
 
 

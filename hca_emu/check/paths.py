@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from .._engine import SUPERVISOR_SPACE, lib
-from .._engine.enums import MTU, QPType
+from .._engine import SUPERVISOR_SPACE
+from .._engine.enums import MASK_BITS, MTU, QPState, QPType
 from ..device import Device, Port
 from ..trace.callers import Site
 from ..verbs import BaseQP, Context, Resource
@@ -12,6 +12,8 @@ from .report import Findings
 
 _PSN_MASK = 0xFF_FFFF
 _CONNECTED = (QPType.RC, QPType.UC, QPType.XRC_SEND, QPType.XRC_RECV)
+
+_STOPPED = QPState.RESET, QPState.ERR
 
 
 class _AddressUse(NamedTuple):
@@ -99,16 +101,16 @@ class PathAudit:
     # Connections
 
     def modified(self, qp: BaseQP, attributes: Any, mask: int) -> None:
-        if mask & lib.HCA_QP_AV:
-            self.new_path(qp, attributes.av, attributes.dest_qp_num if mask & lib.HCA_QP_DEST_QPN else None)
+        if mask & MASK_BITS["av"]:
+            self.new_path(qp, attributes.av, attributes.dest_qp_num if mask & MASK_BITS["dest_qp_num"] else None)
         if qp.type not in _CONNECTED:
             return
-        if mask & lib.HCA_QP_STATE and attributes.state in (lib.HCA_QPS_RESET, lib.HCA_QPS_ERR):
+        if mask & MASK_BITS["state"] and attributes.state in _STOPPED:
             self.forget(qp)
-        elif mask & lib.HCA_QP_RQ_PSN:
+        elif mask & MASK_BITS["rq_psn"]:
             self._begin(_ConnectedQP(qp, attributes, self._findings.callers.here()))
-        elif mask & lib.HCA_QP_SQ_PSN and (end := self._ends.get(qp)):
-            reads = attributes.max_rd_atomic if mask & lib.HCA_QP_MAX_QP_RD_ATOMIC else 0
+        elif mask & MASK_BITS["sq_psn"] and (end := self._ends.get(qp)):
+            reads = attributes.max_rd_atomic if mask & MASK_BITS["max_rd_atomic"] else 0
             end.sending = attributes.sq_psn, reads, self._findings.callers.here()
             self._compare_direction(end, end.peer)
 

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from .._engine import lib
 from ..errors import InputError
 from ..errors.causes import counted
 from ..sim import Scheduler
@@ -74,7 +73,7 @@ class Findings:
     @strict.setter
     def strict(self, strict: bool) -> None:
         self._strict = bool(strict)
-        lib.hca_audit_everything(self._engine.actor, self._strict)
+        self._engine.audit_everything(self._strict)
         if strict:
             self.callers.note_every_post()
 

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self
 
-from .._engine import PAGE_SIZE, Cause, ffi, lib
-from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus
+from .._engine import PAGE_SIZE, Cause
+from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus, Why
 from ..errors import DeviceError, UnsupportedError, check_range
 from ..host import AddressSpace, Buffer, KernelLog, Pin
 from .driver import DRIVERS
 from .keys import KeyFormat
-from .node import Identity, Node, NodeTable, Port, require_room
+from .node import Identity, Node, NodeTable, Port, map_iommu, node_config, require_room
 from .pools import Pools
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES, Profile
 from .sizing import power_of_two
@@ -73,7 +73,7 @@ def _node_config(profile: Profile) -> Any:
             **{name: getattr(profile, name) for name in _QUIRK_FLAGS},
         },
     }
-    return ffi.new("struct hca_node_config *", fields)
+    return node_config(fields)
 
 
 class Device(Node):
@@ -166,7 +166,7 @@ class Device(Node):
         self.before_use()
         self.failed = True
         self.log.write(f"{self.name}: {'device removed' if self.removed else 'catastrophic error detected'}")
-        cause = Cause(lib.HCA_WHY_DEVICE_FAILED, node=self.id)
+        cause = Cause(Why.DEVICE_FAILED, node=self.id)
         if recorder := self.host.fabric.trace.recorder:
             recorder.device_event(self, EventType.DEVICE_FATAL, self.name)
         for context in self.contexts:
@@ -185,7 +185,7 @@ class Device(Node):
         if not self.removed:
             self.removed = True
             self.host.devices.remove(self)
-            lib.hca_invalidate_routes(self.engine.actor)
+            self.engine.invalidate_routes()
             self.fail()
 
     def abandon(self) -> None:
@@ -208,9 +208,7 @@ class DMAMapping:
             pin.require_writable(what)
             self.length = check_range(what, "its length", pin.length, 1, 1 << 40)
             self.address = device.bus.take(what, self.length)
-            require_room(
-                lib.hca_iommu_map(device.engine.actor, device.ref, self.address, pin.address, pin.length), what
-            )
+            require_room(map_iommu(device, self.address, pin.address, pin.length), what)
         except BaseException:
             pin.release()
             raise
@@ -229,7 +227,7 @@ class DMAMapping:
         if device.mappings.get(self.address) is not self:
             return
         if not device.engine.closed:
-            lib.hca_iommu_map(device.engine.actor, device.ref, self.address, 0, self.length)
+            map_iommu(device, self.address, 0, self.length)
         del device.mappings[self.address]
         device.bus.give_back(self.address, self.length)
         self._pin.release()

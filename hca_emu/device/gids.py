@@ -3,8 +3,7 @@
 import ipaddress
 from typing import NamedTuple
 
-from .._engine import lib
-from .._engine.enums import GIDType
+from .._engine.enums import GIDType, NetworkKind
 from ..errors.causes import gid_text
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -37,8 +36,8 @@ class GIDEntry(NamedTuple):
         return f"{self.slot} ({gid_text(self.gid)}, {self.type.label})"
 
     @property
-    def network(self) -> int:
-        """The engine's enum hca_network for packets from it."""
+    def network(self) -> NetworkKind:
+        """The network header that its packets have."""
         if self.type is not GIDType.ROCE_V2:
-            return int(lib.HCA_NETWORK_INFINIBAND if self.type is GIDType.IB else lib.HCA_NETWORK_ROCE_V1)
-        return int(lib.HCA_NETWORK_IPV4 if is_ipv4(self.gid) else lib.HCA_NETWORK_IPV6)
+            return NetworkKind.INFINIBAND if self.type is GIDType.IB else NetworkKind.ROCE_V1
+        return NetworkKind.IPV4 if is_ipv4(self.gid) else NetworkKind.IPV6

@@ -4,14 +4,13 @@ import errno
 import ipaddress
 from typing import TYPE_CHECKING, cast
 
-from .._engine import lib
 from .._engine.enums import MTU, EventType, GIDType, PortState
 from ..errors import ExhaustedError, Refusal, check_range
 from ..errors.causes import gid_text, mac_of
 from ..sim import Delay, check_delay
 from . import Device, GIDEntry, Port
 from .gids import IP, gid_of, is_ipv4, is_link_local
-from .node import require_room
+from .node import attach_ethernet, write_ethernet_mtu, write_gid
 
 if TYPE_CHECKING:
     from ..subnet.ethernet import Ethernet
@@ -51,8 +50,7 @@ class NetDevice:
         self._slots: dict[int, GIDEntry] = {}
         self._unlisted: dict[int, GIDEntry] = {}
         guid = bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:]
-        attached = lib.hca_ethernet_attach(device.engine.actor, device.ref, port.number, station, int.from_bytes(guid))
-        require_room(attached, "add a port")
+        attach_ethernet(port, station, int.from_bytes(guid))
         self.link_local = ipaddress.IPv6Address(b"\xfe\x80" + bytes(6) + guid)
         self.mtu = mtu
 
@@ -69,9 +67,9 @@ class NetDevice:
     @mtu.setter
     def mtu(self, mtu: int) -> None:
         self._mtu = mtu = check_mtu(f"set the MTU of {self.port}", mtu)
-        room, device = mtu - _HEADROOM, self.device
-        active = max(code for code in MTU if code.bytes <= min(room, device.profile.max_mtu))
-        lib.hca_ethernet_set_mtu(device.engine.actor, device.ref, self.port.number, active, room)
+        room = mtu - _HEADROOM
+        active = max(code for code in MTU if code.bytes <= min(room, self.device.profile.max_mtu))
+        write_ethernet_mtu(self.port, active, room)
 
     @property
     def address_delay(self) -> Delay | None:
@@ -152,7 +150,7 @@ class NetDevice:
         entries = [GIDEntry(slot, gid_of(ip), kind) for slot, kind in zip(self._free_slots(), _VERSIONS, strict=False)]
         for entry in entries:
             self._slots[entry.slot] = entry
-            self._write(entry, is_listed=True)
+            write_gid(self.port, entry, is_listed=True)
         if len(entries) < len(_VERSIONS):
             self.host.log.write(f"{self.device.name}: unable to add gid {gid_text(gid_of(ip))} error=-{errno.ENOSPC}")
         return len(entries)
@@ -161,12 +159,8 @@ class NetDevice:
         entries = [entry for entry in self._slots.values() if entry.gid == gid_of(ip)]
         for entry in entries:
             self._unlisted[entry.slot] = self._slots.pop(entry.slot)
-            self._write(entry, is_listed=False)
+            write_gid(self.port, entry, is_listed=False)
         return len(entries)
-
-    def _write(self, entry: GIDEntry, *, is_listed: bool) -> None:
-        device, fields = self.device, [(entry.gid, entry.network, is_listed)]
-        lib.hca_ethernet_set_gid(device.engine.actor, device.ref, self.port.number, entry.slot, fields)
 
     def _announce(self, changes: int) -> None:
         for _ in range(changes * (not self.device.failed)):

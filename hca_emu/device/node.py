@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._engine import ffi, lib
 from .._engine.enums import MTU, GIDType, PhysState, PortState
+from .._engine.raw import ffi, lib
 from ..errors import ExhaustedError, Refusal, check_range, require_infiniband
 from ..sim import Condition, Scheduler
 from .gids import GIDEntry
@@ -78,15 +78,20 @@ class NodeTable(dict[int, "Node"]):
         self.scheduler, self.on_lid_zero, self.on_lid_change = scheduler, on_lid_zero, on_lid_change
 
 
+def node_config(fields: Mapping[str, object]) -> Any:
+    """A struct hca_node_config, which is quicker for a Node to copy than the fields are."""
+    return ffi.new("struct hca_node_config *", fields)[0]
+
+
 class Node:
     is_switch = False
 
     def __init__(self, table: NodeTable, model: Any, description: str, identity: Identity | None = None) -> None:
-        """`model` is the struct hca_node_config that all nodes of its kind share."""
+        """`model` is the struct hca_node_config that all nodes of its kind share, or a dict of its fields."""
         self.table, self.scheduler = table, table.scheduler
         self.engine = engine = table.scheduler.engine
         self.id = len(table) + 1
-        struct = ffi.new("struct hca_node_config *", model[0])
+        struct = ffi.new("struct hca_node_config *", model)
         struct.id, struct.guid = self.id, 0x02E3_CA00_0000_0000 | self.id << 8
         struct.is_ethernet = engine.is_ethernet
         if identity is not None:
@@ -248,3 +253,85 @@ class Port:
 
     def wait_active(self, timeout: float | None = None) -> None:
         self.changed.wait_for(lambda: self.state is PortState.ACTIVE, f"{self} to become ACTIVE", timeout)
+
+
+# Commands for hca_emu's own drivers, links and subnet managers. They check nothing, so they are not methods of the
+# objects that users hold. Their events wait for the next take_notices().
+
+
+def embed(node: Node, processor: Node) -> None:
+    """Put a one-port HCA behind this switch's port 0."""
+    lib.hca_switch_embed(node.engine.actor, node.ref, processor.ref)
+
+
+def alloc_mtt(node: Node, pages: int) -> int:
+    """The first of the adjacent MTT segments that now hold this many entries, or -1 if no such block is free."""
+    return int(lib.hca_mtt_alloc(node.engine.actor, node.ref, pages))
+
+
+def free_mtt(node: Node, segment: int, pages: int) -> None:
+    lib.hca_mtt_free(node.engine.actor, node.ref, segment, pages)
+
+
+def largest_free_mtt_block(node: Node) -> int:
+    """In segments."""
+    return 1 << int(lib.hca_mtt_free_orders(node.engine.actor, node.ref)).bit_length() >> 1
+
+
+def map_iommu(node: Node, bus_address: int, address: int, length: int) -> bool:
+    """Address 0 removes the mapping. False if the arena is full."""
+    return bool(lib.hca_iommu_map(node.engine.actor, node.ref, bus_address, address, length))
+
+
+def create_link(port: Port, peer: Port, width: int, speed: str, latency_ns: int) -> None:
+    cable = [(LINK_WIDTH_CODES[width], LANE_SPEEDS[speed][1], latency_ns)]
+    lib.hca_link_create(port.node.engine.actor, port.node.ref, port.number, peer.node.ref, peer.number, cable)
+
+
+def write_link_state(port: Port, is_up: bool) -> None:
+    lib.hca_link_set(port.node.engine.actor, port.node.ref, port.number, is_up)
+
+
+def write_state(port: Port, state: int) -> None:
+    lib.hca_port_set_state(port.node.engine.actor, port.node.ref, port.number, state)
+
+
+def write_settings(port: Port, settings: tuple[int, ...], reregister: bool) -> None:
+    """`settings` has the fields of struct hca_port_settings."""
+    lib.hca_port_configure(port.node.engine.actor, port.node.ref, port.number, [settings], reregister)
+
+
+def write_is_sm(port: Port, is_sm: bool) -> None:
+    bits = (lib.HCA_PORT_CAP_IS_SM, 0) if is_sm else (0, lib.HCA_PORT_CAP_IS_SM)
+    lib.hca_port_set_capabilities(port.node.engine.actor, port.node.ref, port.number, *bits)
+
+
+def write_multicast(port: Port, mlid: int, is_member: bool) -> None:
+    lib.hca_switch_set_multicast(port.node.engine.actor, port.node.ref, mlid, port.number, is_member)
+
+
+def read_sma(port: Port, attribute: int, modifier: int) -> bytes:
+    """What a SubnGet that came in by this port would be told."""
+    data = ffi.new("uint8_t[]", lib.HCA_SMP_DATA_BYTES)
+    lib.hca_sma_get(port.node.engine.actor, port.node.ref, port.number, attribute, modifier, data)
+    return bytes(data)
+
+
+def follow_route(port: Port, dlid: int) -> tuple[int, int, int, int] | None:
+    """The MTU code, rate in Mb/s, hops and latency in ns of the forwarding tables' path. None if there is none."""
+    path = lib.hca_path(port.node.engine.actor, port.node.ref, port.number, dlid)
+    return (path.mtu, path.rate_mbps, path.hops, path.latency_ns) if path.arrives else None
+
+
+def attach_ethernet(port: Port, eth_id: int, guid: int) -> None:
+    attached = lib.hca_ethernet_attach(port.node.engine.actor, port.node.ref, port.number, eth_id, guid)
+    require_room(attached, "add a port")
+
+
+def write_ethernet_mtu(port: Port, active: MTU, max_payload: int) -> None:
+    lib.hca_ethernet_set_mtu(port.node.engine.actor, port.node.ref, port.number, active, max_payload)
+
+
+def write_gid(port: Port, entry: GIDEntry, is_listed: bool) -> None:
+    fields = [(entry.gid, entry.network, is_listed)]
+    lib.hca_ethernet_set_gid(port.node.engine.actor, port.node.ref, port.number, entry.slot, fields)

@@ -6,9 +6,10 @@ import heapq
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
-from .._engine import PAGE_SIZE, lib
+from .._engine import PAGE_SIZE
 from ..errors import ExhaustedError
 from ..host import PinnedPages, Process
+from .node import alloc_mtt, free_mtt, largest_free_mtt_block
 from .sizing import power_of_two
 
 if TYPE_CHECKING:
@@ -173,19 +174,18 @@ class TranslationTable(Budget):
     def take(self, amount: int) -> int | None:
         if amount > self.limit:
             return None
-        segment: int = lib.hca_mtt_alloc(self._device.engine.actor, self._device.ref, amount)
+        segment = alloc_mtt(self._device, amount)
         if segment < 0:
             return None
         self.used += self.cost(amount)
         return segment
 
     def give_back(self, token: int, amount: int) -> None:
-        lib.hca_mtt_free(self._device.engine.actor, self._device.ref, token, amount)
+        free_mtt(self._device, token, amount)
         self.used -= self.cost(amount)
 
     def shortage(self, amount: int) -> str:
-        orders = lib.hca_mtt_free_orders(self._device.engine.actor, self._device.ref)
-        largest = (1 << orders.bit_length() >> 1) * self._per_segment
+        largest = largest_free_mtt_block(self._device) * self._per_segment
         return (
             f"{amount} pages need a block of {self.cost(amount)} MTT entries, the largest free one has {largest}, "
             f"and {self.used} of the device's {self.limit} are in use"

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._engine import lib
+from .._engine import ARENA_GIB, MAX_SPACES
 from ..explore.reruns import HCA_EMU
 from ..runner import HOST_VARIABLE
 from ..runner.environment import find_shim
@@ -43,8 +43,8 @@ def _is_below(limit: int, wanted: int) -> bool:
 
 def _address_space() -> Result:
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    need = f"each process maps {lib.HCA_ARENA_GIB} GiB of address space, of which only the pages in use cost memory"
-    if _is_below(limit, (lib.HCA_ARENA_GIB << 30) + _PROGRAM_BYTES):
+    need = f"each process maps {ARENA_GIB} GiB of address space, of which only the pages in use cost memory"
+    if _is_below(limit, (ARENA_GIB << 30) + _PROGRAM_BYTES):
         fix = "run `ulimit -v unlimited`, and limit memory with a cgroup instead"
         return Result(Severity.PROBLEM, f"address space is limited to {limit >> 20:,} MiB, and {need}", fix)
     return Result(Severity.OK, need)
@@ -52,14 +52,14 @@ def _address_space() -> Result:
 
 def _file_size() -> Iterator[Result]:
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if _is_below(limit, lib.HCA_ARENA_GIB << 30):
-        text = f"files are limited to {limit >> 10:,} KiB, and a fabric is a sparse one of {lib.HCA_ARENA_GIB} GiB"
+    if _is_below(limit, ARENA_GIB << 30):
+        text = f"files are limited to {limit >> 10:,} KiB, and a fabric is a sparse one of {ARENA_GIB} GiB"
         yield Result(Severity.PROBLEM, text, "run `ulimit -f unlimited`")
 
 
 def _descriptors() -> Result:
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    processes = min(max(limit - _DESCRIPTORS_AT_REST, 0) // _DESCRIPTORS_PER_PROCESS, lib.HCA_MAX_SPACES)
+    processes = min(max(limit - _DESCRIPTORS_AT_REST, 0) // _DESCRIPTORS_PER_PROCESS, MAX_SPACES)
     text = f"the hard limit of {limit:,} descriptors is enough for about {processes:,} processes"
     if processes >= _ENOUGH_PROCESSES:
         return Result(Severity.OK, text)

@@ -6,8 +6,8 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .._engine import Cause, Engine, ffi, lib
-from .._engine.enums import MASK_KEYWORDS, Access, Opcode, PortState, QPState, QPType, WCStatus
+from .._engine import FIRST_MULTICAST_LID, Cause, Engine
+from .._engine.enums import CAUSE_NAMES, MASK_BITS, Access, Opcode, PortState, QPState, QPType, WCStatus, Why
 from .refusals import Refusal, TransitionError, UnsupportedError
 from .wording import ON_ETHERNET, WORDING
 
@@ -51,7 +51,7 @@ def require_infiniband(engine: Engine, what: str, lacking: str, fix: str = "") -
 
 
 def _keywords(mask: int) -> tuple[str, ...]:
-    names = dict(enumerate(MASK_KEYWORDS))
+    names = dict(enumerate(MASK_BITS))
     return tuple(names.get(bit, f"mask bit {bit}") for bit in range(mask.bit_length()) if mask >> bit & 1)
 
 
@@ -94,7 +94,7 @@ def _attribute_phrases(cause: Cause, from_python: bool) -> dict[str, str]:
 def _ethernet_phrases(engine: Engine, cause: Cause) -> dict[str, str]:
     def station(number: int) -> str:
         port = engine.eth_port_names.get(number)
-        return "a multicast group" if number == lib.HCA_FIRST_MULTICAST_LID else str(port or "an unknown MAC address")
+        return "a multicast group" if number == FIRST_MULTICAST_LID else str(port or "an unknown MAC address")
 
     return {
         "station_a": station(cause.a),
@@ -106,17 +106,17 @@ def _ethernet_phrases(engine: Engine, cause: Cause) -> dict[str, str]:
 
 def word(engine: Engine, cause: Cause) -> tuple[str, str]:
     """Why it happened, and the fix."""
-    name = ffi.typeof("enum hca_cause_code").elements[cause.code].removeprefix("HCA_WHY_")
+    name = CAUSE_NAMES[cause.code]
     fields = cause._asdict() | {
         "node": str(engine.node_names.get(cause.node, "the fabric")),
         "qp": f"QP {cause.qpn:#x}",
     }
-    if cause.code == lib.HCA_WHY_WRONG_ATTRIBUTES:
+    if cause.code == Why.WRONG_ATTRIBUTES:
         fields |= _attribute_phrases(cause, from_python=not engine.shared)
-    elif lib.HCA_WHY_DROPPED_BY_RULE <= cause.code <= lib.HCA_WHY_FAILED_BY_RULE:
+    elif Why.DROPPED_BY_RULE <= cause.code <= Why.FAILED_BY_RULE:
         fields["fault"] = str(engine.rule_names[cause.a])
     templates = (engine.is_ethernet and ON_ETHERNET.get(name)) or WORDING[name]
-    if engine.is_ethernet or lib.HCA_WHY_NO_SUCH_GID <= cause.code <= lib.HCA_WHY_WRONG_SGID:
+    if engine.is_ethernet or Why.NO_SUCH_GID <= cause.code <= Why.WRONG_SGID:
         fields |= _ethernet_phrases(engine, cause)
     why, fix = (_Formatter().format(template, **fields) for template in templates)
     return why, fix
@@ -124,7 +124,7 @@ def word(engine: Engine, cause: Cause) -> tuple[str, str]:
 
 def refusal_from(kind: type[R], engine: Engine, what: str, errno: int, cause: Cause, note: str = "") -> R:
     refusal = kind(what, *word(engine, cause), errno=errno, note=note)
-    if isinstance(refusal, TransitionError) and cause.code == lib.HCA_WHY_WRONG_ATTRIBUTES:
+    if isinstance(refusal, TransitionError) and cause.code == Why.WRONG_ATTRIBUTES:
         refusal.missing, refusal.forbidden = _keywords(cause.c), _keywords(cause.d)
     return refusal
 
@@ -143,7 +143,7 @@ def explain_completion(engine: Engine, subject: str, status: int, cause: Cause) 
     elif status == WCStatus.RNR_RETRY_EXC_ERR:
         why = f"{attempts} got an RNR NAK: {why}"
         fix += ", or raise rnr_retry (7 retries for ever)"
-    elif status == WCStatus.RETRY_EXC_ERR and (cause.code, cause.a) == (lib.HCA_WHY_QP_NOT_READY, lib.HCA_QPS_ERR):
+    elif status == WCStatus.RETRY_EXC_ERR and (cause.code, cause.a) == (Why.QP_NOT_READY, QPState.ERR):
         why = f"{attempts} went unanswered: {why}"
         fix = "find out why that QP stopped. It may have received this request first, if the ACK was lost"
     elif status == WCStatus.RETRY_EXC_ERR:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._engine import Cause, lib
-from .._engine.enums import EventType, PortState
+from .._engine import Cause
+from .._engine.enums import EventType, PortState, ReportKind
 from ..device import Device
 from ..errors import PostError, explain_completion, refusal_from
 from ..verbs import BaseQP, CompletionQueue
@@ -13,8 +13,9 @@ from ..verbs import BaseQP, CompletionQueue
 if TYPE_CHECKING:
     from .fabric import Fabric
 
-_CQ_READY: int = lib.HCA_REPORT_CQ_READY
-_FAILURES = {lib.HCA_REPORT_SEND_FAILED: "send", lib.HCA_REPORT_RECV_FAILED: "receive"}
+# The frequent kinds are plain ints, which are quicker to look up and to compare.
+_CQ_READY, _CHANNEL, _PORT_STATE = map(int, (ReportKind.CQ_READY, ReportKind.CHANNEL, ReportKind.PORT_STATE))
+_FAILURES = {ReportKind.SEND_FAILED: "send", ReportKind.RECV_FAILED: "receive"}
 _INIT = PortState.INIT
 _EVENTS = {int(event): event for event in EventType}
 _MAX_HINTS = 8
@@ -42,21 +43,21 @@ class NoticeDispatcher:
         if kind == _CQ_READY:
             if isinstance(cq := self._fabric.registry.objects.get(notice.cookie), CompletionQueue):
                 cq.wake()
-        elif kind == lib.HCA_REPORT_CHANNEL:
+        elif kind == _CHANNEL:
             if channel := self._fabric.registry.channels.get(notice.object & 0xFFFF):
                 channel.arrived.notify_all()
-        elif kind == lib.HCA_REPORT_PORT_STATE:
+        elif kind == _PORT_STATE:
             if port := self._fabric.nodes[notice.node].ports.get(notice.object):
                 port.wake_waiters()
                 if notice.code <= _INIT or self._engine.is_ethernet:
                     self._fabric.network.link_changed(port)
-        elif lib.HCA_REPORT_HELD <= kind <= lib.HCA_REPORT_TRIPPED:
+        elif ReportKind.HELD <= kind <= ReportKind.TRIPPED:
             self._fabric.faults.rules[notice.cookie].take_notice(notice)
-        elif kind == lib.HCA_REPORT_FINDING:
+        elif kind == ReportKind.FINDING:
             self._fabric.auditor.take_notice(notice, self._fabric.registry.objects.get(notice.cookie))
-        elif kind == lib.HCA_REPORT_TRACE:
+        elif kind == ReportKind.TRACE:
             self._fabric.trace.read_soon()
-        elif kind == lib.HCA_REPORT_EVENT:
+        elif kind == ReportKind.EVENT:
             self._raise_event(notice)
         else:
             self._fabric.explain(lambda: self._word(notice))
@@ -71,11 +72,11 @@ class NoticeDispatcher:
 
     def _word(self, notice: Any) -> str:
         engine, cause = self._engine, Cause.read(notice.cause)
-        unnamed = f"{'SRQ' if notice.kind == lib.HCA_REPORT_SRQ_REFUSED else 'QP'} {notice.object:#x}"
+        unnamed = f"{'SRQ' if notice.kind == ReportKind.SRQ_REFUSED else 'QP'} {notice.object:#x}"
         queue = f"{self._fabric.registry.objects.get(notice.cookie, unnamed)} at {engine.node_names[notice.node]}"
         if notice.kind in _FAILURES:
             return explain_completion(engine, f"{_FAILURES[notice.kind]} {notice.wr_id} on {queue}", notice.code, cause)
-        noun = "send" if notice.kind == lib.HCA_REPORT_SEND_REFUSED else "receive"
+        noun = "send" if notice.kind == ReportKind.SEND_REFUSED else "receive"
         return str(refusal_from(PostError, engine, f"post a {noun} to {queue}", notice.code, cause))
 
     def _qps(self) -> Iterator[BaseQP]:

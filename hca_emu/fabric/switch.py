@@ -1,11 +1,10 @@
 """Switches and cables."""
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .._engine import ffi, lib
 from .._engine.enums import MTU, PortState
 from ..device import Device, Identity, Node, Port, load_profile
+from ..device.node import create_link, embed, write_link_state
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
 from ..errors import check_range
 from ..sim import Delay, Timer, check_delay
@@ -24,11 +23,6 @@ _CONFIG = {
 }
 
 
-@functools.cache
-def _node_config(num_ports: int) -> Any:
-    return ffi.new("struct hca_node_config *", _CONFIG | {"num_ports": num_ports})
-
-
 class Switch(Node):
     """Made by Fabric.add_switch. `ports` holds port 0 and those that have been named or cabled."""
 
@@ -36,7 +30,7 @@ class Switch(Node):
     is_switch = True
 
     def __init__(self, fabric: "Fabric", name: str, num_ports: int, identity: Identity | None = None) -> None:
-        super().__init__(fabric.nodes, _node_config(num_ports), name, identity)
+        super().__init__(fabric.nodes, _CONFIG | {"num_ports": num_ports}, name, identity)
         self.name = name
         self.num_ports = num_ports
         self.ports[0] = Port(self, 0)
@@ -72,7 +66,7 @@ class Switch(Node):
             self._processor = Device(self._fabric.nodes, host, "hca0", load_profile("generic"))
             self._processor.ports[1].peer = self.ports[0]
             host.devices.append(self._processor)
-            lib.hca_switch_embed(self.engine.actor, self.ref, self._processor.ref)
+            embed(self, self._processor)
         return self._processor.ports[1]
 
 
@@ -85,8 +79,7 @@ class Link:
         self.ends = (one, other)
         self.latency = latency_ns / 1e9
         self._training: Timer | None = None
-        cable = [(LINK_WIDTH_CODES[width], LANE_SPEEDS[speed][1], latency_ns)]
-        lib.hca_link_create(one.node.engine.actor, one.node.ref, one.number, other.node.ref, other.number, cable)
+        create_link(one, other, width, speed, latency_ns)
         one.link = other.link = self
         one.peer, other.peer = other, one
 
@@ -136,5 +129,5 @@ class Link:
         if self._training is not None:
             self._training.cancel()
         port, self._training = self.ends[0], None
-        lib.hca_link_set(port.node.engine.actor, port.node.ref, port.number, plugged)
+        write_link_state(port, plugged)
         port.node.scheduler.take_notices()

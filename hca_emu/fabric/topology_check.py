@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from .._engine import lib
+from .._engine import MAX_PORTS
 from ..device import Identity
 from ..device.profile import LANE_SPEEDS
 from .topology import CablePlan, NodePlan, Topology, TopologyError
@@ -50,8 +50,8 @@ def _in_natural_order(text: str) -> list[tuple[str, int]]:
 
 
 def _require_ports(count: int, place: str) -> None:
-    if count > lib.HCA_MAX_PORTS:
-        raise TopologyError(f"{place}: a fabric has at most {lib.HCA_MAX_PORTS} ports")
+    if count > MAX_PORTS:
+        raise TopologyError(f"{place}: a fabric has at most {MAX_PORTS} ports")
 
 
 class TopologyChecker:

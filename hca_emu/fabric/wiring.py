@@ -3,7 +3,7 @@
 import errno
 from typing import TYPE_CHECKING
 
-from .._engine import lib
+from .._engine import MAX_PORTS
 from ..device import Device, Identity, Node, Port, Profile
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
 from ..errors import BusyError, ExhaustedError, InputError, Refusal, check_range, check_type
@@ -43,8 +43,8 @@ class Wiring:
         self._fabric.network.require_lids(what, lids)
         if len(self.switches) + switches > MAX_SWITCHES:
             raise ExhaustedError(what, f"a fabric has at most {MAX_SWITCHES} switches", errno=errno.ENOSPC)
-        if ports > lib.hca_ports_left(self._fabric.engine.actor):
-            raise ExhaustedError(what, f"a fabric has at most {lib.HCA_MAX_PORTS} ports", errno=errno.ENOSPC)
+        if ports > self._fabric.engine.ports_left():
+            raise ExhaustedError(what, f"a fabric has at most {MAX_PORTS} ports", errno=errno.ENOSPC)
 
     def add_switch(self, name: str | None, ports: int, identity: Identity | None = None) -> Switch:
         name = self._unused_name("switch") if name is None else name

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from .._engine import Cause, ffi, lib
-from .._engine.enums import EventType
+from .._engine import Cause
+from .._engine.enums import EventType, Why
 from ..device import Device, Port
 from ..verbs import BaseQP, CompletionQueue, SharedReceiveQueue
+from ..verbs.qp_state import enter_error
 
 if TYPE_CHECKING:
     from ..fabric import Host
@@ -56,9 +57,9 @@ def force_event(event: EventType, element: Element, rule_id: int) -> bool:
     elif isinstance(element, SharedReceiveQueue) and event is EventType.SRQ_ERR:
         element.fail()
     else:
-        cause = Cause(lib.HCA_WHY_FAILED_BY_RULE, node=element.device.id, a=rule_id)
+        cause = Cause(Why.FAILED_BY_RULE, node=element.device.id, a=rule_id)
         element.raise_event(event, cause)
         for qp in element.users if event is EventType.CQ_ERR else [element] * (event in _BREAK_QP):
             if isinstance(qp, BaseQP):
-                lib.hca_qp_fail(qp.engine.actor, qp.ref, ffi.new("struct hca_cause *", cause), qp is not element)
+                enter_error(qp, cause, raise_fatal=qp is not element)
     return True

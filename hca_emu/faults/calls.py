@@ -4,7 +4,6 @@ import errno as errnos
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from .._engine import lib
 from ..errors import ExhaustedError, Postponed, Refusal
 from ..host import Process, owner_number
 from ..verbs import Call
@@ -130,7 +129,7 @@ class CallWatch:
         self._hooks.calls[:] = [self._pause, *others, self._see] if watching else others
         names = self._wanted | self._faults.keys()
         self._hooks.before_allocation = None if names.isdisjoint(ALLOCATIONS) else self._see_allocation
-        lib.hca_watch_data_calls(engine.actor, sum(1 << bit for bit, name in enumerate(DATA_CALLS) if name in names))
+        engine.watch_data_calls(number for number, name in enumerate(DATA_CALLS) if name in names)
 
     def _pause(self, call: Call) -> None:
         engine = self._engine

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .._engine import ffi, lib
+from .._engine.enums import c_names
 from .options import choose
 
 CREATING_VERBS = (
@@ -40,10 +40,7 @@ CALLS = (
 OBSERVABLE_CALLS = tuple(name for name in CALLS if name not in ALLOCATIONS)
 
 # Those that a program makes without the driver, in the order of their numbers in the engine.
-DATA_CALLS: tuple[str, ...] = tuple(
-    ffi.typeof("enum hca_data_call").elements[number].removeprefix("HCA_CALL_").lower()
-    for number in range(lib.HCA_DATA_CALLS)
-)
+DATA_CALLS = tuple(name.lower() for name in c_names("hca_data_call", "HCA_CALL_").values() if name != "HCA_DATA_CALLS")
 
 
 def call_named(what: str, name: str, known: tuple[str, ...] = CALLS) -> str:

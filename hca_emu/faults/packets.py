@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._engine import ffi, lib
-from .._engine.enums import QPType
+from .._engine.enums import PACKET_NAMES, QPType
+from .._engine.raw import ffi, lib
 from ..device import Device
 from ..device.node import require_room
 from ..errors import Refusal
@@ -20,11 +20,7 @@ if TYPE_CHECKING:
     from ..fabric import Host
     from .plan import Faults
 
-_KIND_NAMES = {
-    number: name.removeprefix("HCA_PACKET_").lower()
-    for number, name in ffi.typeof("enum hca_packet_kind").elements.items()
-}
-_KINDS = {name: 1 << number for number, name in _KIND_NAMES.items()}
+_KINDS = {name.lower(): 1 << number for number, name in PACKET_NAMES.items()}
 _KINDS["data"] = _KINDS["send"] | _KINDS["write"] | _KINDS["read_response"]
 _KINDS["atomic"] = _KINDS["compare_swap"] | _KINDS["fetch_add"] | _KINDS["atomic_write"]
 _TRANSPORTS = {kind.name.lower(): 1 << kind for kind in (QPType.RC, QPType.UC, QPType.UD, QPType.SMI, QPType.GSI)}
@@ -144,7 +140,7 @@ class PacketFault(Fault):
         payload = bytes(ffi.buffer(lib.hca_held_describe(engine.actor, held, headers), headers.length))
         device = self.plan.nodes[headers.source]
         assert isinstance(device, Device)
-        sender = _KIND_NAMES[headers.kind], QPType(headers.transport), device.host
+        sender = PACKET_NAMES[headers.kind].lower(), QPType(headers.transport), device.host
         address = headers.slid, headers.av.dlid, headers.src_qp, headers.dest_qp
         return Packet(*sender, *address, headers.psn, headers.first, headers.last, payload)
 

@@ -4,8 +4,7 @@ import errno as errnos
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from .._engine import lib
-from .._engine.enums import EventType, WCStatus
+from .._engine.enums import Action, EventType, WCStatus
 from ..device import Device, Port
 from ..errors import Refusal
 from ..sim import Delay, check_delay, to_ns
@@ -68,18 +67,18 @@ class Faults:
     # Packets
 
     def drop(self, **options: Unpack[Match]) -> Fault:
-        return self._on_packets("drop", options, action=lib.HCA_ACTION_DROP)
+        return self._on_packets("drop", options, action=Action.DROP)
 
     def delay(self, seconds: float, **options: Unpack[Match]) -> Fault:
-        return self._on_packets(f"delay {seconds}", options, action=lib.HCA_ACTION_DELAY, delay_ns=to_ns(seconds))
+        return self._on_packets(f"delay {seconds}", options, action=Action.DELAY, delay_ns=to_ns(seconds))
 
     def duplicate(self, lag: float = 0, **options: Unpack[Match]) -> Fault:
         """The copy arrives `lag` seconds after the packet."""
-        return self._on_packets(f"duplicate {lag}", options, action=lib.HCA_ACTION_DUPLICATE, delay_ns=to_ns(lag))
+        return self._on_packets(f"duplicate {lag}", options, action=Action.DUPLICATE, delay_ns=to_ns(lag))
 
     def corrupt(self, *, undetected: bool = False, **options: Unpack[Match]) -> Fault:
         """The receiver's CRC check drops the packet. If `undetected`, it arrives with one bit flipped."""
-        action = lib.HCA_ACTION_FLIP_BIT if undetected else lib.HCA_ACTION_CORRUPT
+        action = Action.FLIP_BIT if undetected else Action.CORRUPT
         return self._on_packets("corrupt" + " undetected" * undetected, options, action=action)
 
     def hold(self, **options: Unpack[Match]) -> Hold:
@@ -101,15 +100,15 @@ class Faults:
             raise Refusal(_WHAT, "a side of the partition is empty", "name a host on each side")
         paths += [{"src": path["dst"], "dst": path["src"]} for path in paths if not one_way]
         name = "partition " + " ".join(",".join(map(str, side)) for side in sides) + " one_way" * bool(one_way)
-        return self._on_packets(name, options, *paths, action=lib.HCA_ACTION_DROP)
+        return self._on_packets(name, options, *paths, action=Action.DROP)
 
     def fail_send(self, status: WCStatus | str, **options: Unpack[Match]) -> Fault:
         """End a send-queue request with this status, and break its QP as a real failure does."""
-        return self._fail_request("fail_send", lib.HCA_ACTION_FAIL_SEND, status, options)
+        return self._fail_request("fail_send", Action.FAIL_SEND, status, options)
 
     def fail_recv(self, status: WCStatus | str, **options: Unpack[Match]) -> Fault:
         """End the receive that a SEND takes with this status."""
-        return self._fail_request("fail_recv", lib.HCA_ACTION_FAIL_RECV, status, options)
+        return self._fail_request("fail_recv", Action.FAIL_RECV, status, options)
 
     def _fail_request(self, name: str, action: int, status: WCStatus | str, options: Mapping[str, Any]) -> Fault:
         errors = [known.name for known in WCStatus if known not in (WCStatus.SUCCESS, WCStatus.WR_FLUSH_ERR)]

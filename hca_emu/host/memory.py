@@ -4,7 +4,8 @@ import errno
 from collections import defaultdict
 from typing import Any, TypeAlias
 
-from .._engine import PAGE_SIZE, ffi
+from .._engine import PAGE_SIZE
+from .._engine.buffers import BufferExport
 from ..errors import ExhaustedError, Refusal
 
 # Anything with the buffer protocol, which has no type of its own before Python 3.12.
@@ -15,7 +16,7 @@ def pages_touched(address: int, length: int) -> int:
     return (address % PAGE_SIZE + length + PAGE_SIZE - 1) // PAGE_SIZE
 
 
-class Pin:
+class Pin(BufferExport):
     """Keeps a buffer from being freed, resized or moved until release()."""
 
     __slots__ = ("_export", "address", "length", "writable")
@@ -26,17 +27,12 @@ class Pin:
                 why = f"this {type(buffer).__name__} is not one contiguous run of plain bytes"
                 raise Refusal(what, why, "copy it into a bytearray", errno=errno.EFAULT)
             self.writable = not view.readonly
-        self._export = ffi.from_buffer(buffer)
-        self.address = int(ffi.cast("uintptr_t", self._export))
-        self.length = len(self._export)
+        super().__init__(buffer)
 
     def require_writable(self, what: str) -> None:
         if not self.writable:
             fix = "use a writable buffer such as a bytearray, or ask for read access only"
             raise Refusal(what, "the device could write to it, and the buffer is read-only", fix, errno=errno.EFAULT)
-
-    def release(self) -> None:
-        ffi.release(self._export)
 
 
 class AddressSpace:

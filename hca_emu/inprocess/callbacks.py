@@ -8,7 +8,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
-from .._engine import ClosedError, ffi
+from .._engine import ClosedError
+from .._engine.raw import ffi
 from ..errors import NeedsLiveFabric
 from ..uapi.messages import Reply, split_preamble
 from ..verbs import CompletionQueue

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NoReturn, TypeVar
 
-from .._engine import lib
+from .._engine.raw import lib
 from ..errors import Refusal, Timeout
 from ..fabric import Fabric, Host
 from ..sim import Task

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._engine import ffi
+from .._engine.raw import ffi
 from ..errors import NeedsLiveFabric
 from ..fabric import Host
 from ..runner.environment import find_shim

@@ -5,7 +5,6 @@ import os
 import select
 from collections.abc import Callable
 
-from .._engine import lib
 from ..sim import Scheduler
 
 
@@ -16,8 +15,7 @@ class Loop:
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._endings: set[int] = set()
-        lib.hca_live_supervise(scheduler.engine.actor)
-        self._doorbell: int = lib.hca_live_wakeup_fd(scheduler.engine.actor)
+        self._doorbell = scheduler.engine.supervise()
         self.watch(self._doorbell, self._answer_doorbell)
 
     def watch(self, fd: int, callback: Callable[[], None], *, is_ending: bool = False) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._engine import lib
+from .._engine import DATA_CALLS_COUNTED
 from .._engine.enums import PortState, QPState
 from ..errors import Refusal
 from ..fabric import Host
@@ -85,8 +85,7 @@ class Waits:
             self._calls[call.process.host, owner_number(call.process.name), call.name] += 1
 
     def _data_calls(self, session: "Session") -> Counter[tuple[Host, int, str | int]]:
-        actor, owner = self._kernel.fabric.engine.actor, owner_number(session.name)
-        counts = [lib.hca_data_calls_counted(actor, session.space, call) for call in range(lib.HCA_DATA_CALLS)]
+        counts, owner = self._kernel.fabric.engine.data_call_counts(session.space), owner_number(session.name)
         return Counter({(host, owner, call): count for host in session.processes for call, count in enumerate(counts)})
 
     def keep_counts(self, session: "Session") -> None:
@@ -110,8 +109,8 @@ class Waits:
         calls, hosts = self._calls, self._hosts(host)
         key = DATA_CALLS.index(name) if name in DATA_CALLS else name
         if name in DATA_CALLS:
-            if count > lib.HCA_DATA_CALLS_COUNTED:
-                why = f"a process counts only its first {lib.HCA_DATA_CALLS_COUNTED} calls of each data verb"
+            if count > DATA_CALLS_COUNTED:
+                why = f"a process counts only its first {DATA_CALLS_COUNTED} calls of each data verb"
                 raise Refusal("wait for a call", why, "wait for a fault that has nth=N")
             calls = sum(map(self._data_calls, self._kernel.sessions), calls)
         made = sum(

@@ -13,7 +13,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .._engine import NEVER, Engine, ffi, lib
+from .._engine import NEVER, Engine
+from .._engine.enums import PACKET_NAMES
+from .._engine.raw import ffi, lib
 from .delays import SECOND, Between, Delay, to_ns
 from .scheduler import Hardware, Scheduler, Timer
 from .task import Task
@@ -24,10 +26,6 @@ T = TypeVar("T")
 LIBRARY_TIMER = "a timer of the"
 # Replay tokens hash a timer's name, which has its class in it. So a class that is renamed keeps its first name here.
 _NAMES_IN_TOKENS = {"BaseID": "Endpoint", "_PortGroup": "_Group"}
-_PACKET_NAMES = {
-    number: name.removeprefix("HCA_PACKET_").replace("_", " ")
-    for number, name in ffi.typeof("enum hca_packet_kind").elements.items()
-}
 
 
 class ChoiceKind(enum.Enum):
@@ -222,7 +220,7 @@ class ExploredScheduler(Scheduler):
         time_ns = work.time_ns
         delay_ns = self._late_until.get(who, -1) - time_ns
         if delay_ns < 0:
-            what = "MAD" if work.qp_number <= 1 else _PACKET_NAMES[work.kind]
+            what = "MAD" if work.qp_number <= 1 else PACKET_NAMES[work.kind].replace("_", " ")
             least_ns = max(0, min(work.following_ns, self._next_timer_ns()) - time_ns) + 1
             if delay_ns := self._ask(ChoiceKind.PACKET, who, what, time_ns, least_ns, work.slack_ns):
                 self._late_until[who] = time_ns + delay_ns

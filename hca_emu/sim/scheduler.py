@@ -15,7 +15,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from .._engine import NEVER, ClosedError, Engine, ffi, lib
+from .._engine import NEVER, ClosedError, Engine
+from .._engine.raw import ffi, lib
 from ..errors import Cancelled, Deadlock, InputError, Timeout
 from .delays import SECOND, Between, Delay, to_ns
 from .task import Task

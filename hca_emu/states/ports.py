@@ -4,8 +4,8 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 
-from .._engine import lib
 from .._engine.enums import PortState, QPType
+from ..device.node import write_state
 from ..fabric import Fabric, Host
 from ..render.states import ANY, DiagramState, Machine, Move
 from ..verbs import GRH_SIZE, QueuePair
@@ -48,7 +48,7 @@ class _PortProbe:
         """The switch's end is always as far up as it can go, so that only the host's end decides what passes."""
         for port in self.near.link.ends:
             for step in [state] if port is self.near.port else [PortState.ARMED, PortState.ACTIVE]:
-                lib.hca_port_set_state(port.node.engine.actor, port.node.ref, port.number, step)
+                write_state(port, step)
 
     def _carries(self, qp_type: QPType, source: Host, target: Host) -> bool:
         sender, receiver = self._qps[source, qp_type], self._qps[target, qp_type]

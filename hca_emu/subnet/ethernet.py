@@ -3,7 +3,7 @@
 import errno
 from typing import TYPE_CHECKING
 
-from .._engine import lib
+from .._engine import FIRST_MULTICAST_LID
 from ..device import Device, Port, Profile
 from ..device.netdev import NetDevice, check_mtu
 from ..errors import ExhaustedError, UnsupportedError
@@ -29,9 +29,9 @@ class Ethernet:
         self._fabric, self._mtu = fabric, check_mtu("make a fabric", mtu)
         self._stations = LidTable()
         self._routing = Routing(fabric.engine)
-        self._multicast = Multicast(fabric.engine, self._routing)
+        self._multicast = Multicast(self._routing)
         # Ports that want any group are sent them all, and their HCAs filter.
-        self._listeners = self._multicast.groups[b""] = MulticastTree(lib.HCA_FIRST_MULTICAST_LID)
+        self._listeners = self._multicast.groups[b""] = MulticastTree(FIRST_MULTICAST_LID)
         self._listeners.is_kept = True
         self._new: list[NetDevice] = []
         self._changed: dict[Port, None] = {}

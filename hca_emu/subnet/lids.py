@@ -1,9 +1,9 @@
 """Which LIDs belong to which port."""
 
-from .._engine import lib
+from .._engine import FIRST_MULTICAST_LID
 from ..device import Port
 
-UNICAST_LIDS: int = lib.HCA_FIRST_MULTICAST_LID - 1
+UNICAST_LIDS = FIRST_MULTICAST_LID - 1
 MAX_LMC = 7
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from .._engine import Engine, lib
+from .._engine import FIRST_MULTICAST_LID, PERMISSIVE_LID
 from ..device import Port
+from ..device.node import write_multicast
 from ..errors import ExhaustedError
 from .routing import Routing
 
@@ -17,9 +18,8 @@ class MulticastTree:
 
 
 class Multicast:
-    def __init__(self, engine: Engine, routing: Routing) -> None:
+    def __init__(self, routing: Routing) -> None:
         self.groups: dict[bytes, MulticastTree] = {}
-        self._engine = engine
         self._routing = routing
         self._uses: dict[tuple[int, Port], int] = {}  # how many branches of an MLID take a switch port
         self._unwritten: set[tuple[int, Port]] = set()  # changes to switches that were out of sight
@@ -27,7 +27,7 @@ class Multicast:
     def find_or_create(self, mgid: bytes, limit: int) -> MulticastTree:
         if mgid not in self.groups:
             taken = {group.mlid for group in self.groups.values()}
-            mlids = range(lib.HCA_FIRST_MULTICAST_LID, lib.HCA_PERMISSIVE_LID)[:limit]
+            mlids = range(FIRST_MULTICAST_LID, PERMISSIVE_LID)[:limit]
             if len(taken) >= len(mlids):
                 why = f"all {len(taken)} multicast LIDs are in use"
                 raise ExhaustedError("join a multicast group", why, "leave some groups")
@@ -87,7 +87,6 @@ class Multicast:
 
     def _write(self, mlid: int, port: Port) -> None:
         if port.node in self._routing.uplinks:
-            is_used = (mlid, port) in self._uses
-            lib.hca_switch_set_multicast(self._engine.actor, port.node.ref, mlid, port.number, is_used)
+            write_multicast(port, mlid, (mlid, port) in self._uses)
         else:
             self._unwritten.add((mlid, port))

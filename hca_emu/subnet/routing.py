@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .._engine import Engine, lib
+from .._engine import Engine
 from .._engine.enums import PortState
 from ..device import Node, Port
 from .lids import LidTable, lid_block
@@ -66,13 +66,8 @@ class Routing:
         places = [(exits.get(end) or self._exit(end)) + blocks[end] for end in dict.fromkeys((*ends, *heirs))]
         destinations = gone + sorted(places)
         lids.released.clear()
-        refs = self._refs
-        if (
-            refs
-            and destinations
-            and not lib.hca_route(self._engine.actor, refs, len(refs), destinations, len(destinations))
-        ):
-            raise MemoryError(f"no memory to route {len(refs)} switches")
+        if self._refs and destinations:
+            self._engine.route(self._refs, destinations)
 
     def _exit(self, end: Port) -> tuple[int, int]:
         port = _switch_port_of(end)

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._engine import ffi, lib
 from ..core.mad import Mad, Method, MgmtClass, NodeDescription, NodeInfo, PortInfo, Record, Status
 from ..core.mad.datagram import SAHeader
 from ..core.sa.records import (
@@ -21,6 +20,7 @@ from ..core.sa.records import (
     rate_code,
 )
 from ..device import Port
+from ..device.node import read_sma
 from ..sim import Delay, check_delay, to_ns
 from .sa_groups import GroupTable
 
@@ -37,9 +37,7 @@ _UNCOMPARED = ("num_paths", "reversible", "sgid", "dgid", "hop_limit")
 
 
 def _from_sma(port: Port, layout: type[Record], modifier: int = 0) -> bytes:
-    data = ffi.new("uint8_t[]", lib.HCA_SMP_DATA_BYTES)
-    lib.hca_sma_get(port.node.engine.actor, port.node.ref, port.number, layout.attribute, modifier, data)
-    return bytes(data)[: layout.size]
+    return read_sma(port, layout.attribute, modifier)[: layout.size]
 
 
 class SubnetAdministrator:

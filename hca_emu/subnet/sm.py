@@ -7,9 +7,9 @@ import errno
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from .._engine import lib
 from .._engine.enums import MTU, PortState
 from ..device import Node, Port
+from ..device.node import follow_route
 from ..errors import ExhaustedError, Refusal, check_range, check_type
 from ..sim import Delay, Scheduler, Timer, to_ns
 from ..verbs.address import check_gid
@@ -228,11 +228,11 @@ class SubnetManager:
         check_type("find a path", "destination", destination, Port)
         if source.state is not PortState.ACTIVE or destination.state is not PortState.ACTIVE:
             return None
-        way = lib.hca_path(self._scheduler.engine.actor, source.node.ref, source.number, destination.lid)
-        if not way.arrives:
+        if (route := follow_route(source, destination.lid)) is None:
             return None
+        mtu, rate_mbps, hops, latency_ns = route
         pkeys = usable_pkeys(source.pkeys, destination.pkeys)
-        return Path(MTU(way.mtu), way.rate_mbps, pkeys, way.hops, way.latency_ns / 1e9)
+        return Path(MTU(mtu), rate_mbps, pkeys, hops, latency_ns / 1e9)
 
     # Multicast
 

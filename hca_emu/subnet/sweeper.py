@@ -6,9 +6,10 @@ armed at the next and activated at the third.
 
 from collections.abc import Collection, Iterable
 
-from .._engine import Engine, lib
+from .._engine import Engine
 from .._engine.enums import PortState
 from ..device import Port
+from ..device.node import write_is_sm, write_settings, write_state
 from .lids import LidTable
 from .multicast import Multicast
 from .partitions import pkey_table
@@ -25,10 +26,9 @@ class Sweeper:
         self.partitions: dict[int, dict[Port, bool]] = {}
         self.lids = LidTable()
         self.routing = Routing(engine)
-        self.multicast = Multicast(engine, self.routing)
+        self.multicast = Multicast(self.routing)
         self.ends: dict[Port, None] = {}  # every end port that has a cable
         self.known: dict[Port, tuple[int, ...]] = {}  # the end ports in sight, with the settings that they were given
-        self._engine = engine
         self._cabled: list[Port] = []
         self._changed: dict[Port, None] = {}
         self._must_explore = True
@@ -69,20 +69,19 @@ class Sweeper:
     def forget(self) -> None:
         """The SM has stopped. The fabric keeps what it was told."""
         if self.home is not None:
-            self._mark_home(self.home, is_sm=False)
+            write_is_sm(self.home, is_sm=False)
         self.known.clear()
         self._changed.clear()
         self._configured, self._armed = [], []
         self._must_explore = True
 
     def step(self) -> None:
-        actor, set_state = self._engine.actor, lib.hca_port_set_state
         for port in self._armed:
-            set_state(actor, port.node.ref, port.number, _ACTIVE)
+            write_state(port, _ACTIVE)
         configured, self._configured, self._armed = self._configured, [], []
         for port in configured:
             if port not in self._changed:
-                set_state(actor, port.node.ref, port.number, _ARMED)
+                write_state(port, _ARMED)
                 self._armed.append(port)
         if self._changed:
             self.sweep()
@@ -104,7 +103,7 @@ class Sweeper:
             self.multicast.follow_tree()
 
     def reregister(self, port: Port) -> None:
-        self._apply(port, self.known[port], reregister=True)
+        write_settings(port, self.known[port], reregister=True)
 
     def _explore(self, home: Port) -> list[Port]:
         """Returns the ports that may have come into sight or gone out of it."""
@@ -112,7 +111,7 @@ class Sweeper:
         self.routing.explore(home)
         if self._must_explore:
             self._must_explore = False
-            self._mark_home(home, is_sm=True)
+            write_is_sm(home, is_sm=True)
             return [*self.ends, *self._cabled]
         after = self.routing.uplinks
         switches = [switch for switch in (*before, *after) if (switch in before) != (switch in after)]
@@ -152,15 +151,8 @@ class Sweeper:
         (lid, lmc), before = self.lids.of[port], self.known.get(port)
         self.known[port] = settings = (self.prefix, lid, self.lids.of[home][0], lmc, 0, _SUBNET_TIMEOUT)
         if settings != before:
-            self._apply(port, settings, reregister=before is None)
+            write_settings(port, settings, reregister=before is None)
         return settings != before
-
-    def _apply(self, port: Port, settings: tuple[int, ...], *, reregister: bool) -> None:
-        lib.hca_port_configure(self._engine.actor, port.node.ref, port.number, [settings], reregister)
-
-    def _mark_home(self, home: Port, *, is_sm: bool) -> None:
-        bits = (lib.HCA_PORT_CAP_IS_SM, 0) if is_sm else (0, lib.HCA_PORT_CAP_IS_SM)
-        lib.hca_port_set_capabilities(self._engine.actor, home.node.ref, home.number, *bits)
 
 
 def _is_trunk(port: Port) -> bool:

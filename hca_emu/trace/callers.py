@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from .._engine import ffi, lib
+from .._engine import AUDITED_SENDS, NUMBERED_CALLSITE
 from ..sim import Scheduler
 from .callsites import CallSite, caller
 
 # Finding a program's line is slow, so that waits until somebody needs it.
 Site: TypeAlias = CallSite | Callable[[], CallSite | None] | None
 
-_NUMBERED: int = lib.HCA_NUMBERED_CALLSITE
 _LOWEST_POINTER = 1 << 20
 
 
@@ -25,8 +24,8 @@ class Callers:
         self.has_programs = False  # whose addresses are real, unlike those of the Python API
         self.on_noting_all: list[Callable[[], None]] = []
         self.python_is_users = not scheduler.engine.shared  # and not a supervisor's or a command's own
-        self.posts_noted: int = lib.HCA_AUDITED_SENDS  # how many of a new QP's sends tell their line; -1: all posts
-        self.next = ffi.cast("struct hca_caller *", scheduler.engine.actor)  # of the next data verb that Python calls
+        self.posts_noted: int = AUDITED_SENDS  # how many of a new QP's sends tell their line; -1: all posts
+        self.next = scheduler.engine.caller
         self._scheduler = scheduler
         self._numbers: dict[Site, int] = {None: 0}
         self._sites: dict[int, Site] = {0: None}
@@ -41,7 +40,7 @@ class Callers:
         """Tell the engine who makes the next data verb."""
         place = self.python_line()
         if place not in self._numbers:
-            self._numbers[place] = number = _NUMBERED + len(self._numbers)
+            self._numbers[place] = number = NUMBERED_CALLSITE + len(self._numbers)
             self._sites[number] = place
         self.next.callsite = self._numbers[place]
 
@@ -57,7 +56,5 @@ class Callers:
     def site(self, number: int) -> Site:
         """What a place in the engine stands for."""
         if number not in self._sites:
-            self._sites[number] = self.read_stack(
-                ffi.string(lib.hca_callsite_text(self._scheduler.engine.actor, number))
-            )
+            self._sites[number] = self.read_stack(self._scheduler.engine.callsite_text(number))
         return self._sites[number]

@@ -4,8 +4,9 @@ import struct
 import zlib
 from typing import Any
 
-from .._engine import ffi, lib
-from .._engine.enums import QPType, WCStatus
+from .._engine import FIRST_MULTICAST_LID, PERMISSIVE_LID
+from .._engine.buffers import grh_of, vcrc
+from .._engine.enums import NetworkKind, PacketKind, QPType, WCStatus
 from ..errors.causes import mac_of
 
 _BTH = struct.Struct(">BBHII")
@@ -19,18 +20,18 @@ _RC, _UC, _UD, _XRC = 0x00, 0x20, 0x60, 0xA0
 _SERVICES: dict[int, int] = {QPType.RC: _RC, QPType.UC: _UC, QPType.XRC_SEND: _XRC, QPType.XRC_RECV: _XRC}
 # By kind: the opcodes of a middle, first, last and only packet. Immediate data adds 1 to the last two.
 _MESSAGE_OPCODES = {
-    lib.HCA_PACKET_SEND: (0x01, 0x00, 0x02, 0x04),
-    lib.HCA_PACKET_WRITE: (0x07, 0x06, 0x08, 0x0A),
-    lib.HCA_PACKET_READ_RESPONSE: (0x0E, 0x0D, 0x0F, 0x10),
+    PacketKind.SEND: (0x01, 0x00, 0x02, 0x04),
+    PacketKind.WRITE: (0x07, 0x06, 0x08, 0x0A),
+    PacketKind.READ_RESPONSE: (0x0E, 0x0D, 0x0F, 0x10),
 }
 _INVALIDATING_OPCODES = (0x16, 0x17)  # last, only
 _ACKNOWLEDGE = 0x11
 _OPCODES = {
-    lib.HCA_PACKET_READ: 0x0C,
-    lib.HCA_PACKET_ATOMIC_ACK: 0x12,
-    lib.HCA_PACKET_COMPARE_SWAP: 0x13,
-    lib.HCA_PACKET_FETCH_ADD: 0x14,
-    lib.HCA_PACKET_ATOMIC_WRITE: 0x1D,
+    PacketKind.READ: 0x0C,
+    PacketKind.ATOMIC_ACK: 0x12,
+    PacketKind.COMPARE_SWAP: 0x13,
+    PacketKind.FETCH_ADD: 0x14,
+    PacketKind.ATOMIC_WRITE: 0x1D,
 }
 _ACK_WITHOUT_CREDITS, _RNR_NAK, _NAK = 0x1F, 0x20, 0x60
 _NAK_CODES: dict[int, int] = {WCStatus.REM_INV_REQ_ERR: 1, WCStatus.REM_ACCESS_ERR: 2, WCStatus.REM_OP_ERR: 3}
@@ -39,7 +40,7 @@ _MANAGEMENT_VL = 15
 _NEXT_IS_BTH, _NEXT_IS_GRH = 2, 3
 _ICRC_BYTES, _IPV4_BYTES = 4, 20
 _ROCE_PORT = 4791
-_ETHER_TYPES = {lib.HCA_NETWORK_ROCE_V1: 0x8915, lib.HCA_NETWORK_IPV4: 0x0800, lib.HCA_NETWORK_IPV6: 0x86DD}
+_ETHER_TYPES = {NetworkKind.ROCE_V1: 0x8915, NetworkKind.IPV4: 0x0800, NetworkKind.IPV6: 0x86DD}
 
 
 def _opcode(packet: Any) -> int:
@@ -55,14 +56,14 @@ def _opcode(packet: Any) -> int:
 
 def _answer_headers(packet: Any) -> bytes:
     kind, syndrome = packet.kind, _ACK_WITHOUT_CREDITS
-    if kind == lib.HCA_PACKET_READ_RESPONSE and not (packet.first or packet.last):
+    if kind == PacketKind.READ_RESPONSE and not (packet.first or packet.last):
         return b""
-    if kind == lib.HCA_PACKET_RNR_NAK:
+    if kind == PacketKind.RNR_NAK:
         syndrome = _RNR_NAK | packet.syndrome
-    elif kind > lib.HCA_PACKET_RNR_NAK:
+    elif kind > PacketKind.RNR_NAK:
         syndrome = _NAK | _NAK_CODES.get(packet.syndrome, 0)
     aeth: bytes = (syndrome << 24 | packet.msn & 0xFFFFFF).to_bytes(4)
-    return aeth + (packet.compare_add.to_bytes(8) if kind == lib.HCA_PACKET_ATOMIC_ACK else b"")
+    return aeth + (packet.compare_add.to_bytes(8) if kind == PacketKind.ATOMIC_ACK else b"")
 
 
 def _request_headers(packet: Any, service: int) -> bytes:
@@ -71,13 +72,13 @@ def _request_headers(packet: Any, service: int) -> bytes:
         headers = _TWO_WORDS.pack(packet.qkey, packet.src_qp)
     elif service == _XRC:
         headers = packet.qkey.to_bytes(4)
-    if kind == lib.HCA_PACKET_COMPARE_SWAP:
+    if kind == PacketKind.COMPARE_SWAP:
         headers += _ATOMIC_ETH.pack(packet.remote_addr, packet.rkey, packet.swap, packet.compare_add)
-    elif kind == lib.HCA_PACKET_FETCH_ADD:
+    elif kind == PacketKind.FETCH_ADD:
         headers += _ATOMIC_ETH.pack(packet.remote_addr, packet.rkey, packet.compare_add, 0)
-    elif kind != lib.HCA_PACKET_SEND and packet.first:
+    elif kind != PacketKind.SEND and packet.first:
         headers += _RETH.pack(packet.remote_addr, packet.rkey, packet.remote_length)
-    if kind == lib.HCA_PACKET_ATOMIC_WRITE:
+    if kind == PacketKind.ATOMIC_WRITE:
         headers += struct.pack("=Q", packet.compare_add)
     if packet.last and (packet.immediate or packet.invalidate):
         headers += packet.imm_data.to_bytes(4)
@@ -87,7 +88,7 @@ def _request_headers(packet: Any, service: int) -> bytes:
 def transport_bytes(packet: Any, payload: bytes) -> bytes:
     """From the BTH to the end of the padded payload."""
     service, pad = _SERVICES.get(packet.transport, _UD), -len(payload) % 4
-    is_answer = packet.kind >= lib.HCA_PACKET_READ_RESPONSE
+    is_answer = packet.kind >= PacketKind.READ_RESPONSE
     flags = _SOLICITED * (packet.solicited and packet.last) | _MIGRATED * packet.migrated | pad << 4
     wants_ack = service in (_RC, _XRC) and packet.last and not is_answer
     bth = _BTH.pack(
@@ -102,9 +103,8 @@ def icrc(invariant_headers: bytes, transport: bytes) -> bytes:
 
 
 def _network_header(packet: Any, transport: bytes) -> bytes:
-    header = ffi.new("uint8_t[]", lib.HCA_GRH_SIZE)
-    lib.hca_network_header(header, ffi.addressof(packet, "av"), packet.sgid, len(transport) + _ICRC_BYTES)
-    return bytes(header)[-_IPV4_BYTES:] if packet.av.network == lib.HCA_NETWORK_IPV4 else bytes(header)
+    header = grh_of(packet, len(transport) + _ICRC_BYTES)
+    return header[-_IPV4_BYTES:] if packet.av.network == NetworkKind.IPV4 else header
 
 
 def _invariant(header: bytes) -> bytes:
@@ -123,11 +123,11 @@ def infiniband_frame(packet: Any, payload: bytes) -> bytes:
     lane = _MANAGEMENT_VL if packet.transport == QPType.SMI else 0
     level = (av.sl & 0xF) << 4 | (_NEXT_IS_GRH if grh else _NEXT_IS_BTH)
     # A directed route begins at the permissive LID, whatever the port's own is.
-    slid = av.dlid if av.dlid == lib.HCA_PERMISSIVE_LID else packet.slid
+    slid = av.dlid if av.dlid == PERMISSIVE_LID else packet.slid
     lrh = _LRH.pack(lane << 4, level, av.dlid, words, slid)
     invariant = _invariant(grh) if grh else b"\xf0" + lrh[1:]  # a switch may change the VL
     frame = lrh + grh + transport + icrc(invariant, transport)
-    return frame + int(lib.hca_vcrc(frame, len(frame))).to_bytes(2, "little")
+    return frame + vcrc(frame)
 
 
 def _udp_header(packet: Any, transport: bytes) -> bytes:
@@ -142,7 +142,7 @@ def _udp_header(packet: Any, transport: bytes) -> bytes:
 
 
 def _destination_mac(av: Any) -> bytes:
-    if av.dlid != lib.HCA_FIRST_MULTICAST_LID:
+    if av.dlid != FIRST_MULTICAST_LID:
         return mac_of(av.dlid)
     group = bytes(av.dgid)
     return b"\x33\x33" + group[12:] if group[0] else b"\x01\x00\x5e" + bytes([group[13] & 0x7F]) + group[14:]
@@ -152,7 +152,7 @@ def ethernet_frame(packet: Any, payload: bytes) -> bytes:
     """Without its FCS, as a capture on a host has it."""
     av, transport = packet.av, transport_bytes(packet, payload)
     header = _network_header(packet, transport)
-    udp = b"" if av.network == lib.HCA_NETWORK_ROCE_V1 else _udp_header(packet, transport)
+    udp = b"" if av.network == NetworkKind.ROCE_V1 else _udp_header(packet, transport)
     invariant = _invariant(header) + (udp and udp[:-2] + b"\xff\xff")
     link = _destination_mac(av) + mac_of(packet.slid) + _ETHER_TYPES[av.network].to_bytes(2)
     return link + header + udp + transport + icrc(invariant, transport)

@@ -5,8 +5,8 @@ import errno
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._engine import SUPERVISOR_SPACE, Cause, ffi
-from .._engine.enums import MASK_KEYWORDS, MTU, Access, EventType, MigrationState, QPState
+from .._engine import SUPERVISOR_SPACE, Cause
+from .._engine.enums import MASK_BITS, MTU, Access, EventType, MigrationState, QPState
 from ..errors import Postponed, Refusal
 from ..errors.causes import name_in
 from ..sim import Scheduler
@@ -48,7 +48,7 @@ def _plain(value: Any) -> Any:
 
 def _modifications(attributes: Any, mask: int) -> dict[str, Any]:
     shown: dict[str, Any] = {}
-    for name in (keyword for bit, keyword in enumerate(MASK_KEYWORDS) if mask >> bit & 1):
+    for name in (keyword for keyword, bit in MASK_BITS.items() if mask & bit):
         if name in ("av", "alt_path"):
             av = attributes.av if name == "av" else attributes.alt_av
             shown[name] = {"dlid": av.dlid} | ({"dgid": bytes(av.dgid).hex()} if av.is_global else {})
@@ -60,7 +60,7 @@ def _modifications(attributes: Any, mask: int) -> dict[str, Any]:
 
 def _arguments(call: "Call") -> dict[str, Any]:
     given = call.arguments
-    if isinstance(given.get("attributes"), ffi.CData):
+    if given.keys() == {"attributes", "mask"}:
         given = _modifications(**given)
     shown = {name: _plain(value) for name, value in given.items()}
     if isinstance(access := given.get("access"), int):

@@ -5,8 +5,19 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .._engine import Cause, Engine, ffi, lib
-from .._engine.enums import Opcode, PortState, QPState, QPType, WCOpcode, WCStatus
+from .._engine import Cause, Engine
+from .._engine.enums import (
+    CAUSE_NAMES,
+    PACKET_NAMES,
+    Opcode,
+    PortState,
+    QPState,
+    QPType,
+    WCOpcode,
+    WCStatus,
+    Why,
+    c_names,
+)
 from ..errors import PostError, explain_completion, refusal_from, word
 from ..errors.causes import gid_text
 from . import events
@@ -14,22 +25,15 @@ from .callers import Callers, Site, place_of
 
 MadReader = Callable[[bytes], tuple[Any, ...]]  # gives the fields of MadSent from `name` on
 
-
-def _names(enum: str, prefix: str) -> dict[int, str]:
-    return {number: name.removeprefix(prefix) for number, name in ffi.typeof(f"enum {enum}").elements.items()}
-
-
-_RECORDS = _names("hca_record_kind", "HCA_RECORD_")
-_PACKETS = _names("hca_packet_kind", "HCA_PACKET_")
-_CAUSES = _names("hca_cause_code", "HCA_WHY_")
-_RETRIES = _names("hca_retry", "HCA_RETRY_")
-_FLAGS = _names("hca_send_flags", "HCA_SEND_")
+_RECORDS = c_names("hca_record_kind", "HCA_RECORD_")
+_RETRIES = c_names("hca_retry", "HCA_RETRY_")
+_FLAGS = c_names("hca_send_flags", "HCA_SEND_")
 _OPCODES, _WC_OPCODES, _STATUSES, _TRANSPORTS = (
     {member.value: member.name for member in kind} for kind in (Opcode, WCOpcode, WCStatus, QPType)
 )
 _QUEUES = ("send", "receive", "shared")
 _POSTS = ("post_send", "post_recv", "post_srq_recv")
-_ADDRESS_FIELDS = {lib.HCA_WHY_KEY_RANGE: "b", lib.HCA_WHY_NOT_MAPPED: "b", lib.HCA_WHY_MISALIGNED: "a"}
+_ADDRESS_FIELDS: dict[int, str] = {Why.KEY_RANGE: "b", Why.NOT_MAPPED: "b", Why.MISALIGNED: "a"}
 
 
 def short_place(site: Site) -> str | None:
@@ -102,7 +106,7 @@ class Decoder:
 
     def _refused(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         queue = record.request.queue
-        what = f"post a {'receive' if queue else 'send'} to {'SRQ' if queue == lib.HCA_QUEUE_SHARED else 'QP'}"
+        what = f"post a {'receive' if queue else 'send'} to {'SRQ' if _QUEUES[queue] == 'shared' else 'QP'}"
         refusal = refusal_from(PostError, self._engine, f"{what} {record.qp:#x}", record.a, Cause.read(record.cause))
         code = errno.errorcode[record.a]
         return events.Refused(time_ns, host, _POSTS[queue], code, str(refusal), self._place(record))
@@ -131,7 +135,7 @@ class Decoder:
         return events.Notified(time_ns, host, record.completion.cq, self._place(record))
 
     def _packet(self, packet: Any) -> tuple[Any, ...]:
-        what = packet.number, self._host(packet.source), _PACKETS[packet.kind], _TRANSPORTS[packet.transport]
+        what = packet.number, self._host(packet.source), PACKET_NAMES[packet.kind], _TRANSPORTS[packet.transport]
         return (
             *what,
             *((0, 0) if packet.av.network else (packet.slid, packet.av.dlid)),
@@ -152,7 +156,7 @@ class Decoder:
         return events.PacketDelivered(time_ns, host, *(*self._packet(record.packet), record.qp))
 
     def _dropped(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
-        reason: tuple[Any, ...] = _CAUSES[record.cause.code], self._why(record)
+        reason: tuple[Any, ...] = CAUSE_NAMES[record.cause.code], self._why(record)
         return events.PacketDropped(time_ns, host, *self._packet(record.packet) + reason)
 
     def _retry(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from .._engine import ffi, lib
+from .._engine.raw import ffi, lib
 from ..errors import check_range
 from ..sim import Scheduler
 from .callers import Callers

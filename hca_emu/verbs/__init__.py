@@ -1,8 +1,9 @@
 """The verbs objects. Python code holds them itself; for a live program, the supervisor does."""
 
+from .._engine import GRH_SIZE, MULTICAST_QPN
 from .._engine.rules import transition_keywords
 from ..host.calls import Call
-from .address import GRH_SIZE, MULTICAST_QPN, SGE, AddressHandle, AddressVector, Destination, RemoteAddress
+from .address import SGE, AddressHandle, AddressVector, Destination, RemoteAddress
 from .completion import WorkCompletion
 from .context import Context
 from .cq import CompletionChannel, CompletionQueue

@@ -3,7 +3,8 @@
 import errno
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from .._engine import ffi, lib
+from .._engine import GRH_SIZE
+from .._engine.buffers import av_struct
 from .._engine.enums import GIDType, WCFlags
 from ..device import Port
 from ..device.gids import IPV4_PREFIX, is_group, is_ipv4
@@ -16,9 +17,6 @@ from .resource import Resource
 
 if TYPE_CHECKING:
     from .pd import ProtectionDomain
-
-GRH_SIZE: int = lib.HCA_GRH_SIZE
-MULTICAST_QPN: int = lib.HCA_MULTICAST_QPN
 
 _GRH_VERSION, _UDP = 6, 17
 _FIELD_LIMITS = {
@@ -140,7 +138,7 @@ class AddressHandle(Resource):
         pd.require_open(what)
         self.pd = pd
         self.av = av
-        self.struct = ffi.new("struct hca_av *", av.to_fields(what))
+        self.struct = av_struct(av.to_fields(what))
         check_range(what, "port_num", av.port_num, 1, len(device.ports), "port count")
         port = device.ports[av.port_num]
         if port.netdev is not None:

@@ -3,7 +3,7 @@
 import struct
 from typing import Any, NamedTuple
 
-from .._engine import Cause, Engine, ffi
+from .._engine import Cause, Engine
 from .._engine.enums import WCFlags, WCOpcode, WCStatus
 from ..errors import explain_completion
 
@@ -31,7 +31,6 @@ class _Fields(NamedTuple):
 
 
 unpack_wc = struct.Struct("QqIIIIHHBBBBBB").unpack_from
-WC_SIZE: int = ffi.sizeof("struct hca_wc")
 STATUS_FIELD = _Fields._fields.index("status_code")
 
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Self
 
-from .._engine import Cause, ClosedError, lib
-from .._engine.enums import EventType
+from .._engine import Cause, ClosedError
+from .._engine.enums import EventType, Why
 from ..device import Device, GIDEntry, Port, PortAttributes, Profile
 from ..errors import check_range
 from ..host import Process
@@ -21,7 +21,7 @@ from .registry import Registry
 from .resource import Resource
 from .xrc import XRCDomain
 
-_NO_CAUSE = Cause(lib.HCA_WHY_NOTHING)
+_NO_CAUSE = Cause(Why.NOTHING)
 
 
 class Context:

@@ -4,7 +4,8 @@ import errno
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .._engine import NEVER, Cause, ffi, lib
+from .._engine import NEVER, Cause
+from .._engine.raw import ffi, lib
 from ..device import Lease, take_queue_memory
 from ..device.node import require_room
 from ..device.sizing import completion_ring
@@ -12,7 +13,7 @@ from ..errors import ExhaustedError, Refusal, check_range, refusal_from
 from ..errors.causes import counted
 from ..sim import Condition
 from .calls import verb
-from .completion import STATUS_FIELD, WC_SIZE, WorkCompletion, failed_completion, unpack_wc
+from .completion import STATUS_FIELD, WorkCompletion, failed_completion, unpack_wc
 from .resource import Resource
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _BATCH = 16
 _CHANNEL_SLOTS = 1 << 16
 _new_tuple = tuple.__new__
+_WC_SIZE: int = ffi.sizeof("struct hca_wc")
 _await_cq, _poll_cq, _watch = lib.hca_await_cq, lib.hca_poll_cq, lib.hca_cq_watch
 
 
@@ -249,7 +251,7 @@ class CompletionQueue(Resource):
         while wanted:
             count = _poll_cq(self._actor, self.ref, wanted if wanted < _BATCH else _BATCH, self._wcs)
             for index in range(count):
-                fields = unpack_wc(self._bytes, index * WC_SIZE)
+                fields = unpack_wc(self._bytes, index * _WC_SIZE)
                 found.append(
                     self._failed(fields, index) if fields[STATUS_FIELD] else _new_tuple(WorkCompletion, fields)
                 )
@@ -317,3 +319,8 @@ class CompletionQueue(Resource):
     def abandon(self) -> None:
         super().abandon()
         self.arrived.notify_all()
+
+
+def finish_audit(cq: CompletionQueue) -> int:
+    """Report a thread that still sleeps on it. Returns how many events were taken, if none was acknowledged."""
+    return int(lib.hca_cq_conclude(cq.engine.actor, cq.ref))

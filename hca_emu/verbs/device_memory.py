@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .._engine import ffi, lib
 from .._engine.enums import Access
+from .._engine.raw import ffi, lib
 from ..device.node import require_room
 from ..errors import Refusal, check_range
 from ..host import Buffer

@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._engine import PAGE_SIZE, Cause, ffi, lib
+from .._engine import PAGE_SIZE, Cause
 from .._engine.enums import Access
+from .._engine.raw import ffi, lib
 from ..device import Lease
 from ..device.node import require_room
 from ..errors import BusyError, ExhaustedError, Oops, Refusal, check_range, refusal_from
@@ -70,6 +71,9 @@ class Keyed(Resource):
         )
         attributes = ffi.new("struct hca_mr_attr *", fields)
         self.ref = require_room(lib.hca_mr_create(self.engine.actor, self.device.ref, attributes), what)
+
+    def _walk(self, offset: int) -> Any:
+        return lib.hca_mr_walk(self.engine.actor, self.ref, offset)
 
     def close(self) -> None:
         self.registry.auditor.deregistering(self)

@@ -4,8 +4,8 @@ import contextlib
 import errno
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._engine import PAGE_SIZE, SUPERVISOR_SPACE, lib
-from .._engine.enums import Access
+from .._engine import PAGE_SIZE, SUPERVISOR_SPACE
+from .._engine.enums import Access, MRKind
 from ..device import Lease
 from ..errors import Refusal, check_range
 from ..host import Buffer, Pin, pages_touched
@@ -16,6 +16,8 @@ from .walk import Walk
 if TYPE_CHECKING:
     from .pd import ProtectionDomain
 
+# Plain ints, since arithmetic on flags is slow.
+_ZERO_BASED, _ON_DEMAND = int(Access.ZERO_BASED), int(Access.ON_DEMAND)
 _WRITABLE = int(Access.LOCAL_WRITE | Access.MW_BIND)
 
 
@@ -72,7 +74,7 @@ class MemoryRegion(Keyed):
         if self._access & Access.ON_DEMAND:
             raise Refusal(what, "an on-demand region has no MTT entries")
         offset = check_range(what, "iova", iova, self.iova, self.iova + self.length - 1) - self.iova
-        found = lib.hca_mr_walk(self.engine.actor, self.ref, offset)
+        found = self._walk(offset)
         place = (found.page, found.page_offset, found.mtt_index, found.address - self.address)
         return Walk(self.lkey, iova, found.mpt_index, offset, *place)
 
@@ -82,7 +84,7 @@ class MemoryRegion(Keyed):
             iova = check_range(what, "iova", iova, 0, U64_MAX)
         if isinstance(source, Range) == (process.space == SUPERVISOR_SPACE):
             raise TypeError(f"cannot {what}: Python code registers buffers, and only live programs address ranges")
-        zero_based = access & lib.HCA_ACCESS_ZERO_BASED
+        zero_based = access & _ZERO_BASED
         if isinstance(source, Range):
             address = check_range(what, "address", source.address, 0, U64_MAX)
             length = check_range(what, "length", source.length, 0, U64_MAX - address)
@@ -99,7 +101,7 @@ class MemoryRegion(Keyed):
         return _Memory(source, pin, pin.address, pin.length, iova, iova % PAGE_SIZE)
 
     def _check(self, what: str, memory: _Memory, access: int) -> None:
-        if access & lib.HCA_ACCESS_ON_DEMAND:
+        if access & _ON_DEMAND:
             self.device.require_feature(f"{what} on demand", "odp")
         if not memory.length:
             raise Refusal(what, "it is empty", "register at least one byte")
@@ -109,7 +111,7 @@ class MemoryRegion(Keyed):
             memory.pin.require_writable(what)
 
     def _translate(self, lease: Lease, memory: _Memory, access: int) -> int:
-        if access & lib.HCA_ACCESS_ON_DEMAND:
+        if access & _ON_DEMAND:
             return 0
         pages = pages_touched(memory.page_offset, memory.length)
         lease.pin(pages, memory.address, memory.length)
@@ -119,8 +121,8 @@ class MemoryRegion(Keyed):
     def _install(self, what: str, memory: _Memory, access: int, segment: int) -> None:
         self._memory, self._access, self._segment = memory, access, segment
         self.buffer, self._pin, self.address, self.length, self.iova, page_offset = memory
-        on_demand = access & lib.HCA_ACCESS_ON_DEMAND
-        kind = lib.HCA_MR_ON_DEMAND if on_demand else lib.HCA_MR_PINNED
+        on_demand = access & _ON_DEMAND
+        kind = MRKind.ON_DEMAND if on_demand else MRKind.PINNED
         self._create(what, kind=kind, access=access, address=self.address, page_offset=page_offset, mtt_segment=segment)
         if on_demand:
             self.pd.on_demand[self.lkey] = self

@@ -3,10 +3,11 @@
 import errno
 from typing import TYPE_CHECKING, Any
 
-from .._engine import lib
+from .._engine import FIRST_MULTICAST_LID
 from .._engine.enums import GIDType
 from ..device import GIDEntry
 from ..device.gids import gid_of, is_group, is_ipv4, is_link_local
+from ..device.node import follow_route
 from ..errors import Refusal
 from ..errors.causes import gid_text, listed
 
@@ -30,7 +31,7 @@ def resolve(what: str, netdev: "NetDevice", av: Any, *, for_mads: bool = False) 
         why = f"the GID in slot {source} and the dgid {gid_text(dgid)} are of different IP versions"
         raise Refusal(what, why, f"use the same kind of GID at both ends: {_slots(netdev)}")
     if is_group(dgid):
-        av.dlid = lib.HCA_FIRST_MULTICAST_LID
+        av.dlid = FIRST_MULTICAST_LID
     else:
         av.dlid, av.hop_limit = find_neighbour(what, netdev, dgid).station, DEFAULT_HOP_LIMIT
 
@@ -70,12 +71,12 @@ def find_neighbour(what: str, netdev: "NetDevice", gid: bytes) -> "NetDevice":
 
 
 def _silence(netdev: "NetDevice", owner: "NetDevice", gid: bytes) -> str:
-    device, port = netdev.device, netdev.port
+    port = netdev.port
     for end in (netdev, owner) if owner is not netdev else ():
         if not end.is_up:
             return f"{end.port} is DOWN"
     if owner.port.find_gid(gid, GIDType.ROCE_V2) is None:
         return f"{owner.port} has yet to get that address back"
-    if not lib.hca_path(device.engine.actor, device.ref, port.number, owner.station).arrives:
+    if not follow_route(port, owner.station):
         return f"no working links lead from {port} to {owner.port}"
     return ""

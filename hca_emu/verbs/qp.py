@@ -1,10 +1,11 @@
 """Queue pairs: creation, posting and multicast."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._engine import Cause, ffi, lib
+from .._engine import Cause
 from .._engine.enums import Access, Opcode, QPType
+from .._engine.raw import ffi, lib
 from ..device import Lease, take_queue_memory
 from ..device.gids import is_group
 from ..device.node import require_room
@@ -16,7 +17,7 @@ from .cq import CompletionQueue
 from .keyed import FastRegion, Keyed, MemoryWindow, check_access
 from .mr import MemoryRegion
 from .qp_creation import QPRequest, grant
-from .qp_state import BaseQP
+from .qp_state import BaseQP, create_in_engine
 from .requests import (
     FENCE,
     SIGNALED,
@@ -109,8 +110,7 @@ class QueuePair(BaseQP):
             "owner": owner_number(self.context.process.name),
             "cookie": self.handle,
         }
-        init = ffi.new("struct hca_qp_init *", fields)
-        self.ref = require_room(lib.hca_qp_create(self.engine.actor, self.device.ref, init), lease.what)
+        self.ref = create_in_engine(self.device, lease.what, fields)
 
     def _create_special(self, lease: Lease, request: QPRequest, port_num: int, qp_num: int) -> None:
         device, port = self.device, self.device.ports[port_num]
@@ -381,7 +381,20 @@ class QueuePair(BaseQP):
     def _destroy(self) -> None:
         for mgid, mlid in list(self._groups.items()):
             self.detach_mcast(mgid, mlid)
-        lib.hca_qp_destroy(self._actor, self._hand_over())
+        super()._destroy()
         self._discard_completions()
         if self._special is not None:
             self._vacate(*self._special)
+
+
+class KeyUse(NamedTuple):
+    wr_id: int
+    is_send: bool
+    is_unfinished: bool  # a send that the device may yet read
+
+
+def find_key_use(queue: QueuePair | SharedReceiveQueue, lkey: int) -> KeyUse | None:
+    """A request that is posted to the queue and may yet need this lkey."""
+    use = ffi.new("struct hca_key_use *")
+    find = lib.hca_qp_uses_key if isinstance(queue, QueuePair) else lib.hca_srq_uses_key
+    return KeyUse(use.wr_id, use.is_send, use.is_unfinished) if find(queue.engine.actor, queue.ref, lkey, use) else None

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict, Unpack
 
-from .._engine import Cause, Engine, ffi, lib
-from .._engine.enums import MTU, MTU_BY_BYTES, Access, MigrationState, QPState, QPType
-from .._engine.rules import MASK_BITS, transition_keywords
+from .._engine import Cause, Engine
+from .._engine.enums import MASK_BITS, MTU, MTU_BY_BYTES, Access, MigrationState, QPState, QPType
+from .._engine.raw import ffi, lib
+from .._engine.rules import transition_keywords
+from ..device.node import Node, require_room
 from ..errors import Refusal, TransitionError, check_range, refusal_from, word
 from ..errors.causes import listed, name_in
 from .address import AddressVector, as_vector
@@ -115,6 +117,11 @@ def _to_struct(what: str, changes: Mapping[str, Any]) -> tuple[Any, int]:
     return ffi.new("struct hca_qp_attr *", fields), mask
 
 
+def create_in_engine(device: Node, what: str, fields: dict[str, Any]) -> int:
+    """`fields` are those of struct hca_qp_init."""
+    return require_room(lib.hca_qp_create(device.engine.actor, device.ref, [fields]), what)
+
+
 class BaseQP(Resource):
     type: QPType
     qp_num: int
@@ -217,7 +224,7 @@ class BaseQP(Resource):
             *(getattr(raw, name) for name in QPAttributes._fields[6:]),
         )
 
-    def _status_struct(self) -> Any:
+    def status_struct(self) -> Any:
         if self.closed:
             raise self.closed_error("query a QP")
         status = ffi.new("struct hca_qp_status *")
@@ -225,7 +232,7 @@ class BaseQP(Resource):
         return status
 
     def status(self) -> QPStatus:
-        raw = self._status_struct()
+        raw = self.status_struct()
         return QPStatus(
             raw.sends_queued,
             raw.sends_unfinished,
@@ -248,14 +255,14 @@ class BaseQP(Resource):
         stuck = f"{self} at {self.device} has {status.sends_unfinished} unfinished send(s)"
         if self.state is not QPState.RTS or not status.last_drop:
             return f"{stuck}, and is in {self.state}."
-        if self._status_struct().last_drop.code != lib.HCA_WHY_NO_RECEIVE:
+        if self.status_struct().last_drop.code != lib.HCA_WHY_NO_RECEIVE:
             return f"{stuck} and timeout={self.query_struct().timeout}: {status.last_drop}."
         endless = ", and rnr_retry=7 retries for ever" if self.query_struct().rnr_retry == _ENDLESS_RNR else ""
         return f"{stuck} after {status.rnr_naks} RNR NAKs{endless}: {status.last_drop}."
 
     def backlog(self) -> tuple[int, int, bool] | None:
         """If the engine is working for it: unfinished sends, RNR NAKs so far, and whether it retries those for ever."""
-        status = self._status_struct()
+        status = self.status_struct()
         if not status.sends_unfinished or self.state not in (QPState.RTS, QPState.SQD):
             return None
         attributes = self.query_struct()
@@ -266,4 +273,12 @@ class BaseQP(Resource):
         return status.sends_unfinished, status.rnr_naks_received, attributes.rnr_retry == _ENDLESS_RNR
 
     def device_failed(self, cause: Cause) -> None:
-        lib.hca_qp_fail(self.engine.actor, self.ref, ffi.new("struct hca_cause *", cause), False)
+        enter_error(self, cause, raise_fatal=False)
+
+    def _destroy(self) -> None:
+        lib.hca_qp_destroy(self.engine.actor, self._hand_over())
+
+
+def enter_error(qp: BaseQP, cause: Cause, *, raise_fatal: bool) -> None:
+    """Go to ERR as the device would take it there, with or without QP_FATAL. Nothing happens in RESET or ERR."""
+    lib.hca_qp_fail(qp.engine.actor, qp.ref, [cause], raise_fatal)

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._engine import Cause, ffi, lib
+from .._engine import Cause
 from .._engine.enums import Opcode
+from .._engine.raw import ffi, lib
 from ..errors import PostError, refusal_from
 from .address import SGE, AddressHandle, Destination, RemoteAddress
 from .keyed import Keyed

@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .._engine import Cause, ffi, lib
+from .._engine import Cause
 from .._engine.enums import EventType
+from .._engine.raw import ffi, lib
 from ..device import take_queue_memory
 from ..device.node import require_room
 from ..device.sizing import shared_ring
 from ..errors import check_range
 from .calls import verb
 from .cq import CompletionQueue
+from .qp_state import BaseQP, enter_error
 from .requests import Memory, RecvWR, post_receives
 from .resource import Resource
 from .xrc import XRCDomain
@@ -91,7 +93,8 @@ class SharedReceiveQueue(Resource):
         cause = Cause(lib.HCA_WHY_SRQ_FAILED, node=self.device.id, a=self.number)
         self.raise_event(EventType.SRQ_ERR, cause)
         for qp in self.users:
-            lib.hca_qp_fail(self.engine.actor, qp.ref, ffi.new("struct hca_cause *", cause), True)
+            if isinstance(qp, BaseQP):
+                enter_error(qp, cause, raise_fatal=True)
         self.context.scheduler.take_notices()
 
     def _destroy(self) -> None:

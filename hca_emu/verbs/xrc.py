@@ -4,13 +4,12 @@ import errno
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from .._engine import Cause, ffi, lib
+from .._engine import SUPERVISOR_SPACE, Cause
 from .._engine.enums import EventType, QPType
 from ..device import Lease
-from ..device.node import require_room
 from ..errors import Refusal
 from .calls import verb
-from .qp_state import BaseQP
+from .qp_state import BaseQP, create_in_engine
 from .resource import Resource
 
 if TYPE_CHECKING:
@@ -29,14 +28,13 @@ class XRCTarget:
     """The engine's QP behind one or more handles. It lives until the last of them is closed."""
 
     def __init__(self, xrcd: "XRCDomain", what: str) -> None:
-        engine, device = xrcd.engine, xrcd.device
+        device = xrcd.device
         self.cookie = next(xrcd.registry.handles)
         self.handles: list[XRCReceiveQP] = []
         with Lease(xrcd.context.process, what) as self.lease:
             self.qp_num = self.lease.take(device.pools.qp)
             fields = {"type": QPType.XRC_RECV, "number": self.qp_num, "xrcd": xrcd.number, "cookie": self.cookie}
-            init = ffi.new("struct hca_qp_init *", fields | {"space": lib.HCA_SUPERVISOR_SPACE})
-            self.ref = require_room(lib.hca_qp_create(engine.actor, device.ref, init), what)
+            self.ref = create_in_engine(device, what, fields | {"space": SUPERVISOR_SPACE})
         xrcd.registry.objects[self.cookie] = self
 
     def __str__(self) -> str:
@@ -110,6 +108,6 @@ class XRCReceiveQP(BaseQP):
         target = self._target
         target.handles.remove(self)
         if not target.handles:
-            lib.hca_qp_destroy(self.engine.actor, self._hand_over())
+            super()._destroy()
             target.lease.release()
             del self.xrcd.shared.targets[self.qp_num], self.registry.objects[target.cookie]

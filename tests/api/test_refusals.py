@@ -7,7 +7,8 @@ from endpoints import End
 
 import hca_emu as hca
 from hca_emu import Access, Opcode, QPState, QPType
-from hca_emu._engine import Cause, ffi
+from hca_emu._engine import Cause
+from hca_emu._engine.enums import CAUSE_NAMES
 from hca_emu.errors import word
 
 
@@ -148,7 +149,7 @@ def test_odd_arguments_give_plain_errors_and_leave_the_fabric_working(fabric, pa
 def test_every_cause_of_the_engine_has_words(fabric, number):
     for _ in range(number + 1):
         fabric.faults.drop(optional=True)
-    for code in ffi.typeof("enum hca_cause_code").elements:
+    for code in CAUSE_NAMES:
         why, fix = word(fabric.engine, Cause(code, a=number, b=number, c=3, d=number))
         assert why
         assert not set("{}") & set(why + fix)

@@ -6,8 +6,7 @@ import ipaddress
 import socket
 from typing import Any
 
-from ..._engine.enums import QPType
-from ..._engine.rules import MASK_BITS
+from ..._engine.enums import MASK_BITS, QPType
 from ...core.rdmacm import CMID, Address, CMEvent, PortSpace
 from ...core.rdmacm.addresses import service_id
 from ...errors import Refusal
