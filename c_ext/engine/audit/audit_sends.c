@@ -80,7 +80,7 @@ void audit_count_packet(const struct qp_view *receiver, const struct packet *pac
         return;
     struct qp *sender = origin_qp(actor, &packet->origin);
     bool is_own = sender && arrivals_of(actor, sender->init.space) == arrivals_of(actor, space);
-    if (is_own && (is_answer(packet) || sender != receiver->qp) && load(&sender->audits_left)) {
+    if (is_own && (is_response(packet) || sender != receiver->qp) && load(&sender->audits_left)) {
         *arrivals_of(actor, space) += 2 * ARRIVAL_AWAITED;
         sender->own_arrivals += 2 * ARRIVAL_AWAITED;
     } else {
@@ -136,7 +136,7 @@ void audit_reading(const struct qp_view *view, struct send_wqe *wqe)
 static bool is_followed_by_fetch(const struct qp_view *view, uint32_t position)
 {
     while (++position != view->ctx->requester.posted)
-        if (opcodes[send_wqe_at(view, position)->opcode].traits & OP_FETCHES)
+        if (opcodes[send_wqe_at(view, position)->opcode].traits & OP_RD_ATOMIC)
             return true;
     return false;
 }
@@ -201,7 +201,7 @@ void audit_posted(const struct qp_view *view, uint32_t count)
         wqe->arrivals = arrivals;
         wqe->is_sampled = !everything && wqe->length > 2 * HCA_AUDITED_BYTES;
         /* What follows a fence may be sending what a READ is yet to fetch. */
-        if (!has_own_memory(wqe) || opcodes[wqe->opcode].traits & OP_FETCHES || wqe->flags & HCA_SEND_FENCE)
+        if (!has_own_memory(wqe) || opcodes[wqe->opcode].traits & OP_RD_ATOMIC || wqe->flags & HCA_SEND_FENCE)
             continue;
         if (digest_of(view, wqe, &wqe->digest))
             wqe->flags |= WQE_DIGESTED;
@@ -213,7 +213,7 @@ void audit_posted(const struct qp_view *view, uint32_t count)
 void audit_drop(const struct qp_view *sender, const struct packet *packet, const struct hca_cause *cause)
 {
     struct requester *requester = &sender->ctx->requester;
-    if (sender->actor->holding != sender->qp || is_answer(packet) || !packet->av || is_multicast(packet->av->dlid))
+    if (sender->actor->holding != sender->qp || is_response(packet) || !packet->av || is_multicast(packet->av->dlid))
         return;
     const struct send_wqe *wqe = send_wqe_at(sender, requester->sending);
     /* A connection that has carried something finds its peer in RESET or INIT when that has given up on it. */
@@ -274,7 +274,7 @@ bool hca_srq_uses_key(struct hca_actor *actor, hca_ref ref, uint32_t lkey, struc
     for (uint32_t slot = 0; slot < srq->slots_touched; slot++) {
         const struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
         *use = (struct hca_key_use){ wqe->wr_id, false, false };
-        if (load(&wqe->claim) & SLOT_OFFERED && names_key(wqe->sges, MIN(wqe->num_sge, srq->attr.max_sge), lkey))
+        if (load(&wqe->claim) & SLOT_POSTED && names_key(wqe->sges, MIN(wqe->num_sge, srq->attr.max_sge), lkey))
             return true;
     }
     return false;

@@ -107,7 +107,7 @@ void trace_queued(struct hca_actor *actor, const struct completion *completion)
     const struct cqe *cqe = &completion->cqe;
     struct node *node = at(actor, completion->cq->node);
     struct qp *qp = table_get(actor, &node->qps, cqe->qp_key);
-    if (!qp || is_routine(qp->init.number, cqe->status) || cqe->traits & CQE_ABANDONS)
+    if (!qp || is_routine(qp->init.number, cqe->status) || cqe->traits & CQE_REPOST)
         return;
     struct qp_view view = view_of(actor, qp);
     struct hca_record queued = { .kind = HCA_RECORD_QUEUED, .node = node->config.id, .qp = qp->init.number };
@@ -184,7 +184,7 @@ static struct hca_record of_packet(const struct hca_actor *actor, enum hca_recor
         fields->syndrome = packet->syndrome;
     if (packet->kind == HCA_PACKET_ATOMIC_ACK)
         fields->compare_add = packet->compare_add;
-    if (is_answer(packet))
+    if (is_response(packet))
         return made;
     fields->is_retry = packet->is_retry;
     fields->imm_data = packet->imm_data;
@@ -202,18 +202,18 @@ static struct hca_record of_packet(const struct hca_actor *actor, enum hca_recor
 static void capture(struct hca_actor *actor, struct packet run)
 {
     struct node *node = port_node(actor, run.source);
-    struct qp *responder = is_answer(&run) ? table_get(actor, &node->qps, run.src_qp) : NULL;
+    struct qp *responder = is_response(&run) ? table_get(actor, &node->qps, run.src_qp) : NULL;
     for (bool is_last = false; !is_last; run = is_last ? run : packet_tail(&run, 1)) {
         struct hca_record captured = of_packet(actor, HCA_RECORD_CAPTURED, &run);
         is_last = !run.length || run.count == 1;
         captured.packet.last &= is_last;
         captured.packet.length = is_last ? run.length : run.mtu;
-        captured.packet.msn = responder ? view_of(actor, responder).ctx->responder.messages : 0;
+        captured.packet.msn = responder ? view_of(actor, responder).ctx->responder.msn : 0;
         record_with_payload(actor, &captured, &run, captured.packet.length);
     }
 }
 
-struct packet trace_departure(struct hca_actor *actor, const struct packet *packet)
+struct packet trace_transmit(struct hca_actor *actor, const struct packet *packet)
 {
     struct packet numbered = *packet;
     numbered.origin.number = trace_number_packet(actor);

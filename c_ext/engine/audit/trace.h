@@ -32,4 +32,4 @@ COLD void trace_qp_state(const struct qp_view *view, uint32_t from, uint32_t to)
 COLD void trace_port_state(struct hca_actor *actor, const struct port *port, enum hca_port_state state);
 
 /* Gives a copy of the packet that carries its number in the trace. */
-COLD struct packet trace_departure(struct hca_actor *actor, const struct packet *packet);
+COLD struct packet trace_transmit(struct hca_actor *actor, const struct packet *packet);

@@ -45,7 +45,7 @@ bool catch_awaited_mad(struct hca_actor *actor, const struct port *port, const s
     struct awaited_mad *awaited = actor->awaited;
     struct hca_mad *mad = awaited->mad;
     const struct packet *packet = &arrival->packet;
-    if (awaited->has_come || port != awaited->port || packet->traits & PACKET_DOOMED ||
+    if (awaited->has_come || port != awaited->port || packet->traits & PACKET_FAILS_RECV ||
         get(arrival->bytes, MAD_METHOD) != METHOD_GET_RESPONSE ||
         get(arrival->bytes, MAD_CLASS) != get(mad->bytes, MAD_CLASS) ||
         get(arrival->bytes, MAD_TID) != get(mad->bytes, MAD_TID))

@@ -48,7 +48,7 @@ struct traffic traffic_of(const struct packet *packet)
                              .multicasts = is_multicast(packet->av->dlid) };
 }
 
-/* The block stays with the thread slot, and the next actor there counts on. */
+/* The block stays with the thread slot, and the next actor in that slot adds to it. */
 COLD hca_ref traffic_block_create(struct hca_actor *actor, uint32_t port_index)
 {
     hca_ref block = arena_alloc(actor, PORTS_PER_TRAFFIC_BLOCK * sizeof(struct traffic));

@@ -8,12 +8,12 @@
 #include "transport/qp.h"
 
 struct traffic {
-    _Alignas(32) uint64_t words;
+    _Alignas(32) uint64_t words; /* of four bytes */
     uint64_t packets;
     uint64_t multicasts;
 };
 
-/* A READ request takes a PSN for each packet of its answer. */
+/* A READ request takes a PSN for each packet of its response. */
 static inline uint32_t packets_on_wire(const struct packet *packet)
 {
     return packet->kind == HCA_PACKET_READ ? 1 : packet->count;

@@ -52,13 +52,12 @@ static bool has_gid(const struct hca_actor *actor, const struct port *port, cons
 
 static bool fits(struct hca_actor *actor, const struct port *port, const struct packet *packet)
 {
-    if (is_answer(packet) && packet->kind != HCA_PACKET_READ_RESPONSE)
+    if (is_response(packet) && packet->kind != HCA_PACKET_READ_RESPONSE)
         return true;
     if (packet->mtu <= port->max_payload)
         return true;
-    if (actor->path_recording)
-        actor->path_recording->hops +=
-            PATH_CACHE_HOPS + 1; /* A longer message would not get through, so keep no circuit. */
+    if (actor->path_recording) /* A longer message would not get through, so make the path too long to cache. */
+        actor->path_recording->hops += PATH_CACHE_HOPS + 1;
     if (packet->length <= port->max_payload)
         return true;
     count_error(actor, port, port == packet->source ? HCA_COUNTER_XMIT_DISCARDS : HCA_COUNTER_RCV_ERRORS,

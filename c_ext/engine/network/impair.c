@@ -24,15 +24,15 @@ static int64_t random_delay(struct hca_actor *actor)
     return (int64_t)(random_fraction(actor) * (double)actor->fabric->impairment.max_delay_ns);
 }
 
-/* A request has spent its latency waiting in the requester. */
-int64_t answer_latency(struct hca_actor *actor, const struct packet *packet)
+/* 0 for a request, which has waited out its latency in the requester. */
+int64_t response_latency(struct hca_actor *actor, const struct packet *packet)
 {
-    return is_answer(packet) ? path_timing(actor, packet->source, packet->av->dlid).latency_ns : 0;
+    return is_response(packet) ? path_timing(actor, packet->source, packet->av->dlid).latency_ns : 0;
 }
 
 COLD static bool send_traced(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
 {
-    struct packet numbered = trace_departure(actor, packet);
+    struct packet numbered = trace_transmit(actor, packet);
     return rules_apply(actor, &numbered, 0, false, why);
 }
 
@@ -41,13 +41,13 @@ NOINLINE bool wire_send(struct hca_actor *actor, const struct packet *packet, st
     if (unlikely(actor->fabric->is_traced))
         return send_traced(actor, packet, why);
     return unlikely(load(&actor->fabric->rules)) ? rules_apply(actor, packet, 0, false, why)
-                                                 : wire_release(actor, packet, why);
+                                                 : wire_impair(actor, packet, why);
 }
 
-bool wire_release(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
+bool wire_impair(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why)
 {
     const struct hca_impairment *impairment = &actor->fabric->impairment;
-    int64_t latency_ns = answer_latency(actor, packet);
+    int64_t latency_ns = response_latency(actor, packet);
     if (unlikely(actor->fabric->impaired)) {
         if (happens(actor, impairment->loss))
             return DROP(port_node(actor, packet->source), packet->src_qp, LINK_LOSS, packet->psn);
@@ -57,7 +57,7 @@ bool wire_release(struct hca_actor *actor, const struct packet *packet, struct h
         if (happens(actor, impairment->delay))
             return inflight_schedule(actor, packet, latency_ns + random_delay(actor), true, why);
     }
-    if (is_answer(packet) && in_virtual_time(actor))
+    if (is_response(packet) && in_virtual_time(actor))
         return inflight_schedule(actor, packet, latency_ns, packet->length && packet->payload.bytes, why);
     return wire_deliver(actor, packet, why);
 }

@@ -1,8 +1,8 @@
 /*
- * Packets that arrive later: every answer in virtual time, and whatever an impairment delays.
+ * In-flight packets, which arrive later: every response in virtual time, and whatever a fault delays or holds.
  *
- * A delayed packet carries its bytes, since its request may complete and its buffer be reused before it lands. An
- * answer on its plain way does not, so a READ takes its data as late as it may, and a missing fence shows.
+ * A delayed packet has a copy of its payload, since its request may complete and the buffer be reused meanwhile. An
+ * undelayed READ response has none. It reads its data on arrival, as late as is allowed, so that a missing fence shows.
  */
 #include "firmware/management.h"
 
@@ -12,7 +12,7 @@ struct inflight_packet {
     hca_ref source;
     hca_ref payload_node;
     bool has_why;
-    struct packet packet; /* Its pointers were the sender's, and are set afresh on landing. */
+    struct packet packet; /* Its pointers were the sender's. inflight_unpack sets them again. */
     struct hca_av av;
     struct hca_cause why;
     struct hca_sge range;

@@ -35,7 +35,7 @@ void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_re
             near->first_trunk = ends[i]->number;
         }
         ends[i]->latency_ns = cable->latency_ns;
-        if (!near->config.is_ethernet) /* which does not negotiate that */
+        if (!near->config.is_ethernet) /* Ethernet does not negotiate its MTU. */
             ends[i]->info.active_mtu = MIN(ends[0]->info.active_mtu, ends[1]->info.active_mtu);
         port_offer(ends[i], cable->width, cable->speed);
     }

@@ -7,7 +7,7 @@
 
 #define UNREACHABLE MAX_HOPS
 
-struct trunk {
+struct trunk { /* a link to another switch */
     uint32_t far_index;
     uint8_t port;
 };
@@ -43,8 +43,8 @@ static void find_trunks(struct hca_actor *actor, const hca_ref *switches, struct
     graph->first_trunk[graph->count] = found;
 }
 
-/* Written so that the compiler does it in vectors. */
-static uint8_t shorten(uint8_t *restrict ours, const uint8_t *restrict neighbours, uint32_t count)
+/* Relax a switch's distances through a neighbour's. Nonzero if any changed. Written so that it is vectorized. */
+static uint8_t relax(uint8_t *restrict ours, const uint8_t *restrict neighbours, uint32_t count)
 {
     uint8_t changes = 0;
     for (uint32_t i = 0; i < count; i++) {
@@ -55,7 +55,7 @@ static uint8_t shorten(uint8_t *restrict ours, const uint8_t *restrict neighbour
     return changes;
 }
 
-static void measure(const struct graph *graph)
+static void find_distances(const struct graph *graph)
 {
     memset(graph->distances, UNREACHABLE, (size_t)graph->count * graph->count);
     for (uint32_t index = 0; index < graph->count; index++)
@@ -65,8 +65,8 @@ static void measure(const struct graph *graph)
         for (uint32_t index = 0; index < graph->count; index++)
             for (uint32_t i = graph->first_trunk[index]; i < graph->first_trunk[index + 1]; i++)
                 if (graph->trunks[i].far_index != index)
-                    changes |= shorten(distances_from(graph, index), distances_from(graph, graph->trunks[i].far_index),
-                                       graph->count);
+                    changes |= relax(distances_from(graph, index), distances_from(graph, graph->trunks[i].far_index),
+                                     graph->count);
     }
 }
 
@@ -84,24 +84,24 @@ static uint32_t find_exits(const struct graph *graph, uint32_t index, uint32_t t
     return count;
 }
 
-/* LIDs take equal paths in turn. */
+/* LIDs are spread over equally short paths, round robin. */
 static void fill_table(struct hca_actor *actor, hca_ref ref, const struct graph *graph,
                        const struct hca_destination *destination, const struct hca_destination *end)
 {
     struct node *node = at(actor, ref);
     uint8_t exits[256], *routes = at(actor, node->routes);
-    uint32_t index = node->routing_index, target = index, exit_count = 1, write_lock = 0, top = node->top_lid;
+    uint32_t index = node->routing_index, target = index, exit_count = 1, choice = 0, top = node->top_lid;
     for (; destination < end; destination++) {
         bool is_direct = destination->switch_index == index || destination->port == NO_EXIT;
         if (!is_direct && destination->switch_index != target) {
             exit_count = find_exits(graph, index, target = destination->switch_index, exits);
-            write_lock = (destination->lid + index) % exit_count;
+            choice = (destination->lid + index) % exit_count;
         }
         uint32_t last = destination->lid + (1u << destination->lmc) - 1;
         assert(last < HCA_FIRST_MULTICAST_LID);
         for (uint32_t lid = destination->lid; lid <= last; lid++) {
-            routes[lid] = (uint8_t)~(is_direct ? destination->port : exits[write_lock]);
-            write_lock = write_lock + 1 < exit_count ? write_lock + 1 : 0;
+            routes[lid] = (uint8_t)~(is_direct ? destination->port : exits[choice]);
+            choice = choice + 1 < exit_count ? choice + 1 : 0;
         }
         top = MAX(top, last);
     }
@@ -124,7 +124,7 @@ bool hca_route(struct hca_actor *actor, const hca_ref *switches, uint32_t switch
     bool has_memory = graph.first_trunk && graph.trunks && graph.distances;
     if (has_memory) {
         find_trunks(actor, switches, &graph);
-        measure(&graph);
+        find_distances(&graph);
         for (uint32_t index = 0; index < switch_count; index++)
             fill_table(actor, switches[index], &graph, destinations, destinations + destination_count);
     }

@@ -72,7 +72,7 @@ static bool is_bound_for(const struct hca_actor *actor, const struct packet *pac
     return false;
 }
 
-static bool has_ends(const struct hca_actor *actor, const struct hca_match *match, const struct packet *packet)
+static bool endpoints_match(const struct hca_actor *actor, const struct hca_match *match, const struct packet *packet)
 {
     hca_ref source = packet->source->node;
     if ((match->source && match->source != source) ||
@@ -102,7 +102,7 @@ static bool can_act_on(uint32_t action, const struct packet *packet)
     case HCA_ACTION_FLIP_BIT:
         return packet->length;
     case HCA_ACTION_FAIL_SEND:
-        return !is_answer(packet) && packet->traits & PACKET_FIRST;
+        return !is_response(packet) && packet->traits & PACKET_FIRST;
     case HCA_ACTION_FAIL_RECV:
         return packet->kind == HCA_PACKET_SEND && packet->traits & PACKET_FIRST;
     default:
@@ -114,8 +114,8 @@ static bool matches(struct hca_actor *actor, const struct hca_rule *rule, const 
 {
     const struct hca_match *match = &rule->match;
     if ((match->kinds && !(match->kinds >> packet->kind & 1)) ||
-        (match->transports && !(match->transports >> packet->transport & 1)) || !has_ends(actor, match, packet) ||
-        !can_act_on(rule->action, packet))
+        (match->transports && !(match->transports >> packet->transport & 1)) ||
+        !endpoints_match(actor, match, packet) || !can_act_on(rule->action, packet))
         return false;
     if (match->owner) {
         struct qp *qp = origin_qp(actor, &packet->origin);
@@ -125,7 +125,7 @@ static bool matches(struct hca_actor *actor, const struct hca_rule *rule, const 
     return !match->is_mad || is_matching_mad(actor, match, packet);
 }
 
-static bool is_due(struct hca_actor *actor, struct rule *rule, const struct packet *packet)
+static bool fires(struct hca_actor *actor, struct rule *rule, const struct packet *packet)
 {
     const struct hca_rule *given = &rule->given;
     if (given->counts_with)
@@ -137,7 +137,7 @@ static bool is_due(struct hca_actor *actor, struct rule *rule, const struct pack
            (given->chance >= 1 || random_fraction(actor) < given->chance) && rule->fired++ < given->times;
 }
 
-static void tell(struct hca_actor *actor, enum hca_report_kind kind, const struct rule *rule, hca_ref held)
+static void report_rule(struct hca_actor *actor, enum hca_report_kind kind, const struct rule *rule, hca_ref held)
 {
     report_to_supervisor(actor, (struct hca_report){ .kind = kind, .object = held, .cookie = rule->given.id });
 }
@@ -148,17 +148,17 @@ static bool hold(struct hca_actor *actor, enum hca_report_kind kind, const struc
     hca_ref held;
     bool is_readable = inflight_create(actor, packet, true, &held, why);
     if (held)
-        tell(actor, kind, rule, held);
+        report_rule(actor, kind, rule, held);
     if (held && kind == HCA_REPORT_HELD)
         packet_drop(actor, packet,
                     CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, HELD, rule->given.id));
     return is_readable;
 }
 
-/* A program can wait where it is, which spares copying the rest of a long message. */
+/* A program's thread blocks right here, which spares copying the rest of a long message. */
 static void wait_until_removed(struct hca_actor *actor, struct rule *rule)
 {
-    tell(actor, HCA_REPORT_TRIPPED, rule, 0);
+    report_rule(actor, HCA_REPORT_TRIPPED, rule, 0);
     for (uint32_t spins = 0; !load(&rule->removed) && !wait_for(actor, SUPERVISOR_SLOT, &spins);)
         continue;
 }
@@ -199,11 +199,11 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
             if (given->asks)
                 return hold(actor, HCA_REPORT_ASKED, rule, packet, why);
         }
-        if (!is_due(actor, rule, packet))
+        if (!fires(actor, rule, packet))
             continue;
         if (given->action != HCA_ACTION_TRIP)
             TRACE(actor, fault, actor, packet, given->id);
-        struct packet doomed;
+        struct packet failing;
         switch ((enum hca_action)given->action) {
         case HCA_ACTION_DROP:
             return DROP(node, packet->src_qp, DROPPED_BY_RULE, given->id);
@@ -212,9 +212,9 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
                 count_error(actor, at(actor, packet->source->peer), HCA_COUNTER_RCV_ERRORS, 1);
             return DROP(node, packet->src_qp, BAD_CRC, given->id);
         case HCA_ACTION_DELAY:
-            return inflight_schedule(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why);
+            return inflight_schedule(actor, packet, response_latency(actor, packet) + given->delay_ns, true, why);
         case HCA_ACTION_DUPLICATE:
-            if (!inflight_schedule(actor, packet, answer_latency(actor, packet) + given->delay_ns, true, why))
+            if (!inflight_schedule(actor, packet, response_latency(actor, packet) + given->delay_ns, true, why))
                 return false;
             break;
         case HCA_ACTION_FLIP_BIT:
@@ -226,16 +226,16 @@ bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t 
             why->status = given->status;
             return false;
         case HCA_ACTION_FAIL_RECV:
-            doomed = *packet;
-            doomed.traits |= PACKET_DOOMED;
-            doomed.syndrome = given->status;
-            doomed.why = &CAUSE(node->config.id, packet->src_qp, FAILED_BY_RULE, given->id);
-            return rules_apply(actor, &doomed, given->id + 1, false, why);
+            failing = *packet;
+            failing.traits |= PACKET_FAILS_RECV;
+            failing.syndrome = given->status;
+            failing.why = &CAUSE(node->config.id, packet->src_qp, FAILED_BY_RULE, given->id);
+            return rules_apply(actor, &failing, given->id + 1, false, why);
         case HCA_ACTION_TRIP:
             if (is_supervisor(actor))
                 return hold(actor, HCA_REPORT_TRIPPED, rule, packet, why);
             wait_until_removed(actor, rule);
         }
     }
-    return wire_release(actor, packet, why);
+    return wire_impair(actor, packet, why);
 }

@@ -17,16 +17,16 @@ NOINLINE void packet_drop(struct hca_actor *actor, const struct packet *packet, 
     struct qp *qp = origin_qp(actor, &packet->origin);
     if (!qp)
         return;
-    /* The first loss of an attempt is the one that explains it; the packets behind it are merely out of sequence. */
+    /* Keep the first loss of an attempt, which explains it. The packets after it are merely out of sequence. */
     struct qp_view sender = view_of(actor, qp);
     struct requester *requester = &sender.ctx->requester;
     audit_drop(&sender, packet, &cause);
-    requester->drops += !is_answer(packet) && !requester->probing;
+    requester->drops += !is_response(packet) && !requester->is_early_retry;
     if (requester->has_drop || (cause.code == HCA_WHY_PSN_AHEAD && requester->last_drop.code))
         return;
     requester->has_drop = true;
     requester->last_drop = cause;
-    requester->last_drop.on_answer = is_answer(packet);
+    requester->last_drop.on_answer = is_response(packet);
 }
 
 /* A port in INIT passes subnet management only, and an armed one receives data but sends none. */
@@ -42,7 +42,7 @@ static bool is_blocked(struct hca_actor *actor, const struct port *port, const s
     return DROP(port_node(actor, port), packet->src_qp, PORT_STATE, port->number, state, leaving);
 }
 
-static bool can_talk(uint32_t sender, uint32_t receiver)
+static bool transports_match(uint32_t sender, uint32_t receiver)
 {
     if (sender >= HCA_QPT_XRC_SEND)
         return receiver >= HCA_QPT_XRC_SEND && receiver != sender;
@@ -74,7 +74,7 @@ COLD static void follow_migration(const struct qp_view *view, const struct port 
         qp_raise(view, HCA_EVENT_PATH_MIG_ERR, &CAUSE_AT(view, WRONG_SLID, packet->slid, alternate->dlid));
 }
 
-/* Only the QP's owner and the supervisor may run its completer, so an answer that strays into another QP is lost. */
+/* Only the QP's owner and the supervisor may run its completer, so a response that reaches another QP is lost. */
 static void hand_to_completer(const struct qp_view *view, const struct packet *packet)
 {
     struct hca_actor *actor = view->actor;
@@ -85,7 +85,7 @@ static void hand_to_completer(const struct qp_view *view, const struct packet *p
     } else {
         struct qp_view held = view_of(actor, view->qp);
         completer_receive(&held, packet);
-        qp_serve(&held);
+        qp_progress(&held);
         qp_unlock(&held);
     }
 }
@@ -95,7 +95,7 @@ bool deliver_to_qp(const struct qp_view *view, struct port *port, const struct p
     struct hca_actor *actor = view->actor;
     const struct hca_qp_attr *attr = &view->ctx->attr;
     uint32_t type = view->qp->init.type, number = view->qp->init.number, state = load(&view->ctx->state), pkey_index;
-    if (unlikely(!can_talk(packet->transport, type)))
+    if (unlikely(!transports_match(packet->transport, type)))
         return DROP(view->node, number, QP_TYPE_MISMATCH, packet->transport, type);
     if (unlikely(!receives_in(state)))
         return DROP(view->node, number, QP_NOT_READY, state);
@@ -112,7 +112,7 @@ bool deliver_to_qp(const struct qp_view *view, struct port *port, const struct p
     if (unlikely(packet->slid != attr->av.dlid) && !is_datagram(type))
         return DROP(view->node, number, WRONG_SLID, packet->slid, attr->av.dlid);
     TRACE(actor, arrival, actor, packet, view->node, number);
-    if (is_answer(packet)) {
+    if (is_response(packet)) {
         if (packet->kind == HCA_PACKET_READ_RESPONSE || packet->kind == HCA_PACKET_ATOMIC_ACK)
             audit_packet(view, packet);
         hand_to_completer(view, packet);
@@ -142,7 +142,7 @@ bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct pa
     struct node *node = port_node(actor, port);
     uint32_t key = packet->dest_qp <= HCA_QPT_GSI ? special_qp_key(port->number, packet->dest_qp) : packet->dest_qp;
     struct qp *qp = table_get(actor, &node->qps, key);
-    if (unlikely(is_answer(packet) && (port->node != packet->origin.node || key != packet->origin.qp_key)))
+    if (unlikely(is_response(packet) && (port->node != packet->origin.node || key != packet->origin.qp_key)))
         packet_drop(actor, packet,
                     CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, MISDIRECTED, packet->dest_qp,
                           packet->av->dlid));
@@ -152,7 +152,7 @@ bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct pa
     return deliver_to_qp(&view, port, packet, why);
 }
 
-/* The packet has come in by `entry`, and goes no further than this node. */
+/* The packet has reached its last node, by the port `entry`. */
 static bool arrive(struct hca_actor *actor, struct port *entry, const struct packet *packet, struct hca_cause *why)
 {
     struct node *node = port_node(actor, entry);
@@ -176,7 +176,7 @@ static bool arrive(struct hca_actor *actor, struct port *entry, const struct pac
     return deliver_to_port(actor, port, packet, why);
 }
 
-/* One packet's journey. */
+/* The state of forwarding one packet through the switches. */
 struct trip {
     struct hca_actor *actor;
     const struct packet *packet;

@@ -1,9 +1,8 @@
 /*
  * Packets and their way across the fabric.
  *
- * A struct packet is a run of consecutive packets of one message, which both ends handle in one step. An impaired
- * fabric makes every run one packet long. The payload is not in the packet: it names the sender's buffer, and the
- * receiver copies straight from there.
+ * A struct packet is a "run": consecutive packets of one message, which both ends handle in one step. It does not
+ * contain the payload. It points to the sender's buffer, and the receiver copies straight from there.
  */
 #pragma once
 #include "memory/memory.h"
@@ -19,9 +18,9 @@ enum packet_trait {
     PACKET_SOLICITED = 1 << 2,
     PACKET_IMMEDIATE = 1 << 3,
     PACKET_INVALIDATE = 1 << 4,
-    PACKET_MIGRATED = 1 << 5,
-    PACKET_DOOMED = 1 << 6, /* not on the wire: its receive is to fail, with `syndrome` and `why` */
-    PACKET_UNSENT = 1 << 7, /* not on the wire: a flight that holds a MAD which the firmware has yet to send */
+    PACKET_MIGRATED = 1 << 5,   /* the BTH's MigReq bit */
+    PACKET_FAILS_RECV = 1 << 6, /* not on the wire: its receive is to fail, with `syndrome` and `why` */
+    PACKET_UNSENT = 1 << 7,     /* not on the wire: an in-flight MAD that the firmware has yet to send */
 };
 
 /* Not on the wire: the requester that a packet is from or for, so that it can be told why the packet was lost. */
@@ -33,8 +32,8 @@ struct origin {
 };
 
 struct packet {
-    uint8_t kind;
-    uint8_t traits;
+    uint8_t kind;      /* enum hca_packet_kind */
+    uint8_t traits;    /* enum packet_trait */
     uint8_t transport; /* the type of the sending QP */
     uint8_t syndrome;  /* RNR_NAK: the timer code; FATAL_NAK: the status that the request ends with */
     bool is_retry;     /* not on the wire */
@@ -62,7 +61,7 @@ struct packet {
     struct buffer payload;
 };
 
-static inline bool is_answer(const struct packet *packet)
+static inline bool is_response(const struct packet *packet)
 {
     return packet->kind >= HCA_PACKET_READ_RESPONSE;
 }
@@ -104,13 +103,13 @@ static inline struct packet packet_tail(const struct packet *packet, uint32_t co
  */
 bool wire_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
 
-/* The stages of wire_send: the rules from `first_id` on, and then the fabric's own chances. */
+/* The stages of wire_send: fault rules from `first_id` on (see hca_held_resume), impairment, and wire_deliver. */
 bool rules_apply(struct hca_actor *actor, const struct packet *packet, uint32_t first_id, bool agreed,
                  struct hca_cause *why);
-bool wire_release(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
-int64_t answer_latency(struct hca_actor *actor, const struct packet *packet);
+bool wire_impair(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
+int64_t response_latency(struct hca_actor *actor, const struct packet *packet);
 
-/* NULL if it has been reset or destroyed since. */
+/* NULL if the QP has been reset or destroyed since. packet_drop records a loss there, to explain its retries. */
 struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin);
 void packet_drop(struct hca_actor *actor, const struct packet *packet, struct hca_cause cause);
 #define DROP(node, qpn, code, ...) (packet_drop(actor, packet, CAUSE((node)->config.id, qpn, code, __VA_ARGS__)), true)
@@ -135,7 +134,7 @@ static inline struct hca_path path_timing(const struct hca_actor *actor, struct 
     return path;
 }
 
-/* inflight.c: keep a packet for later, with a copy of its payload if `snapshot`. */
+/* inflight.c: keep a packet to deliver later, with a copy of its payload if `snapshot`. */
 bool inflight_schedule(struct hca_actor *actor, const struct packet *packet, int64_t delay_ns, bool snapshot,
                        struct hca_cause *why);
 bool inflight_create(struct hca_actor *actor, const struct packet *packet, bool snapshot, hca_ref *made,

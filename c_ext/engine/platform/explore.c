@@ -15,7 +15,7 @@ static void describe_request(const struct qp_view *view, struct hca_work *work)
 
 static void describe_inflight(struct hca_actor *actor, const struct packet *packet, struct hca_work *work)
 {
-    struct qp *asker = is_answer(packet) ? origin_qp(actor, &packet->origin) : NULL;
+    struct qp *asker = is_response(packet) ? origin_qp(actor, &packet->origin) : NULL;
     int64_t timeout_ns = asker ? view_of(actor, asker).ctx->requester.ack_deadline : HCA_NEVER;
     work->slack_ns = MAX(timeout_ns - work->time_ns, 0) / 2;
     work->node = port_node(actor, packet->source)->config.id;
@@ -48,8 +48,8 @@ void hca_postpone_work(struct hca_actor *actor, int64_t delay_ns)
     struct requester *requester = &view.ctx->requester;
     int64_t arrival_ns = requester->send_deadline + delay_ns;
     requester->wire_free_ns = arrival_ns;
-    qp_serve(&view);
+    qp_progress(&view);
     /* That has added the request's time on the wire, which `arrival_ns` holds already. */
     requester->wire_free_ns -= requester->send_deadline - arrival_ns;
-    qp_serve(&view);
+    qp_progress(&view);
 }

@@ -139,7 +139,7 @@ enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_s
         struct timer *timer = at(actor, heap_of(actor)[1].timer);
         timer_set(actor, timer, HCA_NEVER);
         if (timer->kind == TIMER_QP)
-            qp_wake(actor, (struct qp *)timer);
+            qp_on_timer(actor, (struct qp *)timer);
         else
             inflight_deliver(actor, timer);
     }

@@ -1,6 +1,6 @@
 /*
- * Atomics. One in another process's memory is a read and a write, so a device does one at a time: they are atomic among
- * themselves, though not against the CPU. The turn can be taken from a holder that has stopped, whose write then fails.
+ * Atomics. One in another process's memory takes a read and a write, so a device does one at a time, under a revocable
+ * lock. As with rxe's atomic_ops_lock, they are atomic among themselves, but not against the CPU.
  */
 #include "platform/revocable_lock.h"
 #include "qp.h"
@@ -29,6 +29,6 @@ enum copy_result atomic_execute(const struct qp_view *view, const struct packet 
         revocable_lock(view->actor, &view->node->atomic_lock);
         enum copy_result result = read_and_write(view, packet, target, old, why);
         if (revocable_unlock(view->actor, &view->node->atomic_lock) || result != COPY_ABANDONED)
-            return result;
+            return result; /* Otherwise the lock was revoked before the write, so start again. */
     }
 }

@@ -1,8 +1,14 @@
 /*
- * The completer takes answers, decides what must be sent again, and completes requests in the order of posting.
+ * The completer handles responses, decides what to retransmit, and completes send WQEs in the order of posting, like
+ * rxe_completer() in Linux's rxe_comp.c.
  *
- * Any answer acknowledges every PSN before its own. That finishes SENDs and WRITEs, but not a READ or an atomic, whose
- * data must come: an answer from beyond one of those shows that the data was lost. Recovery is go-back-N.
+ * Any response, even a NAK, acknowledges every PSN before its own. That completes SENDs and WRITEs. A READ or an atomic
+ * needs its own response, so a later one shows that it was lost (rxe: check_psn). Recovery is go-back-N: a lost
+ * response, a sequence NAK or the ACK timeout rewinds the requester to the oldest unacknowledged PSN. Progress resets
+ * both retry counts (rxe: reset_retry_counters).
+ *
+ * Unlike in rxe, retry_cnt 7 means seven retries, and only rnr_retry 7 is infinite. An error on a UC or UD QP leads to
+ * SQE and not ERR, so the QP goes on receiving. When retries run out, an armed alternate path is tried.
  */
 #include "audit/audit.h"
 #include "audit/trace.h"
@@ -13,6 +19,7 @@ static const uint32_t rnr_delays[32] = {
     256,   384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
 };
 
+/* Complete the oldest WQE. An error makes a CQE even if it is unsignalled (IBA 10.7.3.1; rxe: do_complete). */
 static NOINLINE void complete(const struct qp_view *view, enum hca_wc_status status, const struct hca_cause *cause)
 {
     struct requester *requester = &view->ctx->requester;
@@ -22,7 +29,7 @@ static NOINLINE void complete(const struct qp_view *view, enum hca_wc_status sta
         requester->sending++;
     if (requester->started == position)
         requester->started++;
-    else if (opcodes[wqe->opcode].traits & OP_FETCHES)
+    else if (opcodes[wqe->opcode].traits & OP_RD_ATOMIC)
         requester->reads_open--;
     if (!status && !(wqe->flags & HCA_SEND_SIGNALED)) {
         if (unlikely(wqe->flags & WQE_DIGESTED))
@@ -46,15 +53,15 @@ static NOINLINE void complete(const struct qp_view *view, enum hca_wc_status sta
         if (cq_push(view->actor, &completion))
             return;
     }
-    qp_overran(view, cq);
+    qp_cq_overrun(view, cq);
 }
 
-/* The oldest request fails. A reliable QP breaks; another loses only its send queue. */
+/* Fail the oldest WQE. A reliable QP enters ERR, and any other SQE. */
 COLD static void fail(const struct qp_view *view, enum hca_wc_status status, struct hca_cause cause)
 {
     uint32_t state = load(&view->ctx->state);
     if (is_reliable(view->qp->init.type)) {
-        qp_break(view, &cause, status);
+        qp_set_error(view, &cause, status);
     } else if (sends_in(state)) {
         qp_record_error(view, &cause, status);
         if (atomic_compare_exchange_strong(&view->ctx->state, &state, HCA_QPS_SQE))
@@ -84,7 +91,7 @@ void completer_retire(const struct qp_view *view)
     }
 }
 
-/* A live owner may be in its QP just now. The packet is then simply lost, and the rule has the retry to fail. */
+/* If the QP's owner holds the lock, the packet is simply lost, and the fault rule can fail its retransmission. */
 void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why)
 {
     if (!qp_trylock(actor, qp))
@@ -100,7 +107,7 @@ void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, c
         }
     }
     completer_retire(&view);
-    qp_serve(&view);
+    qp_progress(&view);
     qp_unlock(&view);
 }
 
@@ -114,7 +121,7 @@ NOINLINE void completer_flush(const struct qp_view *view)
     requester->draining = false;
 }
 
-static void progress_to(const struct qp_view *view, uint64_t psn)
+static void advance_acked(const struct qp_view *view, uint64_t psn)
 {
     struct requester *requester = &view->ctx->requester;
     if (psn <= requester->acked)
@@ -122,12 +129,12 @@ static void progress_to(const struct qp_view *view, uint64_t psn)
     requester->acked = psn;
     requester->next_psn = MAX(requester->next_psn, psn);
     requester->retries = requester->rnr_retries = 0;
-    requester->rewound = requester->has_drop = requester->probing = false;
+    requester->rewound = requester->has_drop = requester->is_early_retry = false;
     requester->ack_deadline = requester->rnr_deadline = HCA_NEVER;
     completer_retire(view);
 }
 
-/* Everything before `psn` has been executed. False if the answer to some of it has not come. */
+/* Everything before `psn` has been executed. False if the response to a READ or an atomic among that is missing. */
 static bool acknowledge(const struct qp_view *view, uint64_t psn)
 {
     struct requester *requester = &view->ctx->requester;
@@ -137,12 +144,12 @@ static bool acknowledge(const struct qp_view *view, uint64_t psn)
         const struct send_wqe *wqe = send_wqe_at(view, position);
         if (wqe->first_psn >= psn)
             break;
-        if (opcodes[wqe->opcode].traits & OP_FETCHES) {
+        if (opcodes[wqe->opcode].traits & OP_RD_ATOMIC) {
             reach = MAX(wqe->first_psn, requester->acked);
             break;
         }
     }
-    progress_to(view, reach);
+    advance_acked(view, reach);
     return reach >= psn;
 }
 
@@ -152,7 +159,7 @@ static void rewind_to_oldest(const struct qp_view *view)
     requester->sending = requester->completed;
     requester->next_psn = requester->acked;
     requester->ack_deadline = HCA_NEVER;
-    requester->rewound = requester->stalled = true;
+    requester->rewound = requester->was_blocked = true;
     requester->has_drop = false;
 }
 
@@ -174,7 +181,8 @@ static void retry(const struct qp_view *view, enum hca_retry reason)
     rewind_to_oldest(view);
 }
 
-static NOINLINE void notice_loss(const struct qp_view *view)
+/* One loss shows in many responses, but costs only one retry (rxe: started_retry). */
+static NOINLINE void retry_after_loss(const struct qp_view *view)
 {
     if (!view->ctx->requester.rewound && is_sending(view))
         retry(view, HCA_RETRY_SEQUENCE);
@@ -190,11 +198,11 @@ void completer_check_timers(const struct qp_view *view)
         retry(view, HCA_RETRY_TIMEOUT);
 }
 
-static NOINLINE void wait_for_receiver(const struct qp_view *view, const struct packet *nak)
+static NOINLINE void handle_rnr_nak(const struct qp_view *view, const struct packet *nak)
 {
     struct requester *requester = &view->ctx->requester;
     uint32_t allowed = view->ctx->attr.rnr_retry;
-    requester->probing = false;
+    requester->is_early_retry = false;
     if (requester->rnr_deadline == HCA_NEVER) {
         requester->rnr_naks++;
         requester->last_drop = *nak->why;
@@ -211,32 +219,32 @@ static NOINLINE void wait_for_receiver(const struct qp_view *view, const struct 
     rewind_to_oldest(view);
     if (!in_virtual_time(view->actor)) {
         struct cq *cq = at(view->actor, view->qp->init.send_cq);
-        store(&cq->stalled[view->qp->key % CQ_STALLED_SLOTS], view->qp->key);
-        store(&cq->has_stalled, true);
+        store(&cq->rnr_waiters[view->qp->key % CQ_RNR_WAITERS], view->qp->key);
+        store(&cq->has_rnr_waiters, true);
     }
 }
 
-/* A region that went after its QP is no access error: a QP that has stopped answers nothing. */
-COLD static bool has_lost_its_responder(struct hca_actor *actor, const struct packet *answer)
+/* An MR that was deregistered after its QP stopped is no access error, since a stopped QP sends nothing. */
+COLD static bool responder_has_stopped(struct hca_actor *actor, const struct packet *response)
 {
-    struct qp *qp = table_get(actor, &port_node(actor, answer->source)->qps, answer->src_qp);
+    struct qp *qp = table_get(actor, &port_node(actor, response->source)->qps, response->src_qp);
     return !qp || !receives_in(load(&view_of(actor, qp).ctx->state));
 }
 
-/* The answer that the oldest request is waiting for. */
-static NOINLINE void take_data(const struct qp_view *view, const struct packet *answer)
+/* Store the response that the oldest WQE is waiting for (rxe: do_read, do_atomic). */
+static NOINLINE void store_response(const struct qp_view *view, const struct packet *response)
 {
     struct requester *requester = &view->ctx->requester;
     struct send_wqe *wqe = send_wqe_at(view, requester->completed);
     uint32_t mtu = mtu_bytes(view->ctx->attr.path_mtu);
     uint8_t traits = opcodes[wqe->opcode].traits;
-    bool is_atomic = answer->kind == HCA_PACKET_ATOMIC_ACK;
-    uint64_t value = answer->compare_add, offset = (requester->acked - wqe->first_psn) * mtu;
-    uint64_t length = is_atomic ? sizeof(value) : answer->length;
-    uint64_t expected = MIN(wqe->length - offset, (uint64_t)answer->count * mtu);
-    if (!(traits & OP_FETCHES) || is_atomic != !!(traits & OP_ATOMIC) || length != expected ||
-        answer->count != packets_in(length, mtu)) {
-        fail(view, HCA_WC_BAD_RESP_ERR, CAUSE_AT(view, BAD_RESPONSE, answer->psn, length, expected));
+    bool is_atomic = response->kind == HCA_PACKET_ATOMIC_ACK;
+    uint64_t value = response->compare_add, offset = (requester->acked - wqe->first_psn) * mtu;
+    uint64_t length = is_atomic ? sizeof(value) : response->length;
+    uint64_t expected = MIN(wqe->length - offset, (uint64_t)response->count * mtu);
+    if (!(traits & OP_RD_ATOMIC) || is_atomic != !!(traits & OP_ATOMIC) || length != expected ||
+        response->count != packets_in(length, mtu)) {
+        fail(view, HCA_WC_BAD_RESP_ERR, CAUSE_AT(view, BAD_RESPONSE, response->psn, length, expected));
         return;
     }
 
@@ -248,10 +256,10 @@ static NOINLINE void take_data(const struct qp_view *view, const struct packet *
         return;
     }
     enum copy_result result =
-        dma_copy(view->actor, &target, is_atomic ? &value_buffer : &answer->payload, length, &view->ctx->state, &why);
-    switch (result == COPY_SOURCE_FAULT && has_lost_its_responder(view->actor, answer) ? COPY_ABANDONED : result) {
+        dma_copy(view->actor, &target, is_atomic ? &value_buffer : &response->payload, length, &view->ctx->state, &why);
+    switch (result == COPY_SOURCE_FAULT && responder_has_stopped(view->actor, response) ? COPY_ABANDONED : result) {
     case COPIED:
-        progress_to(view, requester->acked + answer->count);
+        advance_acked(view, requester->acked + response->count);
         break;
     case COPY_TARGET_FAULT:
         fail(view, HCA_WC_LOC_PROT_ERR, why);
@@ -260,42 +268,42 @@ static NOINLINE void take_data(const struct qp_view *view, const struct packet *
         fail(view, HCA_WC_REM_ACCESS_ERR, why);
         break;
     case COPY_ABANDONED:
-        packet_drop(view->actor, answer,
-                    CAUSE(port_node(view->actor, answer->source)->config.id, answer->src_qp, PROCESS_GONE));
+        packet_drop(view->actor, response,
+                    CAUSE(port_node(view->actor, response->source)->config.id, response->src_qp, PROCESS_GONE));
     }
 }
 
-void completer_receive(const struct qp_view *view, const struct packet *answer)
+void completer_receive(const struct qp_view *view, const struct packet *response)
 {
     struct requester *requester = &view->ctx->requester;
     if (!is_sending(view))
         return;
     /* A READ can take half of all PSNs, so distances are measured forwards only. */
-    uint64_t psn = requester->acked + ((answer->psn - requester->acked) & PSN_MASK);
+    uint64_t psn = requester->acked + ((response->psn - requester->acked) & PSN_MASK);
     if (psn >= requester->high_psn) {
-        bool is_old = psn_distance(answer->psn, (uint32_t)requester->acked) < 0;
-        if (answer->why && (answer->kind == HCA_PACKET_ACK ? !is_old : answer->kind == HCA_PACKET_SEQUENCE_NAK))
-            packet_drop(view->actor, &(struct packet){ .origin = answer->origin }, *answer->why);
+        bool is_old = psn_distance(response->psn, (uint32_t)requester->acked) < 0;
+        if (response->why && (response->kind == HCA_PACKET_ACK ? !is_old : response->kind == HCA_PACKET_SEQUENCE_NAK))
+            packet_drop(view->actor, &(struct packet){ .origin = response->origin }, *response->why);
         return;
     }
-    if (!acknowledge(view, answer->kind == HCA_PACKET_ACK ? psn + 1 : psn)) {
-        notice_loss(view);
+    if (!acknowledge(view, response->kind == HCA_PACKET_ACK ? psn + 1 : psn)) {
+        retry_after_loss(view);
         return;
     }
     if (!is_sending(view))
         return;
-    switch (answer->kind) {
+    switch (response->kind) {
     case HCA_PACKET_READ_RESPONSE:
     case HCA_PACKET_ATOMIC_ACK:
-        take_data(view, answer);
+        store_response(view, response);
         break;
     case HCA_PACKET_RNR_NAK:
-        wait_for_receiver(view, answer);
+        handle_rnr_nak(view, response);
         break;
     case HCA_PACKET_SEQUENCE_NAK:
-        notice_loss(view);
+        retry_after_loss(view);
         break;
     case HCA_PACKET_FATAL_NAK:
-        fail(view, answer->syndrome, *answer->why);
+        fail(view, response->syndrome, *response->why);
     }
 }

@@ -2,7 +2,7 @@
 #include "audit/audit.h"
 #include "audit/trace.h"
 
-static_assert(sizeof(struct cqe) == ENTRY_BYTES, "a CQE is the body of a letter");
+static_assert(sizeof(struct cqe) == ENTRY_BYTES, "a CQE is the body of a queue entry");
 
 /*
  * cq.notification has the count of events raised in its upper half, and these bits below, so that one compare-and-swap
@@ -57,7 +57,7 @@ static NOINLINE void raise_completion_event(struct hca_actor *actor, struct cq *
             return;
         }
     }
-    /* Whoever raised the event may be stopped, and the owner must not sleep through our completion for that. */
+    /* The actor that raised the event may be stopped before signalling it, so signal on its behalf. */
     if (unlikely(word & SIGNAL_PENDING) && cq_events_unread(cq))
         signal_channel(actor, cq, word);
 }
@@ -87,7 +87,7 @@ void hca_channel_cancel_signals(struct hca_actor *actor, hca_ref ref)
         if (number == actor->number || load(&slot->signalling) != ref)
             continue;
         atomic_store(&slot->signal_value, SIGNAL_CANCELLED);
-        /* One that runs may be in the kernel, which has read the value already. */
+        /* A running actor may be inside write(), and the kernel may have read the value already. */
         for (uint32_t spins = 0; load(&slot->signalling) == ref && load(&slot->signal_value) == SIGNAL_CANCELLED;)
             if (wait_for(actor, number, &spins))
                 break;
@@ -97,7 +97,7 @@ void hca_channel_cancel_signals(struct hca_actor *actor, hca_ref ref)
 NOINLINE uint32_t hca_cq_pending(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
-    uint32_t backlog = load(&cq->backlog_count); /* first, so that an entry on its way there is not counted twice */
+    uint32_t backlog = load(&cq->backlog_count); /* first, so that a CQE being moved there is not counted twice */
     return backlog + mpsc_count(actor, &cq->queue);
 }
 
@@ -165,8 +165,7 @@ COLD static bool overrun(struct hca_actor *actor, struct cq *cq)
     return false;
 }
 
-/* Counting reads the consumer's cache line, so each count is made to last for as many sequence numbers as there is
- * room. */
+/* Counting reads the consumer's cache line, so the free room that it finds is used up before counting again. */
 static bool has_room(struct hca_actor *actor, struct cq *cq, const struct mpsc_reservation *reservation)
 {
     struct producer_ring *ring = reservation->ring;

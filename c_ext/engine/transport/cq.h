@@ -1,15 +1,15 @@
 /*
  * Completion queues. A CQ is an MPSC queue of CQEs: cq.c puts them in and raises events, and poll.c takes them out.
  *
- * A CQE names a work request and leaves the rest to the poller, which is in the owner's process. That is what lets a
- * flush go ahead while a stopped sender is half way through a delivery: the poller drops the CQE if it ever comes.
+ * A CQE only names a WQE. The poller, in the owner's process, looks up the rest. So a flush need not wait for a stopped
+ * sender that is half way through a delivery: the poller drops that sender's CQE if it ever comes.
  */
 #pragma once
 #include "firmware/node.h"
 #include "platform/mpsc_queue.h"
 
 #define CQE_DATA_BYTES 20
-#define CQ_STALLED_SLOTS 8
+#define CQ_RNR_WAITERS 8
 
 enum cqe_kind {
     CQE_SEND,
@@ -18,17 +18,17 @@ enum cqe_kind {
 };
 
 enum cqe_trait {
-    CQE_HAS_DETAILS = 1 << 0,
-    CQE_STAGED = 1 << 1,   /* scatter to CQE: the message is in `data` if it fits there, or else in the attachment */
-    CQE_QUIESCES = 1 << 2, /* hands back memory that another actor may still be copying to */
+    CQE_HAS_DETAILS = 1 << 0, /* the queue entry's attachment begins with a struct cqe_details */
+    CQE_STAGED = 1 << 1,      /* scatter to CQE: the message is in `data` if it fits there, or else in the attachment */
+    CQE_QUIESCES = 1 << 2,    /* the poller must call hca_quiesce: it frees memory that a copy may still touch */
     CQE_SOLICITED = 1 << 3,
-    CQE_XRC = 1 << 4,      /* outlives its QP, which may be another process's */
-    CQE_ABANDONS = 1 << 5, /* is no completion: `data` has the mark of a claim that its sender will not fill */
+    CQE_XRC = 1 << 4,    /* outlives its QP, which may be another process's */
+    CQE_REPOST = 1 << 5, /* not a completion: `data` has the claim_mark() of an SRQ WQE to repost */
 };
 
 struct cqe {
     uint32_t qp_key;
-    uint32_t serial; /* of the QP's life */
+    uint32_t serial; /* of the QP context */
     uint32_t index;
     uint32_t byte_len;
     uint32_t imm_data;
@@ -41,32 +41,32 @@ struct cqe {
     unsigned char data[CQE_DATA_BYTES];
 };
 
-/* What most completions do without. It comes first in the attachment. */
+/* The fields that most CQEs do not need. */
 struct cqe_details {
     OWN_LINE int64_t timestamp_ns;
     struct datagram_source source;
     struct hca_cause cause;
 };
 
-struct channel {
+struct channel { /* a completion channel */
     _Atomic hca_ref cqs;
     uint32_t id;
-    _Atomic uint64_t events;
+    _Atomic uint64_t events;  /* counts them, to order the events of its CQs */
     _Atomic uint64_t signals; /* attempts to signal its descriptor */
 };
 
 /* See audit_cq.c. */
 struct cq_audit {
-    _Atomic int64_t headroom; /* requests that may be posted before they are counted again */
-    _Atomic uint64_t sleeper; /* a thread that waited while it held completions, until it is next polled */
-    _Atomic hca_ref queues[2];
-    uint64_t slots; /* of those queues */
-    uint64_t work;
-    uint32_t sent_when_armed;
+    _Atomic int64_t headroom;  /* requests that may be posted before they are counted again */
+    _Atomic uint64_t sleeper;  /* a thread that slept while the CQ held completions, until the next poll */
+    _Atomic hca_ref queues[2]; /* lists of the QPs that send, and that receive, on it */
+    uint64_t slots;            /* the WQEs that those queues can hold */
+    uint64_t work;             /* spent on counting, which has a budget */
+    uint32_t sent_when_armed;  /* CQEs queued before it was last armed */
     uint32_t sleeper_callsite;
-    uint32_t slept_on;
-    bool has_judged_sleep;
-    bool has_ack;
+    uint32_t slept_on;     /* completions that it held then */
+    bool has_judged_sleep; /* only the first sleep is checked */
+    bool has_ack;          /* the program has acknowledged an event */
 };
 
 struct cq {
@@ -76,20 +76,20 @@ struct cq {
     hca_ref node;
     _Atomic hca_ref next_on_channel;
     _Atomic bool overrun;
-    _Atomic bool watched;
-    bool was_watched;
-    _Atomic bool has_stale; /* a QP was reset or destroyed since the last settling */
+    _Atomic bool watched;   /* see hca_cq_watch */
+    bool was_watched;       /* ever */
+    _Atomic bool has_stale; /* a QP was reset or destroyed since the last hca_cq_clean */
 
     OWN_LINE _Atomic uint64_t notification; /* see cq.c */
-    _Atomic uint64_t oldest_event;
+    _Atomic uint64_t oldest_event;          /* channel.events at the time of its oldest unread event */
     _Atomic uint32_t events_taken;
 
-    /* The owner's. */
+    /* Written only by the process that owns the CQ. */
     OWN_LINE _Atomic uint32_t lock;
     _Atomic uint32_t backlog_count;
-    hca_ref backlog_head, backlog_tail;
-    _Atomic bool has_stalled;
-    _Atomic uint32_t stalled[CQ_STALLED_SLOTS]; /* keys of QPs that wait out an RNR NAK; a poll may retry them early */
+    hca_ref backlog_head, backlog_tail; /* completions that hca_cq_clean took off the queue; see poll.c */
+    _Atomic bool has_rnr_waiters;
+    _Atomic uint32_t rnr_waiters[CQ_RNR_WAITERS]; /* keys of QPs that a poll may retry ahead of the RNR timer */
     struct cq_audit audit;
 };
 

@@ -1,12 +1,13 @@
 /*
- * Receiving on UD QPs, QP0 and QP1, and multicast.
+ * Receiving on UD QPs, QP0 and QP1, and multicast. The payload goes after 40 bytes of room for a GRH. A datagram that
+ * finds no receive is dropped (rxe: class D). One that is too long completes its receive with LOC_LEN_ERR and moves the
+ * QP to ERR, where rxe leaves the QP as it is.
  *
- * Many senders deliver to such a QP at once, and one that stops or dies must neither hold up the others nor cost a
+ * Many senders deliver to such a QP at once, and one that stops or dies must neither block the others nor lose a
  * receive. An SRQ's receives complete in any order, so each sender claims one for itself. A QP's own must complete in
- * order, so senders take turns (revocable_lock.h). One that loses its turn while copying starts again with a later
- * receive. Once the datagram is in its buffer, the sender describes the completion in its thread slot and commits the
- * turn. If it stops after that, the next sender queues the completion for it, and the poller drops whichever copy comes
- * second.
+ * order, so senders take a revocable lock (revocable_lock.h). One that loses it while copying starts again with a later
+ * receive. Once the datagram is in its buffer, the sender describes the CQE in its thread slot and commits the lock. If
+ * it stops after that, the next sender queues the CQE for it, and the poller drops whichever copy comes second.
  */
 #include "network/network.h"
 #include "platform/revocable_lock.h"
@@ -17,6 +18,7 @@
 /* An untagged frame has no SL. ConnectX gives the kind of header in its place, and UCX relies on that. */
 static const uint8_t packet_types[] = { [HCA_NETWORK_ROCE_V1] = 0, [HCA_NETWORK_IPV4] = 0xa, [HCA_NETWORK_IPV6] = 0x9 };
 
+/* A QP's membership of a multicast group. */
 struct attachment {
     _Atomic hca_ref next;
     _Atomic hca_ref qp; /* 0 once detached */
@@ -67,14 +69,14 @@ static enum copy_result copy_datagram(const struct qp_view *view, struct buffer 
     return dma_copy(view->actor, target, &packet->payload, packet->length, &view->ctx->state, why);
 }
 
-/* COPIED if the receive is used up, whether or not it failed, which the receipt says. */
-static enum copy_result fill(const struct qp_view *view, const struct recv_wqe *wqe, uint32_t pd,
-                             const struct packet *packet, struct receipt *receipt, struct hca_cause *why)
+/* COPIED means that the receive was consumed. receipt->status says whether it succeeded. */
+static enum copy_result fill_receive(const struct qp_view *view, const struct recv_wqe *wqe, uint32_t pd,
+                                     const struct packet *packet, struct receipt *receipt, struct hca_cause *why)
 {
     struct key_user receiver = key_user_of(view, pd);
     struct buffer target = receive_buffer(&receiver, wqe);
     receipt->status = HCA_WC_SUCCESS;
-    if (unlikely(packet->traits & PACKET_DOOMED)) {
+    if (unlikely(packet->traits & PACKET_FAILS_RECV)) {
         receipt->status = packet->syndrome;
         receipt->cause = *packet->why;
         return COPIED;
@@ -89,7 +91,7 @@ static enum copy_result fill(const struct qp_view *view, const struct recv_wqe *
         *why = receipt->cause;
     if (likely(result != COPY_TARGET_FAULT))
         return result;
-    if (!receives_in(load(&view->ctx->state))) /* The QP stopped under this sender, and its regions followed. */
+    if (!receives_in(load(&view->ctx->state))) /* The QP stopped meanwhile, and its MRs may be gone too. */
         return COPY_ABANDONED;
     receipt->status = HCA_WC_LOC_PROT_ERR;
     return COPIED;
@@ -112,24 +114,23 @@ static bool begin_completion(const struct qp_view *view, const struct srq *srq, 
     return true;
 }
 
-static void break_if_failed(const struct qp_view *view, const struct receipt *receipt)
+static void set_error_if_failed(const struct qp_view *view, const struct receipt *receipt)
 {
     if (unlikely(receipt->status))
-        qp_break(view, &receipt->cause, receipt->status);
+        qp_set_error(view, &receipt->cause, receipt->status);
 }
 
-/* What follows the CQE of a committed turn. It may be done twice, and the second time very late. */
-static void conclude(const struct qp_view *view, const struct delivery *delivery, uint32_t word)
+/* Consume the receive and release a committed lock. Two actors may both do this, the second much later. */
+static void release_committed(const struct qp_view *view, const struct delivery *delivery, uint32_t word)
 {
     struct responder *responder = &view->ctx->responder;
     uint32_t position = delivery->position;
     atomic_compare_exchange_strong(&responder->taken, &position, position + 1);
-    break_if_failed(view, &delivery->receipt);
+    set_error_if_failed(view, &delivery->receipt);
     atomic_compare_exchange_strong(&responder->write_lock, &word, 0);
 }
 
-/* The holder may go on at any moment, so what was read from its thread slot counts only if the turn is still as it was.
- */
+/* The holder may resume at any moment, so the copy of its thread slot is valid only if the lock is unchanged. */
 COLD __attribute__((no_sanitize_thread)) static void complete_for_holder(const struct qp_view *view, uint32_t word)
 {
     struct delivery delivery = thread_slot_at(view->actor, revocable_holder(word))->delivery;
@@ -140,10 +141,10 @@ COLD __attribute__((no_sanitize_thread)) static void complete_for_holder(const s
     if (load(&((struct producer_ring *)at(view->actor, delivery.ring))->sent) == delivery.sent &&
         begin_completion(view, NULL, delivery.position, &delivery.receipt, &completion))
         receive_push(view, &completion);
-    conclude(view, &delivery, word);
+    release_committed(view, &delivery, word);
 }
 
-/* Ends the turn. False if it had been taken away. */
+/* False if the lock had been revoked. */
 static bool complete_and_unlock(const struct qp_view *view, struct delivery *delivery)
 {
     _Atomic uint32_t *write_lock = &view->ctx->responder.write_lock;
@@ -156,7 +157,7 @@ static bool complete_and_unlock(const struct qp_view *view, struct delivery *del
     if (!word)
         return false;
     receive_push(view, &completion);
-    conclude(view, delivery, word);
+    release_committed(view, delivery, word);
     return true;
 }
 
@@ -175,7 +176,7 @@ static bool deliver_to_rq(const struct qp_view *view, const struct packet *packe
             return false;
         }
         const struct recv_wqe *wqe = ring_at(view->actor, &view->qp->rq, delivery->position);
-        *result = fill(view, wqe, view->qp->init.pd, packet, &delivery->receipt, why);
+        *result = fill_receive(view, wqe, view->qp->init.pd, packet, &delivery->receipt, why);
         if (*result == COPIED ? complete_and_unlock(view, delivery)
                               : revocable_unlock(view->actor, &responder->write_lock))
             return true;
@@ -190,12 +191,12 @@ static bool deliver_to_srq(const struct qp_view *view, struct srq *srq, const st
     struct completion completion;
     if (!srq_claim(view, srq, &slot->datagram_claim, &slot->has_datagram_claim))
         return false;
-    *result = fill(view, claim_wqe(view, srq, &slot->datagram_claim), srq->attr.pd, packet, receipt, why);
+    *result = fill_receive(view, claim_wqe(view, srq, &slot->datagram_claim), srq->attr.pd, packet, receipt, why);
     if (unlikely(*result != COPIED)) {
         receive_abandon_claim(view, view->actor->number);
     } else if (begin_completion(view, srq, slot->datagram_claim.index, receipt, &completion)) {
         receive_push(view, &completion);
-        break_if_failed(view, receipt);
+        set_error_if_failed(view, receipt);
     }
     slot->has_datagram_claim = false;
     return true;

@@ -1,9 +1,9 @@
 /*
- * A live QP's memory of the way to its peer and back.
+ * The path cache: in real time, a reliable QP remembers the route to its peer and back, for SENDs and WRITEs.
  *
  * Where a packet goes, and whether the ports at both ends take it, depends only on what the supervisor and the subnet
- * manager have set. So once a request and its ACK have made the whole trip, later ones skip the lookups until anything
- * of that kind changes anywhere. The responder and the completer are the same either way, and so are the counters.
+ * manager have set. So once a request and its ACK have made the whole trip, later ones skip the lookups until
+ * route_generation changes. The responder and the completer are the same either way, and so are the counters.
  */
 #include "audit/audit.h"
 #include "network/counters.h"
@@ -15,12 +15,12 @@ static bool is_undisturbed(const struct fabric *fabric)
 
 static void count_along(struct hca_actor *actor, const uint32_t *exits, uint32_t hops, struct traffic run)
 {
-    run.multicasts = 0; /* which it is, but now the compiler knows */
+    run.multicasts = 0; /* It is 0 already. This lets the compiler drop the test. */
     for (uint32_t hop = 0; hop < hops; hop++)
         count_traffic(actor, exits[hop], &run);
 }
 
-/* Send the long way, and note the way if an ACK comes back by it. */
+/* Send hop by hop, and cache the path if an ACK comes back at once. */
 static NOINLINE bool send_and_record_path(const struct qp_view *view, const struct packet *packet,
                                           struct hca_cause *why)
 {

@@ -1,9 +1,9 @@
 /*
  * The consuming side of a CQ, in its owner's process: turning CQEs into work completions.
  *
- * Finishing a CQE finds its request and frees its receive. Settling finishes CQEs ahead of the poll and keeps the
- * results on a list. A message that came in its CQE is written only by the poll that returns it: until then the program
- * may free the buffer and never ask.
+ * Finishing a CQE looks up its WQE and frees it if it is a receive. hca_cq_clean finishes CQEs ahead of the poll, and
+ * keeps the results in a backlog. A staged message (scatter to CQE) is written only by the poll that returns it,
+ * because until then the program may free the buffer and never poll.
  */
 #include "audit/audit.h"
 #include "audit/trace.h"
@@ -83,12 +83,12 @@ static void keep_staged(struct staged *staged, const struct recv_wqe *wqe, uint3
         memcpy(staged->data, cqe_staged_data(cqe, attachment), cqe->byte_len);
 }
 
-/* Whoever failed the receive also breaks the QP, but the program must not see the one without the other. */
+/* The sender that failed the receive also moves the QP to ERR, but the poller may get here first. */
 COLD static void after_failed_receive(const struct qp_view *view, const struct hca_wc *wc)
 {
     if (wc->status == HCA_WC_WR_FLUSH_ERR)
         return;
-    qp_break(view, &wc->cause, wc->status);
+    qp_set_error(view, &wc->cause, wc->status);
     qp_report_failure(view, HCA_REPORT_RECV_FAILED, wc->status, wc->wr_id, &wc->cause);
 }
 
@@ -115,14 +115,13 @@ static inline void scatter(const struct qp_view *view, struct staged *staged, st
         fail_scatter(view, &target, wc);
 }
 
-COLD static void offer_again(struct hca_actor *actor, struct srq *srq, const struct recv_wqe *wqe,
-                             const struct cqe *cqe)
+COLD static void repost(struct hca_actor *actor, struct srq *srq, const struct recv_wqe *wqe, const struct cqe *cqe)
 {
     uint64_t mark;
     memcpy(&mark, cqe->data, sizeof(mark));
     lock(actor, &srq->lock);
     if (load(&wqe->claim) == mark)
-        srq_offer(actor, srq, cqe->index);
+        srq_publish(actor, srq, cqe->index);
     unlock(&srq->lock);
 }
 
@@ -134,8 +133,8 @@ static bool finish_from_srq(const struct qp_view *view, bool is_current, struct 
     if (!srq || is_foreign(view->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
         return false;
     struct recv_wqe *wqe = ring_at(view->actor, &srq->slots, cqe->index);
-    if (unlikely(cqe->traits & CQE_ABANDONS))
-        return offer_again(view->actor, srq, wqe, cqe), false;
+    if (unlikely(cqe->traits & CQE_REPOST))
+        return repost(view->actor, srq, wqe, cqe), false;
     if (!is_claimed_by(wqe, cqe->serial))
         return false;
     bool is_wanted = is_current || cqe->traits & CQE_XRC;
@@ -179,7 +178,7 @@ static void finish_send(const struct qp_view *view, const struct cqe *cqe, struc
     wc->byte_len = (uint32_t)wqe->length;
 }
 
-/* Finish CQEs until one gives a completion. *cqe is that one, and *end its QP. */
+/* Finish CQEs until one gives a completion. *cqe is that one, and *view its QP. */
 static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe, struct qp_view *view,
                         struct hca_wc *wc, struct staged *staged)
 {
@@ -271,7 +270,7 @@ static bool take(struct hca_actor *actor, struct cq *cq, struct hca_wc *wc)
 
 static bool is_empty(const struct hca_actor *actor, struct cq *cq)
 {
-    /* A CQE that another thread is settling is in neither place for a moment, but that thread has the lock. */
+    /* A CQE that another thread is moving to the backlog is briefly in neither, but that thread has the lock. */
     return mpsc_is_empty(actor, &cq->queue) && !load(&cq->lock) && !load(&cq->backlog_count);
 }
 
@@ -279,8 +278,8 @@ uint32_t hca_poll_cq(struct hca_actor *actor, hca_ref ref, uint32_t max, struct 
 {
     struct cq *cq = at(actor, ref);
     if (is_empty(actor, cq)) {
-        if (unlikely(load(&cq->has_stalled)))
-            requester_probe(actor, cq);
+        if (unlikely(load(&cq->has_rnr_waiters)))
+            requester_retry_early(actor, cq);
         return 0;
     }
     uint32_t count = 0;

@@ -41,7 +41,7 @@ static int write_send(const struct qp_view *view, uint32_t position, const struc
 
     uint8_t traits = opcodes[wr->opcode].traits;
     bool has_list = !(traits & OP_LOCAL) && wr->opcode != HCA_WR_ATOMIC_WRITE;
-    bool is_inline = wr->flags & HCA_SEND_INLINE && has_list && !(traits & OP_FETCHES);
+    bool is_inline = wr->flags & HCA_SEND_INLINE && has_list && !(traits & OP_RD_ATOMIC);
     uint32_t num_sge = has_list ? wr->num_sge : 0;
     if (unlikely(num_sge > init->cap.max_send_sge))
         return REFUSE(config->quirks.oversize_errno ?: EINVAL, TOO_MANY_SGES, num_sge, init->cap.max_send_sge);
@@ -84,7 +84,7 @@ static int write_send(const struct qp_view *view, uint32_t position, const struc
     return 0;
 }
 
-static struct qp_view hold(struct hca_actor *actor, hca_ref ref)
+static struct qp_view enter_qp(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
     enter(actor);
@@ -93,7 +93,7 @@ static struct qp_view hold(struct hca_actor *actor, hca_ref ref)
     return view_of(actor, qp);
 }
 
-static void let_go(const struct qp_view *view)
+static void leave_qp(const struct qp_view *view)
 {
     view->actor->caller.callsite = 0;
     qp_unlock(view);
@@ -108,8 +108,8 @@ static bool is_new_refusal(uint16_t *last_refusal, const struct hca_cause *why)
     return differs;
 }
 
-/* How many of a list to keep, of which `written` were accepted. */
-static uint32_t keep(uint32_t written, int error, uint32_t *posted)
+/* How many WQEs to keep, of `written` that were accepted: without `posted`, an error keeps none. */
+static uint32_t count_kept(uint32_t written, int error, uint32_t *posted)
 {
     if (posted)
         *posted = written;
@@ -119,13 +119,13 @@ static uint32_t keep(uint32_t written, int error, uint32_t *posted)
 FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca_send_wr *wrs, uint32_t count,
                           uint32_t *posted, struct hca_cause *why)
 {
-    struct qp_view view = hold(actor, ref);
+    struct qp_view view = enter_qp(actor, ref);
     struct requester *requester = &view.ctx->requester;
     uint32_t written = 0;
     int error = count ? check_send_queue(&view, why) : 0;
     while (!error && written < count && !(error = write_send(&view, requester->posted + written, &wrs[written], why)))
         written++;
-    uint32_t kept = keep(written, error, posted);
+    uint32_t kept = count_kept(written, error, posted);
     requester->posted += kept;
     TRACE(actor, sends, &view, kept, error, why);
     if (unlikely(view.qp->audits_left))
@@ -134,9 +134,9 @@ FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca
         audit_growth(actor, view.qp->init.send_cq, kept);
     if (unlikely(error) && is_new_refusal(&requester->last_refusal, why))
         qp_report_failure(&view, HCA_REPORT_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
-    requester->probing = !in_virtual_time(actor) && requester->rnr_deadline != HCA_NEVER;
-    qp_serve(&view);
-    let_go(&view);
+    requester->is_early_retry = !in_virtual_time(actor) && requester->rnr_deadline != HCA_NEVER;
+    qp_progress(&view);
+    leave_qp(&view);
     return error;
 }
 
@@ -149,7 +149,7 @@ static void write_recv(struct recv_wqe *wqe, const struct hca_recv_wr *wr)
         wqe->sges[i] = wr->sg_list[i];
 }
 
-/* How many of the receives a queue can take. *why, which lacks only its place, says what is wrong with the next. */
+/* How many of the receives a queue can take. *why, without its node and QP, says what is wrong with the next. */
 static uint32_t acceptable(const struct hca_recv_wr *wrs, uint32_t count, uint32_t in_use, uint32_t max_wr,
                            uint32_t max_sge, int *error, struct hca_cause *why)
 {
@@ -180,13 +180,13 @@ static int check_receive_queue(const struct qp_view *view, struct hca_cause *why
 int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr *wrs, uint32_t count, uint32_t *posted,
                   struct hca_cause *why)
 {
-    struct qp_view view = hold(actor, ref);
+    struct qp_view view = enter_qp(actor, ref);
     struct qp_context *ctx = view.ctx;
     const struct hca_qp_cap *cap = &view.qp->init.cap;
     uint32_t position = ctx->receives_written, in_use = position - load(&ctx->receives_polled);
     int error = count ? check_receive_queue(&view, why) : 0;
     uint32_t good = error ? 0 : acceptable(wrs, count, in_use, cap->max_recv_wr, cap->max_recv_sge, &error, why);
-    uint32_t kept = keep(good, error, posted);
+    uint32_t kept = count_kept(good, error, posted);
     for (uint32_t i = 0; i < kept; i++)
         write_recv(ring_at(actor, &view.qp->rq, position++), &wrs[i]);
     TRACE(actor, receives, actor, view.node, HCA_QUEUE_RECEIVE, view.qp->init.number, wrs, kept);
@@ -202,12 +202,12 @@ int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr
             qp_report_failure(&view, HCA_REPORT_RECV_REFUSED, (uint32_t)error, wrs[good].wr_id, why);
     }
     if (unlikely(load(&ctx->state) == HCA_QPS_ERR))
-        qp_serve(&view);
-    let_go(&view);
+        qp_progress(&view);
+    leave_qp(&view);
     return error;
 }
 
-static void offer(struct hca_actor *actor, struct srq *srq, const struct hca_recv_wr *wr)
+static void post_to_srq(struct hca_actor *actor, struct srq *srq, const struct hca_recv_wr *wr)
 {
     uint32_t slot = srq->first_free ? srq->first_free - 1 : srq->slots_touched;
     struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
@@ -217,7 +217,7 @@ static void offer(struct hca_actor *actor, struct srq *srq, const struct hca_rec
         srq->slots_touched++;
     srq->in_use++;
     write_recv(wqe, wr);
-    srq_offer(actor, srq, slot);
+    srq_publish(actor, srq, slot);
 }
 
 int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr *wrs, uint32_t count,
@@ -227,10 +227,10 @@ int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_rec
     int error = 0;
     lock(actor, &srq->lock);
     uint32_t good = acceptable(wrs, count, srq->in_use, srq->attr.max_wr, srq->attr.max_sge, &error, why);
-    uint32_t kept = keep(good, error, posted);
+    uint32_t kept = count_kept(good, error, posted);
     TRACE(actor, receives, actor, at(actor, srq->node), HCA_QUEUE_SHARED, srq->attr.number, wrs, kept);
     for (uint32_t i = 0; i < kept; i++)
-        offer(actor, srq, &wrs[i]);
+        post_to_srq(actor, srq, &wrs[i]);
     if (unlikely(error)) {
         why->node = ((struct node *)at(actor, srq->node))->config.id;
         TRACE(actor, refusal, actor, HCA_QUEUE_SHARED, srq->attr.number, error, why);

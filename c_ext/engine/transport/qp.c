@@ -1,8 +1,8 @@
-/* A QP from creation to destruction, and what happens to it as a whole: being served, breaking, migrating. */
+/* A QP as a whole: creation, reset and destruction, progress and timers, entering ERR, and path migration. */
 #include "audit/audit.h"
 #include "audit/trace.h"
 
-#define BUSY_QP_DELAY_NS 500000 /* before the supervisor tries again for a QP whose owner is in it */
+#define BUSY_QP_DELAY_NS 500000 /* before the supervisor tries again for a QP's lock */
 
 bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride)
 {
@@ -19,10 +19,10 @@ void ring_retire(struct hca_actor *actor, const struct ring *ring)
 
 static size_t context_bytes(const struct node *node)
 {
-    return sizeof(struct qp_context) + MAX(node->config.max_qp_rd_atom, 1) * sizeof(struct atomic_answer);
+    return sizeof(struct qp_context) + MAX(node->config.max_qp_rd_atom, 1) * sizeof(struct atomic_result);
 }
 
-/* Call it after the life has become unreachable. */
+/* Free a context once no actor can be using it. It must be unreachable already. */
 static void retire_context(const struct qp_view *view)
 {
     store(&view->ctx->state, HCA_QPS_RESET);
@@ -102,7 +102,7 @@ void hca_qp_destroy(struct hca_actor *actor, hca_ref ref)
     actor->fabric->qps--;
 }
 
-/* An XRC target has no queues and several owners, so only the supervisor ever serves it. */
+/* An XRC target has no queues and several owners, so only the supervisor ever takes its lock. */
 void hca_qp_hold(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
@@ -117,7 +117,7 @@ void hca_qp_release(struct hca_actor *actor, hca_ref ref)
         unlock(&qp->lock);
 }
 
-void qp_serve(const struct qp_view *view)
+void qp_progress(const struct qp_view *view)
 {
     struct requester *requester = &view->ctx->requester;
     requester_run(view);
@@ -137,7 +137,7 @@ void qp_serve(const struct qp_view *view)
     }
 }
 
-void qp_wake(struct hca_actor *actor, struct qp *qp)
+void qp_on_timer(struct hca_actor *actor, struct qp *qp)
 {
     if (!qp_trylock(actor, qp)) {
         timer_set(actor, &qp->timer, now(actor) + BUSY_QP_DELAY_NS);
@@ -145,7 +145,7 @@ void qp_wake(struct hca_actor *actor, struct qp *qp)
     }
     struct qp_view view = view_of(actor, qp);
     completer_check_timers(&view);
-    qp_serve(&view);
+    qp_progress(&view);
     qp_unlock(&view);
 }
 
@@ -157,7 +157,7 @@ void qp_record_error(const struct qp_view *view, const struct hca_cause *cause, 
     view->ctx->first_error.status = status;
 }
 
-NOINLINE bool qp_break(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status)
+NOINLINE bool qp_set_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status)
 {
     uint32_t state = load(&view->ctx->state);
     do {
@@ -176,15 +176,15 @@ NOINLINE void qp_raise(const struct qp_view *view, enum hca_event event, const s
     raise_event(view->actor, view->node, event, view->qp->init.number, view->qp->init.cookie, cause);
 }
 
-NOINLINE void qp_break_with_event(const struct qp_view *view, const struct hca_cause *cause, enum hca_event event)
+NOINLINE void qp_raise_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_event event)
 {
-    if (qp_break(view, cause, HCA_WC_SUCCESS))
+    if (qp_set_error(view, cause, HCA_WC_SUCCESS))
         qp_raise(view, event, cause);
 }
 
-NOINLINE void qp_overran(const struct qp_view *view, const struct cq *cq)
+NOINLINE void qp_cq_overrun(const struct qp_view *view, const struct cq *cq)
 {
-    qp_break_with_event(view, &CAUSE_AT(view, CQ_OVERRUN, cq->attr.size, cq->attr.number), HCA_EVENT_QP_FATAL);
+    qp_raise_error(view, &CAUSE_AT(view, CQ_OVERRUN, cq->attr.size, cq->attr.number), HCA_EVENT_QP_FATAL);
 }
 
 /* A Python program has the cause in hand. One in another process has only the status, so the supervisor is told. */
@@ -217,11 +217,11 @@ void qp_migrate(const struct qp_view *view)
 void hca_qp_fail(struct hca_actor *actor, hca_ref ref, const struct hca_cause *cause, bool fatal_event)
 {
     struct qp_view view = view_of(actor, at(actor, ref));
-    if (!qp_break(&view, cause, HCA_WC_SUCCESS))
+    if (!qp_set_error(&view, cause, HCA_WC_SUCCESS))
         return;
     if (fatal_event)
         qp_raise(&view, HCA_EVENT_QP_FATAL, cause);
-    qp_wake(actor, view.qp);
+    qp_on_timer(actor, view.qp);
 }
 
 enum hca_qp_state hca_qp_state(struct hca_actor *actor, hca_ref ref)

@@ -2,15 +2,15 @@
  * Queue pairs and shared receive queues.
  *
  * A QP's requester and completer run under its lock, in its owner's process or in the supervisor. Its responder runs in
- * whichever process sent the packet, and that process may stall at any point. So all that changes between two resets is
- * in a separate block, the QP's life: a reset starts a new one and leaves a stalled sender scribbling on the old.
+ * the process that sent the packet, which may stop at any point. So all that changes between two resets is in a
+ * separate block, the QP context. A reset makes a new one, and a stopped sender that resumes writes only to the old.
  */
 #pragma once
 #include "cq.h"
 #include "network/wire.h"
 
 #define RNR_RETRY_FOREVER 7
-#define SPECIAL_QP_KEY (1u << 24) /* QP0 and QP1 exist on each port, so their keys add the port to the number */
+#define SPECIAL_QP_KEY (1u << 24) /* set in qp.key of QP0 and QP1, which exist once for each port */
 
 /* Slots in the arena, addressed by a position that only grows. */
 struct ring {
@@ -24,14 +24,14 @@ struct send_wqe {
     uint64_t first_psn; /* The requester counts PSNs in 64 bits, and wraps them only on the wire. */
     int64_t posted_ns;  /* in virtual time */
     uint64_t length;
-    uint32_t packets;
+    uint32_t packets; /* PSNs that it takes */
     uint32_t imm_data;
-    uint32_t remote_number;
+    uint32_t remote_number; /* UD: the QP; XRC: the SRQ */
     uint8_t opcode;
     uint8_t flags;
     uint8_t num_sge;
-    uint8_t status;    /* set when it fails locally, though it completes only in its turn */
-    uint32_t callsite; /* These four are set only if it is audited. */
+    uint8_t status;    /* a local error, reported once the WQEs before it have completed */
+    uint32_t callsite; /* These four are set only if it is audited; see audit_sends.c. */
     uint32_t arrivals;
     uint32_t digest;
     bool is_sampled;
@@ -54,116 +54,116 @@ struct send_wqe {
 
 struct recv_wqe {
     uint64_t wr_id;
-    _Atomic uint64_t claim; /* in an SRQ: SLOT_OFFERED and its position, or who took it: see claim_mark() */
+    _Atomic uint64_t claim; /* in an SRQ: SLOT_POSTED with its position, or a claim_mark() */
     uint64_t length;
     uint32_t num_sge;
     uint32_t next_free; /* in an SRQ */
     struct hca_sge sges[];
 };
 
-#define SLOT_OFFERED (UINT64_C(1) << 32)
-#define TAKER_SHIFT 33
+#define SLOT_POSTED (UINT64_C(1) << 32)
+#define CLAIMER_SHIFT 33
 
-/* The life that took a receive, and the actor that did it for that life. */
+/* A sender claims a receive WQE before filling it. The mark names the receiving QP context and the sender. */
 static inline uint64_t claim_mark(uint32_t serial, uint32_t slot, uint32_t slot_generation)
 {
-    return serial | ((uint64_t)slot_generation << 16 | slot) << TAKER_SHIFT;
+    return serial | ((uint64_t)slot_generation << 16 | slot) << CLAIMER_SHIFT;
 }
 
 static inline bool is_claimed_by(const struct recv_wqe *wqe, uint32_t serial)
 {
-    return load(&wqe->claim) % (UINT64_C(1) << TAKER_SHIFT) == serial;
+    return load(&wqe->claim) % (UINT64_C(1) << CLAIMER_SHIFT) == serial;
 }
 
 struct srq {
     struct hca_srq_attr attr;
     hca_ref node;
-    uint32_t serial;
+    uint32_t serial; /* unique in the fabric, unlike its number */
     struct ring slots;
-    struct ring offers; /* slot numbers, in the order of posting */
-    _Atomic uint32_t limit;
+    struct ring posted_slots; /* a ring of slot numbers, in the order of posting */
+    _Atomic uint32_t limit;   /* as in ibv_srq_attr; 0 while not armed */
 
-    OWN_LINE _Atomic uint32_t offered;
-    OWN_LINE _Atomic uint32_t next_offer; /* a hint, which any sender moves past a slot that is taken */
+    OWN_LINE _Atomic uint32_t posted;
+    OWN_LINE _Atomic uint32_t next_unclaimed; /* a hint, which any sender moves past a claimed slot */
 
-    /* The owner's. */
+    /* Written only by the process that owns the SRQ. */
     OWN_LINE _Atomic uint32_t lock;
     uint32_t in_use;
-    uint32_t slots_touched;
-    uint32_t first_free; /* plus one */
-    uint16_t last_refusal;
+    uint32_t slots_touched; /* those from here on have never been used */
+    uint32_t first_free;    /* the head of the free list, plus one */
+    uint16_t last_refusal;  /* enum hca_cause_code of the last refused post */
 };
 
 #define PATH_CACHE_HOPS 12 /* across a three-level fat tree and back */
 
 /* See path_cache.c. */
 struct path_cache {
-    uint64_t route_generation; /* it holds while the fabric's is the same. A modify rewires, so that is never 0 */
+    uint64_t route_generation; /* valid while the fabric's is the same, which is never 0 after a modify */
     hca_ref peer;
     hca_ref peer_ctx;
-    uint32_t hops_out;
+    uint32_t hops_out; /* the first of `hops`, which lead to the peer */
     uint32_t hops;
-    uint32_t exits[PATH_CACHE_HOPS]; /* the indices of ports */
+    uint32_t exits[PATH_CACHE_HOPS]; /* the index of the egress port at each hop */
 };
 
 /* Positions in the send queue: completed <= sending <= started <= posted. PSNs: acked <= next_psn <= high_psn. */
 struct requester {
     uint32_t posted;
     uint32_t started; /* have their PSNs */
-    uint32_t sending;
+    uint32_t sending; /* the WQE that next_psn is in */
     uint32_t completed;
-    uint64_t free_psn;
-    uint64_t next_psn;
-    uint64_t high_psn;
-    uint64_t acked;
-    uint32_t reads_open;
-    uint32_t retries;
+    uint64_t free_psn;   /* the first PSN of the next WQE to start */
+    uint64_t next_psn;   /* to send; a retry moves it back */
+    uint64_t high_psn;   /* the first that has never been sent */
+    uint64_t acked;      /* the first that is not acknowledged */
+    uint32_t reads_open; /* READs and atomics in flight */
+    uint32_t retries;    /* since the last progress */
     uint32_t rnr_retries;
-    bool rewound;  /* has gone back since the last progress, so more signs of that loss mean nothing */
-    bool has_drop; /* status.last_drop is from this attempt */
-    bool probing;  /* is trying ahead of the RNR timer, so another RNR NAK does not count */
-    bool stalled;  /* virtual time: the next packet sets out now, not when it was posted */
-    bool draining;
+    bool rewound;        /* has retried since the last progress, so more signs of that loss are ignored */
+    bool has_drop;       /* last_drop is from this attempt */
+    bool is_early_retry; /* is retrying ahead of the RNR timer, so another RNR NAK does not count */
+    bool was_blocked;    /* virtual time: the next run starts now, not when it was posted */
+    bool draining;       /* in SQD, with WQEs still in flight */
     uint16_t last_refusal;
     int64_t ack_deadline;
     int64_t rnr_deadline;
-    int64_t send_deadline;
-    int64_t wire_free_ns;
-    int64_t alarm_ns; /* when the supervisor is known to be coming */
+    int64_t send_deadline; /* virtual time: when the next run arrives */
+    int64_t wire_free_ns;  /* virtual time: when the last one did */
+    int64_t alarm_ns;      /* the earliest timer that the supervisor has been asked for */
     struct path_cache path_cache;
-    struct hca_cause local_error;
+    struct hca_cause local_error; /* explains send_wqe.status */
     struct hca_cause last_drop;
     uint64_t retransmissions;
     uint64_t rnr_naks;
     uint64_t drops;
 };
 
-struct atomic_answer {
+struct atomic_result {
     uint32_t psn_plus_one;
     uint64_t value;
 };
 
 struct responder {
     _Atomic uint32_t lock;       /* only ever tried: a second sender to a connected QP loses its packet */
-    _Atomic uint32_t write_lock; /* senders of datagrams wait for this instead */
+    _Atomic uint32_t write_lock; /* revocable; senders of datagrams wait for this instead */
     uint32_t expected_psn;
-    _Atomic uint32_t taken; /* from the receive queue */
-    uint32_t posted_seen;   /* spares reading the owner's cache line for every message */
-    bool nak_sent;
-    bool established;
-    bool in_message;
+    _Atomic uint32_t taken; /* WQEs consumed from the receive queue */
+    uint32_t posted_seen;   /* a copy of receives_posted, which spares reading the owner's cache line */
+    bool nak_sent;          /* for the expected PSN */
+    bool established;       /* a packet has arrived, so COMM_EST is not raised again */
+    bool in_message;        /* between a first packet and its last */
     bool has_claim;
     uint8_t message_kind;
     struct claim claim;
-    uint32_t received; /* bytes of this message */
-    struct hca_sge target;
-    uint32_t next_answer;
-    uint32_t messages; /* executed, for the MSN in captures */
+    uint32_t received;     /* bytes of this message */
+    struct hca_sge target; /* the RETH of the current WRITE */
+    uint32_t next_result;
+    uint32_t msn; /* messages executed, for captures */
     uint64_t duplicates;
 };
 
 struct qp_context {
-    uint32_t serial;
+    uint32_t serial; /* unique in the fabric, so it tells a CQE or packet from before a reset */
     _Atomic uint32_t state;
     bool has_migrated;
     struct hca_qp_attr attr;
@@ -175,18 +175,18 @@ struct qp_context {
 
     /* The receive queue's producer, under the QP's lock. Senders read the count from a cache line of its own. */
     uint32_t receives_written;
-    uint32_t flushed_until;
+    uint32_t flushed_until; /* the next receive to flush */
     bool flushed;
     _Atomic uint64_t first_flushed; /* one more than the position of the first receive flushed, set before its CQE */
     OWN_LINE _Atomic uint32_t receives_posted;
 
-    /* The pollers'. */
+    /* Written by the threads that poll its CQs. */
     OWN_LINE _Atomic uint32_t sends_polled;
     _Atomic uint32_t receives_polled;
-    bool only_flushes; /* an error was polled, so a message that straggles in is flushed */
+    bool only_flushes; /* an error was polled, so any later receive completes as flushed */
 
     OWN_LINE struct responder responder;
-    struct atomic_answer answers[]; /* the last max_qp_rd_atom, for answering a duplicate without executing it */
+    struct atomic_result atomic_results[]; /* the last max_qp_rd_atom, for responding to duplicates */
 };
 
 struct qp_link {
@@ -198,18 +198,18 @@ struct qp {
     struct timer timer;
     struct hca_qp_init init;
     hca_ref node;
-    uint32_t key; /* in the node's table */
+    uint32_t key; /* in the node's table of QPs: its number, or special_qp_key() */
     _Atomic hca_ref ctx;
     struct ring sq;
     struct ring rq;
     struct qp_link on_cq[2]; /* among the queues of its send CQ and of its receive CQ */
 
     OWN_LINE _Atomic uint32_t lock;
-    _Atomic uint32_t audits_left;
+    _Atomic uint32_t audits_left;  /* sends that are still to be audited */
     _Atomic uint32_t own_arrivals; /* see audit_count_packet() */
 };
 
-/* A QP in one of its lives, with what nearly every step needs. */
+/* A QP, the context that it had when it was looked up, and the actor that is working on it. */
 struct qp_view {
     struct hca_actor *actor;
     struct node *node;
@@ -304,7 +304,7 @@ enum opcode_trait {
     OP_KNOWN = 1 << 0,
     OP_ON_UC = 1 << 1,
     OP_ON_UD = 1 << 2,
-    OP_FETCHES = 1 << 3, /* is finished only by its own answer, and counts against the read depth */
+    OP_RD_ATOMIC = 1 << 3, /* READ or atomic: needs its own response, and counts against max_rd_atomic */
     OP_ATOMIC = 1 << 4,
     OP_LOCAL = 1 << 5, /* sends nothing */
 };
@@ -338,29 +338,30 @@ bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uin
 void ring_retire(struct hca_actor *actor, const struct ring *ring);
 bool qp_new_context(struct hca_actor *actor, struct qp *qp);
 
-/* With the lock held: send, flush, or whatever else is due, and see that the supervisor comes when more will be. */
-void qp_serve(const struct qp_view *view);
-void qp_wake(struct hca_actor *actor, struct qp *qp);
+/* With the lock held: send, flush, and set the timer for what is due later. qp_on_timer is what that timer calls. */
+void qp_progress(const struct qp_view *view);
+void qp_on_timer(struct hca_actor *actor, struct qp *qp);
 
-/* From any actor. False if it was in RESET or ERR already. The flush follows when the QP is next served. */
-bool qp_break(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status);
-void qp_break_with_event(const struct qp_view *view, const struct hca_cause *cause, enum hca_event event);
+/* Move it to ERR, from any actor. False if it was in RESET or ERR. The flush follows at the next qp_progress. */
+bool qp_set_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status);
+void qp_raise_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_event event);
 void qp_record_error(const struct qp_view *view, const struct hca_cause *cause, enum hca_wc_status status);
 void qp_raise(const struct qp_view *view, enum hca_event event, const struct hca_cause *cause);
 void qp_report_failure(const struct qp_view *view, enum hca_report_kind kind, uint32_t code, uint64_t wr_id,
                        const struct hca_cause *cause);
-void qp_overran(const struct qp_view *view, const struct cq *cq);
+void qp_cq_overrun(const struct qp_view *view, const struct cq *cq); /* ERR, and QP_FATAL */
 void qp_migrate(const struct qp_view *view);
 
 /* requester.c */
 void requester_run(const struct qp_view *view);
-void requester_probe(struct hca_actor *actor, struct cq *cq);
-void packet_address(struct packet *packet, const struct qp_view *view, const struct hca_av *av, uint32_t pkey_index);
+void requester_retry_early(struct hca_actor *actor, struct cq *cq);
+void packet_set_address(struct packet *packet, const struct qp_view *view, const struct hca_av *av,
+                        uint32_t pkey_index);
 struct buffer wqe_buffer(const struct qp_view *view, struct send_wqe *wqe);
 
 /* completer.c */
 void completer_receive(const struct qp_view *view, const struct packet *packet);
-void completer_retire(const struct qp_view *view);
+void completer_retire(const struct qp_view *view); /* complete the WQEs that are acknowledged or have failed */
 void completer_check_timers(const struct qp_view *view);
 void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why);
 void completer_flush(const struct qp_view *view);
@@ -374,11 +375,11 @@ bool multicast_receive(struct hca_actor *actor, struct port *port, const struct 
 /* Undo or finish what a sender that died had begun on a QP. */
 void datagram_recover(const struct qp_view *view, uint32_t dead_slot);
 
-/* `circuit` is the sender, if the packet came by its circuit, or else NULL. */
-bool responder_receive(const struct qp_view *view, const struct packet *packet, const struct qp_view *path_cache,
+/* `sender` is given if the packet came by its path cache, and is otherwise NULL. */
+bool responder_receive(const struct qp_view *view, const struct packet *packet, const struct qp_view *sender,
                        struct hca_cause *why);
 
-/* path_cache.c: wire_send for a requester, and the ACK of what came that way. */
+/* path_cache.c: wire_send by way of the cached path, and the ACK of what was sent that way. */
 bool path_cache_send(const struct qp_view *view, const struct packet *packet, struct hca_cause *why);
 void path_cache_acknowledge(const struct qp_view *view, const struct qp_view *peer, uint32_t psn);
 
@@ -388,15 +389,15 @@ enum copy_result atomic_execute(const struct qp_view *view, const struct packet 
 
 /* receive.c */
 bool srq_claim(const struct qp_view *view, struct srq *srq, struct claim *claim, bool *has_claim);
-void srq_offer(struct hca_actor *actor, struct srq *srq, uint32_t slot);
+void srq_publish(struct hca_actor *actor, struct srq *srq, uint32_t slot);
 void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot);
 struct recv_wqe *claim_wqe(const struct qp_view *view, const struct srq *srq, const struct claim *claim);
 
-/* Begin a completion whose other fields are set. False, with the QP broken, if the CQ has overrun. */
+/* Begin a completion whose other fields are set. False, with the QP in ERR, if the CQ has overrun. */
 bool receive_begin(const struct qp_view *view, const struct srq *srq, uint32_t index, struct completion *completion);
 bool receive_push(const struct qp_view *view, struct completion *completion);
 void receive_fail(const struct qp_view *view, const struct srq *srq, uint32_t index, enum hca_wc_status status,
                   const struct hca_cause *cause);
-void receive_return_claim(const struct qp_view *view);
+void receive_return_claim(const struct qp_view *view); /* flush the SRQ WQE of an unfinished message */
 void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number);
 void receive_flush(const struct qp_view *view);

@@ -1,4 +1,4 @@
-/* Modifying a QP: judge the whole request, then apply it. */
+/* Modifying a QP: check the whole request, then apply it. */
 #include "audit/trace.h"
 
 #define MAX_TIMER_CODE 31
@@ -140,11 +140,11 @@ int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr
     if (from == HCA_QPS_SQE && to == HCA_QPS_RTS)
         store(&ctx->has_error, false);
     if (to == HCA_QPS_ERR)
-        qp_break(&view, &CAUSE_AT(&view, MOVED_TO_ERR, from), HCA_WC_SUCCESS);
-    /* If a sender has just broken the QP, that counts as having come after. */
+        qp_set_error(&view, &CAUSE_AT(&view, MOVED_TO_ERR, from), HCA_WC_SUCCESS);
+    /* If a sender has just moved the QP to ERR, that counts as happening after this modify. */
     else if (atomic_compare_exchange_strong(&ctx->state, &from, to))
         TRACE(actor, qp_state, &view, from, to);
-    qp_serve(&view);
+    qp_progress(&view);
     actor->holding = NULL;
     return 0;
 }

@@ -1,4 +1,10 @@
-/* Receive queues as the responder sees them: claiming from an SRQ, completing, and flushing. */
+/*
+ * Receive queues as the responder sees them: claiming a WQE, completing it, and flushing.
+ *
+ * An SRQ's WQEs complete out of order, so they live in slots, and a ring lists the posted slots in order. Senders claim
+ * one without a lock, by a compare-and-swap on the WQE. The poller frees the slot. As in rxe's get_srq_wqe(), falling
+ * below the limit raises one event and disarms it.
+ */
 #include "qp.h"
 
 hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_srq_attr *attr)
@@ -12,10 +18,10 @@ hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_s
     srq->node = node;
     srq->serial = new_serial(actor);
     if (ring_create(actor, &srq->slots, attr->max_wr, recv_stride(attr->max_sge)) &&
-        ring_create(actor, &srq->offers, attr->max_wr, sizeof(uint32_t)) &&
+        ring_create(actor, &srq->posted_slots, attr->max_wr, sizeof(uint32_t)) &&
         table_set(actor, &((struct node *)at(actor, node))->srqs, attr->number, ref))
         return ref;
-    ring_retire(actor, &srq->offers);
+    ring_retire(actor, &srq->posted_slots);
     ring_retire(actor, &srq->slots);
     arena_free(actor, ref, sizeof(*srq));
     return 0;
@@ -25,7 +31,7 @@ void hca_srq_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct srq *srq = at(actor, ref);
     table_set(actor, &((struct node *)at(actor, srq->node))->srqs, srq->attr.number, 0);
-    ring_retire(actor, &srq->offers);
+    ring_retire(actor, &srq->posted_slots);
     ring_retire(actor, &srq->slots);
     arena_retire(actor, ref, sizeof(*srq));
 }
@@ -43,25 +49,25 @@ uint32_t hca_srq_limit(struct hca_actor *actor, hca_ref srq)
 uint32_t hca_srq_available(struct hca_actor *actor, hca_ref ref)
 {
     struct srq *srq = at(actor, ref);
-    uint32_t next = load(&srq->next_offer);
-    return load(&srq->offered) - next;
+    uint32_t next = load(&srq->next_unclaimed);
+    return load(&srq->posted) - next;
 }
 
-/* The claim is written down before it is made, so that a flush can find the slot if the sender never comes back. */
+/* *claim is recorded before the compare-and-swap, so that a flush can find the slot if the sender dies. */
 NOINLINE bool srq_claim(const struct qp_view *view, struct srq *srq, struct claim *claim, bool *has_claim)
 {
     uint64_t mark = claim_mark(view->ctx->serial, view->actor->number, view->actor->slot_generation);
     for (bool won = false; !won;) {
-        uint32_t position = load(&srq->next_offer);
-        if (position == load(&srq->offered))
+        uint32_t position = load(&srq->next_unclaimed);
+        if (position == load(&srq->posted))
             return *has_claim = false;
-        uint32_t slot = load((_Atomic uint32_t *)ring_at(view->actor, &srq->offers, position));
+        uint32_t slot = load((_Atomic uint32_t *)ring_at(view->actor, &srq->posted_slots, position));
         struct recv_wqe *wqe = ring_at(view->actor, &srq->slots, slot);
-        uint64_t offered = SLOT_OFFERED | position;
+        uint64_t posted = SLOT_POSTED | position;
         *claim = (struct claim){ .srq_number = srq->attr.number, .srq_serial = srq->serial, .index = slot };
         *has_claim = true;
-        won = atomic_compare_exchange_strong(&wqe->claim, &offered, mark);
-        atomic_compare_exchange_strong(&srq->next_offer, &position, position + 1);
+        won = atomic_compare_exchange_strong(&wqe->claim, &posted, mark);
+        atomic_compare_exchange_strong(&srq->next_unclaimed, &position, position + 1);
     }
     uint32_t limit = load(&srq->limit);
     if (unlikely(limit) && hca_srq_available(view->actor, ref_of(view->actor, srq)) < limit &&
@@ -71,12 +77,12 @@ NOINLINE bool srq_claim(const struct qp_view *view, struct srq *srq, struct clai
 }
 
 /* With the SRQ's lock. */
-void srq_offer(struct hca_actor *actor, struct srq *srq, uint32_t slot)
+void srq_publish(struct hca_actor *actor, struct srq *srq, uint32_t slot)
 {
-    uint32_t position = load(&srq->offered);
-    store(&((struct recv_wqe *)ring_at(actor, &srq->slots, slot))->claim, SLOT_OFFERED | position);
-    store((_Atomic uint32_t *)ring_at(actor, &srq->offers, position), slot);
-    store(&srq->offered, position + 1);
+    uint32_t position = load(&srq->posted);
+    store(&((struct recv_wqe *)ring_at(actor, &srq->slots, slot))->claim, SLOT_POSTED | position);
+    store((_Atomic uint32_t *)ring_at(actor, &srq->posted_slots, position), slot);
+    store(&srq->posted, position + 1);
 }
 
 void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot)
@@ -115,7 +121,7 @@ bool receive_begin(const struct qp_view *view, const struct srq *srq, uint32_t i
     }
     if (likely(cq_begin(view->actor, receive_cq(view, srq), completion)))
         return true;
-    qp_overran(view, receive_cq(view, srq));
+    qp_cq_overrun(view, receive_cq(view, srq));
     return false;
 }
 
@@ -123,7 +129,7 @@ bool receive_push(const struct qp_view *view, struct completion *completion)
 {
     if (likely(cq_push(view->actor, completion)))
         return true;
-    qp_overran(view, completion->cq);
+    qp_cq_overrun(view, completion->cq);
     return false;
 }
 
@@ -152,8 +158,8 @@ void receive_return_claim(const struct qp_view *view)
 }
 
 /*
- * A datagram's sender took a receive from an SRQ, and then died or could not fill it. No flush will return it. The
- * poller offers it again, unless it has met the sender's own CQE first.
+ * A datagram's sender claimed a WQE of an SRQ, and then died or could not fill it. No flush will return it, so the
+ * poller is asked to repost it, which it does unless it has seen the sender's own CQE first.
  */
 void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number)
 {
@@ -163,14 +169,13 @@ void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number)
     if (!slot->has_datagram_claim || !srq || srq->serial != slot->datagram_claim.srq_serial ||
         load(&claim_wqe(view, srq, &slot->datagram_claim)->claim) != mark)
         return;
-    struct completion completion = { .cqe.traits = CQE_ABANDONS };
+    struct completion completion = { .cqe.traits = CQE_REPOST };
     memcpy(completion.cqe.data, &mark, sizeof(mark));
     if (receive_begin(view, srq, slot->datagram_claim.index, &completion))
         receive_push(view, &completion);
 }
 
-/* A receive counts as taken only once its CQE is in, so this also flushes one that a stopped or dead sender has begun.
- */
+/* A receive counts as taken only once its CQE is queued, so this also flushes one that a stopped sender began. */
 NOINLINE void receive_flush(const struct qp_view *view)
 {
     struct qp_context *ctx = view->ctx;

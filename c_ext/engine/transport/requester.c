@@ -1,16 +1,20 @@
 /*
- * The requester turns work requests into packets.
+ * The requester turns send WQEs into packets, like rxe_requester() in Linux's rxe_req.c.
  *
- * A request is started once: it is checked, and given its PSNs. It may then be sent many times, from any of its packets
- * on, because the completer winds next_psn back after a loss. An answer can come while a packet is still being sent, so
- * the requester moves past a packet before sending it and looks at its state afresh afterwards.
+ * A WQE is started once: may_start() applies the ordering rules, check_wqe() finds local errors, and it gets its PSNs.
+ * It may then be sent many times, from any of its packets on, because the completer rewinds next_psn after a loss (rxe:
+ * req_retry). A response can arrive within the call that sends the request. So next_psn advances before a packet is
+ * sent, as it does in rxe, and all state is read again afterwards.
+ *
+ * Unlike rxe, it sends a whole run of packets at once (wire.h), and each run is acknowledged. A UD message longer than
+ * the MTU fails with LOC_LEN_ERR, where rxe cites C10-93.1.1 and reports success without sending it.
  */
 #include "audit/audit.h"
 
 #define HEADER_BYTES 26                 /* LRH, BTH and both CRCs */
 #define ACK_TIMEOUT_UNIT_NS 4096        /* times 2 to the power of the QP's timeout */
 #define MAX_UNACKED_PSNS (PSN_MASK / 2) /* any more, and a new packet could not be told from a duplicate */
-#define QKEY_USE_OWN 0x80000000u
+#define QKEY_USE_OWN 0x80000000u        /* in a WQE's Q_Key: send the QP's own instead */
 
 static uint32_t mtu_of(const struct qp_view *view)
 {
@@ -23,7 +27,7 @@ struct buffer wqe_buffer(const struct qp_view *view, struct send_wqe *wqe)
         return (struct buffer){ .bytes = (unsigned char *)wqe->sges };
     return (struct buffer){ .sges = wqe->sges,
                             .num_sge = wqe->num_sge,
-                            .access = opcodes[wqe->opcode].traits & OP_FETCHES ? HCA_ACCESS_LOCAL_WRITE : 0,
+                            .access = opcodes[wqe->opcode].traits & OP_RD_ATOMIC ? HCA_ACCESS_LOCAL_WRITE : 0,
                             .user = key_user_of(view, view->qp->init.pd) };
 }
 
@@ -36,7 +40,7 @@ static NOINLINE enum hca_wc_status execute_locally(const struct qp_view *view, s
     return done ? HCA_WC_SUCCESS : HCA_WC_MW_BIND_ERR;
 }
 
-static enum hca_wc_status admit(const struct qp_view *view, struct send_wqe *wqe, struct hca_cause *why)
+static enum hca_wc_status check_wqe(const struct qp_view *view, struct send_wqe *wqe, struct hca_cause *why)
 {
     uint32_t type = view->qp->init.type, traits = opcodes[wqe->opcode].traits;
     uint32_t limit = is_datagram(type) ? mtu_of(view) : view->node->config.max_msg_size;
@@ -46,15 +50,14 @@ static enum hca_wc_status admit(const struct qp_view *view, struct send_wqe *wqe
         return execute_locally(view, wqe, why);
     if (unlikely(wqe->length > limit))
         return REFUSE(HCA_WC_LOC_LEN_ERR, MESSAGE_TOO_LONG, wqe->length, limit, is_datagram(type));
-    if (unlikely(traits & OP_FETCHES && !read_depth(view, view->ctx->attr.max_rd_atomic)))
+    if (unlikely(traits & OP_RD_ATOMIC && !read_depth(view, view->ctx->attr.max_rd_atomic)))
         return REFUSE(HCA_WC_LOC_QP_OP_ERR, NO_READ_DEPTH);
     if (unlikely(type == HCA_QPT_GSI && wqe->datagram.pkey_index >= view->node->config.pkey_table_size))
         return REFUSE(HCA_WC_LOC_QP_OP_ERR, BAD_VALUE, HCA_QP_PKEY_INDEX, wqe->datagram.pkey_index, 0,
                       view->node->config.pkey_table_size - 1u);
-    /* The buffer of a READ or an atomic is not looked at until the answer comes, so the responder executes it anyway.
-     */
+    /* The buffer of a READ or an atomic is checked only when the response comes, as in rxe's do_read(). */
     struct buffer source = wqe_buffer(view, wqe);
-    if (!(traits & OP_FETCHES) && unlikely(!buffer_check(view->actor, &source, wqe->length, why)))
+    if (!(traits & OP_RD_ATOMIC) && unlikely(!buffer_check(view->actor, &source, wqe->length, why)))
         return HCA_WC_LOC_PROT_ERR;
     return HCA_WC_SUCCESS;
 }
@@ -68,29 +71,29 @@ static bool may_start(const struct qp_view *view, const struct send_wqe *wqe)
     if (likely(requester->completed == requester->started))
         return true;
     if (traits & OP_LOCAL && (wqe->flags & HCA_SEND_FENCE || wqe->opcode == HCA_WR_LOCAL_INV))
-        return false; /* An earlier request may have to be sent again under the key. */
-    if (requester->reads_open && wqe->flags & HCA_SEND_FENCE)
+        return false; /* An earlier request may have to be retransmitted with this key. */
+    if (requester->reads_open && wqe->flags & HCA_SEND_FENCE) /* A fence waits for READs and atomics only. */
         return false;
-    if (traits & OP_FETCHES && requester->reads_open >= MAX(view->ctx->attr.max_rd_atomic, 1))
-        return false;
+    if (traits & OP_RD_ATOMIC && requester->reads_open >= MAX(view->ctx->attr.max_rd_atomic, 1))
+        return false; /* rxe: check_init_depth */
     return requester->free_psn - requester->acked + wqe->length / mtu_of(view) < MAX_UNACKED_PSNS;
 }
 
-static void start(const struct qp_view *view, struct send_wqe *wqe)
+static void start_wqe(const struct qp_view *view, struct send_wqe *wqe)
 {
     struct requester *requester = &view->ctx->requester;
     uint8_t traits = opcodes[wqe->opcode].traits;
     if (unlikely(wqe->flags & WQE_DIGESTED) && in_virtual_time(view->actor))
         audit_reading(view, wqe);
-    wqe->status = admit(view, wqe, &requester->local_error);
+    wqe->status = check_wqe(view, wqe, &requester->local_error);
     wqe->first_psn = requester->free_psn;
     wqe->packets = wqe->status || traits & OP_LOCAL ? 0 : packets_in(wqe->length, mtu_of(view));
     requester->free_psn += wqe->packets;
-    requester->reads_open += !!(traits & OP_FETCHES);
+    requester->reads_open += !!(traits & OP_RD_ATOMIC);
     requester->started++;
 }
 
-void packet_address(struct packet *packet, const struct qp_view *view, const struct hca_av *av, uint32_t pkey_index)
+void packet_set_address(struct packet *packet, const struct qp_view *view, const struct hca_av *av, uint32_t pkey_index)
 {
     struct port *port = port_of(view);
     packet->transport = (uint8_t)view->qp->init.type;
@@ -108,14 +111,14 @@ static uint64_t bytes_sent(const struct qp_view *view, const struct send_wqe *wq
     return (view->ctx->requester.next_psn - wqe->first_psn) * mtu_of(view);
 }
 
-/* A READ is one request for all that is left. */
+/* A READ is one request packet for all that is left, and takes a PSN for each response (rxe: update_wqe_psn). */
 static uint32_t next_run_bytes(const struct qp_view *view, const struct send_wqe *wqe, uint64_t offset)
 {
     uint64_t left = wqe->length - offset;
     return (uint32_t)(wqe->opcode == HCA_WR_RDMA_READ ? left : MIN(left, run_limit(view->actor, mtu_of(view))));
 }
 
-static void build(const struct qp_view *view, struct send_wqe *wqe, struct packet *packet)
+static void build_packet(const struct qp_view *view, struct send_wqe *wqe, struct packet *packet)
 {
     const struct requester *requester = &view->ctx->requester;
     const struct hca_qp_attr *attr = &view->ctx->attr;
@@ -142,12 +145,12 @@ static void build(const struct qp_view *view, struct send_wqe *wqe, struct packe
 
     if (is_datagram(view->qp->init.type)) {
         bool is_gsi = view->qp->init.type == HCA_QPT_GSI;
-        packet_address(packet, view, &wqe->datagram.av, is_gsi ? wqe->datagram.pkey_index : attr->pkey_index);
+        packet_set_address(packet, view, &wqe->datagram.av, is_gsi ? wqe->datagram.pkey_index : attr->pkey_index);
         packet->dest_qp = wqe->remote_number;
         packet->qkey = wqe->datagram.qkey & QKEY_USE_OWN ? attr->qkey : wqe->datagram.qkey;
         return;
     }
-    packet_address(packet, view, &attr->av, attr->pkey_index);
+    packet_set_address(packet, view, &attr->av, attr->pkey_index);
     packet->srq_number = wqe->remote_number;
     packet->remote = is_read ? (struct hca_sge){ wqe->remote.addr + offset, bytes, wqe->remote.rkey }
                              : (struct hca_sge){ wqe->remote.addr, (uint32_t)wqe->length, wqe->remote.rkey };
@@ -160,9 +163,9 @@ static void transmit(const struct qp_view *view, struct send_wqe *wqe)
     struct requester *requester = &view->ctx->requester;
     uint64_t psn = requester->next_psn;
     struct packet packet;
-    build(view, wqe, &packet);
+    build_packet(view, wqe, &packet);
     packet.is_retry = psn < requester->high_psn;
-    requester->retransmissions += packet.is_retry && !requester->probing;
+    requester->retransmissions += packet.is_retry && !requester->is_early_retry;
     requester->next_psn += packet.count;
     requester->high_psn = MAX(requester->high_psn, requester->next_psn);
 
@@ -178,18 +181,18 @@ static void transmit(const struct qp_view *view, struct send_wqe *wqe)
 }
 
 /*
- * In virtual time a run is read, carried and delivered at the moment its last byte would arrive. A READ is charged
- * here for the time that its answer takes on the wire.
+ * In virtual time a run is read from its buffer and delivered at the moment when its last byte would arrive. Until then
+ * this sets send_deadline and is false. The wire time of a READ's response is counted here too.
  */
-static NOINLINE bool has_arrived(const struct qp_view *view, const struct send_wqe *wqe, bool is_started)
+static NOINLINE bool has_crossed_wire(const struct qp_view *view, const struct send_wqe *wqe, bool is_started)
 {
     struct requester *requester = &view->ctx->requester;
     int64_t time = now(view->actor);
     const struct hca_av *av = is_datagram(view->qp->init.type) ? &wqe->datagram.av : &view->ctx->attr.av;
     struct hca_path path = path_timing(view->actor, port_of(view), av->dlid);
-    if (requester->stalled)
+    if (requester->was_blocked)
         requester->wire_free_ns = MAX(requester->wire_free_ns, time + path.latency_ns);
-    requester->stalled = false;
+    requester->was_blocked = false;
 
     uint64_t bytes = HEADER_BYTES + next_run_bytes(view, wqe, is_started ? bytes_sent(view, wqe) : 0);
     int64_t arrival =
@@ -214,16 +217,16 @@ static bool step(const struct qp_view *view)
         requester->sending++;
         return true;
     }
-    bool is_waiting = requester->rnr_deadline != HCA_NEVER && !requester->probing;
+    bool is_waiting = requester->rnr_deadline != HCA_NEVER && !requester->is_early_retry;
     if (!sends_in(load(&view->ctx->state)) || is_waiting ||
         (is_started ? wqe->status != HCA_WC_SUCCESS : !may_start(view, wqe))) {
-        requester->stalled = true;
+        requester->was_blocked = true;
         return false;
     }
-    if (in_virtual_time(view->actor) && !has_arrived(view, wqe, is_started))
+    if (in_virtual_time(view->actor) && !has_crossed_wire(view, wqe, is_started))
         return false;
     if (!is_started)
-        start(view, wqe);
+        start_wqe(view, wqe);
     if (wqe->packets)
         transmit(view, wqe);
     completer_retire(view);
@@ -237,7 +240,7 @@ void requester_run(const struct qp_view *view)
     requester->send_deadline = HCA_NEVER;
     while (step(view))
         continue;
-    requester->probing = false;
+    requester->is_early_retry = false;
 
     bool awaits_ack = requester->acked < requester->next_psn && requester->rnr_deadline == HCA_NEVER;
     if (!awaits_ack || !attr->timeout)
@@ -252,25 +255,25 @@ void requester_run(const struct qp_view *view)
     }
 }
 
-/* A program that polls while its sends wait out an RNR NAK tries them again, since the receive often comes at once. */
-void requester_probe(struct hca_actor *actor, struct cq *cq)
+/* The receive is often posted just after an RNR NAK. So a poll of an empty CQ retries without waiting for the timer. */
+void requester_retry_early(struct hca_actor *actor, struct cq *cq)
 {
     struct node *node = at(actor, cq->node);
     enter(actor);
-    atomic_exchange(&cq->has_stalled, false);
-    for (int slot = 0; slot < CQ_STALLED_SLOTS; slot++) {
-        uint32_t key = load(&cq->stalled[slot]);
+    atomic_exchange(&cq->has_rnr_waiters, false);
+    for (int slot = 0; slot < CQ_RNR_WAITERS; slot++) {
+        uint32_t key = load(&cq->rnr_waiters[slot]);
         struct qp *qp = key ? table_get(actor, &node->qps, key) : NULL;
         if (!qp || qp->init.send_cq != ref_of(actor, cq))
             continue;
         if (!qp_trylock(actor, qp)) {
-            store(&cq->has_stalled, true);
+            store(&cq->has_rnr_waiters, true);
             continue;
         }
         struct qp_view view = view_of(actor, qp);
-        store(&cq->stalled[slot], 0);
-        if ((view.ctx->requester.probing = view.ctx->requester.rnr_deadline != HCA_NEVER))
-            qp_serve(&view);
+        store(&cq->rnr_waiters[slot], 0);
+        if ((view.ctx->requester.is_early_retry = view.ctx->requester.rnr_deadline != HCA_NEVER))
+            qp_progress(&view);
         qp_unlock(&view);
     }
     leave(actor);

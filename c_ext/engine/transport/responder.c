@@ -1,9 +1,14 @@
 /*
- * The responder of a connected QP: RC, UC or XRC.
+ * The responder of a connected QP (RC, UC or XRC). It runs in the sender's thread.
  *
- * It runs in the sender's thread. A request is placed in the sequence, then executed, and only then answered, with the
- * responder's lock given up. Each check returns a verdict; record() breaks the QP if it must, and answer.c tells
- * the sender.
+ * Its steps are those of rxe_responder() in Linux's rxe_resp.c, whose functions are named in brackets: the PSN
+ * (check_psn), the order of opcodes (check_op_seq), a receive WQE (check_resource), the keys (check_op_valid,
+ * check_rkey), the copy (execute), and the CQE (do_complete). Each step returns a verdict, and the first that is not
+ * EXECUTED ends the request. apply_verdict() then moves the QP to ERR if it must. response.c responds after the
+ * responder's lock is released, because the response may run the sender's completer, which may send again.
+ *
+ * Unlike rxe, which refuses only when max_dest_rd_atomic is 0, it refuses any READ or atomic beyond that depth, so that
+ * mismatched depths show. It keeps no record of READs: a duplicate has its rkey checked again.
  */
 #include "responder.h"
 
@@ -18,21 +23,21 @@ static enum verdict check_remote_access(struct request *request, const struct bu
     return buffer_check(view->actor, target, target->sges->length, &request->why) ? EXECUTED : ACCESS_DENIED;
 }
 
-static enum verdict judge_copy(struct request *request, enum copy_result result, enum verdict on_target_fault)
+static enum verdict verdict_of_copy(struct request *request, enum copy_result result, enum verdict on_target_fault)
 {
     switch (result) {
     case COPIED:
         return EXECUTED;
     case COPY_SOURCE_FAULT:
-        return UNREADABLE;
+        return SOURCE_UNREADABLE;
     case COPY_TARGET_FAULT:
         return on_target_fault;
     default:
-        return VERDICT(IGNORED, PROCESS_GONE);
+        return VERDICT(DROPPED, PROCESS_GONE);
     }
 }
 
-/* A UC message that was cut short leaves its receive claimed for the next. */
+/* A UC message that was cut short leaves its receive claimed for the next (rxe: do_class_d1e_error). */
 static enum verdict claim_receive(struct request *request)
 {
     const struct qp_view *view = request->view;
@@ -51,7 +56,7 @@ static enum verdict claim_receive(struct request *request)
             return EXECUTED;
         }
     }
-    return VERDICT(NOT_READY, NO_RECEIVE, view->ctx->attr.min_rnr_timer, !!request->srq);
+    return VERDICT(RECEIVER_NOT_READY, NO_RECEIVE, view->ctx->attr.min_rnr_timer, !!request->srq);
 }
 
 static bool begin_completion(struct request *request, uint8_t opcode, uint8_t traits, struct completion *completion)
@@ -73,7 +78,7 @@ static enum verdict finish_completion(struct request *request, struct completion
 {
     struct responder *responder = request->responder;
     if (!receive_push(request->view, completion))
-        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+        return VERDICT(DROPPED, QP_NOT_READY, HCA_QPS_ERR);
     responder->has_claim = false;
     if (!request->srq) {
         store(&responder->taken, responder->claim.index + 1);
@@ -84,9 +89,8 @@ static enum verdict finish_completion(struct request *request, struct completion
 }
 
 /*
- * Linux's mlx5 supervisor turns on scatter to CQE for the RC and UC QPs of programs, and the provider copies the
- * message out as it polls. Here that spares a system call, so it is done only from another process, and for a single
- * SGE.
+ * Linux's mlx5 driver turns on scatter to CQE for the RC and UC QPs of programs, and the provider copies the message
+ * out as it polls. Here that spares a system call, so it is done only across processes, and for a single SGE.
  */
 static bool scatters_to_cqe(const struct qp_view *view, const struct packet *packet, const struct recv_wqe *wqe)
 {
@@ -109,8 +113,8 @@ static enum verdict execute_send(struct request *request)
     struct key_user receiver = key_user_of(view, request->srq ? request->srq->attr.pd : request->pd);
     struct buffer target = receive_buffer(&receiver, wqe);
     target.offset = received;
-    if (unlikely(packet->traits & PACKET_DOOMED))
-        return request->why = *packet->why, RECEIVE_DOOMED;
+    if (unlikely(packet->traits & PACKET_FAILS_RECV))
+        return request->why = *packet->why, RECEIVE_FAULTED;
     if (unlikely((uint64_t)received + packet->length > wqe->length))
         return VERDICT(RECEIVE_TOO_SHORT, RECEIVE_SHORT, packet->remote.length, wqe->length, 0);
     if (unlikely(!buffer_check(view->actor, &target, packet->length, &request->why)))
@@ -119,13 +123,13 @@ static enum verdict execute_send(struct request *request)
     bool is_last = packet->traits & PACKET_LAST, is_staged = scatters_to_cqe(view, packet, wqe);
     struct completion completion;
     if (is_last && !begin_completion(request, HCA_OP_RECV, is_staged ? CQE_STAGED : 0, &completion))
-        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+        return VERDICT(DROPPED, QP_NOT_READY, HCA_QPS_ERR);
     if (is_staged)
         target = (struct buffer){ .bytes = completion.data };
     enum copy_result copied = dma_copy(view->actor, &target, &packet->payload, packet->length,
                                        is_staged ? NULL : &view->ctx->state, &request->why);
     if (copied != COPIED || !is_last)
-        return judge_copy(request, copied, RECEIVE_UNUSABLE);
+        return verdict_of_copy(request, copied, RECEIVE_UNUSABLE);
     receiver.pd = request->pd;
     if (unlikely(packet->traits & PACKET_INVALIDATE) &&
         !key_invalidate(view->actor, &receiver, packet->imm_data, true, &request->why))
@@ -155,10 +159,10 @@ static NOINLINE enum verdict execute_write(struct request *request)
     enum copy_result copied =
         dma_copy(view->actor, &target, &packet->payload, packet->length, &view->ctx->state, &request->why);
     if (copied != COPIED || !(packet->traits & PACKET_IMMEDIATE))
-        return judge_copy(request, copied, ACCESS_DENIED);
+        return verdict_of_copy(request, copied, ACCESS_DENIED);
     struct completion completion;
     if (!begin_completion(request, HCA_OP_RECV_RDMA_WITH_IMM, 0, &completion))
-        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+        return VERDICT(DROPPED, QP_NOT_READY, HCA_QPS_ERR);
     return finish_completion(request, &completion);
 }
 
@@ -170,14 +174,14 @@ static enum verdict check_depth(struct request *request)
     return EXECUTED;
 }
 
-/* The data is read as the answer goes out. */
+/* The data is not copied here, but when the response is delivered. */
 static NOINLINE enum verdict check_read(struct request *request)
 {
     struct buffer source = remote_buffer(request, &request->packet->remote, HCA_ACCESS_REMOTE_READ);
     return check_remote_access(request, &source);
 }
 
-static uint32_t answers_kept(const struct qp_view *view)
+static uint32_t results_kept(const struct qp_view *view)
 {
     return MAX(view->node->config.max_qp_rd_atom, 1);
 }
@@ -195,9 +199,9 @@ static NOINLINE enum verdict execute_atomic(struct request *request)
         return verdict;
     enum copy_result result = atomic_execute(view, packet, &target, &request->old_value, &request->why);
     if (result == COPIED && is_atomic(packet))
-        view->ctx->answers[request->responder->next_answer++ % answers_kept(view)] =
-            (struct atomic_answer){ packet->psn + 1, request->old_value };
-    return judge_copy(request, result == COPY_SOURCE_FAULT ? COPY_TARGET_FAULT : result, ACCESS_DENIED);
+        view->ctx->atomic_results[request->responder->next_result++ % results_kept(view)] =
+            (struct atomic_result){ packet->psn + 1, request->old_value };
+    return verdict_of_copy(request, result == COPY_SOURCE_FAULT ? COPY_TARGET_FAULT : result, ACCESS_DENIED);
 }
 
 /* All but the last packet of a message must fill the MTU exactly. */
@@ -230,37 +234,40 @@ static enum verdict execute(struct request *request)
         responder->expected_psn = (packet->psn + packet->count) & PSN_MASK;
         responder->received += packet->length;
         responder->in_message = !(packet->traits & PACKET_LAST);
-        responder->messages += !responder->in_message;
+        responder->msn += !responder->in_message;
         responder->message_kind = packet->kind;
         responder->nak_sent = false;
     }
     return verdict;
 }
 
-/* A duplicate READ is read again. A duplicate atomic gets the answer that it got before. */
-static NOINLINE enum verdict repeat(struct request *request)
+/*
+ * As in rxe's duplicate_request(): a SEND or WRITE is only acknowledged again (C9-105), a READ is read again, and an
+ * atomic gets its saved result, or is dropped if that is gone.
+ */
+static NOINLINE enum verdict handle_duplicate(struct request *request)
 {
     const struct packet *packet = request->packet;
     const struct qp_view *view = request->view;
     request->responder->duplicates++;
     request->why = CAUSE_AT(view, PSN_BEHIND, packet->psn, request->responder->expected_psn);
     if (packet->kind == HCA_PACKET_READ)
-        return fits_mtu(packet, path_mtu(view)) && check_read(request) == EXECUTED ? DUPLICATE : IGNORED;
+        return fits_mtu(packet, path_mtu(view)) && check_read(request) == EXECUTED ? DUPLICATE : DROPPED;
     if (!is_atomic(packet))
         return DUPLICATE;
-    /* Newest first, since PSNs come round again. */
-    for (uint32_t age = 1; age <= answers_kept(view); age++) {
-        const struct atomic_answer *kept =
-            &view->ctx->answers[(request->responder->next_answer - age) % answers_kept(view)];
+    /* Newest first, since PSNs wrap. */
+    for (uint32_t age = 1; age <= results_kept(view); age++) {
+        const struct atomic_result *kept =
+            &view->ctx->atomic_results[(request->responder->next_result - age) % results_kept(view)];
         if (kept->psn_plus_one == packet->psn + 1) {
             request->old_value = kept->value;
             return DUPLICATE;
         }
     }
-    return IGNORED;
+    return DROPPED;
 }
 
-static enum verdict find_queue(struct request *request)
+static enum verdict find_receive_queue(struct request *request)
 {
     const struct qp_view *view = request->view;
     request->pd = view->qp->init.pd;
@@ -276,74 +283,73 @@ static enum verdict find_queue(struct request *request)
     return EXECUTED;
 }
 
-/* `rest` is room for the new part of a run that begins with duplicates. */
-static enum verdict take_reliably(struct request *request, struct packet *rest)
+/* A gap gets one NAK until it is filled. `rest` is room for the new part of a run that begins with duplicates. */
+static enum verdict handle_reliable(struct request *request, struct packet *rest)
 {
     const struct packet *packet = request->packet;
     struct responder *responder = request->responder;
     int32_t lead = psn_distance(packet->psn, responder->expected_psn);
     if (unlikely(lead > 0))
-        return VERDICT(responder->nak_sent ? IGNORED : AHEAD, PSN_AHEAD, packet->psn, responder->expected_psn);
-    enum verdict verdict = find_queue(request);
+        return VERDICT(responder->nak_sent ? DROPPED : SEQUENCE_ERROR, PSN_AHEAD, packet->psn, responder->expected_psn);
+    enum verdict verdict = find_receive_queue(request);
     if (unlikely(lead < 0)) {
         if (verdict != EXECUTED)
-            return IGNORED;
+            return DROPPED;
         if (packet->kind > HCA_PACKET_WRITE || packet->count <= (uint32_t)-lead)
-            return repeat(request);
+            return handle_duplicate(request);
         *rest = packet_tail(packet, (uint32_t)-lead);
         request->packet = rest;
     }
     return verdict == EXECUTED ? execute(request) : verdict;
 }
 
-/* After a gap or a refusal, UC gives up the message and waits for one to begin. */
-static NOINLINE enum verdict take_unreliably(struct request *request)
+/* After a gap or a refusal, UC silently drops packets until the first of a new message (rxe: drop_msg). */
+static NOINLINE enum verdict handle_uc(struct request *request)
 {
     const struct packet *packet = request->packet;
     struct responder *responder = request->responder;
     if (packet->traits & PACKET_FIRST || packet->psn != responder->expected_psn)
         responder->in_message = false;
-    find_queue(request);
+    find_receive_queue(request);
     enum verdict verdict = execute(request);
     if (verdict == EXECUTED || verdict >= RECEIVE_TOO_SHORT)
         return verdict;
     responder->in_message = false;
-    return IGNORED;
+    return DROPPED;
 }
 
 /* The part of a verdict that changes the responder, and so needs its lock. Returns the verdict that stands. */
-static NOINLINE enum verdict record(struct request *request, enum verdict verdict)
+static NOINLINE enum verdict apply_verdict(struct request *request, enum verdict verdict)
 {
     const struct qp_view *view = request->view;
     struct responder *responder = request->responder;
-    if (verdict > DUPLICATE && verdict != UNREADABLE && !receives_in(load(&view->ctx->state))) {
-        /* The QP stopped under this sender, and its regions may have followed. Its flush may have missed our claim. */
+    if (verdict > DUPLICATE && verdict != SOURCE_UNREADABLE && !receives_in(load(&view->ctx->state))) {
+        /* The QP stopped meanwhile, and its MRs may be gone too. Its flush may have missed our claim. */
         receive_return_claim(view);
-        return VERDICT(IGNORED, QP_NOT_READY, HCA_QPS_ERR);
+        return VERDICT(DROPPED, QP_NOT_READY, HCA_QPS_ERR);
     }
-    if (verdict == AHEAD || verdict == NOT_READY)
+    if (verdict == SEQUENCE_ERROR || verdict == RECEIVER_NOT_READY)
         responder->nak_sent = true;
     if (verdict == INVALID_REQUEST || verdict == ACCESS_DENIED)
-        qp_break_with_event(view, &request->why,
-                            verdict == ACCESS_DENIED ? HCA_EVENT_QP_ACCESS_ERR : HCA_EVENT_QP_REQ_ERR);
-    if (verdict >= RECEIVE_TOO_SHORT && verdict <= RECEIVE_DOOMED) {
-        enum hca_wc_status status = verdict == RECEIVE_DOOMED      ? request->packet->syndrome
+        qp_raise_error(view, &request->why, verdict == ACCESS_DENIED ? HCA_EVENT_QP_ACCESS_ERR : HCA_EVENT_QP_REQ_ERR);
+    if (verdict >= RECEIVE_TOO_SHORT && verdict <= RECEIVE_FAULTED) {
+        enum hca_wc_status status = verdict == RECEIVE_FAULTED     ? request->packet->syndrome
                                     : verdict == RECEIVE_TOO_SHORT ? HCA_WC_LOC_LEN_ERR
                                                                    : HCA_WC_LOC_PROT_ERR;
         receive_fail(view, request->srq, responder->claim.index, status, &request->why);
         responder->has_claim = false;
         if (!request->srq)
             store(&responder->taken, responder->claim.index + 1);
-        qp_break(view, &request->why, status);
+        qp_set_error(view, &request->why, status);
     }
     return verdict;
 }
 
 /*
  * The QP stopped while the request was being executed. Often its owner saw the message and is done, and hardware would
- * have answered long before. But if a flush overtook the delivery, the sender must not hear of success.
+ * have responded long before. But if the receive was flushed first, the sender must not be told of success.
  */
-COLD static bool still_deserves_answer(const struct request *request, enum verdict verdict, uint32_t receive)
+COLD static bool may_still_respond(const struct request *request, enum verdict verdict, uint32_t receive)
 {
     const struct packet *packet = request->packet;
     if (verdict != EXECUTED || packet->kind == HCA_PACKET_READ)
@@ -354,7 +360,7 @@ COLD static bool still_deserves_answer(const struct request *request, enum verdi
     return !request->srq && (int32_t)(receive - (uint32_t)(first_flushed - 1)) < 0;
 }
 
-bool responder_receive(const struct qp_view *view, const struct packet *packet, const struct qp_view *path_cache,
+bool responder_receive(const struct qp_view *view, const struct packet *packet, const struct qp_view *sender,
                        struct hca_cause *why)
 {
     struct responder *responder = &view->ctx->responder;
@@ -377,23 +383,23 @@ bool responder_receive(const struct qp_view *view, const struct packet *packet, 
         if (load(&view->ctx->state) == HCA_QPS_RTR)
             qp_raise(view, HCA_EVENT_COMM_EST, NULL);
     }
-    enum verdict verdict =
-        is_reliable(view->qp->init.type) ? take_reliably(&request, &rest) : take_unreliably(&request);
+    enum verdict verdict = is_reliable(view->qp->init.type) ? handle_reliable(&request, &rest) : handle_uc(&request);
     if (unlikely(verdict != EXECUTED))
-        verdict = record(&request, verdict);
+        verdict = apply_verdict(&request, verdict);
     uint32_t expected_psn = responder->expected_psn, receive = responder->claim.index;
     atomic_exchange(&responder->lock, 0);
 
     uint32_t state = load(&view->ctx->state);
-    if (unlikely(verdict <= DUPLICATE && !receives_in(state)) && !still_deserves_answer(&request, verdict, receive)) {
-        request.why = CAUSE_AT(view, QP_NOT_READY, HCA_QPS_ERR); /* also after a reset: the sender was not early */
-        verdict = IGNORED;
+    if (unlikely(verdict <= DUPLICATE && !receives_in(state)) && !may_still_respond(&request, verdict, receive)) {
+        request.why = CAUSE_AT(view, QP_NOT_READY,
+                               HCA_QPS_ERR); /* ERR even if it is in RESET now, or the sender would seem early */
+        verdict = DROPPED;
     }
-    if (likely(path_cache && verdict == EXECUTED))
-        path_cache_acknowledge(path_cache, view, expected_psn - 1);
+    if (likely(sender && verdict == EXECUTED))
+        path_cache_acknowledge(sender, view, expected_psn - 1);
     else
-        answer_request(&request, verdict, expected_psn);
-    if (unlikely(verdict == UNREADABLE))
+        respond_to_request(&request, verdict, expected_psn);
+    if (unlikely(verdict == SOURCE_UNREADABLE))
         *why = request.why;
-    return verdict != UNREADABLE;
+    return verdict != SOURCE_UNREADABLE;
 }

@@ -1,19 +1,20 @@
-/* A request that a connected QP's responder has in hand, and what became of it. */
+/* A request packet inside a connected QP's responder, and the verdict on it. Shared with response.c. */
 #pragma once
 #include "qp.h"
 
+/* The order matters. The error classes are the specification's for RC, as rxe_responder() gives them. */
 enum verdict {
     EXECUTED,
-    DUPLICATE,
-    AHEAD,
-    NOT_READY,
-    INVALID_REQUEST,
-    ACCESS_DENIED,
-    RECEIVE_TOO_SHORT,
-    RECEIVE_UNUSABLE,
-    RECEIVE_DOOMED,
-    UNREADABLE, /* the sender's own buffer */
-    IGNORED,
+    DUPLICATE,          /* respond again, without executing */
+    SEQUENCE_ERROR,     /* class B: NAK, and the QP goes on */
+    RECEIVER_NOT_READY, /* class B: RNR NAK */
+    INVALID_REQUEST,    /* class C: NAK, and the QP enters ERR */
+    ACCESS_DENIED,      /* class C */
+    RECEIVE_TOO_SHORT,  /* class C. This and the next two also complete the receive in error */
+    RECEIVE_UNUSABLE,   /* class A: its lkey does not allow the write */
+    RECEIVE_FAULTED,    /* a fault rule fails it */
+    SOURCE_UNREADABLE,  /* the sender's own buffer: the requester fails, and the responder is unchanged */
+    DROPPED,            /* with no response */
 };
 
 struct request {
@@ -22,7 +23,7 @@ struct request {
     struct responder *responder;
     struct srq *srq;
     uint32_t pd;
-    uint64_t old_value;
+    uint64_t old_value; /* of an atomic's target */
     struct hca_cause why;
 };
 
@@ -43,4 +44,4 @@ static inline struct buffer remote_buffer(const struct request *request, const s
     };
 }
 
-void answer_request(struct request *request, enum verdict verdict, uint32_t expected_psn);
+void respond_to_request(struct request *request, enum verdict verdict, uint32_t expected_psn);

@@ -1,4 +1,4 @@
-/* Misuse of the data verbs that hardware lets pass. The engine sends HCA_REPORT_FINDING, and Python words it. */
+/* Audits find misuse of the data verbs that hardware lets pass. Each finding goes to Python as HCA_REPORT_FINDING. */
 #pragma once
 #include "supervisor.h"
 
@@ -6,15 +6,15 @@
 #define HCA_AUDITED_SENDS 256
 #define HCA_AUDITED_BYTES 2048
 
-/* The report's code. Its cookie is the QP's or CQ's, and its object a place. Each lists what its cause holds. */
+/* The report's code. Its cookie is the QP's or CQ's, and its object a call site. Each lists what its cause holds. */
 enum hca_finding {
     HCA_FINDING_BUFFER_CHANGED, /* a: whether that was before the device read it */
-    HCA_FINDING_SENT_EARLY,     /* the drop */
+    HCA_FINDING_SENT_EARLY,     /* the peer was not ready: the cause of the drop */
     HCA_FINDING_LID_UNKNOWN,    /* a: the LID; b: the QP number that it went with */
     HCA_FINDING_CQ_TOO_SMALL,   /* a: receives posted; b: signalled sends not yet polled */
-    HCA_FINDING_ASLEEP,         /* a: completions that it held */
+    HCA_FINDING_ASLEEP,         /* a thread slept on a CQ that held completions. a: how many */
     HCA_FINDING_POLLED_LATE,    /* a: bytes that came in a CQE, for a region that has gone since */
-    HCA_FINDING_STALE_REGION,   /* a: its lkey; b and c: the places where it was registered and lost; d: written */
+    HCA_FINDING_STALE_REGION,   /* a: lkey; b, c: the call sites that registered and unmapped it; d: is a write */
 };
 
 /* Audit every byte of every send. */
@@ -33,14 +33,14 @@ bool hca_srq_uses_key(struct hca_actor *actor, hca_ref srq, uint32_t lkey, struc
 /* Whether waiting on the channel now would leave completions in a CQ with no event to come for them. */
 bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel);
 
-/* The caller waits all the same. That is a finding unless another thread takes those completions. */
+/* The caller is about to wait anyway. That is a finding unless another thread polls those completions. */
 void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel);
 
-/* Before a CQ goes: report a thread that is still asleep on it. Returns its events taken, if none was acknowledged. */
+/* Before a destroy: report a thread still asleep on the CQ. Returns its events taken, if none was acknowledged. */
 uint32_t hca_cq_conclude(struct hca_actor *actor, hca_ref cq);
 void hca_cq_note_ack(struct hca_actor *actor, hca_ref cq);
 
-/* A program's places: texts that it files under keys of its own, once, so that a request need only carry a number. */
+/* A program stores the text of each call site once, under a key of its own, so that a WQE carries only a number. */
 uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t key);
 uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t key, const char *text, uint32_t length);
 const char *hca_callsite_text(struct hca_actor *actor, uint32_t callsite);

@@ -1,6 +1,6 @@
 /*
- * Why a call was refused, a packet was dropped or a request failed. The engine keeps the facts; Python words them.
- * Each code lists what a, b, c and d hold.
+ * A cause says why a call was refused, a packet was dropped or a request failed. Python turns it into a message. Each
+ * code lists what a, b, c and d hold.
  */
 #pragma once
 #include <stdint.h>
@@ -79,12 +79,12 @@ enum hca_cause_code {
     HCA_WHY_QKEY_MISMATCH,    /* the packet's Q_Key, the QP's */
     HCA_WHY_PSN_AHEAD,        /* PSN, expected PSN */
     HCA_WHY_PSN_BEHIND,       /* PSN, expected PSN */
-    HCA_WHY_MISDIRECTED,      /* the QP number that the responder answers to, the LID that it answers to */
+    HCA_WHY_MISDIRECTED,      /* the QP number that the responder responds to, the LID that it responds to */
     HCA_WHY_RESPONDER_BUSY,   /* - */
     HCA_WHY_PROCESS_GONE,     /* - */
     HCA_WHY_LINK_LOSS,        /* PSN */
 
-    /* Likewise, on Ethernet only. There the LIDs above are station numbers. A GID takes two fields. */
+    /* Likewise, on Ethernet only. There the LIDs above are Ethernet ids. A GID takes two fields. */
     HCA_WHY_FRAME_TOO_LONG,     /* port, payload bytes, its active MTU in bytes */
     HCA_WHY_NO_SUCH_GID,        /* DGID, port */
     HCA_WHY_WRONG_SGID,         /* SGID, the GID that the QP is connected to */
@@ -105,11 +105,11 @@ enum hca_cause_code {
 
 struct hca_cause {
     uint16_t code;     /* enum hca_cause_code */
-    uint8_t status;    /* in a flush: how the request that broke the QP ended, or SUCCESS if none did */
-    uint8_t on_answer; /* what was dropped is the answer to the request, not the request */
+    uint8_t status;    /* in a flush: how the request that caused ERR ended, or SUCCESS if none did */
+    uint8_t on_answer; /* what was dropped is the response to the request, not the request */
     uint32_t attempts; /* how often the request was sent, when retries ran out */
     uint32_t node;     /* hca_node_config.id of where it happened */
     uint32_t qpn;      /* the QP there */
     uint64_t a, b, c, d;
-    uint64_t extent;
+    uint64_t extent; /* KEY_RANGE: the region's length */
 };

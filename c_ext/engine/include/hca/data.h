@@ -6,14 +6,13 @@
 #include "cause.h"
 #include "verbs.h"
 
-/* One thread's handle on a fabric. */
+/* An actor is one thread's handle on a fabric. The engine has no threads: it runs in those that call it. */
 struct hca_actor;
 
 /* An actor begins with this. Whoever calls a data verb may fill it in first, for the trace and for findings. */
 struct hca_caller {
-    uint32_t
-        callsite; /* from hca_callsite_add, or HCA_NUMBERED_CALLSITE and a number of the supervisor's; 0 if unknown */
-    uint64_t thread; /* tells apart the tasks that share a thread */
+    uint32_t callsite; /* from hca_callsite_add; or HCA_NUMBERED_CALLSITE with Python's own number; 0 if unknown */
+    uint64_t thread;   /* tells apart the simulated tasks that share a thread */
 };
 #define HCA_NUMBERED_CALLSITE 0x40000000
 
@@ -68,7 +67,7 @@ void hca_req_notify_cq(struct hca_actor *actor, hca_ref cq, bool solicited_only)
 bool hca_channel_take(struct hca_actor *actor, hca_ref channel, uint64_t *cookie);
 bool hca_channel_has_event(struct hca_actor *actor, hca_ref channel);
 
-/* How often senders have set out to signal the channel's descriptor. Each adds at most 1 to it. */
+/* How many attempts there have been to signal the channel's eventfd. Each adds at most 1 to its value. */
 uint64_t hca_channel_signals(struct hca_actor *actor, hca_ref channel);
 
 /* On return, each signal that had been counted has either arrived or never will. A stopped sender is not waited for. */
@@ -83,9 +82,8 @@ int64_t hca_now(struct hca_actor *actor);
 void hca_cq_clean(struct hca_actor *actor, hca_ref cq);
 
 /*
- * The supervisor never waits for a lock that a program can hold, because the program may be stopped. So a program holds
- * its QP while it asks the supervisor to modify or query it. Before asking to destroy it, it holds it and never lets
- * go.
+ * Take and release a QP's lock. The supervisor never waits for it, because its holder may be stopped. So a program
+ * holds it on the supervisor's behalf during a modify or a query, and takes it for good before a destroy.
  */
 void hca_qp_hold(struct hca_actor *actor, hca_ref qp);
 void hca_qp_release(struct hca_actor *actor, hca_ref qp);

@@ -1,4 +1,4 @@
-/* The shim inside the supervisor's own process, on simulated fabrics. The engine is not involved beyond the space. */
+/* For C code that runs in the supervisor's process, on a private fabric, through the shim (our libibverbs). */
 #pragma once
 #include "supervisor.h"
 #include <stddef.h>
@@ -14,7 +14,7 @@ struct hca_embedder {
     /* False once the object has gone with its context or its fabric. */
     bool (*holds)(uint64_t id);
 
-    /* NULL if the object has gone, or if it is not this thread's turn. */
+    /* NULL if the object has gone, or if this thread is not the running task. */
     struct hca_actor *(*actor_for)(uint64_t id);
 
     /* After a poll that found nothing, other tasks run, and one of them may destroy the CQ. */
@@ -24,6 +24,6 @@ struct hca_embedder {
     int (*end_task)(bool has_failed, const char *how);
 
     /* The supervisor keeps these current for the fabric that was last asked. */
-    bool hooked; /* data verbs are to be announced */
+    bool hooked; /* tell the supervisor before each data verb */
     bool traced; /* every request is to carry its caller's stack */
 };

@@ -1,8 +1,8 @@
 /*
  * RoCE, for the supervisor.
  *
- * An Ethernet port has a station number, which stands for its MAC address. It takes the place of a LID in forwarding
- * tables and in address vectors, so both link layers share one way across the fabric. No verb shows it.
+ * An Ethernet port has an Ethernet id (eth_id), which stands for its MAC address. It is used in place of a LID in
+ * forwarding tables and in address vectors, so both link layers share the forwarding code. No verb shows it.
  */
 #pragma once
 #include "supervisor.h"
@@ -14,7 +14,7 @@ bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t port, ui
 void hca_ethernet_set_mtu(struct hca_actor *actor, hca_ref node, uint8_t port, uint8_t active_mtu,
                           uint16_t max_payload);
 
-/* A slot that is not listed takes no packets, but the QPs and address handles that name it still send from it. */
+/* A GID table entry. An unlisted one accepts no packets, but QPs and address handles that name it still send. */
 struct hca_gid_slot {
     uint8_t gid[16];
     uint8_t network; /* enum hca_network */

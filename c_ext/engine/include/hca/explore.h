@@ -5,7 +5,7 @@
 struct hca_work {
     int64_t time_ns;
     int64_t following_ns; /* when the piece after it is due */
-    int64_t slack_ns;     /* how late it may be without looking lost */
+    int64_t slack_ns;     /* how late it may be without causing an ACK timeout */
     uint32_t node;        /* hca_node_config.id of the sender; 0 if the work moves no packet */
     uint32_t qp_number;
     uint32_t kind; /* enum hca_packet_kind */
@@ -15,5 +15,5 @@ struct hca_work {
 /* There must be work: hca_next_deadline is not HCA_NEVER. */
 void hca_next_work(struct hca_actor *actor, struct hca_work *work);
 
-/* An unread request keeps those behind it waiting. Keeping sent packets in order is up to the caller. */
+/* Postponing an unsent request delays those behind it. Keeping sent packets in order is up to the caller. */
 void hca_postpone_work(struct hca_actor *actor, int64_t delay_ns);

@@ -1,4 +1,4 @@
-/* Fault rules: tables that act on packets as they leave their senders, with no trip to the supervisor. */
+/* Fault rules: each matches packets as they leave their senders, and acts on them without the supervisor. */
 #pragma once
 #include "supervisor.h"
 
@@ -9,7 +9,7 @@ enum hca_packet_kind {
     HCA_PACKET_COMPARE_SWAP,
     HCA_PACKET_FETCH_ADD,
     HCA_PACKET_ATOMIC_WRITE,
-    HCA_PACKET_READ_RESPONSE, /* From here on, answers. */
+    HCA_PACKET_READ_RESPONSE, /* From here on, responses. */
     HCA_PACKET_ATOMIC_ACK,
     HCA_PACKET_ACK,
     HCA_PACKET_RNR_NAK,
@@ -23,12 +23,12 @@ enum hca_action {
     HCA_ACTION_DUPLICATE,
     HCA_ACTION_CORRUPT,   /* so that the receiver's CRC check drops it */
     HCA_ACTION_FLIP_BIT,  /* in a way that the CRC misses */
-    HCA_ACTION_HOLD,      /* HCA_REPORT_HELD */
+    HCA_ACTION_HOLD,      /* until the supervisor resumes or discards it: HCA_REPORT_HELD */
     HCA_ACTION_FAIL_SEND, /* its request completes with `status` */
     HCA_ACTION_FAIL_RECV, /* the receive that it takes completes with `status` */
     /*
-     * HCA_REPORT_TRIPPED. This packet and later matches go no further until the rule is removed, so whatever the
-     * supervisor does first happens exactly here.
+     * A breakpoint: HCA_REPORT_TRIPPED. This packet and later matches go no further until the rule is removed, so
+     * whatever the supervisor does before that happens at exactly this point.
      */
     HCA_ACTION_TRIP,
 };
@@ -40,7 +40,7 @@ struct hca_match {
     hca_ref source; /* nodes */
     hca_ref destination;
     hca_ref either;      /* the source or the destination */
-    uint32_t owner;      /* hca_qp_init.owner of the QP whose request this is, or answers */
+    uint32_t owner;      /* hca_qp_init.owner of the QP whose request this is, or responds to */
     uint32_t qp_number;  /* on `either` if that is given, and otherwise at either end */
     uint32_t kinds;      /* a bit for each enum hca_packet_kind */
     uint32_t transports; /* a bit for each enum hca_qp_type */
@@ -86,13 +86,16 @@ void hca_watch_data_calls(struct hca_actor *actor, uint32_t calls);
 /* Those bits, as an array of flags to read without a call. */
 const bool *hca_data_calls_watched(struct hca_actor *actor);
 
-/* A live process counts its first few of each call, watched or not, so that the supervisor can wait for one. */
+/* A process counts its first few of each call, watched or not, so that the supervisor can wait for one. */
 #define HCA_DATA_CALLS_COUNTED 1024
 
 /* False once it has counted enough. */
 bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call);
 uint32_t hca_data_calls_counted(struct hca_actor *actor, uint32_t space, enum hca_data_call call);
 
-/* Send it on through the rules after `rule_id`; and first through that one, as a match, if `agreed`. */
+/*
+ * The packet of a HELD, ASKED or TRIPPED report must be resumed or discarded, once. Resuming sends it through the rules
+ * after `rule_id`, and first through that one, as a match, if `agreed`.
+ */
 void hca_held_resume(struct hca_actor *actor, hca_ref held, uint32_t rule_id, bool agreed);
 void hca_held_discard(struct hca_actor *actor, hca_ref held);

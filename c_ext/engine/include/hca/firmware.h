@@ -37,7 +37,7 @@ void hca_port_set_capabilities(struct hca_actor *actor, hca_ref node, uint8_t po
 uint16_t hca_sma_get(struct hca_actor *actor, hca_ref node, uint8_t port, uint16_t attribute, uint32_t modifier,
                      uint8_t *data);
 
-/* ---- Requests that a program sends to the firmware itself, in a live fabric ---- */
+/* ---- Requests that a program sends to the firmware itself, in a shared fabric ---- */
 
 #define HCA_MAD_AGENTS 32
 
@@ -53,7 +53,7 @@ struct hca_mad {
 
 enum hca_mad_fate { HCA_MAD_NOT_SENT, HCA_MAD_UNANSWERED, HCA_MAD_ANSWERED };
 
-/* Supervisor only. A gate says which agents may send from a port. 0 if the arena is full. */
+/* Supervisor only. A gate lists the MAD agents of a umad file that may send from its port. 0 if the arena is full. */
 hca_ref hca_mad_gate_create(struct hca_actor *actor, hca_ref node, uint8_t port);
 void hca_mad_gate_destroy(struct hca_actor *actor, hca_ref gate);
 

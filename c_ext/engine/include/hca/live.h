@@ -1,7 +1,4 @@
-/*
- * A fabric that several processes share. The supervisor opens it and is its supervisor;
- * programs join it. Every descriptor made here is close-on-exec.
- */
+/* A shared fabric: the supervisor opens it, and programs join it. Every descriptor made here is close-on-exec. */
 #pragma once
 #include "supervisor.h"
 
@@ -13,7 +10,7 @@
 
 /* ---- The supervisor ---- */
 
-/* Programs will see the calling thread end, however it does, or close the fabric. */
+/* From now on, programs can tell when the calling thread ends, even by a kill, or closes the fabric. */
 void hca_live_supervise(struct hca_actor *actor);
 
 /* What a program needs to join. */
@@ -37,7 +34,7 @@ enum hca_fd_kind {
 /* Lend the engine a descriptor, for the supervisor's own copies and wake-ups. Pass -1 before closing it. */
 void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd);
 
-/* A count, above 0, that moves whenever a node, a port or a route changes. The second moves it. */
+/* A counter, above 0, that grows whenever a node, a port or a route changes. hca_invalidate_routes advances it. */
 uint64_t hca_route_generation(struct hca_actor *actor);
 void hca_invalidate_routes(struct hca_actor *actor);
 
@@ -48,14 +45,13 @@ const uint64_t *hca_map_route_generation(int arena_fd);
 
 struct hca_process;
 
-/* Asks the supervisor for a descriptor, which the engine then owns. -1 if its object is gone. Called on the data path.
- */
+/* Asks the supervisor for a descriptor, which the engine then owns. -1 if its object is gone. On the data path. */
 typedef int (*hca_fetch_fd)(enum hca_fd_kind kind, uint32_t id);
 
 /* Closes a descriptor that the engine owns. */
 typedef void (*hca_release_fd)(int fd);
 
-/* A new page at a random address. Copies touch it first, so they fault harmlessly once the process is another. */
+/* A new page at a random address. Copies touch it first, so they fail harmlessly after an exec or a reused pid. */
 uint64_t hca_guard_page(void);
 
 /* Takes over both descriptors. `lifeline` is only watched: it hangs up when the supervisor dies. NULL and errno. */

@@ -4,12 +4,12 @@
 
 enum hca_pages_state {
     HCA_PAGES_IN_PLACE,
-    HCA_PAGES_UNWATCHED, /* they may go unseen, as when another process truncates their file */
+    HCA_PAGES_UNWATCHED, /* they may vanish without notice, as when another process truncates their file */
     HCA_PAGES_PROTECTED, /* the program may not be allowed to touch them, but the device is */
     HCA_PAGES_GONE,      /* from their registered addresses, so using them is a finding */
 };
 
-/* The supervisor may destroy a region at any time, so the reference is believed only while the rest matches. */
+/* The supervisor may destroy a region at any time, so `ref` is used only while the other fields match. */
 struct hca_pinned_region {
     hca_ref ref;
     uint32_t lkey;
@@ -25,8 +25,8 @@ struct hca_relocation {
 };
 
 /*
- * The actor for the calls below, which any one thread at a time may make, even from inside malloc. Live it is a new
- * one, or NULL. A simulation lends its only actor, and calls `on_shut` before that becomes invalid.
+ * The actor for the calls below, which any one thread at a time may make, even from inside malloc. A shared fabric
+ * makes a new one, or gives NULL. A private one lends its only actor, and calls `on_shut` before that becomes invalid.
  */
 struct hca_actor *hca_pages_actor(struct hca_actor *actor, void (*on_shut)(struct hca_actor *));
 

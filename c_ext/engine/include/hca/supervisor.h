@@ -1,10 +1,10 @@
 /*
- * The command interface: what the supervisor, which is Python, asks of the device. One thread calls these, through the
- * actor that opened the fabric.
+ * The command interface: what the supervisor asks of the devices. The supervisor is the one thread, in Python, that
+ * opened the fabric. It plays the kernel's part, runs the timers, and alone calls these functions.
  *
- * The supervisor owns policy: limits, rounding, numbering, key formats, who uses what and the order of destruction. It
- * passes only sizes and numbers that it has checked. A function that returns a reference returns 0 if the arena is
- * full.
+ * It owns policy: limits, rounding, numbering, key formats, who uses what and the order of destruction. It passes only
+ * sizes and numbers that it has checked. A function that returns a reference returns 0 if the arena is full. A cookie
+ * is a value of the supervisor's that the engine only gives back.
  */
 #pragma once
 #include "data.h"
@@ -14,7 +14,7 @@
 #define HCA_ARENA_GIB 32
 #define HCA_NEVER 0x7fffffffffffffff
 
-/* The address space of the supervisor itself, which in a simulation is the only one. */
+/* A "space" is the number of a process's address space. This is the supervisor's own. */
 #define HCA_SUPERVISOR_SPACE 1
 
 /*
@@ -23,7 +23,7 @@
  * A shared fabric lies in a memfd that other processes may join (live.h). A private one has a single thread.
  *
  * In virtual time the clock moves only when the supervisor moves it, and packets take time on the wire. In real time
- * the clock is CLOCK_MONOTONIC, and a request and its answer both cross the fabric within the call that posts it.
+ * the clock is CLOCK_MONOTONIC, and a request and its response both cross the fabric within the call that posts it.
  *
  * With both choices, the supervisor must see to it that no other thread is inside the engine while it moves the clock.
  */
@@ -38,35 +38,34 @@ struct hca_fabric_attr {
 struct hca_actor *hca_open(const struct hca_fabric_attr *attr);
 void hca_close(struct hca_actor *actor);
 
-/* From a claim on, the Python binding refuses the calls of every other thread. */
+/* Tie the actor to the calling thread. The Python binding then refuses calls from any other. */
 void hca_claim(struct hca_actor *actor);
 bool hca_is_claimed_elsewhere(const struct hca_actor *actor);
 
-/* Free a simulation's arena ahead of hca_close. The actor stays, and the binding refuses every call through it. */
+/* Free a private fabric's arena ahead of hca_close. The actor stays, and the binding refuses every call through it. */
 void hca_shut(struct hca_actor *actor);
 bool hca_is_shut(const struct hca_actor *actor);
 
 /* The virtual clock, for reading without a call. */
 const int64_t *hca_clock(struct hca_actor *actor);
 
-/* When the engine next has work, or HCA_NEVER. Live, it also promises to be woken for anything earlier. */
+/* When the engine next has work, or HCA_NEVER. If shared, wakeup_fd is signalled should earlier work come up. */
 int64_t hca_next_deadline(struct hca_actor *actor);
 
 enum hca_stop {
     HCA_STOP_TIME,   /* nothing more is due by `until` */
     HCA_STOP_REPORT, /* a report is waiting */
-    HCA_STOP_STEPS,
+    HCA_STOP_STEPS,  /* max_steps pieces are done */
 };
 
 /*
  * Do the work that is due by `until`, at most max_steps pieces. Virtual time moves to each piece's deadline, and no
- * further: hca_set_time does that. Live, pass hca_now().
+ * further: hca_set_time does that. In real time, pass hca_now().
  */
 enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_steps);
 void hca_set_time(struct hca_actor *actor, int64_t now_ns);
 
-/* Poll for one completion; while there is none, advance as hca_advance does, and poll again. It goes only so far by
- * itself, because it takes the scheduler to tell a deadlock. */
+/* Poll for one completion, advancing time until it comes, but only this far: deadlocks are for Python to find. */
 #define HCA_LONGEST_AWAIT_NS 100000
 bool hca_await_cq(struct hca_actor *actor, hca_ref cq, struct hca_wc *wc, int64_t until);
 
@@ -79,7 +78,7 @@ struct hca_impairment {
 };
 void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment);
 
-/* Cut every run into single packets, for someone who is stepping through them. */
+/* Send one packet at a time, for stepping through them. Otherwise those of a message travel together, as a "run". */
 void hca_send_singly(struct hca_actor *actor, bool singly);
 
 /* ---- Reports: what the engine tells the supervisor ---- */
@@ -87,15 +86,15 @@ void hca_send_singly(struct hca_actor *actor, bool singly);
 enum hca_report_kind {
     HCA_REPORT_EVENT,        /* code: enum hca_event; object: port, or the number of the QP, CQ or SRQ */
     HCA_REPORT_CQ_READY,     /* object: the number of a watched CQ */
-    HCA_REPORT_CHANNEL,      /* simulated only. object: the id of a channel that has a new event */
+    HCA_REPORT_CHANNEL,      /* private fabrics only. object: the id of a channel that has a new event */
     HCA_REPORT_PORT_STATE,   /* code: the new logical state; object: port. Switch ports too */
-    HCA_REPORT_SEND_FAILED,  /* live only, and not for flushes. code: enum hca_wc_status; object: QP number */
+    HCA_REPORT_SEND_FAILED,  /* for programs, flushes aside. code: enum hca_wc_status; object: QP number */
     HCA_REPORT_RECV_FAILED,  /* likewise */
-    HCA_REPORT_SEND_REFUSED, /* live only, and not twice running for one cause. code: errno; object: QP number */
+    HCA_REPORT_SEND_REFUSED, /* for programs, once for a repeated cause. code: errno; object: QP number */
     HCA_REPORT_RECV_REFUSED, /* likewise */
     HCA_REPORT_SRQ_REFUSED,  /* likewise. object: SRQ number */
     HCA_REPORT_FINDING,      /* see audit.h */
-    HCA_REPORT_TRACE,        /* live only: the trace has records to read */
+    HCA_REPORT_TRACE,        /* shared fabrics only: the trace has records to read */
     HCA_REPORT_HELD,         /* see faults.h. cookie: the rule's id; object: the packet */
     HCA_REPORT_ASKED,        /* likewise */
     HCA_REPORT_TRIPPED,      /* likewise, but with no packet if its sender is waiting with it */
@@ -117,14 +116,14 @@ bool hca_next_report(struct hca_actor *actor, struct hca_report *report);
 
 #define HCA_MAX_SCATTER_TO_CQE 64
 
-/* Where devices differ on the data path. An errno of 0 means that the request is taken. */
+/* Where devices differ on the data path. An errno of 0 means that the request is accepted. */
 struct hca_quirks {
     uint8_t early_send_errno; /* a send posted before RTS; if taken, it waits for RTS */
     uint8_t early_recv_errno; /* a receive posted in RESET */
     uint8_t oversize_errno;   /* a send with too many SGEs or too much inline data */
     uint8_t scatter_to_cqe;   /* the longest SEND that may reach its buffer only when it is polled */
     bool has_sqd;
-    bool poisons_failed_wc;      /* the undefined fields of an error completion hold rubbish */
+    bool poisons_failed_wc;      /* the undefined fields of an error completion hold junk */
     bool notifies_for_old;       /* arming a CQ that holds completions raises an event */
     bool qp_access_is_key_error; /* a QP's access flags refuse with REM_ACCESS_ERR, not REM_INV_REQ_ERR */
     bool zero_depth_is_one;      /* max_rd_atomic and max_dest_rd_atomic of 0 act as 1 */
@@ -213,7 +212,7 @@ struct hca_cable {
     int64_t latency_ns;
 };
 
-/* Lay a cable. The link stays down until hca_link_set, which acts on both ends: up leads to INIT. */
+/* Connect two ports. The link stays down until hca_link_set, which acts on both ends: up leads to INIT. */
 void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_ref peer, uint8_t peer_port,
                      const struct hca_cable *cable);
 void hca_link_set(struct hca_actor *actor, hca_ref node, uint8_t port, bool up);
@@ -246,7 +245,7 @@ struct hca_destination {
 bool hca_route(struct hca_actor *actor, const hca_ref *switches, uint32_t switch_count,
                const struct hca_destination *destinations, uint32_t destination_count);
 
-/* The way that the forwarding tables would take a packet, as far as it would get. */
+/* The path that the forwarding tables give a packet, as far as it would get. */
 struct hca_path {
     bool arrives;
     uint8_t hops;       /* links */
@@ -256,7 +255,7 @@ struct hca_path {
 };
 struct hca_path hca_path(struct hca_actor *actor, hca_ref node, uint8_t port, uint16_t dlid);
 
-/* ---- Memory ---- */
+/* ---- Memory. A key selects an entry of the MPT (protection), and that a range of the MTT (pages) ---- */
 
 /* The first of the adjacent segments that hold `pages` entries, or -1 if no such block is free. */
 int64_t hca_mtt_alloc(struct hca_actor *actor, hca_ref node, uint64_t pages);
@@ -303,7 +302,7 @@ hca_ref hca_mr_create(struct hca_actor *actor, hca_ref node, const struct hca_mr
 int hca_mr_destroy(struct hca_actor *actor, hca_ref mr, struct hca_cause *why);
 uint32_t hca_mr_windows(struct hca_actor *actor, hca_ref mr);
 
-/* Where a byte of a PINNED region is. */
+/* The steps of translating an offset in a PINNED region, through the MPT and the MTT. */
 struct hca_walk {
     uint32_t mpt_index;
     uint32_t page_offset;
@@ -323,7 +322,7 @@ void hca_dm_destroy(struct hca_actor *actor, hca_ref dm, uint64_t length);
 
 /* ---- Queues ---- */
 
-/* The low 16 bits of an id are unique among live channels; the rest tell it from earlier channels with those bits. */
+/* A completion channel. The low 16 bits of an id are unique among existing channels; the rest are a generation. */
 hca_ref hca_channel_create(struct hca_actor *actor, uint32_t id);
 void hca_channel_destroy(struct hca_actor *actor, hca_ref channel);
 
@@ -338,7 +337,7 @@ struct hca_cq_attr {
 hca_ref hca_cq_create(struct hca_actor *actor, hca_ref node, const struct hca_cq_attr *attr);
 int hca_cq_resize(struct hca_actor *actor, hca_ref cq, uint32_t size, struct hca_cause *why);
 
-/* One HCA_REPORT_CQ_READY at the next completion. Live, poll once more after this call. */
+/* One HCA_REPORT_CQ_READY at the next completion. If the fabric is shared, poll once more after this call. */
 void hca_cq_watch(struct hca_actor *actor, hca_ref cq, bool watched);
 
 /* Its unread events go with it. */
@@ -373,7 +372,7 @@ struct hca_qp_init {
     struct hca_qp_cap cap;
     bool sq_sig_all;
     bool blocks_own_multicast;
-    uint32_t owner; /* stands for its program's name, in fault rules */
+    uint32_t owner; /* a number for its program's name, which fault rules match */
     uint64_t cookie;
 };
 hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node, const struct hca_qp_init *init);
@@ -395,7 +394,7 @@ struct hca_qp_status {
     uint64_t rnr_naks_received;
     uint64_t requests_dropped;
     uint64_t duplicates_received;
-    struct hca_cause last_drop;   /* of a packet that this QP sent, or of its answer; or the last RNR NAK */
+    struct hca_cause last_drop;   /* of a packet that this QP sent, or of its response; or the last RNR NAK */
     struct hca_cause first_error; /* what took it to ERR or SQE */
 };
 void hca_qp_status(struct hca_actor *actor, hca_ref qp, struct hca_qp_status *status);
@@ -408,7 +407,7 @@ void hca_qp_destroy(struct hca_actor *actor, hca_ref qp);
 bool hca_attach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
 void hca_detach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
 
-/* One cell of the transition table. STATE is always accepted and is in neither mask. */
+/* One cell of the QP transition table: the required and optional attributes. STATE is in neither mask. */
 struct hca_qp_rule {
     bool legal;
     uint32_t needs;

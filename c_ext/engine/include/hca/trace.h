@@ -5,8 +5,8 @@
 #define HCA_TRACE_PAYLOAD 4096
 
 enum hca_record_kind {
-    HCA_RECORD_SUPERVISOR, /* a place in the order for an event of the supervisor's. a: its number */
-    HCA_RECORD_LOST,       /* a: how many records are missing; b: whether they were forgotten, and not refused */
+    HCA_RECORD_SUPERVISOR, /* marks where one of Python's events falls in the order. a: its number */
+    HCA_RECORD_LOST,       /* a: how many records are missing; b: 1 if `keep` dropped them, 0 if there was no room */
     HCA_RECORD_POSTED,     /* request */
     HCA_RECORD_REFUSED,    /* a: errno; request.queue; cause */
     HCA_RECORD_QUEUED,     /* completion; cause */
@@ -106,7 +106,7 @@ void hca_trace_mark(struct hca_actor *actor, uint64_t number);
 /* `payload` has room for HCA_TRACE_PAYLOAD bytes. After false, a program's next record brings HCA_REPORT_TRACE. */
 bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t *payload);
 
-/* Answer that report without reading. */
+/* Handle that report by dropping the records beyond `keep`, without reading. */
 void hca_trace_trim(struct hca_actor *actor);
 
 /* Write the HCA_GRH_SIZE bytes that a UD receive begins with. `transport_bytes` counts from the BTH to the ICRC. */

@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Names an object in the arena, in every process alike. Zero is no object. */
+/* An object's offset in the arena, the one mapping that holds all of a fabric's state. Zero is no object. */
 typedef uint32_t hca_ref;
 
 #define HCA_PAGE_SIZE 4096
@@ -128,7 +128,7 @@ enum hca_wc_opcode {
     HCA_OP_REG_MR = 32,
     HCA_OP_RECV = 128,
     HCA_OP_RECV_RDMA_WITH_IMM,
-    HCA_OP_POISONED = 255,
+    HCA_OP_POISONED = 255, /* see hca_quirks.poisons_failed_wc */
 };
 
 enum hca_wc_flags { HCA_WCF_GRH = 1 << 0, HCA_WCF_WITH_IMM = 1 << 1, HCA_WCF_WITH_INV = 1 << 3 };
@@ -178,7 +178,7 @@ struct hca_av {
     uint8_t sgid_index;
     uint8_t hop_limit;
     uint8_t traffic_class;
-    uint8_t network; /* enum hca_network. On Ethernet the supervisor sets it, and puts a station number in dlid */
+    uint8_t network; /* enum hca_network. On Ethernet, dlid holds an Ethernet id; see ethernet.h */
 };
 
 /* What BIND_MW and REG_MR make a key stand for. */
