@@ -21,22 +21,26 @@ _QUEUES_SEARCHED = 16  # for a key that is being deregistered, unless strict
 
 
 class Auditor:
+    """Watches a fabric's verbs and the engine's reports for misuse, and adds that to its findings."""
+
     def __init__(self, engine: Engine, findings: Findings) -> None:
         self.findings = findings
         self.paths = PathAudit(findings)
         self.events_owed: Counter[Resource] = Counter()  # async events that programs have not acknowledged
-        self.awaits_own_acks: Resource | None = None  # a program is destroying it, and tells if that blocks
+        self.awaits_own_acks: Resource | None = None  # a program is destroying it, and will report if that blocks
         self._engine = engine
         self._sites: dict[Resource, Site] = {}  # where each queue was created
         self._queues: dict[tuple[int, int], dict[QueuePair | SharedReceiveQueue, None]] = {}  # by device and PD
 
     def created(self, queue: QueuePair | SharedReceiveQueue | CompletionQueue) -> None:
+        """Remember where a queue was created, for findings that have no better call site."""
         if queue.context.is_users:
             self._sites[queue] = self.findings.callers.here()
             if not isinstance(queue, CompletionQueue):
                 self._queues.setdefault((queue.device.id, queue.pd.number), {})[queue] = None
 
     def closing(self, thing: Resource) -> None:
+        """Forget an object that is being destroyed, and report events of it that were never acknowledged."""
         if isinstance(thing, BaseQP):
             self.paths.forget(thing)
         if thing not in self._sites:
@@ -47,7 +51,7 @@ class Auditor:
             del self._queues[thing.device.id, thing.pd.number][thing]
 
     def conclude(self) -> None:
-        """The fabric is closing with these still open."""
+        """Check the queues that are still open as the fabric closes."""
         self.findings.flush()
         for queue in list(self._sites):
             self._check_acknowledgements(queue)
@@ -69,6 +73,10 @@ class Auditor:
         return is_gone and not engine.has_exited(space)
 
     def deregistering(self, region: Keyed) -> None:
+        """Report a region that a posted request still needs.
+
+        If the device is not working on that request, the finding is provisional: see `destroying`.
+        """
         queues = self._queues.get((region.device.id, region.pd.number))
         if not queues or region.closed or region.device.failed:
             return
@@ -78,7 +86,7 @@ class Auditor:
             request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
             text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
             site = self.findings.callers.here()
-            if not self._engine.shared and (place := place_of(site)) and is_test_runners(place.file):
+            if not self._engine.shared and (callsite := place_of(site)) and is_test_runners(callsite.file):
                 site, text = (
                     self._sites[queue],
                     f"{text}. Python freed it as the test returned; the queue was made here",
@@ -93,7 +101,11 @@ class Auditor:
         return find_key_use(queue, lkey) if isinstance(queue, QueuePair) or self._is_receiving(queue) else None
 
     def destroying(self, queue: Resource) -> None:
-        """A teardown may begin with the memory, if no message then comes for it and no send of it is polled."""
+        """Withdraw a queue's provisional findings if it turns out to be in teardown.
+
+        Code may deregister its memory first and destroy the queue next. That is harmless as long as no message arrives
+        for the memory in between, and no send from it is polled.
+        """
         provisional = self.findings.provisional
         if not provisional or queue.closed:
             return
@@ -112,6 +124,7 @@ class Auditor:
         return "" if self.findings.callers.may_be_address(wr_id) else f" with wr_id {wr_id}"
 
     def take_notice(self, notice: Any, queue: object) -> None:
+        """Word misuse that the engine has seen on the data path."""
         if not isinstance(queue, Resource) or queue not in self._sites:
             return
         cause, add = Cause.read(notice.cause), self.findings.add

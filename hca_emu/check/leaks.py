@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .._engine import GUEST_SPACE, Engine
 from ..device import Device
+from ..device.node import NodeTable
 from ..errors.causes import counted
 from ..trace.backtraces import describe, innermost_module
 from ..trace.callsites import CallSite, caller
@@ -36,7 +37,7 @@ class _Fabric(Protocol):
 
     engine: Engine
     registry: Registry
-    nodes: dict[int, Any]
+    nodes: NodeTable
     hosts: dict[str, Any]
 
 
@@ -63,7 +64,7 @@ def _findings(leaked: Iterable[_Held], opening: str = "") -> list[Finding]:
 
 def note_origins(fabric: _Fabric) -> None:
     """From now on, have each new object remember the line that created it. Data verbs pay nothing for this."""
-    fabric.registry.locate = lambda thing: caller()
+    fabric.registry.locate = caller
 
 
 def excuse(*things: Any) -> None:

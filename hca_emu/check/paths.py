@@ -38,28 +38,32 @@ class _ConnectedQP:
 
 
 def _reader(context: Context) -> Hashable:
-    """Whose variables a LID is kept in: a program's, or those of a host's Python code."""
+    """Who keeps a LID that was read through this context: a program, or the Python code of a host."""
     return context.device.host if context.process.space == SUPERVISOR_SPACE else context.process.space
 
 
 class PathAudit:
+    """Finds LIDs that are unassigned or stale, and QPs whose attributes disagree with those of their peers."""
+
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._early_reads: dict[Hashable, dict[Port, Site]] = {}  # of LID 0, by reader, the latest last
         self._lids: dict[Port, int] = {}
         self._former_lids: dict[int, Port] = {}
-        self._ends: dict[BaseQP, _ConnectedQP] = {}
+        self._connected: dict[BaseQP, _ConnectedQP] = {}
         self._unpaired: dict[tuple[_AddressUse, _AddressUse], _ConnectedQP] = {}
 
     # LIDs
 
     def read_lid_zero(self, port: Port, context: Context | None = None) -> None:
+        """Remember that code read a port's LID before the SM had set it."""
         if isinstance(port.node, Device) and port.netdev is None:
             reads = self._early_reads.setdefault(_reader(context) if context else port.node.host, {})
             reads.pop(port, None)
             reads[port] = self._findings.callers.here()
 
     def lid_changed(self, port: Port) -> None:
+        """Remember a port's former LID, to recognise later sends to it."""
         settings, old = port.raw_info.settings, self._lids.get(port)
         if old:
             self._former_lids[old] = port
@@ -68,15 +72,19 @@ class PathAudit:
             self._former_lids.pop(lid, None)
 
     def sent_to_unknown_lid(self, user: Resource, lid: int, dest_qp_num: int, site: Site) -> None:
+        """Report a send to a LID that no port has, if that LID is stale or was read too early."""
         if port := self._former_lids.get(lid):
             text = f"{user} at {user.device} uses LID {lid}, which {port} had before it got LID {self._lids[port]}"
             self._findings.add("lid-stale", user.context, site, text)
-        elif not lid and user not in self._ends and _reader(user.context) not in self._early_reads:
+        elif not lid and user not in self._connected and _reader(user.context) not in self._early_reads:
             # An address handle names no QP, so only now is it known whose LID this was meant to be.
             self._report_early_read(user, self._read_by_peer(dest_qp_num), site)
 
     def new_path(self, user: Resource, av: Any, dest_qp_num: int | None = None) -> None:
-        """A stale LID is no fault until it is sent to: correct code may make a path just as the LID changes."""
+        """Report a QP or an address handle that is given a LID of 0 which was read too early.
+
+        A stale LID is reported only when it is sent to, since correct code may make a path just as the LID changes.
+        """
         if av.dlid or not self._early_reads:
             return
         peers = None if dest_qp_num is None else self._read_by_peer(dest_qp_num)
@@ -84,7 +92,7 @@ class PathAudit:
         self._report_early_read(user, peers or own, self._findings.callers.here())
 
     def _read_by_peer(self, dest_qp_num: int) -> tuple[Port, Site] | None:
-        """Another's read counts only if it has the QP that is addressed, and so may have handed out both numbers."""
+        """Find an early read by the owner of the addressed QP, who may have passed on both LID and QP number."""
         for reader, reads in reversed(self._early_reads.items()):
             for port, site in reads.items():
                 contexts = port.node.contexts if isinstance(port.node, Device) else []
@@ -101,6 +109,7 @@ class PathAudit:
     # Connections
 
     def modified(self, qp: BaseQP, attributes: Any, mask: int) -> None:
+        """Compare a QP's new path MTU, PSNs and read depth with its peer's, once both are known."""
         if mask & MASK_BITS["av"]:
             self.new_path(qp, attributes.av, attributes.dest_qp_num if mask & MASK_BITS["dest_qp_num"] else None)
         if qp.type not in _CONNECTED:
@@ -109,32 +118,37 @@ class PathAudit:
             self.forget(qp)
         elif mask & MASK_BITS["rq_psn"]:
             self._begin(_ConnectedQP(qp, attributes, self._findings.callers.here()))
-        elif mask & MASK_BITS["sq_psn"] and (end := self._ends.get(qp)):
+        elif mask & MASK_BITS["sq_psn"] and (side := self._connected.get(qp)):
             reads = attributes.max_rd_atomic if mask & MASK_BITS["max_rd_atomic"] else 0
-            end.sending = attributes.sq_psn, reads, self._findings.callers.here()
-            self._compare_direction(end, end.peer)
+            side.sending = attributes.sq_psn, reads, self._findings.callers.here()
+            self._compare_direction(side, side.peer)
 
     def site_of(self, qp: BaseQP) -> Site:
-        if (end := self._ends.get(qp)) is None:
+        """The call site of the modify that last moved a QP to RTR or RTS, if it is connected."""
+        if (side := self._connected.get(qp)) is None:
             return None
-        return end.sending[2] if end.sending else end.receiving_site
+        return side.sending[2] if side.sending else side.receiving_site
 
     def forget(self, qp: BaseQP) -> None:
-        if (end := self._ends.pop(qp, None)) and self._unpaired.get(end.key) is end:
-            del self._unpaired[end.key]
+        """Forget the connection of a QP that is reset, in error or destroyed."""
+        if (side := self._connected.pop(qp, None)) and self._unpaired.get(side.key) is side:
+            del self._unpaired[side.key]
 
-    def _begin(self, end: _ConnectedQP) -> None:
-        """An end pairs only once. So one that reconnects is not held against what its peer is about to change."""
-        self._ends[end.qp] = self._unpaired[end.key] = end
-        peer = self._unpaired.pop(end.key[::-1], None)
+    def _begin(self, side: _ConnectedQP) -> None:
+        """Pair a QP with its peer, once only.
+
+        A QP that reconnects is thus not compared with attributes that its peer is about to change.
+        """
+        self._connected[side.qp] = self._unpaired[side.key] = side
+        peer = self._unpaired.pop(side.key[::-1], None)
         if peer is None:
             return
-        self._unpaired.pop(end.key, None)
-        end.peer, peer.peer = peer, end
-        if end.mtu != peer.mtu:
-            text = f"{end} has a path MTU of {MTU(end.mtu).bytes}, and its peer {peer} has {MTU(peer.mtu).bytes}{{}}"
-            self._findings.add("mtu-mismatch", end.qp.context, end.receiving_site, text, peer.receiving_site)
-        self._compare_direction(peer, end)
+        self._unpaired.pop(side.key, None)
+        side.peer, peer.peer = peer, side
+        if side.mtu != peer.mtu:
+            text = f"{side} has a path MTU of {MTU(side.mtu).bytes}, and its peer {peer} has {MTU(peer.mtu).bytes}{{}}"
+            self._findings.add("mtu-mismatch", side.qp.context, side.receiving_site, text, peer.receiving_site)
+        self._compare_direction(peer, side)
 
     def _compare_direction(self, sender: _ConnectedQP, receiver: _ConnectedQP | None) -> None:
         if receiver is None or sender.sending is None or sender.qp.type is QPType.XRC_RECV:

@@ -24,7 +24,11 @@ class FindingWarning(UserWarning):
 
 
 class FindingsError(AssertionError):
-    """A strict fabric had findings."""
+    """A fabric had findings, and was strict or was checked.
+
+    Attributes:
+        findings: All of them, though the message shows only the first 20.
+    """
 
     def __init__(self, findings: list[Finding]) -> None:
         super().__init__(findings)
@@ -35,13 +39,21 @@ class FindingsError(AssertionError):
 
 
 def paragraphs(findings: list[Finding]) -> list[str]:
+    """Word the first 20 findings, and say how many more there are."""
     more = len(findings) - _MOST_SHOWN
     shown = [str(finding) for finding in findings[:_MOST_SHOWN]]
     return [*shown, f"list cut short: there are {more} more."] if more > 0 else shown
 
 
 def parse_names(names: str | Iterable[str]) -> set[str]:
-    """Each may be several, apart by commas or spaces; or "all"."""
+    """Read names of misuse as users type them.
+
+    Args:
+        names: Each string may hold several, separated by commas or spaces. "all" stands for every one.
+
+    Raises:
+        InputError: A name is unknown.
+    """
     words = " ".join([names] if isinstance(names, str) else names).replace(",", " ").replace("_", "-").lower().split()
     if unknown := [word for word in words if word not in NAMES and word != "all"]:
         raise InputError(f"there is no finding {unknown[0]!r} to silence; there are {', '.join(NAMES)}")
@@ -49,7 +61,13 @@ def parse_names(names: str | Iterable[str]) -> set[str]:
 
 
 class Findings:
-    """Iterating gives those so far. Leaving the fabric's `with` block warns of them, or if strict raises."""
+    """`fabric.findings`: the misuse that a fabric has seen. Iterate over it to get each `Finding` so far.
+
+    Leaving the fabric's `with` block warns of them or, if the fabric is strict, raises FindingsError.
+
+    Attributes:
+        on_finding: If set, it is called with each new finding.
+    """
 
     def __init__(self, scheduler: Scheduler, trace: Trace) -> None:
         self._trace, self.callers = trace, trace.callers
@@ -67,7 +85,7 @@ class Findings:
 
     @property
     def strict(self) -> bool:
-        """A strict fabric also looks harder: at every byte of every send."""
+        """Whether findings fail the `with` block. A strict fabric also checks every byte of every send."""
         return self._strict
 
     @strict.setter
@@ -78,9 +96,18 @@ class Findings:
             self.callers.note_every_post()
 
     def silence(self, *names: str) -> None:
+        """Leave findings out, those already seen included.
+
+        Args:
+            *names: Such as "cq-too-small", or "all".
+
+        Raises:
+            InputError: A name is unknown.
+        """
         self._silenced |= parse_names(names)
 
     def flush(self) -> None:
+        """Take in what the engine has yet to report, and make provisional findings final."""
         if not self._engine.closed:
             self._scheduler.take_notices()
         while self.provisional:
@@ -100,11 +127,20 @@ class Findings:
         return sum(1 for _ in self)
 
     def clear(self) -> None:
+        """Forget the findings so far."""
         self.flush()
         self._found.clear()
 
     def add(self, name: str, context: "Context | None", site: Site, text: str, *others: Site) -> None:
-        """Each `{}` in the text is one of the other places, and reads as nothing if that is unknown."""
+        """Record misuse, unless it is silenced or was done by one of hca-emu's own ULPs.
+
+        Args:
+            name: A key of NAMES.
+            context: The context in which it happened, if any.
+            site: The call site that the finding points at.
+            text: What happened. Each `{}` stands for one of `others`, and reads as nothing if that is unknown.
+            *others: More call sites that had a part in it.
+        """
         if name in self._silenced or (context is not None and not context.is_users):
             return
         host = "" if context is None else str(context.device)
@@ -117,10 +153,10 @@ class Findings:
 
         def finding() -> Finding:
             """Made only when it is read, since looking up a program's line is slow."""
-            filled, place = text, place_of(key[2])
+            filled, callsite = text, place_of(key[2])
             for other in map(place_of, others):
                 filled = filled.replace("{}", f" ({other})" if other else "", 1)
-            return Finding(name, filled, f"{name} {place!r}", place, host, time)
+            return Finding(name, filled, f"{name} {callsite!r}", callsite, host, time)
 
         self._found[key] = finding, 1
         if self._trace.recorder:
@@ -129,22 +165,31 @@ class Findings:
             self.on_finding(finding())
 
     def check(self) -> None:
-        """Raise FindingsError if there are any."""
+        """Fail if there are any findings, whether or not the fabric is strict.
+
+        Raises:
+            FindingsError: It lists them.
+        """
         __tracebackhide__ = True
         if found := list(self):
             raise FindingsError(found)
 
     def conclude(self) -> None:
+        """Warn of each finding, as the fabric's `with` block ends.
+
+        Raises:
+            FindingsError: The fabric is strict, and has findings.
+        """
         __tracebackhide__ = True
         if self._strict:
             self.check()
         for finding in self:
-            place = finding.place or CallSite("hca_emu", 0, "")
+            callsite = finding.place or CallSite("hca_emu", 0, "")
             if self.already_warned is not None:
                 if finding.identity in self.already_warned:
                     continue
                 self.already_warned.add(finding.identity)
             try:
-                warnings.warn_explicit(str(finding), FindingWarning, place.file, place.line)
+                warnings.warn_explicit(str(finding), FindingWarning, callsite.file, callsite.line)
             except FindingWarning as warning:  # only `strict` makes an error of it
-                warnings.showwarning(warning, FindingWarning, place.file, place.line)
+                warnings.showwarning(warning, FindingWarning, callsite.file, callsite.line)

@@ -25,7 +25,7 @@ class _SavedRace(Output):
 
 
 def _free_name() -> str:
-    names = (f"hca-emu-race{f'-{number}' * (number > 1)}.toml" for number in itertools.count(1))
+    names = (f"hca-emu-race-{number}.toml" if number > 1 else "hca-emu-race.toml" for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 

@@ -44,9 +44,9 @@ def _shortenings(plan: Plan, run: Schedule) -> Iterator[Plan]:
     instants = [later.time_ns for later in run.points[position + 1 :]]
     instants += (earlier.point.time_ns + earlier.delay_ns for earlier in plan[:-1])
     offsets = sorted({offset for instant in instants if 0 <= (offset := instant - point.time_ns) <= longest_ns})
-    if point.kind is ChoiceKind.RANGE:  # which may also end in the very instant of something else
+    if point.kind is ChoiceKind.RANGE:  # which may also end at the same instant as something else
         delays = {*offsets, *(offset + 1 for offset in offsets)}
-    else:  # The longest has been after the last of them.
+    else:  # The run with the longest delay has covered "after the last instant".
         delays = {offset + min(_ROOM_NS, (after - offset + 1) // 2) for offset, after in itertools.pairwise(offsets)}
     return (
         [*plan[:-1], Deviation(point, delay_ns, position)] for delay_ns in sorted(delays) if 0 < delay_ns < longest_ns

@@ -18,7 +18,7 @@ Site = tuple[str, str]  # who and what
 _CHANGE_POINTS = (0, 1, 1, 2, 2, 3, 4, 6)
 _MAX_DEVIATIONS = 200  # after which a run goes on plainly, so that a hang is seen
 _MAX_INSTANTS = 1000
-_LEAD_NS = 1_000_000  # how long before a task's turn a range may be made to end, since its effects take time
+_HEAD_START_NS = 1_000_000  # how long before a task runs a range may be made to end, since its effects take time
 _ANYONE = ""
 
 
@@ -30,8 +30,8 @@ class RunStatistics:
         self.sites: dict[Site, int] = {}  # the most often that each came in one run
         self.faults: dict[str, int] = {}
         self.instants: dict[int, None] = {}  # at which tasks did something
-        self.leads: list[Plan] = []  # each lets a task be overtaken in a way that has not been tried
-        self._meetings: set[tuple[str, ...]] = set()
+        self.overtakings: list[Plan] = []  # each lets a task be overtaken in a way that has not been tried
+        self._close_pairs: set[tuple[str, ...]] = set()
 
     def add(self, run: Schedule) -> None:
         sites: Counter[Site] = Counter()
@@ -44,10 +44,10 @@ class RunStatistics:
                 self.instants[point.time_ns] = None
         for site, count in sites.items():
             self.sites[site] = max(self.sites.get(site, 0), count)
-        self._find_leads(run)
+        self._plan_overtakings(run)
 
-    def _find_leads(self, run: Schedule) -> None:
-        """Two tasks may come close only after some rare deviation, which chance would seldom repeat."""
+    def _plan_overtakings(self, run: Schedule) -> None:
+        """Plan to swap two tasks that ran close together only after a deviation, which chance would seldom repeat."""
         latest = other = None  # the next point of any task or timer, and the next of another than that
         for position in reversed(range(len(run.points))):
             if (point := run.points[position]).kind not in (ChoiceKind.TASK, ChoiceKind.TIMER):
@@ -61,30 +61,30 @@ class RunStatistics:
                 or other.time_ns - point.time_ns >= self.bounds.max_delay_ns
             ):
                 continue
-            if (meeting := (point.who, point.what, other.who, other.what)) not in self._meetings:
-                self._meetings.add(meeting)
+            if (pair := (point.who, point.what, other.who, other.what)) not in self._close_pairs:
+                self._close_pairs.add(pair)
                 before = [deviation for deviation in run.deviations if deviation.position < position]
                 if before:
-                    self.leads.append([*before, Deviation(point, self.bounds.max_delay_ns, position)])
+                    self.overtakings.append([*before, Deviation(point, self.bounds.max_delay_ns, position)])
 
 
 class PCTSchedule(Schedule):
-    def __init__(self, survey: RunStatistics, rng: random.Random) -> None:
-        super().__init__((), survey.bounds.max_steps)
-        self._survey, self._rng = survey, rng
+    def __init__(self, statistics: RunStatistics, rng: random.Random) -> None:
+        super().__init__((), statistics.bounds.max_steps)
+        self._statistics, self._rng = statistics, rng
         self._priorities: dict[str, float] | None = {} if rng.random() < 0.5 else None
         self._redraw_chance = rng.choice((0, 0, 0.3, 1))
         self._seen: Counter[Site] = Counter()
         self._changes = self._draw_change_points()
         self._faults = {
             (fault, self._draw_nth(count))
-            for fault, count in survey.faults.items()
+            for fault, count in statistics.faults.items()
             for _ in range(rng.choice((0, 1, 1, 1, 2)))
         }
 
     def _draw_change_points(self) -> set[tuple[Site, int]]:
         """Half the time all sites count alike, so that a busy loop does not crowd out a line that runs once."""
-        rng, sites = self._rng, self._survey.sites
+        rng, sites = self._rng, self._statistics.sites
         if not sites:
             return set()
         weights = list(sites.values()) if rng.random() < 0.5 else None
@@ -103,7 +103,7 @@ class PCTSchedule(Schedule):
         return round(math.exp(self._rng.uniform(math.log(least_ns), math.log(most_ns))))
 
     def decide(self, point: ChoicePoint) -> int:
-        longest_ns = self._survey.bounds.longest(point)
+        longest_ns = self._statistics.bounds.longest(point)
         if not longest_ns or len(self.deviations) >= _MAX_DEVIATIONS:
             return 0
         if point.kind is ChoiceKind.FAULT:
@@ -139,9 +139,9 @@ class PCTSchedule(Schedule):
         rng = self._rng
         draw = rng.random()
         if draw < 0.4:
-            offsets = [instant - point.time_ns for instant in self._survey.instants]
+            offsets = [instant - point.time_ns for instant in self._statistics.instants]
             if inside := [offset for offset in offsets if 0 < offset <= point.most_ns]:
-                return max(1, rng.choice(inside) - rng.choice((0, self._draw_scale(1, _LEAD_NS))))
+                return max(1, rng.choice(inside) - rng.choice((0, self._draw_scale(1, _HEAD_START_NS))))
         if draw < 0.6:
             return point.most_ns if rng.random() < 0.3 else self._draw_scale(1, point.most_ns)
         return rng.randint(0, point.most_ns)

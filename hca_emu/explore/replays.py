@@ -27,18 +27,18 @@ class Replay(Schedule):
         super().__init__((), token.max_steps)
         self.token = token
         self.fabric: Fabric | None = None  # once its Trial has made it
-        self.places: list[CallSite | None] = []
+        self.callsites: list[CallSite | None] = []
 
     def decide(self, point: ChoicePoint) -> int:
         fabric = self.fabric
         in_a_task = point.kind in (ChoiceKind.TASK, ChoiceKind.RANGE)
-        self.places.append(
+        self.callsites.append(
             place_of(fabric.trace.callers.here()) if fabric and in_a_task and not fabric.scheduler.in_callback else None
         )
         return self.token.deviations.get((name_code(point.who), point.nth), 0)
 
     def divergence(self) -> Diverged | None:
-        """Whether the recorded order could not be brought about."""
+        """The error to raise if the recorded order could not be brought about."""
         wanted, taken = self.token.deviations, self.deviations
         if len(taken) < len(wanted):
             how = f"only {len(taken)} of its {len(wanted)} deviation(s) could be taken"

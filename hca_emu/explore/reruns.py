@@ -24,12 +24,16 @@ _OUTPUT_LINES = 12
 
 
 class Tally(NamedTuple):
+    """What one fault did in a run."""
+
     matched: int
     fired: int
     stack: str  # of the call that it failed
 
 
 class Rerun(NamedTuple):
+    """How one run of the command went."""
+
     faults: Sequence[str]
     exit_code: int
     output: str  # the end of it
@@ -62,10 +66,10 @@ class Reruns:
     def first(self, calls: Collection[str], per_site: int, faults: Sequence[str] = ()) -> Rerun:
         """List the calls, and learn how long the command takes."""
         start = time.monotonic()
-        trial = self.run(faults, calls, per_site)
-        if self.timeout is None and not trial.exit_code:
+        rerun = self.run(faults, calls, per_site)
+        if self.timeout is None and not rerun.exit_code:
             self.timeout = round(_SPARE_SECONDS + _SLOWDOWN * (time.monotonic() - start))
-        return trial
+        return rerun
 
     def run(self, faults: Sequence[str], calls: Collection[str] = (), per_site: int = 1) -> Rerun:
         with tempfile.NamedTemporaryFile("w+", prefix="hca-emu-", suffix=".json") as file:
@@ -98,6 +102,6 @@ class Reruns:
             return process.returncode, log.read().decode(errors="replace")
 
 
-def fails_by_itself(trial: Rerun) -> Unsearchable:
-    headline = f"the command must succeed when it is left alone, and it ends with status {trial.exit_code}"
-    return Unsearchable("\n  ".join([headline, *trial.last_lines, *(finding.text for finding in trial.findings)]))
+def fails_by_itself(rerun: Rerun) -> Unsearchable:
+    headline = f"the command must succeed when it is left alone, and it ends with status {rerun.exit_code}"
+    return Unsearchable("\n  ".join([headline, *rerun.last_lines, *(finding.text for finding in rerun.findings)]))

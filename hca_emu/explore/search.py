@@ -1,4 +1,4 @@
-"""The search for a failing schedule: the plain one, then all the nearest while they are few, then PCT."""
+"""The search for a failing schedule: the plain one, then all with few deviations, then random ones (PCT)."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ from .schedule import PLAIN_STEP_LIMIT, Schedule
 from .shrink import Shrinker
 
 _SPARE_STEPS = 50_000
-_SECOND_LOOK = 1000  # schedules
+_SECOND_SEARCH = 1000  # schedules to try for a failure with fewer deviations
 _PROGRESS_SECONDS = 5
 
 
@@ -40,7 +40,14 @@ class Settings:
 
 
 class Coverage(NamedTuple):
-    """What a search tried."""
+    """What a search tried. `str()` says it in a line.
+
+    Attributes:
+        schedules: How many were run.
+        depth: Every schedule with up to this many deviations was among them.
+        by_pct: How many were drawn at random, by probabilistic concurrency testing.
+        exhaustive: There is no other schedule.
+    """
 
     schedules: int
     depth: int  # every schedule with up to so many deviations was among them
@@ -49,12 +56,13 @@ class Coverage(NamedTuple):
 
     @classmethod
     def of_shards(cls, shards: Sequence["Coverage"]) -> "Coverage":
+        """Add up the coverage of the shards of one search."""
         depth = min((shard.depth for shard in shards if not shard.exhaustive), default=0)
         schedules = sum(shard.schedules - 1 for shard in shards) + 1  # each ran the plain one
         return cls(schedules, depth, sum(shard.by_pct for shard in shards), all(shard.exhaustive for shard in shards))
 
     def __str__(self) -> str:
-        total = f"{self.schedules:,} schedule{'s' * (self.schedules != 1)}"
+        total = f"{self.schedules:,} schedule{'' if self.schedules == 1 else 's'}"
         if self.exhaustive:
             return f"{total}, exhaustively: there is no other order"
         if not self.by_pct:
@@ -115,13 +123,13 @@ class Search:
         return self._run_once(schedule)
 
     def _fewest(self, failing: Schedule) -> Schedule:
-        """Shrinking only takes deviations away, and fewer may do at quite other points."""
+        """Shrink, then look for a shorter failure elsewhere: shrinking can only remove deviations, not move them."""
         best = self._shrunk(failing)
         if self._start is None or len(best.deviations) <= self.coverage.depth + 1:
             return best
         plain, bounds = self._start
-        nearest = Exhaustive(bounds, 10 * _SECOND_LOOK, (0, 1))  # Here a part of a round is worth running.
-        for schedule in itertools.islice(nearest.schedules(plain), _SECOND_LOOK):
+        nearest = Exhaustive(bounds, 10 * _SECOND_SEARCH, (0, 1))  # Here a part of a round is worth running.
+        for schedule in itertools.islice(nearest.schedules(plain), _SECOND_SEARCH):
             if nearest.depth + 1 >= len(best.deviations):
                 break
             if self._fails(schedule):
@@ -136,20 +144,24 @@ class Search:
         yield (plain := Schedule((), settings.max_steps or PLAIN_STEP_LIMIT))
         bounds = Bounds(to_ns(settings.max_delay), settings.max_steps or _SPARE_STEPS + 4 * len(plain.points))
         self._start = plain, bounds
-        survey = RunStatistics(bounds)
-        survey.add(plain)
+        statistics = RunStatistics(bounds)
+        statistics.add(plain)
         has_range = any(point.kind is ChoiceKind.RANGE for point in plain.points)
         self._exhaustive = Exhaustive(bounds, self._total // 2, settings.shard)
         for schedule in self._exhaustive.schedules(plain):
             yield schedule
-            survey.add(schedule)
+            statistics.add(schedule)
             has_range = has_range or any(point.kind is ChoiceKind.RANGE for point in schedule.points)
-        # What follows from the end of a range may meet a task anywhere, so no list of its values is complete.
+        # The effects of a delay given as a range may reach a task at any moment, so no list of values covers it.
         if self._exhaustive.complete and not has_range:
             return
         rng = random.Random(f"{settings.seed} {settings.shard}")
         while self._done < self._total:
             self._by_pct += 1
-            aimed = survey.leads and self._by_pct % 2
-            yield (schedule := Schedule(survey.leads.pop(), bounds.max_steps) if aimed else PCTSchedule(survey, rng))
-            survey.add(schedule)
+            aimed = statistics.overtakings and self._by_pct % 2
+            yield (
+                schedule := Schedule(statistics.overtakings.pop(), bounds.max_steps)
+                if aimed
+                else PCTSchedule(statistics, rng)
+            )
+            statistics.add(schedule)

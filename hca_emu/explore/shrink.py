@@ -22,7 +22,7 @@ class Shrinker:
 
     def shrink(self) -> Schedule:
         self._remove()
-        while self._trade():
+        while self._merge():
             self._remove()
         for index in range(len(self.best.deviations)):
             self._shorten(index)
@@ -50,8 +50,8 @@ class Shrinker:
         if len(plan := self.best.deviations) > 2:
             any(self._attempt([deviation]) for deviation in plan)
 
-    def _trade(self) -> bool:
-        """One deviation may do the work of two if it is longer, or as short as lets something else come first."""
+    def _merge(self) -> bool:
+        """Try to drop one deviation by making another the longest, or the shortest that still reorders something."""
         plan = self.best.deviations
         for kept, deviation in enumerate(plan):
             if deviation.point.kind in (ChoiceKind.RANGE, ChoiceKind.FAULT):
@@ -71,9 +71,9 @@ class Shrinker:
         if index >= len(plan):
             return
         deviation = plan[index]
-        ladder = _TWO_DIGITS if deviation.point.kind is ChoiceKind.RANGE else _ROUND
+        delays = _TWO_DIGITS if deviation.point.kind is ChoiceKind.RANGE else _ROUND
 
         def fails_with(delay_ns: int) -> bool:
             return self._attempt([*plan[:index], deviation._replace(delay_ns=delay_ns), *plan[index + 1 :]])
 
-        bisect.bisect_left(ladder, True, hi=bisect.bisect_left(ladder, deviation.delay_ns), key=fails_with)
+        bisect.bisect_left(delays, True, hi=bisect.bisect_left(delays, deviation.delay_ns), key=fails_with)

@@ -1,4 +1,4 @@
-"""A failing schedule, told in a screenful."""
+"""Describes a failing schedule in a screenful: each deviation, what it let happen first, and the failure."""
 
 import itertools
 import traceback
@@ -20,7 +20,7 @@ _LOG_LINES = 10
 _EVENT_LINES = 12
 _UNITS = ((10**9, "s"), (10**6, "ms"), (10**3, "µs"), (1, "ns"))
 _MINOR = ("starts", "wakes up", "calls wait_cq", "takes a lock")
-_NEWS = (events.PortStateChange, events.AsyncEventRaised, events.KernelLogLine)
+_NOTABLE = (events.PortStateChange, events.AsyncEventRaised, events.KernelLogLine)
 _CLOSING = ("close_", "destroy_", "dealloc_", "dereg_", "free_")
 
 
@@ -35,10 +35,10 @@ def duration(ns: int) -> str:
     return f"{ns / size:.7g} {unit}"
 
 
-def _with_source(text: str, place: CallSite | None) -> Iterator[str]:
+def _with_source(text: str, callsite: CallSite | None) -> Iterator[str]:
     yield text
-    if place is not None:
-        yield f"     {place}: {place.source}"
+    if callsite is not None:
+        yield f"     {callsite}: {callsite.source}"
 
 
 def _packet(point: ChoicePoint) -> str:
@@ -62,8 +62,8 @@ def _describe(run: Replay, deviation: Deviation) -> str:
     return f"At {duration(point.time_ns)}, {what}."
 
 
-def _steps(run: Replay, deviation: Deviation, news: list[events.TraceEvent]) -> list[_StoryStep]:
-    """What came first because of it."""
+def _steps(run: Replay, deviation: Deviation, notable: list[events.TraceEvent]) -> list[_StoryStep]:
+    """What happened during a deviation's delay, and so overtook what was delayed."""
     since_ns, start = deviation.point.time_ns, deviation.position + 1
     until_ns, put_off = since_ns + deviation.delay_ns, {other.position for other in run.deviations}
     steps = []
@@ -74,19 +74,19 @@ def _steps(run: Replay, deviation: Deviation, news: list[events.TraceEvent]) -> 
             steps.append(_StoryStep(point.time_ns, f"{_packet(point)} goes through", point.what == "ACK"))
         elif point.kind in (ChoiceKind.TASK, ChoiceKind.TIMER) and not point.who.startswith(LIBRARY_TIMER):
             text = f"{point.who} {point.what}" + (
-                f", {place}: {place.source}" if (place := run.places[position]) else ""
+                f", {callsite}: {callsite.source}" if (callsite := run.callsites[position]) else ""
             )
             steps.append(_StoryStep(point.time_ns, text, point.what in _MINOR))
     steps += (
-        _StoryStep(new.time_ns, f"on {new.host}: {new.summary}", False)
-        for new in news
-        if since_ns < new.time_ns < until_ns
+        _StoryStep(event.time_ns, f"on {event.host}: {event.summary}", False)
+        for event in notable
+        if since_ns < event.time_ns < until_ns
     )
     return sorted(steps, key=lambda step: step.time_ns)
 
 
 def _meanwhile(steps: list[_StoryStep], room: int) -> Iterator[str]:
-    """If there is too much to tell, the last of it is what the shrunk delay was needed for."""
+    """If there are too many steps, keep the last: the delay was shrunk until it only just covered them."""
     if len(steps) > room:
         steps = [step for step in steps if not step.is_minor] or steps
     runs = ((text, len(list(same))) for text, same in itertools.groupby(step.text for step in steps))
@@ -96,7 +96,7 @@ def _meanwhile(steps: list[_StoryStep], room: int) -> Iterator[str]:
     yield from (f"   {'meanwhile' if index == 0 else '':9} {line}" for index, line in enumerate(lines))
 
 
-def _ending(error: BaseException) -> Iterator[str]:
+def _failure(error: BaseException) -> Iterator[str]:
     first, *rest = f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[:_ERROR_LINES]
     frames = [
         CallSite(frame.filename, frame.lineno or 0, frame.name)
@@ -105,36 +105,36 @@ def _ending(error: BaseException) -> Iterator[str]:
     ]
     yield f"Then {first}"
     yield from (f"   {line.strip()}" for line in rest)
-    yield from (f"     {place}: {place.source}" for place in frames[-1:])
+    yield from (f"     {callsite}: {callsite.source}" for callsite in frames[-1:])
 
 
 def story(run: Replay, fabric: Fabric, error: BaseException) -> str:
     if not run.deviations:
-        return "\n".join(["It fails on the plain schedule.", *_ending(error)])
-    news: list[events.TraceEvent] = [
+        return "\n".join(["It fails on the plain schedule.", *_failure(error)])
+    notable: list[events.TraceEvent] = [
         event
         for event in fabric.trace.recorded()
-        if isinstance(event, events.MadSent) or (isinstance(event, _NEWS) and event.host in fabric.hosts)
+        if isinstance(event, events.MadSent) or (isinstance(event, _NOTABLE) and event.host in fabric.hosts)
     ]
     lines = [f"It fails with {counted('deviation', len(run.deviations))} from the plain schedule:"]
     for number, deviation in enumerate(run.deviations[:_MAX_DEVIATIONS], 1):
-        lines += _with_source(f"{number}. {_describe(run, deviation)}", run.places[deviation.position])
+        lines += _with_source(f"{number}. {_describe(run, deviation)}", run.callsites[deviation.position])
         if deviation.point.kind is not ChoiceKind.FAULT:
-            lines += _meanwhile(_steps(run, deviation, news), max(2, _MEANWHILE_LINES // len(run.deviations)))
+            lines += _meanwhile(_steps(run, deviation, notable), max(2, _MEANWHILE_LINES // len(run.deviations)))
     if len(run.deviations) > _MAX_DEVIATIONS:
         lines.append(f"... and {len(run.deviations) - _MAX_DEVIATIONS} more.")
-    return "\n".join([*lines, *_ending(error)])
+    return "\n".join([*lines, *_failure(error)])
 
 
 def _last_events(fabric: Fabric) -> list[events.TraceEvent]:
-    """Without the closing of things as the failure unwound."""
-    told = [event for event in fabric.trace.recorded() if not isinstance(event, events.PoolChange)]
-    while told and isinstance(told[-1], events.VerbCall) and told[-1].verb.startswith(_CLOSING):
-        told.pop()
-    return told[-_EVENT_LINES:]
+    """Leaves out the closing verbs that ran as the exception unwound."""
+    recorded = [event for event in fabric.trace.recorded() if not isinstance(event, events.PoolChange)]
+    while recorded and isinstance(recorded[-1], events.VerbCall) and recorded[-1].verb.startswith(_CLOSING):
+        recorded.pop()
+    return recorded[-_EVENT_LINES:]
 
 
-def aftermath(fabric: Fabric) -> dict[str, str]:
+def last_activity(fabric: Fabric) -> dict[str, str]:
     """The last events and each kernel log's last lines, by title."""
     sections = {"last events": "\n".join(map(str, _last_events(fabric)))}
     for host in fabric.hosts.values():

@@ -98,7 +98,8 @@ class _FunctionTrials(NamedTuple):
         return Outcome([finding._replace(place=site) for finding in findings], failed_at, f"only={fault!r}")
 
     def _call(self, fabric: Fabric, fault: Fault | None) -> list[Finding]:
-        scheduler, findings = fabric.scheduler, []
+        scheduler = fabric.scheduler
+        findings: list[Finding] = []
 
         def give_up() -> None:
             headline = f"it was still running after {self.timeout:g} s."

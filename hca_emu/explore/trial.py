@@ -17,7 +17,19 @@ _EVENTS_KEPT_FOR_A_TIMELINE = 100_000
 
 
 class Trial:
-    """As a context manager it gives the fabric. Leaks, unfired faults and failed tasks are raised on leaving."""
+    """One run of a test on a fresh fabric, with the checks that the `fabric` fixture makes at its end.
+
+    `with Trial() as fabric:` gives the fabric. Leaving the block raises for leaks, for faults that never fired and
+    for tasks that failed.
+
+    Args:
+        schedule: The schedule to follow, which a search supplies. By default the plain one.
+        check_leaks: Whether objects left open and tasks left running are failures.
+        **options: Keywords of `Fabric`.
+
+    Attributes:
+        fabric: The run's fabric.
+    """
 
     def __init__(self, schedule: Schedule | None = None, *, check_leaks: bool = True, **options: Any) -> None:
         self.fabric = Fabric(chooser=schedule, **options)
@@ -31,12 +43,16 @@ class Trial:
             self.fabric.trace.stand_by(_EVENTS_KEPT if schedule is None else _EVENTS_KEPT_FOR_A_STORY)
 
     def keep_for_a_timeline(self) -> None:
-        """Call it before anything happens on the fabric."""
+        """Keep enough events to draw a timeline. Call this before anything happens on the fabric."""
         if self._is_reported:
             self.fabric.trace.stand_by(_EVENTS_KEPT_FOR_A_TIMELINE)
 
     def await_tasks(self) -> None:
-        """The test's body has returned: let the tasks that it did not wait for end."""
+        """Once the test's body has returned, give the tasks that it did not wait for 60 virtual seconds to end.
+
+        Raises:
+            LeakError: A task that is no daemon is still running.
+        """
         __tracebackhide__ = True
         fabric, scheduler = self.fabric, self.fabric.scheduler
         if fabric.engine.closed:
@@ -58,6 +74,11 @@ class Trial:
         return [task for task in self.fabric.scheduler.tasks if not task.daemon]
 
     def finish(self) -> None:
+        """Make the checks at the end of a test that has passed so far, and close the fabric.
+
+        Raises:
+            LeakError: Something was left open or running.
+        """
         __tracebackhide__ = True
         if self.fabric.engine.closed:
             return
@@ -68,7 +89,7 @@ class Trial:
                 check_for_leaks(self.fabric)
 
     def abort(self) -> None:
-        """The test has failed already, and what it left behind would only hide why."""
+        """Close the fabric without checks, since what a failed test left behind would only hide why it failed."""
         with contextlib.suppress(Exception):
             self.fabric.close()
 

@@ -98,7 +98,10 @@ class ChildProcess:
                     self.exit_code = os.waitstatus_to_exitcode(status) if ended else None
 
     def leftovers(self) -> set[int]:
-        """Orphans come to us, so ending these again and again ends every descendant. Unreaped, no pid is reused."""
+        """Our children. As the subreaper we adopt orphans, so ending these repeatedly ends every descendant.
+
+        They are safe to signal: a pid is not reused until we have reaped it.
+        """
         return _children() - self._inherited
 
     def processes(self) -> dict[int, int]:

@@ -177,7 +177,7 @@ class ExitMonitor:
         leaks: list[Finding] = []
         for session, process in self._watched.items():
             exited = exits.get(session.pid, _Exit(-1)).code >= 0 and session.pid not in reports and not self._hangs
-            # One that was told to stop may go as it is. If it cleans up, though, it should clean up everything.
+            # A process that was told to stop need not clean up. If it starts to, though, it must finish.
             excused = not process.ledger.has_cleaned_up and told_to_stop.includes(session.pid)
             leaks += process.ledger.leaks(process.who, at_exit=exited and not excused)
         return [*crashes, *reports.values(), *self._hangs, *leaks]

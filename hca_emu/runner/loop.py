@@ -15,8 +15,8 @@ class Loop:
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._endings: set[int] = set()
-        self._doorbell = scheduler.engine.supervise()
-        self.watch(self._doorbell, self._answer_doorbell)
+        self._wakeup_fd = scheduler.engine.supervise()
+        self.watch(self._wakeup_fd, self._clear_wakeup)
 
     def watch(self, fd: int, callback: Callable[[], None], *, is_ending: bool = False) -> None:
         """Call back while `fd` is readable. With `is_ending`, that means that a process has ended."""
@@ -30,9 +30,9 @@ class Loop:
         del self._callbacks[fd]
         self._endings.discard(fd)
 
-    def _answer_doorbell(self) -> None:
+    def _clear_wakeup(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._doorbell)
+            os.eventfd_read(self._wakeup_fd)
 
     def run_until(self, condition: Callable[[], object]) -> None:
         while True:

@@ -30,12 +30,12 @@ class Server:
         try:
             peer, _ = self._listener.accept()
         except OSError:
-            self._turn_away()
+            self._refuse()
             return
         pid, _, _ = _CREDENTIALS.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
         _ClientSocket(self._loop, peer, self._open_session(pid))
 
-    def _turn_away(self) -> None:
+    def _refuse(self) -> None:
         """Out of descriptors: hang up on the caller, who would otherwise wait for ever."""
         os.close(self._spare_fd)
         with contextlib.suppress(OSError):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _CONDITIONS = ("call", "qp", "port", "listener", "fault")
 _LONGEST_SECONDS = 1e9
-_LOOK_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
+_POLL_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
 
 
 class NotYet(Exception):
@@ -33,7 +33,7 @@ class Waits:
     def __init__(self, kernel: "Kernel") -> None:
         self._kernel = kernel
         self._pending: dict[int, Callable[[], dict[str, object] | None]] = {}  # by the pipe that takes the answer
-        self._looking = False
+        self._polling = False
         self.longest = math.inf  # in seconds
         self._calls: Counter[tuple[Host, int, str | int]] = Counter()  # by host, owner, and name or data call number
         kernel.fabric.hooks.calls.append(lambda call: call.on_end.append(self._count))
@@ -46,13 +46,13 @@ class Waits:
             raise Refusal("wait", f"the timeout is {timeout}", f"keep it between 0 and {_LONGEST_SECONDS:g} seconds")
         timeout = min(timeout, self.longest)
         scheduler = self._kernel.fabric.scheduler
-        deadline_ns, look = scheduler.deadline(timeout), getattr(Waits, f"_{condition}")
+        deadline_ns, probe = scheduler.deadline(timeout), getattr(Waits, f"_{condition}")
         assert deadline_ns is not None
 
         def outcome() -> dict[str, object] | None:
             ended = next(filter(_has_ended, pids), None)
             try:
-                return {"found": call_with(arguments, look, self)}
+                return {"found": call_with(arguments, probe, self)}
             except NotYet as state:
                 if ended:
                     return {"ended": f"process {ended} has ended, and {state}"}
@@ -76,9 +76,9 @@ class Waits:
                 del self._pending[pipe]
                 with contextlib.suppress(BrokenPipeError), open(pipe, "w") as file:
                     json.dump(answer, file)
-        if self._pending and not self._looking:
-            self._looking = True
-            self._kernel.fabric.call_later(_LOOK_SECONDS, setattr, self, "_looking", False)
+        if self._pending and not self._polling:
+            self._polling = True
+            self._kernel.fabric.call_later(_POLL_SECONDS, setattr, self, "_polling", False)
 
     def _count(self, call: Call) -> None:
         if self._kernel.asking is not None and not call.process.in_kernel:
@@ -144,8 +144,8 @@ class Waits:
         ports = tcp_listeners() if tcp else [number for host in hosts for number in rdma_cm_listeners(host)]
         if found := [number for number in ports if port in (None, number)]:
             return found[0]
-        kind, hint = ("TCP", "") if tcp else ("rdma_cm", "; there is a TCP listener, which --tcp waits for")
-        raise NotYet(f"no {kind} listener has come{f' on port {port}' * bool(port)}{hint * (port in tcp_listeners())}")
+        hint = "; there is a TCP listener, which --tcp waits for" if not tcp and port in tcp_listeners() else ""
+        raise NotYet(f"no {'TCP' if tcp else 'rdma_cm'} listener has come{f' on port {port}' if port else ''}{hint}")
 
     def _fault(self, number: int, count: int) -> int:
         fault = self._kernel.fabric.faults.numbered(number)

@@ -72,13 +72,13 @@ class ExploredScheduler(Scheduler):
         self._chooser = chooser
         self._counts: Counter[str] = Counter()
         self._names = {self.main: self.main.name}
-        self._namesakes: Counter[str] = Counter()
+        self._name_counts: Counter[str] = Counter()
         self._late_timers: set[Timer] = set()
         self._late_until: dict[str, int] = {}  # for each sender whose packets were put off
         self._extras: dict[object, int] = {}
         self._offers: dict[str, Callable[[], object]] = {}
         self._work = ffi.new("struct hca_work *")
-        self._main_drives = self._failed = False
+        self._main_is_scheduling = self._failed = False
         self._advance_engine = self._advance_stepwise
 
     def _ask(self, kind: ChoiceKind, who: str, what: str, time_ns: int, *bounds: Any) -> int:
@@ -94,7 +94,7 @@ class ExploredScheduler(Scheduler):
         if not isinstance(delay, Between) or self._closing:
             return super().pick(delay, what)
         low_ns, key = to_ns(delay.low), (what, delay.low, delay.high)
-        # It keeps its length until the next deviation, so that an SA that is slow throughout is a single one.
+        # A delay keeps its length until the next deviation, so an SA that is slow throughout is one deviation.
         extra_ns = self._ask(ChoiceKind.RANGE, what, str(low_ns), self.now_ns + low_ns, 1, to_ns(delay.high) - low_ns)
         self._extras[key] = extra_ns = extra_ns or self._extras.get(key, 0)
         return (low_ns + extra_ns) / SECOND
@@ -125,8 +125,8 @@ class ExploredScheduler(Scheduler):
             return function()
 
         task = super().spawn(start, name, **options)
-        self._namesakes[name] += 1
-        self._names[task] = name if self._namesakes[name] == 1 else f"{name} #{self._namesakes[name]}"
+        self._name_counts[name] += 1
+        self._names[task] = name if self._name_counts[name] == 1 else f"{name} #{self._name_counts[name]}"
         return task
 
     def park(self, what: object, deadline_ns: int | None = None, spinning: bool = False) -> None:
@@ -135,11 +135,11 @@ class ExploredScheduler(Scheduler):
             self.preempt("wakes up")
 
     def _run_ready(self, count: int) -> None:
-        self._main_drives = True
+        self._main_is_scheduling = True
         try:
             super()._run_ready(count)
         finally:
-            self._main_drives = False
+            self._main_is_scheduling = False
 
     def preempt(self, what: str) -> None:
         if self.in_callback or self._closing:
@@ -150,7 +150,9 @@ class ExploredScheduler(Scheduler):
             self._make_offers(f"before {who} {what}")
         rivals: tuple[str, ...] = ()
         if self.ready:
-            rivals = tuple(self._names[other] for other in self.ready if not (other is self.main and self._main_drives))
+            rivals = tuple(
+                self._names[other] for other in self.ready if not (other is self.main and self._main_is_scheduling)
+            )
         if rivals or lib.hca_advance(self.engine.actor, -1, 0) == lib.HCA_STOP_REPORT:
             next_ns = now_ns
         else:
@@ -159,7 +161,7 @@ class ExploredScheduler(Scheduler):
             self._stall(task, now_ns + delay_ns)
 
     def _stall(self, task: Task[object], until_ns: int) -> None:
-        """This is no wait of the task's own, so a cancellation or a timeout keeps until its next one."""
+        """The task did not ask to wait, so a cancellation or a timeout is held until it next does."""
         kept, task.interrupts = task.interrupts, []
         timer = self.call_at(until_ns, functools.partial(self.wake, task))
         task.waiting_for = "its turn"

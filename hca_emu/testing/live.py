@@ -28,11 +28,11 @@ def _option_words(name: str, value: object) -> list[str]:
     if isinstance(value, Mapping):
         value = [f"{key}={each}" for key, each in value.items()]
     if isinstance(value, bool) or value is None:
-        return [option] * bool(value)
+        return [option] if value else []
     return [f"{option}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
 
 
-class _WatchfulClient(Client):
+class _NotifyingClient(Client):
     def __init__(self, path: str, on_end: Callable[[], None]) -> None:
         super().__init__(path)
         self._on_end = on_end
@@ -47,23 +47,30 @@ class _WatchfulClient(Client):
 
 
 class LiveFault:
+    """A fault on a `LiveFabric`. Leaving its `with` block releases it."""
+
     def __init__(self, fabric: "LiveFabric", number: int) -> None:
         self._fabric, self._number = fabric, number
 
     @property
     def fired(self) -> int:
+        """How often it has fired so far."""
         return int(self._fabric.client.ask("faults")[self._number - 1]["fired"])
 
     def wait(self, count: int = 1, *, timeout: float | None = None) -> None:
-        """Until it has fired this often: for a hold, until it has caught this many packets."""
+        """Wait until it has fired `count` times or, for a hold, has caught that many packets.
+
+        Raises:
+            TimeoutError: It did not happen in time. The message says how things stand.
+        """
         self._fabric.wait("fault", timeout, number=self._number, count=count)
 
     def release(self, count: int | None = None) -> None:
-        """End it. With a count, a hold lets that many packets go, and goes on holding."""
+        """End it. With a `count`, a hold lets that many packets go, and goes on holding."""
         self._fabric.client.change("remove_fault", number=self._number, count=count)
 
     def discard(self) -> None:
-        """Lose what a hold has now."""
+        """Drop the packets that a hold has now."""
         self._fabric.client.change("remove_fault", number=self._number, discard=True)
 
     def __enter__(self) -> Self:
@@ -74,9 +81,16 @@ class LiveFault:
 
 
 class LiveFabric:
-    """Keywords are the options of `hca-emu run`, as in hosts=3 or sm="none". `patience` is each wait's timeout.
+    """A fabric for real programs, as the `live_fabric` fixture gives it.
 
     Leaving its `with` block ends the programs, and fails if a fault never fired or a program failed unnoticed.
+
+    Args:
+        patience: The default timeout of each wait, in seconds.
+        **options: The options of `hca-emu run`, as in `hosts=3` or `sm="none"`.
+
+    Raises:
+        ValueError: `hca-emu run` refused the options.
     """
 
     def __init__(self, *, patience: float = 30, **options: object) -> None:
@@ -93,7 +107,7 @@ class LiveFabric:
             start_new_session=True,
         )
         self._variables = self._read_variables(cast(IO[bytes], self._run.stdout))
-        self.client = _WatchfulClient(self._variables[SOCKET_VARIABLE], self._await_end)
+        self.client = _NotifyingClient(self._variables[SOCKET_VARIABLE], self._await_end)
         self.launcher = entering(self._run.pid)  # words to put before a command, for a private network
 
     def _read_variables(self, pipe: IO[bytes]) -> dict[str, str]:
@@ -114,7 +128,14 @@ class LiveFabric:
         return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
 
     def environment(self, host: str | None = None) -> dict[str, str]:
-        """What puts a process on this fabric, for those that start their own."""
+        """The environment variables that put a process on this fabric, for a test that starts its own.
+
+        Args:
+            host: By default the first.
+
+        Raises:
+            ValueError: There is no such host.
+        """
         hosts = [each["name"] for each in self.status()["hosts"]]
         if host is not None and host not in hosts:
             raise ValueError(f"there is no host {host!r} in this fabric, which has {', '.join(hosts[:8])}")
@@ -123,18 +144,38 @@ class LiveFabric:
     # Programs
 
     def start(self, *argv: object, host: str | None = None, env: Mapping[str, str] = {}, **popen: Any) -> LiveProgram:
-        """`env` adds to the environment, and other keywords are Popen's."""
+        """Start a program, and do not wait for it.
+
+        Args:
+            *argv: The program and its arguments, each passed through `str`.
+            host: By default the first.
+            env: More environment variables.
+            **popen: Keywords of `subprocess.Popen`.
+        """
         words, variables = [str(word) for word in argv], {**self.environment(host), **env}
         program = LiveProgram(self.launcher, words, variables, self.patience, popen, self._check_supervisor)
         self.programs.append(program)
         return program
 
     def run(self, *argv: object, host: str | None = None, **keywords: Any) -> str:
-        """Start a program, wait for it to succeed, and return its output."""
+        """Start a program as `start` does, and wait for it to succeed.
+
+        Returns:
+            Its output.
+
+        Raises:
+            ProgramError: It failed, or did not end within `patience`.
+        """
         return self.start(*argv, host=host, **keywords).finish()
 
     def spawn(self, function: Callable[..., Any], *args: object, host: str | None = None) -> Function:
-        """Call a function, or run a coroutine function, in a new Python process. Its arguments are pickled."""
+        """Call a function, or run a coroutine function, in a new Python process.
+
+        Args:
+            function: It is pickled, as are its arguments and its result.
+            *args: Its arguments.
+            host: By default the first.
+        """
         import cloudpickle
 
         # pytest's test modules often cannot be imported by name.
@@ -152,13 +193,15 @@ class LiveFabric:
     # The fabric
 
     def status(self) -> dict[str, Any]:
-        """As `hca-emu ctl status --json` gives it."""
+        """The fabric's state, as `hca-emu ctl status --json` gives it."""
         return dict(self.client.ask("status"))
 
     def link(self, host: str, *, up: bool) -> None:
+        """Take a host's link down or up, and wait until the subnet manager has caught up."""
         self.client.change("link", name=host, up=up)
 
     def sm(self, *, running: bool) -> None:
+        """Start or stop the subnet manager."""
         self.client.change("sm", action="start" if running else "stop")
 
     @contextlib.contextmanager
@@ -172,17 +215,27 @@ class LiveFabric:
         self.sm(running=True)
 
     def fault(self, text: str) -> LiveFault:
-        """As `hca-emu run --fault` takes it."""
+        """Add a fault, written as `hca-emu run --fault` takes it."""
         return LiveFault(self, self.client.change("add_fault", text=text))
 
     def hold_mad(self, mad: str, **match: object) -> LiveFault:
-        """Keep MADs such as "cm.REP" or "sa.PathRecord" until they are released, or its `with` block ends."""
+        """Hold back MADs until the fault is released, or its `with` block ends.
+
+        Args:
+            mad: Such as "cm.REP" or "sa.PathRecord".
+            **match: A fault's other keywords, such as `src="node0"`.
+        """
         return self.fault(" ".join([f"hold mad={mad}", *(f"{key}={value}" for key, value in match.items())]))
 
     # Waiting
 
     def wait(self, condition: str, timeout: float | None, **arguments: object) -> Any:
-        """A program that fails meanwhile ends the wait, with its output."""
+        """Wait for a condition of `hca-emu ctl wait`. The other `wait_` methods are made of this.
+
+        Raises:
+            TimeoutError: It did not happen in time.
+            ProgramError: A program failed meanwhile.
+        """
         __tracebackhide__ = True
         while True:
             pids = [program.process.pid for program in self.programs if program.running]
@@ -198,7 +251,20 @@ class LiveFabric:
     def wait_listener(
         self, port: int | None = None, *, host: str | None = None, tcp: bool = False, timeout: float | None = None
     ) -> int:
-        """Until an rdma_cm id, or a TCP socket, listens. Returns its port."""
+        """Wait until an rdma_cm id listens.
+
+        Args:
+            port: By default any. A TCP listener's must be given.
+            host: Look for an rdma_cm id only on this host.
+            tcp: Wait for a TCP socket instead.
+            timeout: In seconds. By default `patience`.
+
+        Returns:
+            Its port.
+
+        Raises:
+            TimeoutError: It did not happen in time. The message says how things stand.
+        """
         return int(self.wait("listener", timeout, port=port, host=host, tcp=tcp))
 
     def wait_qp(
@@ -210,7 +276,21 @@ class LiveFabric:
         program: str | None = None,
         timeout: float | None = None,
     ) -> list[int]:
-        """Until this many QPs are in a state such as "RTS". Returns their numbers."""
+        """Wait until QPs are in a state.
+
+        Args:
+            state: A `QPState`, or a name such as "RTS".
+            count: How many QPs.
+            host: Count only this host. By default all.
+            program: Count only processes of this name.
+            timeout: In seconds. By default `patience`.
+
+        Returns:
+            Their numbers.
+
+        Raises:
+            TimeoutError: It did not happen in time. The message says how things stand.
+        """
         name = getattr(state, "name", state)
         return list(self.wait("qp", timeout, state=name, count=count, host=host, program=program))
 
@@ -223,10 +303,26 @@ class LiveFabric:
         program: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Until a verb has been called this often since the fabric began."""
+        """Wait until a verb has been called.
+
+        Args:
+            verb: Such as "post_recv".
+            count: How often, since the fabric began.
+            host: Count only this host. By default all.
+            program: Count only processes of this name.
+            timeout: In seconds. By default `patience`.
+
+        Raises:
+            TimeoutError: It did not happen in time. The message says how things stand.
+        """
         self.wait("call", timeout, name=verb, count=count, host=host, program=program)
 
     def wait_port(self, state: object = "ACTIVE", *, host: str | None = None, timeout: float | None = None) -> None:
+        """Wait until the port of `host`, or of every host, is in a state.
+
+        Raises:
+            TimeoutError: It did not happen in time. The message says how things stand.
+        """
         self.wait("port", timeout, state=getattr(state, "name", state), host=host)
 
     # Ending
@@ -247,6 +343,12 @@ class LiveFabric:
             self.client.ask("settling")
 
     def check(self) -> None:
+        """Make the checks that leaving the `with` block makes.
+
+        Raises:
+            ProgramError: A program failed unnoticed.
+            UnfiredFault: A fault that is not optional never fired.
+        """
         __tracebackhide__ = True
         self._check_programs()
         if complaints := self.client.ask("complaints"):
@@ -258,6 +360,11 @@ class LiveFabric:
         return "\n".join(filter(None, parts))
 
     def close(self) -> None:
+        """End the programs and the fabric, without checks.
+
+        Raises:
+            InternalError: hca-emu itself failed.
+        """
         if self._log.closed:
             return
         for program in reversed(self.programs):

@@ -9,7 +9,18 @@ _BUFFER_BYTES = 8192
 
 
 class Endpoint:
-    """A host with one of everything, which is no leak. `buffer` is the memory of `mr`, open to the peer."""
+    """A new host with one of each verbs object. None of them counts as a leak.
+
+    Attributes:
+        host: The host.
+        ctx: A context on its device.
+        pd: A protection domain.
+        channel: The completion channel of `cq`.
+        cq: The CQ of both of the QP's queues.
+        buffer: 8 KiB of memory.
+        mr: The region of `buffer`, open to the peer.
+        qp: An RC QP with room for 64 sends and 64 receives.
+    """
 
     def __init__(self, fabric: Fabric, name: str) -> None:
         self.host = fabric.add_host(name)
@@ -27,7 +38,12 @@ class Endpoint:
 
 
 class Pair:
-    """Hosts `client` and `server`, with RC QPs in RTS."""
+    """Two new hosts whose RC QPs are connected and in RTS, as the `rc_pair` fixture gives them.
+
+    Attributes:
+        client: The `Endpoint` on the host named "client".
+        server: The `Endpoint` on the host named "server".
+    """
 
     def __init__(self, fabric: Fabric) -> None:
         self.client, self.server = Endpoint(fabric, "client"), Endpoint(fabric, "server")

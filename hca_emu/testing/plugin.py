@@ -18,7 +18,7 @@ from ..check.report import FindingsError, paragraphs, parse_names
 from ..explore.replays import Diverged, Replay, unrepeatable
 from ..explore.schedule import Schedule
 from ..explore.search import Coverage, Progress, Search, Settings
-from ..explore.story import aftermath, story
+from ..explore.story import last_activity, story
 from ..explore.tokens import Token, TokenError, name_code
 from ..explore.trial import Trial
 from ..fabric import Fabric
@@ -86,8 +86,9 @@ def select_for_replay(config: pytest.Config, items: list[pytest.Item]) -> None:
         token = Token.parse(config.option.hca_replay)
     except TokenError as error:
         raise pytest.UsageError(f"--hca-replay: {error}") from None
-    able = [item for item in items if _uses_fabric(item)]
-    chosen = [item for item in able if name_code(_name_in_tokens(item)) == token.test] or able[: len(able) == 1]
+    candidates = [item for item in items if _uses_fabric(item)]
+    named = [item for item in candidates if name_code(_name_in_tokens(item)) == token.test]
+    chosen = candidates if len(candidates) == 1 else named
     if not chosen:
         raise pytest.UsageError("--hca-replay: the token is not from any of these tests: name the one to run it on")
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
@@ -246,28 +247,28 @@ def _command(item: pytest.Item, run: _TestRun) -> str:
     return shlex.join(words)
 
 
-def _draw_timeline(item: pytest.Item, trial: Trial, path: Path, told: str) -> str:
+def _draw_timeline(item: pytest.Item, trial: Trial, path: Path, summary: str) -> str:
     """Gives the page's path, or why there is none."""
     from ..render.timeline import write_timeline
 
     try:
-        write_timeline(trial.fabric.trace.recorded(), path, title=_whole_test(item.nodeid), story=told)
+        write_timeline(trial.fabric.trace.recorded(), path, title=_whole_test(item.nodeid), story=summary)
     except OSError as error:
         return str(error)
     return str(path)
 
 
 def _sections(item: pytest.Item, run: _TestRun, trial: Trial, error: BaseException) -> Iterator[tuple[str, str]]:
-    told = f"{type(error).__name__}: {error}"
+    summary = f"{type(error).__name__}: {error}"
     if isinstance(replay := run.schedule, Replay) and not isinstance(error, Diverged):
         opening = run.search.discovery if run.search else replay.caveat()
-        told = str(replay.divergence() or opening + story(replay, trial.fabric, error))
-        yield "the schedule", told
-    yield from aftermath(trial.fabric).items()
+        summary = str(replay.divergence() or opening + story(replay, trial.fabric, error))
+        yield "the schedule", summary
+    yield from last_activity(trial.fabric).items()
     if not isinstance(error, FindingsError) and (found := list(trial.fabric.findings)):
         yield "findings", "\n".join(paragraphs(found))
     if path := page_path(item):
-        yield "timeline", _draw_timeline(item, trial, path, told)
+        yield "timeline", _draw_timeline(item, trial, path, summary)
     yield "to run it again", _command(item, run)
 
 
@@ -300,9 +301,9 @@ def summarize(reports: list[pytest.TestReport]) -> Iterator[str]:
     for report in reports:
         if hasattr(report, "hca_coverage"):
             shards.setdefault(_whole_test(report.nodeid), []).append(Coverage(*report.hca_coverage))
-    told = {_whole_test(report.nodeid): report.hca_summary for report in reports if hasattr(report, "hca_summary")}
+    summaries = {_whole_test(report.nodeid): report.hca_summary for report in reports if hasattr(report, "hca_summary")}
     for test, coverages in shards.items():
-        if test not in told:
+        if test not in summaries:
             yield f"{test} passed {Coverage.of_shards(coverages)}"
-    for test, text in told.items():
+    for test, text in summaries.items():
         yield f"{test} {text}" if text.startswith("passed") else f"{test} failed:\n  {text}"

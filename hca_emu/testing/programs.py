@@ -28,7 +28,14 @@ def _contents(file: IO[bytes]) -> bytes:
 
 
 class LiveProgram:
-    """It leads a process group, and stays unreaped until close(), so that ending the group can hit no stranger."""
+    """A process that `LiveFabric.start` has started.
+
+    It leads a process group, and is not reaped until `close`, so a signal to that group cannot reach a process that
+    has reused the number.
+
+    Attributes:
+        process: Its `subprocess.Popen`.
+    """
 
     def __init__(
         self,
@@ -41,7 +48,7 @@ class LiveProgram:
     ) -> None:
         self._name = f"`{shlex.join(argv)}` on {env[HOST_VARIABLE]}"
         self._patience = patience
-        self._check_fabric = check_fabric  # it raises if hca-emu has failed, which no program is to be blamed for
+        self._check_fabric = check_fabric  # raises if hca-emu has failed, which is not the program's failure
         self._noticed = False  # the test has asked how it ended
         self._last_output = ""
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -58,6 +65,7 @@ class LiveProgram:
 
     @property
     def running(self) -> bool:
+        """Whether it has yet to end."""
         return self._status(0) is None
 
     def _status(self, timeout: float) -> int | None:
@@ -69,7 +77,17 @@ class LiveProgram:
         return ending and ending.si_status * (1 if ending.si_code == os.CLD_EXITED else -1)
 
     def wait(self, timeout: float | None = None) -> int:
-        """Its exit status, which is negative for a signal."""
+        """Wait for it to end. Whatever its status, that no longer fails the fabric's check.
+
+        Args:
+            timeout: In seconds. By default the fabric's `patience`.
+
+        Returns:
+            Its exit status, which is negative for a signal.
+
+        Raises:
+            ProgramError: It is still running.
+        """
         __tracebackhide__ = True
         self._noticed, seconds = True, self._patience if timeout is None else timeout
         if (status := self._status(seconds)) != 0:
@@ -79,25 +97,41 @@ class LiveProgram:
         return status
 
     def finish(self, timeout: float | None = None) -> str:
-        """Wait for it to succeed, and return its output."""
+        """Wait for it to succeed.
+
+        Args:
+            timeout: In seconds. By default the fabric's `patience`.
+
+        Returns:
+            Its output.
+
+        Raises:
+            ProgramError: It failed, or is still running.
+        """
         __tracebackhide__ = True
         if status := self.wait(timeout):
             raise ProgramError(f"{self} ended with status {status}:\n{self.output}")
         return self.output
 
     def check(self) -> None:
+        """Fail if it has failed and the test has not asked how it ended.
+
+        Raises:
+            ProgramError: It has the status and the output.
+        """
         __tracebackhide__ = True
         if not self._noticed and self._status(0):
             self.finish()
 
     def send_signal(self, number: int) -> None:
-        """To it and its children. However it then ends is no failure."""
+        """Signal it and its children. However it then ends is no failure."""
         self._noticed = True
         if self.process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, number)
 
     def close(self) -> None:
+        """End it and its children, with SIGTERM and, a second later, SIGKILL."""
         self.send_signal(signal.SIGTERM)
         self.send_signal(signal.SIGCONT)
         self._status(_GRACE_SECONDS)
@@ -107,6 +141,8 @@ class LiveProgram:
 
 
 class Function(LiveProgram):
+    """A Python function that `LiveFabric.spawn` runs in a process of its own."""
+
     def __init__(
         self,
         launcher: Sequence[str],
@@ -125,11 +161,22 @@ class Function(LiveProgram):
         self._name = f"{name}() on {env[HOST_VARIABLE]}"
 
     def result(self, timeout: float | None = None) -> Any:
-        """What it returned. If it raised, a ProgramError has the traceback."""
+        """Wait for the function to return.
+
+        Args:
+            timeout: In seconds. By default the fabric's `patience`.
+
+        Returns:
+            What it returned.
+
+        Raises:
+            ProgramError: It raised, in which case the message has the traceback, or it is still running.
+        """
         __tracebackhide__ = True
         self.finish(timeout)
         return pickle.loads(_contents(self._outcome))
 
     def close(self) -> None:
+        """End the process, and discard its result."""
         super().close()
         self._outcome.close()

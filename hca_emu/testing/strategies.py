@@ -20,7 +20,12 @@ _OPCODES = {QPType.UC: (*_SENDS, *_WRITES), QPType.RC: (*_SENDS, *_WRITES, Opcod
 
 
 def qp_attributes(qp_type: QPType = QPType.RC, profile: str | Profile = "generic") -> st.SearchStrategy[dict[str, Any]]:
-    """Keywords for fabric.connect. A connection made with them works on a fabric that loses nothing."""
+    """Draw keywords for `fabric.connect`. A connection made with them works on a fabric that loses nothing.
+
+    Args:
+        qp_type: Only attributes that this type needs are drawn.
+        profile: The device whose limits they keep to.
+    """
     limits = load_profile(profile)
     choices: dict[str, st.SearchStrategy[Any]] = {
         "path_mtu": st.sampled_from([mtu for mtu in reversed(MTU) if mtu <= MTU_BY_BYTES[limits.max_mtu]]),
@@ -52,10 +57,17 @@ class Request(NamedTuple):
 
     @property
     def needs_receive(self) -> bool:
+        """Whether the peer must have posted a receive for it."""
         return self.opcode in (*_SENDS, Opcode.RDMA_WRITE_WITH_IMM)
 
     def between(self, local: MemoryRegion, remote: MemoryRegion, wr_id: int = 0) -> SendWR:
-        """For QueuePair.post."""
+        """Tie it to memory, for `QueuePair.post`.
+
+        Args:
+            local: The sender's region.
+            remote: The peer's region, which a SEND does not use.
+            wr_id: What its completion will carry.
+        """
         data = local[self.local_offset : self.local_offset + self.length] if self.length else None
         target = None if self.opcode in _SENDS else remote.remote(self.remote_offset)
         return SendWR(
@@ -67,7 +79,16 @@ class Request(NamedTuple):
 def work_requests(
     draw: st.DrawFn, qp_type: QPType = QPType.RC, *, size: int = 8192, opcodes: Sequence[Opcode] | None = None
 ) -> Request:
-    """Requests of a connected QP that stay within two regions of `size` bytes."""
+    """Draw a `Request` for a connected QP.
+
+    Args:
+        qp_type: RC or UC.
+        size: It stays within two regions of this many bytes, at least 8.
+        opcodes: By default the SENDs and WRITEs and, for RC, READ and the atomics.
+
+    Raises:
+        ValueError: The type or the size is not one of those.
+    """
     if qp_type not in _OPCODES or size < _ATOMIC_BYTES:
         raise ValueError(f"work_requests needs an RC or UC QP and at least 8 bytes, not {qp_type} and {size}")
     opcode = draw(st.sampled_from(opcodes or _OPCODES[qp_type]))
@@ -91,7 +112,7 @@ def work_requests(
 
 
 def topologies(max_hosts: int = 16) -> st.SearchStrategy[Topology]:
-    """For fabric.add_topology: two or more hosts, back to back, on one switch or in a fat tree."""
+    """Draw a topology for `fabric.add_topology`: 2 to `max_hosts` hosts, back to back, in a star or a fat tree."""
     hosts = st.integers(2, max_hosts)
     trees = st.builds(Topology.fat_tree, hosts, st.sampled_from((8, 6, 4)))
     return st.builds(Topology.star, hosts) | st.builds(Topology.back_to_back) | trees
@@ -100,10 +121,14 @@ def topologies(max_hosts: int = 16) -> st.SearchStrategy[Topology]:
 def fault_plans(
     hosts: Sequence[str], *, survivable: bool = True, within: float = 1e-3, max_faults: int = 3
 ) -> st.SearchStrategy[list[str]]:
-    """Lines for fabric.faults.add, none of which has to fire. Those with a time begin `within` so many seconds.
+    """Draw a list of lines for `fabric.faults.add`, none of which has to fire.
 
-    Survivable faults lose, delay and repeat a packet, or flap a link briefly: fabric.connect's defaults ride them out.
-    The others also fail calls and completions, cut links for good and kill devices.
+    Args:
+        hosts: The names of the hosts that they may hit.
+        survivable: Only lose, corrupt, delay or repeat a packet, or flap a link briefly, which the defaults of
+            `fabric.connect` ride out. Otherwise also fail calls and completions, cut links and kill devices.
+        within: Faults with a start time begin within this many seconds.
+        max_faults: The most in one list.
     """
     host, nth = st.sampled_from(hosts), st.integers(1, 10)
     start = st.integers(0, round(within * 1e6)).map("at={}us".format)

@@ -42,7 +42,7 @@ class Context:
         # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or pool refuses them.
         self.from_boot = False
         self.is_users = not process.in_kernel  # findings are about the user's code, and not the library's drivers
-        self.origin: object = self.registry.locate and self.registry.locate(self)
+        self.origin: object = self.registry.locate and self.registry.locate()
         self.closed = False
         self.resources: dict[Resource, None] = {}
         self.events: deque[AsyncEvent] = deque()

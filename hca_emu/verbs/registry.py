@@ -38,7 +38,7 @@ class Registry:
         self.handles = itertools.count(1)
         self.objects: dict[int, Resource | XRCTarget] = {}  # by handle, which is the engine's cookie
         self.channels: dict[int, CompletionChannel] = {}  # by channel id
-        self.locate: Callable[[Context | Resource], object] | None = None  # says where a new object is being created
+        self.locate: Callable[[], object] | None = None  # says where a new object is being created
         trace.callers.on_noting_all.append(self._note_every_post)
 
     def _note_every_post(self) -> None:

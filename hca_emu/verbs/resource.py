@@ -26,7 +26,7 @@ class Resource:
         self.engine = context.engine
         self.registry = context.registry
         self.handle = next(self.registry.handles)  # unique in the fabric; the engine's cookie
-        self.origin: object = self.registry.locate and self.registry.locate(self)
+        self.origin: object = self.registry.locate and self.registry.locate()
         self.ref = 0  # the engine's name for it, if it has one
         self.closed = True
         self.users: dict[Resource, None] = {}

@@ -1,4 +1,4 @@
-"""A mistake in hca-emu ends the run as hca-emu's, and no program is blamed for it."""
+"""A mistake in hca-emu ends the run as hca-emu's, and not as a program's failure."""
 
 import socket
 
@@ -11,23 +11,23 @@ VERB = "hca_emu.verbs:Context.query_port"
 
 
 @pytest.fixture
-def spoil(tmp_path, monkeypatch):
+def inject_bug(tmp_path, monkeypatch):
     """Make a method raise in every Python process that starts from now on, if `when` holds there."""
 
-    def spoil(method, error="ValueError", when="True"):
+    def inject_bug(method, error="ValueError", when="True"):
         owner, _, name = method.rpartition(".")
         (tmp_path / "sitecustomize.py").write_text(f"""
 import pkgutil, sys
 
-def spoilt(*arguments, **keywords):
+def buggy(*arguments, **keywords):
     raise {error}("a typo of ours")
 
 if {when}:
-    setattr(pkgutil.resolve_name({owner!r}), {name!r}, spoilt)
+    setattr(pkgutil.resolve_name({owner!r}), {name!r}, buggy)
 """)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
-    return spoil
+    return inject_bug
 
 
 def assert_is_ours(stderr):
@@ -49,19 +49,19 @@ def assert_is_ours(stderr):
         ("hca_emu.fabric:Fabric.add_host", "ValueError", "true"),
     ],
 )
-def test_a_run_ends_with_status_125_and_a_traceback(run, spoil, method, error, script):
-    spoil(method, error)
+def test_a_run_ends_with_status_125_and_a_traceback(run, inject_bug, method, error, script):
+    inject_bug(method, error)
     assert_is_ours(run("sh", "-c", f"{script}; sleep 30", options=["--sm-delay", "0.01"], status=125).stderr)
 
 
-def test_one_in_drawing_the_timeline_is_not_taken_for_bad_input(run, spoil):
-    spoil("hca_emu.render.timeline.html.render")
+def test_one_in_drawing_the_timeline_is_not_taken_for_bad_input(run, inject_bug):
+    inject_bug("hca_emu.render.timeline.html.render")
     assert_is_ours(run("true", options=["--timeline", "page.html"], status=125).stderr)
 
 
 @pytest.mark.parametrize(("command", "fault"), [("sweep", "fail"), ("explore", "pause")])
-def test_a_search_that_meets_one_reports_no_finding(hca_emu, spoil, tmp_path, command, fault):
-    spoil("hca_emu.fabric:Host.open", when=f"any(word.startswith({fault!r}) for word in sys.orig_argv)")
+def test_a_search_that_meets_one_reports_no_finding(hca_emu, inject_bug, tmp_path, command, fault):
+    inject_bug("hca_emu.fabric:Host.open", when=f"any(word.startswith({fault!r}) for word in sys.orig_argv)")
     result = hca_emu(command, "ibv_devinfo", status=125)
     assert_is_ours(result.stderr)
     assert not result.stdout
@@ -73,14 +73,14 @@ def test_a_command_may_exit_with_125_itself(hca_emu):
     assert "exit 125" in result.stderr
 
 
-def test_a_live_fabric_raises_it_in_place_of_the_program_s_failure(spoil):
-    spoil(VERB)
+def test_a_live_fabric_raises_it_in_place_of_the_program_s_failure(inject_bug):
+    inject_bug(VERB)
     with pytest.raises(InternalError, match="a typo of ours"), LiveFabric() as live:
         live.run("ibv_devinfo")
 
 
-def test_a_live_fabric_raises_it_even_if_the_test_ignores_the_program(spoil):
-    spoil(VERB)
+def test_a_live_fabric_raises_it_even_if_the_test_ignores_the_program(inject_bug):
+    inject_bug(VERB)
     with pytest.raises(InternalError, match="a typo of ours"), LiveFabric() as live:
         live.start("sh", "-c", "ibv_devinfo; true").finish()
 

@@ -81,7 +81,7 @@ class RdmaCM:
         space = PortSpace(space)
         cm_id = CMID(self, channel or self.create_event_channel(process), space, qp_type or _DEFAULT_TYPES.get(space))
         cm_id.blocking, locate = channel is None, self.host.fabric.registry.locate
-        cm_id.origin = locate and locate(cm_id)
+        cm_id.origin = locate and locate()
         cm_id.is_users = cm_id.is_users or _is_called_by_user()
         return cm_id
 

@@ -15,14 +15,14 @@ def listen(end):
     """Returns the list that will hold the connection."""
     accepted = []
 
-    def handle(news):
-        if news.type is hca.cm.IBCMEventType.REQ_RECEIVED:
-            climb(end.qp, news.source, hca.QPState.INIT, hca.QPState.RTR)
+    def handle(event):
+        if event.type is hca.cm.IBCMEventType.REQ_RECEIVED:
+            climb(end.qp, event.source, hca.QPState.INIT, hca.QPState.RTR)
             end.qp.post_recv(end.mr)
-            accepted.append(news.source)
-            news.source.accept(hca.cm.ConnParam(end.qp.qp_num))
-        elif news.type is hca.cm.IBCMEventType.ESTABLISHED:
-            climb(end.qp, news.source, hca.QPState.RTS)
+            accepted.append(event.source)
+            event.source.accept(hca.cm.ConnParam(end.qp.qp_num))
+        elif event.type is hca.cm.IBCMEventType.ESTABLISHED:
+            climb(end.qp, event.source, hca.QPState.RTS)
 
     end.host.cm.listen(SERVICE, handle)
     return accepted
@@ -41,10 +41,10 @@ def run(fabric, fixed):
     fabric.faults.drop(mad="cm.RTU", maybe=True)
     fabric.spawn(serve, server, listen(server), fixed)
 
-    news = fabric.queue("the CM's news")
+    events = fabric.queue("the CM's events")
     path = client.host.sa.path(server.host.port.gid)
-    connection = client.host.cm.connect(path, SERVICE, hca.cm.ConnParam(client.qp.qp_num), news.put)
-    assert news.get().type is hca.cm.IBCMEventType.REP_RECEIVED
+    connection = client.host.cm.connect(path, SERVICE, hca.cm.ConnParam(client.qp.qp_num), events.put)
+    assert events.get().type is hca.cm.IBCMEventType.REP_RECEIVED
     climb(client.qp, connection, hca.QPState.INIT, hca.QPState.RTR, hca.QPState.RTS)
     client.qp.post_recv(client.mr)
     connection.confirm()
