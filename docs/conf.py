@@ -1,0 +1,59 @@
+"""Sphinx's configuration, for `make docs`."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import hca_emu
+
+project = "hca-emu"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_click"]
+
+root_doc = "README"
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md"]
+myst_heading_anchors = 3
+smartquotes = False  # It would turn the two hyphens of an option into a dash.
+
+html_theme = "furo"
+html_title = project
+html_show_copyright = False
+html_copy_source = False
+
+default_role = "code"  # Docstrings use single backticks, as Markdown does.
+add_module_names = False
+toc_object_entries_show_parents = "hide"
+napoleon_use_ivar = True
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autodoc_default_options = {
+    "members": True,
+    "undoc-members": True,
+    "show-inheritance": True,
+    "inherited-members": "BaseException, Exception, OSError, Enum, Flag, int, str, tuple",
+}
+
+# hca.cm and its like are attributes of the package. autodoc imports what it documents, so give them those names as modules.
+for name in hca_emu.__all__:
+    if isinstance(module := getattr(hca_emu, name), ModuleType):
+        sys.modules[f"hca_emu.{name}"] = module
+
+
+def add_menu(app, page, source):
+    """The README's table of pages is the site's menu, so that the README needs no markup that a forge would show."""
+    if page == root_doc:
+        entries = re.findall(r"^\| \[(.+?)\]\((\S+)\.md\)", source[0], re.MULTILINE)
+        source[0] += "\n".join(
+            ["", "```{toctree}", ":hidden:", *(f"{title} <{path}>" for title, path in entries), "```"]
+        )
+
+
+def add_index_page(app, error):
+    if not error:
+        shutil.copy(Path(app.outdir, f"{root_doc}.html"), Path(app.outdir, "index.html"))
+
+
+def setup(app):
+    app.connect("source-read", add_menu)
+    app.connect("build-finished", add_index_page)
