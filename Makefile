@@ -17,7 +17,7 @@ BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) librdmacm-dev libibumad-dev libnl-route-3-dev python3-pyverbs \
 	ibverbs-utils perftest rdmacm-utils qperf libfabric-bin ucx-utils infiniband-diags ibsim-utils \
 	tshark graphviz chromium chromium-driver cmake gdb valgrind iproute2 libcap2-bin
-.PHONY: demo test test-one-core stress fuzz sanitize conda corpus bench lint format build cross images clean
+.PHONY: demo test test-one-core stress fuzz sanitize conda corpus bench lint format build cross docs images clean
 
 demo: build
 	$(BIN)/hca-emu repro ehca-port-race
@@ -80,6 +80,10 @@ cross:
 	$(CROSS_CC) -o build/aarch64/libhca_verbs.so -Ic_ext/shim $$(find c_ext/shim -name '*.c') -Lbuild/aarch64 -lhca_engine \
 		-Wl,--version-script=c_ext/shim/versions.map
 
+# The source directory is the checkout, so that the README is the front page and links to examples/ resolve.
+docs: build $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/docs
+
 images: build $(VENV)/.test
 	$(BIN)/hca-emu states rc --format svg > docs/images/rc-states.svg
 	@scripts/need-packages chromium chromium-driver pngquant
@@ -120,7 +124,7 @@ build/tsan/.build: $(VENV)/.tools $(BUILD_INPUTS)
 	$(BIN)/cmake --build $(@D) --target hca_verbs
 	@touch $@
 
-$(VENV)/.test $(VENV)/.bench $(VENV)/.lint: $(VENV)/.%: $(VENV)/.tools pyproject.toml
+$(VENV)/.test $(VENV)/.bench $(VENV)/.lint $(VENV)/.docs: $(VENV)/.%: $(VENV)/.tools pyproject.toml
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' \
 		| $(BIN)/pip install --quiet --requirement /dev/stdin
 	@touch $@

@@ -34,7 +34,7 @@ autodoc_default_options = {
     "inherited-members": "BaseException, Exception, OSError, Enum, Flag, int, str, tuple",
 }
 
-# hca.cm and its like are attributes of the package. autodoc imports what it documents, so give them those names as modules.
+# hca.cm and its like are attributes of the package. autodoc must be able to import them by those names.
 for name in hca_emu.__all__:
     if isinstance(module := getattr(hca_emu, name), ModuleType):
         sys.modules[f"hca_emu.{name}"] = module

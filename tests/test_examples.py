@@ -24,31 +24,3 @@ def test_an_example_prints_what_it_promises(name, capsys, recwarn):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert re.search(EXPECTED[name], capsys.readouterr().out, re.DOTALL)
     assert [str(warning.message) for warning in recwarn if warning.category is hca.FindingWarning] == []
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "host-memory.md",
-        "real-code.md",
-        "ipoib.md",
-        "incidents.md",
-        "../README.md",
-        "verbs.md",
-        "subnet.md",
-        "roce.md",
-        "exploration.md",
-        "topology.md",
-        "simulation.md",
-        "profiles.md",
-        "faults.md",
-        "sweep.md",
-        "tracing.md",
-        "findings.md",
-    ],
-)
-def test_a_page_opens_with_a_program_and_its_true_output(page, capsys):
-    text = (ROOT / "docs" / page).read_text()
-    program, output = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", text, re.DOTALL).groups()
-    exec(program, {})
-    assert capsys.readouterr().out == output

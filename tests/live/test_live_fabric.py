@@ -71,7 +71,7 @@ def test_a_bad_option_is_named():
 
 def test_the_asyncio_example_and_the_manuals_pass(tmp_path):
     root = Path(__file__).parents[2]
-    page = (root / "docs" / "live-testing.md").read_text()
+    page = (root / "docs" / "testing.md").read_text().partition("## Testing real processes")[2]
     (tmp_path / "test_page.py").write_text(page.split("```python")[1].split("```")[0])
     files = [root / "examples" / "async_transfer.py", tmp_path / "test_page.py"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files], check=True)

@@ -1,10 +1,10 @@
-"""Follow docs/test-your-ulp.md as a reader would."""
+"""Follow docs/tutorial.md as a reader would."""
 
 import re
 import shlex
 from pathlib import Path
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "test-your-ulp.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
 
 
 def test_each_command_prints_what_the_guide_shows(pytester):

@@ -79,6 +79,6 @@ def test_the_other_faults_are_accepted_and_some_break_a_write():
 
 
 def test_the_manuals_example_passes():
-    page = (Path(__file__).parents[2] / "docs" / "exploration.md").read_text()
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names := {})
+    page = (Path(__file__).parents[2] / "docs" / "testing.md").read_text().partition("### Hypothesis")[2]
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {})
     settings(quickly, max_examples=10)(names["test_any_request_completes"])()
