@@ -1,10 +1,13 @@
 """Sphinx's configuration, for `make docs`."""
 
+import builtins
 import re
 import shutil
 import sys
 from pathlib import Path
 from types import ModuleType
+
+from sphinx.addnodes import pending_xref
 
 import hca_emu
 
@@ -49,6 +52,13 @@ def add_menu(app, page, source):
         )
 
 
+def leave_builtins_unlinked(app, doctree):
+    """Sphinx would take the `type` of an annotation for any attribute of that name, such as QueuePair.type."""
+    for reference in doctree.findall(pending_xref):
+        if hasattr(builtins, reference["reftarget"]):
+            reference.attributes.pop("refspecific", None)
+
+
 def add_index_page(app, error):
     if not error:
         shutil.copy(Path(app.outdir, f"{root_doc}.html"), Path(app.outdir, "index.html"))
@@ -56,4 +66,5 @@ def add_index_page(app, error):
 
 def setup(app):
     app.connect("source-read", add_menu)
+    app.connect("doctree-read", leave_builtins_unlinked)
     app.connect("build-finished", add_index_page)
