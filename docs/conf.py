@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from sphinx.addnodes import pending_xref
+from sphinx.util import logging
 
 import hca_emu
 
@@ -59,6 +60,15 @@ def leave_builtins_unlinked(app, doctree):
             reference.attributes.pop("refspecific", None)
 
 
+def check_api_is_complete(app, env):
+    """Warn of each name in the __all__ of a documented module that got no entry."""
+    python = env.get_domain("py")
+    for module in python.modules:
+        for name in getattr(sys.modules[module], "__all__", ()):
+            if f"{module}.{name}" not in python.objects:
+                logging.getLogger(__name__).warning("%s.%s is missing from the API reference", module, name)
+
+
 def add_index_page(app, error):
     if not error:
         shutil.copy(Path(app.outdir, f"{root_doc}.html"), Path(app.outdir, "index.html"))
@@ -67,4 +77,5 @@ def add_index_page(app, error):
 def setup(app):
     app.connect("source-read", add_menu)
     app.connect("doctree-read", leave_builtins_unlinked)
+    app.connect("env-check-consistency", check_api_is_complete)
     app.connect("build-finished", add_index_page)

@@ -1,7 +1,12 @@
+import ast
+import importlib
 import re
 from pathlib import Path
+from types import ModuleType
 
 import pytest
+
+import hca_emu as hca
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -46,3 +51,28 @@ def test_the_readme_leads_to_every_page():
 def test_a_program_prints_the_output_that_follows_it(program, output, capsys):
     exec(program, {})
     assert capsys.readouterr().out == output
+
+
+def modules_in_the_api_reference():
+    """`make docs` fails if a name in the __all__ of one of these gets no entry."""
+    return set(re.findall(r"automodule:: (\S+)", (ROOT / "docs" / "api.md").read_text()))
+
+
+def test_the_api_reference_has_the_package_and_each_module_that_it_offers():
+    offered = {f"hca_emu.{name}" for name in hca.__all__ if isinstance(getattr(hca, name), ModuleType)}
+    assert {"hca_emu", "hca_emu.cm"} <= {"hca_emu", *offered} <= modules_in_the_api_reference()
+
+
+def test_the_api_reference_has_each_name_that_the_manual_or_an_example_imports():
+    sources = [file.read_text() for file in ROOT.glob("examples/*.py")]
+    for page in [README, *MANUAL]:
+        sources += re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+    imported = {f"{node.module}.{name.name}" for node in nodes for name in node.names if "hca_emu" in node.module}
+
+    documented = modules_in_the_api_reference()
+    for name in list(documented):
+        module = getattr(hca, name.partition(".")[2], None) or importlib.import_module(name)
+        documented |= {f"{name}.{member}" for member in getattr(module, "__all__", vars(module))}
+    assert imported
+    assert imported - documented == set()

@@ -299,7 +299,7 @@ class Fabric:
     def spawn(
         self, function: Callable[..., T], *args: object, name: str | None = None, daemon: bool = False
     ) -> Task[T]:
-        """Run function(*args) as a task, from the next time that the caller blocks."""
+        """Run `function(*args)` as a task, from the next time that the caller blocks."""
         name = name or getattr(function, "__name__", None) or "task"
         return self.scheduler.spawn(functools.partial(function, *args), name, daemon=daemon)
 
@@ -308,7 +308,7 @@ class Fabric:
         return self.scheduler.pick(delay, what)
 
     def call_later(self, seconds: Delay, function: Callable[..., object], *args: object) -> Timer:
-        """Call function(*args) after a delay. It must not block."""
+        """Call `function(*args)` after a delay. It must not block."""
         if isinstance(seconds, Between):
             seconds = self.pick(seconds, f"the wait for {getattr(function, '__name__', 'a timer')}")
         return self.scheduler.call_later(seconds, functools.partial(function, *args))
