@@ -77,13 +77,13 @@ class Engine:
         raise ClosedError("the fabric is closed")
 
     def claim(self) -> None:
-        """Keep a simulation from every thread but the caller."""
+        """In virtual time, refuse the calls of every thread but this one from now on."""
         self.thread = _thread.get_ident()
         if self.virtual_time:
             lib.hca_claim(self.actor)
 
     def require_own_thread(self) -> None:
-        """For a step that must not be left half done. The binding refuses each single call by itself."""
+        """Fail early on another thread, before a step that must not be left half done by a refused call."""
         if not self.closed:
             lib.hca_now(self.actor)
 

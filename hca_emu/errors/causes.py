@@ -40,9 +40,9 @@ def gid_text(gid: bytes) -> str:
     return f"::ffff:{address.ipv4_mapped}" if address.ipv4_mapped else str(address)
 
 
-def mac_of(station: int) -> bytes:
+def mac_of(eth_id: int) -> bytes:
     """The MAC address that the engine's number for an Ethernet port stands for."""
-    return b"\x02\xe3\xca" + station.to_bytes(3)
+    return b"\x02\xe3\xca" + eth_id.to_bytes(3)
 
 
 def require_infiniband(engine: Engine, what: str, lacking: str, fix: str = "") -> None:
@@ -92,13 +92,13 @@ def _attribute_phrases(cause: Cause, from_python: bool) -> dict[str, str]:
 
 
 def _ethernet_phrases(engine: Engine, cause: Cause) -> dict[str, str]:
-    def station(number: int) -> str:
+    def port_name(number: int) -> str:
         port = engine.eth_port_names.get(number)
         return "a multicast group" if number == FIRST_MULTICAST_LID else str(port or "an unknown MAC address")
 
     return {
-        "station_a": station(cause.a),
-        "station_b": station(cause.b),
+        "eth_port_a": port_name(cause.a),
+        "eth_port_b": port_name(cause.b),
         "gid_ab": gid_text((cause.a << 64 | cause.b).to_bytes(16)),
         "gid_cd": gid_text((cause.c << 64 | cause.d).to_bytes(16)),
     }

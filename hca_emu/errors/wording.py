@@ -227,11 +227,11 @@ WORDING: dict[str, tuple[str, str]] = {
 # In place of those that speak of LIDs.
 ON_ETHERNET: dict[str, tuple[str, str]] = {
     "PORT_STATE": (WORDING["PORT_STATE"][0], "wait for PORT_ACTIVE, and then for the GIDs to return"),
-    "NO_ROUTE": ("{node} had no way to {station_a}", "check the dgid, and that the links to it are up"),
-    "WRONG_DLID": ("the frame was for {station_a}, and reached {node}", "check the dgid"),
+    "NO_ROUTE": ("{node} had no way to {eth_port_a}", "check the dgid, and that the links to it are up"),
+    "WRONG_DLID": ("the frame was for {eth_port_a}, and reached {node}", "check the dgid"),
     "WRONG_SLID": (
-        "the frame came from {station_a}, and {qp} at {node} found its peer's address at {station_b}",
+        "the frame came from {eth_port_a}, and {qp} at {node} found its peer's address at {eth_port_b}",
         "reconnect the QPs after an address has moved",
     ),
-    "MISDIRECTED": ("{qp} at {node} sends its answers to QP {a:#x} at {station_b}", WORDING["MISDIRECTED"][1]),
+    "MISDIRECTED": ("{qp} at {node} sends its answers to QP {a:#x} at {eth_port_b}", WORDING["MISDIRECTED"][1]),
 }

@@ -15,7 +15,7 @@ from ..check.leaks import Ledger
 from ..errors import Refusal
 from ..faults.census import Census
 from ..faults.names import CLOSING_VERBS, DATA_CALLS
-from ..trace.backtraces import describe, places
+from ..trace.backtraces import describe, user_frames
 from ..uapi.explanations import say
 from ..uapi.session import Kernel, Session
 from ..verbs import Call
@@ -239,6 +239,6 @@ def sanitizer_finding(who: str, output: str) -> Finding | None:
 
 
 def _crash(who: str, status: _Exit) -> Finding:
-    where = f" at {describe(status.stack)}" if places(status.stack) else ""
+    where = f" at {describe(status.stack)}" if user_frames(status.stack) else ""
     text = f"{who} died of {signal.Signals(-status.code).name}{where}"
     return Finding("crash", text, f"crash {text}")

@@ -1,4 +1,4 @@
-"""Turns the stacks of c_ext/shim/stack.c into files and lines."""
+"""Turns the stacks that the shim captures in a program into files and lines."""
 
 import functools
 import os
@@ -19,12 +19,12 @@ def innermost_module(stack: str) -> str:
     return os.path.basename(stack.partition("\n")[0].partition(" ")[2])
 
 
-def places(stack: str, most: int = 3) -> list[str]:
+def user_frames(stack: str, most: int = 3) -> list[str]:
     """The innermost frames that are the user's. Without any source lines, addresses."""
     lines, addresses = [], []
     for number, _, path in (frame.partition(" ") for frame in stack.splitlines()):
         if not number.startswith("0x"):
-            lines += [f"{_short(path)}:{number}"] * (not path.startswith(_NOT_THE_USERS))
+            lines += [] if path.startswith(_NOT_THE_USERS) else [f"{_short(path)}:{number}"]
         elif not _RUNTIME.match(os.path.basename(path)):
             lines += _source_lines(path, number)
             addresses.append(f"{os.path.basename(path)}+{number}")
@@ -35,21 +35,21 @@ def places(stack: str, most: int = 3) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class Backtrace:
-    """Calling it gives the innermost line of the user's. `around` is the Python line that called in, if in process."""
+    """A program's stack. Call it for the user's innermost line. `around` is the Python line that called into C."""
 
     text: str
     around: CallSite | None = None
 
     def __call__(self) -> CallSite | None:
         python = "\n".join(frame for frame in self.text.splitlines() if not frame.startswith("0x"))
-        found = next(iter(places(python, 1) or places(self.text, 1)), "")
+        found = next(iter(user_frames(python, 1) or _user_frames(self.text, 1)), "")
         if match := re.fullmatch(r"(.*?):(\d+)(?: in (.*))?", found):
             return CallSite(os.path.abspath(match[1]), int(match[2]), match[3] or "")
         return self.around or (CallSite(found, 0, "") if found else None)
 
 
 def describe(stack: str) -> str:
-    return ", from ".join(places(stack)) or "an unknown place"
+    return ", from ".join(user_frames(stack)) or "an unknown place"
 
 
 def _short(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Who called a verb: a line of Python in this process, or a place in a program."""
+"""Who called a verb: a line of Python in this process, or a call site in a program."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -19,12 +19,12 @@ def place_of(site: Site) -> CallSite | None:
 
 class Callers:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.requests: dict[object, Site] = {}  # by task: where the program's request that it answers was made
+        self.requests: dict[object, Site] = {}  # for each task that answers a program: where the program called from
         self.read_stack: Callable[[bytes], Site] = lambda stack: None  # set where there are programs
         self.has_programs = False  # whose addresses are real, unlike those of the Python API
         self.on_noting_all: list[Callable[[], None]] = []
-        self.python_is_users = not scheduler.engine.shared  # and not a supervisor's or a command's own
-        self.posts_noted: int = AUDITED_SENDS  # how many of a new QP's sends tell their line; -1: all posts
+        self.python_is_users = not scheduler.engine.shared  # False in a supervisor, whose Python is ours
+        self.posts_noted: int = AUDITED_SENDS  # how many sends of a new QP record their call site; -1: every post
         self.next = scheduler.engine.caller
         self._scheduler = scheduler
         self._numbers: dict[Site, int] = {None: 0}
@@ -38,11 +38,11 @@ class Callers:
 
     def note(self) -> None:
         """Tell the engine who makes the next data verb."""
-        place = self.python_line()
-        if place not in self._numbers:
-            self._numbers[place] = number = NUMBERED_CALLSITE + len(self._numbers)
-            self._sites[number] = place
-        self.next.callsite = self._numbers[place]
+        site = self.python_line()
+        if site not in self._numbers:
+            self._numbers[site] = number = NUMBERED_CALLSITE + len(self._numbers)
+            self._sites[number] = site
+        self.next.callsite = self._numbers[site]
 
     def note_every_post(self) -> None:
         self.posts_noted = -1
@@ -50,11 +50,11 @@ class Callers:
             listener()
 
     def may_be_address(self, wr_id: int) -> bool:
-        """C code puts pointers there, which must not make two runs of one simulation read differently."""
+        """C code often uses a pointer as wr_id. It is left out of messages, so that two runs print the same."""
         return wr_id >= _LOWEST_POINTER and self.has_programs and self._scheduler.engine.virtual_time
 
     def site(self, number: int) -> Site:
-        """What a place in the engine stands for."""
+        """The call site that the engine knows by this number."""
         if number not in self._sites:
             self._sites[number] = self.read_stack(self._scheduler.engine.callsite_text(number))
         return self._sites[number]

@@ -18,7 +18,7 @@ class CallSite(NamedTuple):
 
     def __str__(self) -> str:
         inside = self.file.startswith(os.path.join(os.getcwd(), ""))
-        return f"{os.path.relpath(self.file) if inside else self.file}" + f":{self.line}" * bool(self.line)
+        return (os.path.relpath(self.file) if inside else self.file) + (f":{self.line}" if self.line else "")
 
     @property
     def source(self) -> str:

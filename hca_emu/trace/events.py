@@ -144,7 +144,7 @@ class Armed(TraceEvent):
 
     @property
     def summary(self) -> str:
-        return f"CQ {self.cq:#x} armed" + " for solicited completions" * self.solicited_only
+        return f"CQ {self.cq:#x} armed" + (" for solicited completions" if self.solicited_only else "")
 
 
 @_event

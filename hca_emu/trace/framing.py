@@ -89,11 +89,10 @@ def transport_bytes(packet: Any, payload: bytes) -> bytes:
     """From the BTH to the end of the padded payload."""
     service, pad = _SERVICES.get(packet.transport, _UD), -len(payload) % 4
     is_answer = packet.kind >= PacketKind.READ_RESPONSE
-    flags = _SOLICITED * (packet.solicited and packet.last) | _MIGRATED * packet.migrated | pad << 4
+    flags = (_SOLICITED if packet.solicited and packet.last else 0) | (_MIGRATED if packet.migrated else 0) | pad << 4
     wants_ack = service in (_RC, _XRC) and packet.last and not is_answer
-    bth = _BTH.pack(
-        service | _opcode(packet), flags, packet.pkey, packet.dest_qp, _ACK_REQUEST * wants_ack | packet.psn
-    )
+    psn_word = packet.psn | (_ACK_REQUEST if wants_ack else 0)
+    bth = _BTH.pack(service | _opcode(packet), flags, packet.pkey, packet.dest_qp, psn_word)
     return bth + (_answer_headers(packet) if is_answer else _request_headers(packet, service)) + payload + bytes(pad)
 
 
@@ -120,11 +119,11 @@ def infiniband_frame(packet: Any, payload: bytes) -> bytes:
     av, transport = packet.av, transport_bytes(packet, payload)
     grh = _network_header(packet, transport) if av.is_global else b""
     words = (_LRH.size + len(grh) + len(transport) + _ICRC_BYTES) // 4
-    lane = _MANAGEMENT_VL if packet.transport == QPType.SMI else 0
+    vl = _MANAGEMENT_VL if packet.transport == QPType.SMI else 0
     level = (av.sl & 0xF) << 4 | (_NEXT_IS_GRH if grh else _NEXT_IS_BTH)
     # A directed route begins at the permissive LID, whatever the port's own is.
     slid = av.dlid if av.dlid == PERMISSIVE_LID else packet.slid
-    lrh = _LRH.pack(lane << 4, level, av.dlid, words, slid)
+    lrh = _LRH.pack(vl << 4, level, av.dlid, words, slid)
     invariant = _invariant(grh) if grh else b"\xf0" + lrh[1:]  # a switch may change the VL
     frame = lrh + grh + transport + icrc(invariant, transport)
     return frame + vcrc(frame)

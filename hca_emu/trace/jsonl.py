@@ -68,19 +68,19 @@ def _field_types(kind: type[TraceEvent]) -> list[tuple[str, Any]]:
 _FIELD_TYPES = {kind: _field_types(kind) for kind in TYPES.values()}
 
 
-def _event(place: str, fields: dict[str, Any] | None) -> TraceEvent:
+def _event(where: str, fields: dict[str, Any] | None) -> TraceEvent:
     if fields is None:
-        raise InputError(f"{place} is not a JSON object")
+        raise InputError(f"{where} is not a JSON object")
     kind = TYPES.get(str(fields.get("type")))
     if kind is None:
-        raise InputError(f"{place} has the unknown type {fields.get('type')!r}")
+        raise InputError(f"{where} has the unknown type {fields.get('type')!r}")
     if missing := [name for name in kind.__match_args__ if name not in fields]:
-        raise InputError(f"{place}, a {kind.type} event, lacks {', '.join(missing)}")
+        raise InputError(f"{where}, a {kind.type} event, lacks {', '.join(missing)}")
     for name, allowed in _FIELD_TYPES[kind]:
         if not isinstance(fields[name], allowed):
-            raise InputError(f"{place}, a {kind.type} event, cannot have {fields[name]!r} as its {name}")
+            raise InputError(f"{where}, a {kind.type} event, cannot have {fields[name]!r} as its {name}")
     if not -(2**63) <= fields["time_ns"] < 2**63:
-        raise InputError(f"{place} has a time_ns that does not fit in 64 bits")
+        raise InputError(f"{where} has a time_ns that does not fit in 64 bits")
     return kind(*(fields[name] for name in kind.__match_args__))
 
 

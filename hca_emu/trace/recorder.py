@@ -12,7 +12,7 @@ from ..errors.causes import name_in
 from ..sim import Scheduler
 from . import events
 from .callers import Site
-from .records import Decoder, short_place
+from .records import Decoder, short_callsite
 
 if TYPE_CHECKING:
     from ..device.pools import Budget
@@ -105,7 +105,7 @@ class Recorder:
         return call.target if call.name == "open_device" else getattr(call.target, "device", None) or call.process.host
 
     def _here(self) -> str | None:
-        return short_place(self._decoder.callers.here())
+        return short_callsite(self._decoder.callers.here())
 
     def _call(self, call: "Call") -> None:
         target = call.target
@@ -131,15 +131,15 @@ class Recorder:
     def sm_state(self, old: str, new: str) -> None:
         self._record(events.SMStateChange, "", old, new)
 
-    def swept_away(self, qp: "Resource") -> None:
-        """A QP goes with its owner, and no verb of its own says so."""
+    def qp_closed_with_owner(self, qp: "Resource") -> None:
+        """Closing a PD, a CQ or a context destroys its QPs with no destroy_qp call, so record one."""
         self._record(events.VerbCall, qp.device, str(qp.context.process), "destroy_qp", str(qp), {}, None, self._here())
 
     def fault(self, host: object, fault: object) -> None:
         self._record(events.FaultFired, host, str(fault), None)
 
     def finding(self, host: object, name: str, explanation: str, site: Site) -> None:
-        self._record(events.FindingReported, host, name, explanation, short_place(site))
+        self._record(events.FindingReported, host, name, explanation, short_callsite(site))
 
     def note(self, host: object, text: str) -> None:
         self._record(events.Note, host, text)

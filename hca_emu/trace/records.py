@@ -36,14 +36,14 @@ _POSTS = ("post_send", "post_recv", "post_srq_recv")
 _ADDRESS_FIELDS: dict[int, str] = {Why.KEY_RANGE: "b", Why.NOT_MAPPED: "b", Why.MISALIGNED: "a"}
 
 
-def short_place(site: Site) -> str | None:
+def short_callsite(site: Site) -> str | None:
     """Without its directory, which differs from machine to machine."""
-    place = place_of(site)
-    return place and os.path.basename(place.file) + (f":{place.line}" if place.line else "")
+    found = place_of(site)
+    return found and os.path.basename(found.file) + (f":{found.line}" if found.line else "")
 
 
 class Decoder:
-    """Each kind of record has the method of its name."""
+    """A record of the kind HCA_RECORD_POSTED is decoded by _posted(), and so on."""
 
     def __init__(self, engine: Engine, callers: Callers, started_ns: int, read_mad: MadReader) -> None:
         self.callers = callers
@@ -51,7 +51,7 @@ class Decoder:
         self._started_ns = started_ns
         self._read_mad = read_mad
         self._methods = {kind: getattr(self, f"_{name.lower()}", None) for kind, name in _RECORDS.items()}
-        self._places: dict[Site, str | None] = {}
+        self._callsites: dict[Site, str | None] = {}
         self._hosts: dict[int, str] = {}
 
     def forget_names(self) -> None:
@@ -71,11 +71,11 @@ class Decoder:
             self._hosts[node] = str(self._engine.node_names.get(node, ""))
         return self._hosts[node]
 
-    def _place(self, record: Any) -> str | None:
+    def _callsite(self, record: Any) -> str | None:
         site = self.callers.site(record.callsite)
-        if site not in self._places:
-            self._places[site] = short_place(site)
-        return self._places[site]
+        if site not in self._callsites:
+            self._callsites[site] = short_callsite(site)
+        return self._callsites[site]
 
     def _wr_id(self, wr_id: int) -> int | None:
         return None if self.callers.may_be_address(wr_id) else wr_id
@@ -102,14 +102,14 @@ class Decoder:
         flags = [name for bit, name in _FLAGS.items() if bit & bits]
         memory = request.lkey or None, None if offset < 0 else offset, request.rkey or None
         what = self._wr_id(request.wr_id), opcode, request.length, flags
-        return events.Posted(time_ns, host, _QUEUES[queue], record.qp, *what, *memory, self._place(record))
+        return events.Posted(time_ns, host, _QUEUES[queue], record.qp, *what, *memory, self._callsite(record))
 
     def _refused(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         queue = record.request.queue
         what = f"post a {'receive' if queue else 'send'} to {'SRQ' if _QUEUES[queue] == 'shared' else 'QP'}"
         refusal = refusal_from(PostError, self._engine, f"{what} {record.qp:#x}", record.a, Cause.read(record.cause))
         code = errno.errorcode[record.a]
-        return events.Refused(time_ns, host, _POSTS[queue], code, str(refusal), self._place(record))
+        return events.Refused(time_ns, host, _POSTS[queue], code, str(refusal), self._callsite(record))
 
     def _completion(self, record: Any, host: str) -> tuple[Any, ...]:
         completion = record.completion
@@ -129,10 +129,10 @@ class Decoder:
         return events.CompletionPolled(time_ns, host, *self._completion(record, host))
 
     def _armed(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
-        return events.Armed(time_ns, host, record.completion.cq, bool(record.a), self._place(record))
+        return events.Armed(time_ns, host, record.completion.cq, bool(record.a), self._callsite(record))
 
     def _notified(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
-        return events.Notified(time_ns, host, record.completion.cq, self._place(record))
+        return events.Notified(time_ns, host, record.completion.cq, self._callsite(record))
 
     def _packet(self, packet: Any) -> tuple[Any, ...]:
         what = packet.number, self._host(packet.source), PACKET_NAMES[packet.kind], _TRANSPORTS[packet.transport]

@@ -25,7 +25,7 @@ Path = str | os.PathLike[str]
 DEFAULT_KEEP = 100_000
 _UNREAD_MARKS = 8192  # more than the engine lets wait beyond `keep`
 _LIVE_BATCH = 256  # records that the supervisor reads before it looks at its other work
-_DRIVER, _CAPTURED, _LOST = lib.HCA_RECORD_SUPERVISOR, lib.HCA_RECORD_CAPTURED, lib.HCA_RECORD_LOST
+_MARK, _CAPTURED, _LOST = lib.HCA_RECORD_SUPERVISOR, lib.HCA_RECORD_CAPTURED, lib.HCA_RECORD_LOST
 
 
 class Writer(Protocol):
@@ -48,7 +48,7 @@ class Trace:
         self._keep: int | None = None  # None until it is first started
         self._kept: deque[TraceEvent] = deque()
         self._forgotten = 0
-        self._marked: deque[tuple[int, TraceEvent]] = deque()  # Python's events, until their marks are read
+        self._marked: deque[tuple[int, TraceEvent]] = deque()  # see _mark()
         self._marks = 0
         self._listeners: list[Callable[[TraceEvent], object]] = []
         self._captures: list[CaptureWriter] = []
@@ -237,6 +237,7 @@ class Trace:
         return ffi.new("struct hca_record *"), ffi.new("uint8_t[]", lib.HCA_TRACE_PAYLOAD)
 
     def _mark(self, event: "TraceEvent") -> None:
+        """Keep an event from Python in order with the engine's: it waits here until its numbered record is read."""
         self._marks += 1
         self._marked.append((self._marks, event))
         lib.hca_trace_mark(self._engine.actor, self._marks)
@@ -247,10 +248,11 @@ class Trace:
             return True
         self._is_reading = True
         self._decoder.forget_names()
-        actor, (record, payload) = self._engine.actor, self._buffers
+        actor, (record, array) = self._engine.actor, self._buffers
+        payload = ffi.buffer(array)
         try:
             for _ in range(most):
-                if not lib.hca_trace_next(actor, record, payload):
+                if not lib.hca_trace_next(actor, record, array):
                     return True
                 self._take(record, payload)
             return False
@@ -260,24 +262,20 @@ class Trace:
 
     def _take(self, record: Any, payload: Any) -> None:
         kind = record.kind
-        if kind == _DRIVER:
+        if kind == _MARK:
             while self._marked[0][0] < record.a:
                 self._marked.popleft()
             self._publish(self._marked.popleft()[1])
         elif kind == _CAPTURED:
             for writer in self._captures:
-                writer.add(
-                    record.time_ns - self._scheduler.started_ns,
-                    record.packet,
-                    ffi.buffer(payload, record.payload_bytes)[:],
-                )
+                writer.add(record.time_ns - self._scheduler.started_ns, record.packet, payload[: record.payload_bytes])
         elif kind == _LOST and record.b:
             self._forgotten += len(self._kept) + record.a
             self._kept.clear()
         elif kind == _LOST or self._listeners or self._keep:
             self._publish(event := self._decoder.decode(record))
             if record.payload_bytes:
-                self._publish(self._decoder.mad(event, ffi.buffer(payload, record.payload_bytes)[:]))
+                self._publish(self._decoder.mad(event, payload[: record.payload_bytes]))
             for writer in self._captures if kind == _LOST else ():
                 writer.note_loss()
 

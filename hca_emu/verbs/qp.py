@@ -375,7 +375,7 @@ class QueuePair(BaseQP):
 
     def close_with_users(self) -> None:
         if not self.closed and (recorder := self.registry.trace.recorder):
-            recorder.swept_away(self)
+            recorder.qp_closed_with_owner(self)
         super().close_with_users()
 
     def _destroy(self) -> None:
