@@ -1,13 +1,13 @@
-/* Where the data path lets the audits look. Each is behind one test, which soon stops being true. */
+/* Audits look for misuse of verbs that hardware lets pass. Each hook costs one test, which soon stops being true. */
 #pragma once
 #include "transport/qp.h"
 #include <hca/audit.h>
 
 /* In send_wqe.flags. */
-#define WQE_AUDITED 0x40  /* it has its place and its count of arrivals */
-#define WQE_DIGESTED 0x80 /* and the digest of a buffer that is yet to be given back */
+#define WQE_AUDITED 0x40  /* its `callsite` and `arrivals` are filled in */
+#define WQE_DIGESTED 0x80 /* and `digest` is a hash of its buffer as it was posted */
 
-/* audit_sends.c */
+/* audit_sends.c: a send is posted, its buffer is read by the device, is reused, and its completion is polled. */
 COLD void audit_posted(const struct qp_view *view, uint32_t count);
 COLD void audit_reading(const struct qp_view *view, struct send_wqe *wqe);
 COLD void audit_returning(const struct qp_view *view, uint32_t position);
@@ -18,10 +18,10 @@ COLD void audit_drop(const struct qp_view *sender, const struct packet *packet, 
 void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t callsite,
                     uint64_t wr_id, const struct hca_cause *cause);
 
-/* The low bit of a count of arrivals. Nothing is counted until an audited send sets it. */
+/* Each process has a count of the messages that arrive for it. It stands still until a send sets this low bit. */
 #define ARRIVAL_AWAITED 1u
 
-/* Processes that share a count can hide a finding from each other, but never cause one. A simulation is one process. */
+/* Processes that share a count can hide a finding, but never cause one. A private fabric is one process. */
 static inline _Atomic uint32_t *arrivals_of(const struct hca_actor *actor, uint32_t space)
 {
     return &actor->fabric->arrivals[is_shared(actor) ? space % ARRIVAL_COUNTS : 0];
@@ -57,7 +57,7 @@ static inline void audit_delivered(const struct qp_view *receiver, const struct 
     store(&receiver->actor->slot->delivering_to, 0);
 }
 
-/* audit_cq.c */
+/* audit_cq.c: a CQ keeps a list of its QPs, to count the completions that they may demand room for. */
 void audit_enrol(struct hca_actor *actor, struct qp *qp);
 void audit_withdraw(struct hca_actor *actor, struct qp *qp);
 COLD void audit_demand(struct hca_actor *actor, struct cq *cq);

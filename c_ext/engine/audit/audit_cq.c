@@ -1,8 +1,8 @@
-/* Audits of a CQ: more requests posted than it has room for, and a thread asleep on completions. */
+/* Audits of a CQ: more requests posted than it has room for, and a thread that sleeps while CQEs wait. */
 #include "audit.h"
 #include <pthread.h>
 
-/* How many queues and requests the counting may look at, in a CQ's life. */
+/* How many queues and requests the counting may look at, for each CQ. */
 #define COUNTING_BUDGET (UINT64_C(1) << 17)
 #define FULL_COUNTING_BUDGET (UINT64_C(1) << 27)
 
@@ -96,8 +96,8 @@ UNLOCKED void audit_demand(struct hca_actor *actor, struct cq *cq)
     }
 }
 
-/* Both counts wrap. */
-static uint32_t ever(const struct hca_actor *actor, struct cq *cq, bool received)
+/* How many CQEs have ever been queued, or taken. Both counts wrap. */
+static uint32_t total_entries(const struct hca_actor *actor, struct cq *cq, bool received)
 {
     uint32_t count = 0;
     for (hca_ref ref = load(&cq->queue.rings); ref; ref = ((struct producer_ring *)at(actor, ref))->next) {
@@ -109,13 +109,13 @@ static uint32_t ever(const struct hca_actor *actor, struct cq *cq, bool received
 
 void audit_arming(struct hca_actor *actor, struct cq *cq)
 {
-    cq->audit.sent_when_armed = ever(actor, cq, false);
+    cq->audit.sent_when_armed = total_entries(actor, cq, false);
 }
 
-/* Only those from before the arming: a later one's event may be on its way. */
-static uint32_t stranded(const struct hca_actor *actor, struct cq *cq)
+/* The waiting CQEs that came before the CQ was armed, and so raise no event. A later one's may be on its way. */
+static uint32_t unsignalled_cqes(const struct hca_actor *actor, struct cq *cq)
 {
-    uint32_t backlog = load(&cq->backlog_count), taken = ever(actor, cq, true) - backlog;
+    uint32_t backlog = load(&cq->backlog_count), taken = total_entries(actor, cq, true) - backlog;
     return load(&cq->has_stale) ? 0 : (uint32_t)MAX((int32_t)(cq->audit.sent_when_armed - taken), 0);
 }
 
@@ -127,7 +127,7 @@ bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel)
     for (hca_ref next = load(&((struct channel *)at(actor, channel))->cqs); next && !has_event;) {
         struct cq *cq = at(actor, next);
         has_event = cq_events_unread(cq);
-        has_unsignalled |= !has_event && cq_is_armed(cq) && stranded(actor, cq);
+        has_unsignalled |= !has_event && cq_is_armed(cq) && unsignalled_cqes(actor, cq);
         next = load(&cq->next_on_channel);
     }
     leave(actor);
@@ -145,7 +145,7 @@ void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel)
     fence();
     for (hca_ref next = load(&((struct channel *)at(actor, channel))->cqs); next;) {
         struct cq *cq = at(actor, next);
-        if (cq_is_armed(cq) && !cq->audit.has_judged_sleep && (cq->audit.slept_on = stranded(actor, cq))) {
+        if (cq_is_armed(cq) && !cq->audit.has_judged_sleep && (cq->audit.slept_on = unsignalled_cqes(actor, cq))) {
             cq->audit.sleeper_callsite = actor->caller.callsite;
             store(&cq->audit.sleeper, thread_of(actor));
         }

@@ -4,7 +4,7 @@
  * A send's buffer is the device's until its completion, or a later one, is polled. It is compared with what was posted
  * at that poll, and before then whenever the QP is given another request for the same memory.
  *
- * But a process that has heard from anyone since, on any QP, may know that the send has arrived, and the reply may even
+ * But a process that has received anything since, on any QP, may know that the send has arrived, and the reply may even
  * land in that buffer. So each process has a count of arrivals, and a send is audited only while that stands still.
  */
 #include "audit.h"
@@ -27,7 +27,7 @@ void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t 
                                                      .cause = *cause });
 }
 
-/* Once in a QP's life. */
+/* Each finding is reported once between two resets of a QP. */
 static void report_on_send(const struct qp_view *view, enum hca_finding finding, const struct send_wqe *wqe,
                            const struct hca_cause *cause)
 {
@@ -141,7 +141,8 @@ static bool is_followed_by_fetch(const struct qp_view *view, uint32_t position)
     return false;
 }
 
-/* Another thread may poll the completion during the look, and a reply may land, so both are ruled out afterwards. */
+/* Another thread may poll the completion during the comparison, and a reply may land, so both are ruled out afterwards.
+ */
 void audit_returning(const struct qp_view *view, uint32_t position)
 {
     struct send_wqe *wqe = send_wqe_at(view, position);
@@ -170,7 +171,7 @@ static bool overlaps(const struct send_wqe *one, const struct send_wqe *other)
     return false;
 }
 
-/* Looks at the last send from the same memory, whose completion may never be polled. It looked at the one before. */
+/* Check the last send from the same memory, whose completion may never be polled. Its post checked the one before. */
 static void audit_reuse(const struct qp_view *view, uint32_t position)
 {
     const struct send_wqe *wqe = send_wqe_at(view, position);
@@ -180,7 +181,7 @@ static void audit_reuse(const struct qp_view *view, uint32_t position)
         if (!(earlier->flags & WQE_AUDITED) || earlier->arrivals != wqe->arrivals)
             return;
         if (earlier->flags & WQE_DIGESTED && overlaps(earlier, wqe)) {
-            /* One that has yet to start is looked at when it does. */
+            /* One that has yet to start is checked when it does. */
             if ((int32_t)(position - age - view->ctx->requester.started) < 0)
                 audit_returning(view, position - age);
             return;

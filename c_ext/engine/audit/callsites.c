@@ -1,4 +1,4 @@
-/* The places in programs that requests come from. They last as long as the fabric, so their number is limited. */
+/* The call sites that programs post from. They last as long as the fabric, so their number is limited. */
 #include "platform/arena.h"
 #include <hca/audit.h>
 

@@ -3,22 +3,6 @@
 #include "firmware/management.h"
 #include "network/network.h"
 
-/* A payload that cannot be read is left out. Its request is about to fail. */
-static void record_with_payload(struct hca_actor *actor, const struct hca_record *content, const struct packet *packet,
-                                uint32_t bytes)
-{
-    struct mpsc_reservation reservation;
-    struct hca_cause unreadable;
-    assert(bytes <= HCA_TRACE_PAYLOAD);
-    struct hca_record *stored = record_begin(actor, &reservation, bytes);
-    if (!stored)
-        return;
-    *stored = *content;
-    if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), &packet->payload, bytes, &unreadable))
-        stored->payload_bytes = (uint16_t)bytes;
-    record_end(actor, &reservation);
-}
-
 static void record(struct hca_actor *actor, const struct hca_record *content)
 {
     record_with_payload(actor, content, NULL, 0);
@@ -209,17 +193,18 @@ static void capture(struct hca_actor *actor, struct packet run)
         captured.packet.last &= is_last;
         captured.packet.length = is_last ? run.length : run.mtu;
         captured.packet.msn = responder ? view_of(actor, responder).ctx->responder.msn : 0;
-        record_with_payload(actor, &captured, &run, captured.packet.length);
+        record_with_payload(actor, &captured, &run.payload, captured.packet.length);
     }
 }
 
 struct packet trace_transmit(struct hca_actor *actor, const struct packet *packet)
 {
     struct packet numbered = *packet;
-    numbered.origin.number = trace_number_packet(actor);
+    numbered.origin.number = ++trace_of(actor)->packets;
     struct hca_record sent = of_packet(actor, HCA_RECORD_SENT, &numbered);
-    record_with_payload(actor, &sent, packet, packet->dest_qp <= HCA_QPT_GSI && is_mad(packet) ? HCA_MAD_BYTES : 0);
-    if (trace_captures(actor))
+    uint32_t mad_bytes = packet->dest_qp <= HCA_QPT_GSI && is_mad(packet) ? HCA_MAD_BYTES : 0;
+    record_with_payload(actor, &sent, &packet->payload, mad_bytes);
+    if (trace_of(actor)->options.captures)
         capture(actor, numbered);
     return numbered;
 }

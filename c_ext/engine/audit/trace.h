@@ -9,11 +9,26 @@
             trace_##what(__VA_ARGS__);                                                                                 \
     } while (0)
 
-/* trace_ring.c: fill the record that record_begin gives, unless that is NULL, and then end it. */
-struct hca_record *record_begin(struct hca_actor *actor, struct mpsc_reservation *reservation, uint32_t payload_bytes);
-void record_end(struct hca_actor *actor, struct mpsc_reservation *reservation);
-bool trace_captures(const struct hca_actor *actor);
-uint32_t trace_number_packet(struct hca_actor *actor);
+struct trace {
+    struct mpsc_queue records;
+    struct hca_trace_options options;
+    _Atomic uint32_t packets;  /* numbered so far */
+    _Atomic uint64_t lost;     /* new records that there was no room for */
+    _Atomic uint64_t stuck_at; /* one more than `taken` was when a program last gave up waiting for room */
+    _Atomic bool is_reported;  /* the supervisor has been told that there are records to read */
+
+    OWN_LINE _Atomic uint64_t taken;
+    uint64_t forgotten; /* old records that were discarded unread */
+};
+
+static inline struct trace *trace_of(const struct hca_actor *actor)
+{
+    return at(actor, actor->fabric->trace);
+}
+
+/* trace_ring.c: add a record, followed by the first `bytes` of a payload. */
+void record_with_payload(struct hca_actor *actor, const struct hca_record *content, const struct buffer *payload,
+                         uint32_t bytes);
 
 /* trace.c */
 COLD void trace_sends(const struct qp_view *view, uint32_t count, int error, const struct hca_cause *why);

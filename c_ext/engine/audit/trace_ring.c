@@ -2,7 +2,7 @@
  * Keeping records until the supervisor reads them. They are entries in an MPSC queue, so a dead writer holds up nobody.
  *
  * Their number is bounded. The supervisor makes room for its own records by reading or forgetting old ones. A program
- * waits for it to do that, but only while it is getting on; otherwise the record is lost, and the reader is told.
+ * waits for it to do that, but only while it makes progress; otherwise the record is lost, and the reader is told.
  */
 #include "trace.h"
 
@@ -11,23 +11,6 @@
 #define PATIENCE_NS 2000000000 /* of real time, since the virtual clock stands still while a program waits */
 
 static_assert(sizeof(struct hca_record) + HCA_TRACE_PAYLOAD <= MAX_ATTACHMENT, "a whole packet must fit");
-
-struct trace {
-    struct mpsc_queue records;
-    struct hca_trace_options options;
-    _Atomic uint32_t packets;
-    _Atomic uint64_t lost;
-    _Atomic uint64_t stuck_at; /* one more than `taken` was when a program last gave up waiting */
-    _Atomic bool has_told;
-
-    OWN_LINE _Atomic uint64_t taken;
-    uint64_t forgotten;
-};
-
-static struct trace *trace_of(const struct hca_actor *actor)
-{
-    return at(actor, actor->fabric->trace);
-}
 
 void hca_trace_configure(struct hca_actor *actor, const struct hca_trace_options *options)
 {
@@ -38,16 +21,6 @@ void hca_trace_configure(struct hca_actor *actor, const struct hca_trace_options
         trace_of(actor)->options = *options;
     fence();
     fabric->is_traced = fabric->trace && options->on;
-}
-
-bool trace_captures(const struct hca_actor *actor)
-{
-    return trace_of(actor)->options.captures;
-}
-
-uint32_t trace_number_packet(struct hca_actor *actor)
-{
-    return ++trace_of(actor)->packets;
 }
 
 static uint64_t waiting(struct trace *trace)
@@ -73,7 +46,7 @@ static void forget_oldest(struct hca_actor *actor, struct trace *trace)
 
 void hca_trace_trim(struct hca_actor *actor)
 {
-    atomic_exchange(&trace_of(actor)->has_told, false);
+    atomic_exchange(&trace_of(actor)->is_reported, false);
     forget_oldest(actor, trace_of(actor));
 }
 
@@ -91,24 +64,27 @@ static bool await_room(struct hca_actor *actor, struct trace *trace)
     return true;
 }
 
-struct hca_record *record_begin(struct hca_actor *actor, struct mpsc_reservation *reservation, uint32_t payload_bytes)
+/* A payload that cannot be read is left out. Its request is about to fail. */
+void record_with_payload(struct hca_actor *actor, const struct hca_record *content, const struct buffer *payload,
+                         uint32_t bytes)
 {
     struct trace *trace = trace_of(actor);
-    if ((is_supervisor(actor) || await_room(actor, trace)) &&
-        mpsc_reserve(actor, &trace->records, (uint32_t)sizeof(struct hca_record) + payload_bytes, reservation))
-        return reservation->attachment;
-    trace->lost++;
-    return NULL;
-}
-
-void record_end(struct hca_actor *actor, struct mpsc_reservation *reservation)
-{
-    struct trace *trace = trace_of(actor);
-    struct hca_record *record = reservation->attachment;
-    record->time_ns = now(actor);
-    mpsc_take_seq(&trace->records, reservation);
-    mpsc_publish(actor, reservation, (unsigned char[ENTRY_BYTES]){ 0 });
-    if (is_shared(actor) && !atomic_exchange(&trace->has_told, true))
+    struct mpsc_reservation reservation;
+    struct hca_cause unreadable;
+    assert(bytes <= HCA_TRACE_PAYLOAD);
+    if (!(is_supervisor(actor) || await_room(actor, trace)) ||
+        !mpsc_reserve(actor, &trace->records, (uint32_t)sizeof(*content) + bytes, &reservation)) {
+        trace->lost++;
+        return;
+    }
+    struct hca_record *stored = reservation.attachment;
+    *stored = *content;
+    if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), payload, bytes, &unreadable))
+        stored->payload_bytes = (uint16_t)bytes;
+    stored->time_ns = now(actor);
+    mpsc_take_seq(&trace->records, &reservation);
+    mpsc_publish(actor, &reservation, (unsigned char[ENTRY_BYTES]){ 0 });
+    if (is_shared(actor) && !atomic_exchange(&trace->is_reported, true))
         report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_TRACE });
     if (is_supervisor(actor) && trace->options.keep)
         forget_oldest(actor, trace);
@@ -118,12 +94,7 @@ void record_end(struct hca_actor *actor, struct mpsc_reservation *reservation)
 
 void hca_trace_mark(struct hca_actor *actor, uint64_t number)
 {
-    struct mpsc_reservation reservation;
-    struct hca_record *record = record_begin(actor, &reservation, 0);
-    if (record) {
-        *record = (struct hca_record){ .kind = HCA_RECORD_SUPERVISOR, .a = number };
-        record_end(actor, &reservation);
-    }
+    record_with_payload(actor, &(struct hca_record){ .kind = HCA_RECORD_SUPERVISOR, .a = number }, NULL, 0);
 }
 
 bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t *payload)
@@ -131,7 +102,7 @@ bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t 
     struct trace *trace = trace_of(actor);
     struct producer_ring *ring = mpsc_oldest(actor, &trace->records);
     if (!ring) {
-        atomic_exchange(&trace->has_told, false);
+        atomic_exchange(&trace->is_reported, false);
         ring = mpsc_oldest(actor, &trace->records);
     }
     const struct hca_record *oldest = ring ? at(actor, producer_head(actor, ring)->attachment) : NULL;

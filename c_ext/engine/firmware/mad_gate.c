@@ -1,6 +1,6 @@
 /*
- * A program's own way to the firmware's agents. Its request takes the wire like any other, and in a live fabric the
- * answer comes back within the same call, where it is caught just short of QP0 or QP1.
+ * A MAD gate lets a program send requests to the SMA and PMA without going through the supervisor. They take the wire
+ * like any other. In real time the response comes back within the same call, and is caught just short of QP0 or QP1.
  */
 #include "audit/trace.h"
 #include "management.h"

@@ -72,13 +72,13 @@ enum { NODE_CA = 1, NODE_SWITCH, NODE_ROUTER };
 /* Path migration, a CM and client reregistration. */
 #define HCA_CAPABILITIES 0x02010020u
 
-/* A Get or Set, at the node that it has reached. The answer replaces `data`. */
+/* A Get or Set, at the node that it has reached. The response overwrites `data`. */
 struct query {
     struct hca_actor *actor;
     struct node *node;
-    struct port *entry;
+    struct port *entry; /* the port that it came in by */
     bool is_set;
-    bool hides_m_key;
+    bool hides_m_key; /* it lacked the M_Key, so PortInfo shows that as 0 */
     uint32_t modifier;
     uint8_t *data;
 };
@@ -98,7 +98,7 @@ static inline uint8_t node_type(const struct node *node)
     return node->config.is_switch ? NODE_SWITCH : node->config.is_router ? NODE_ROUTER : NODE_CA;
 }
 
-/* management.c: these two return as wire_send does. */
+/* management.c: these two are false, with *why, if the MAD's bytes could not be read. */
 bool smp_send(struct hca_actor *actor, const struct packet *packet, struct hca_cause *why);
 bool management_receive(struct hca_actor *actor, struct port *entry, const struct packet *packet,
                         struct hca_cause *why);

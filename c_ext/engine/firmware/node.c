@@ -116,11 +116,10 @@ void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_sta
 {
     invalidate_routes(actor);
     TRACE(actor, port_state, actor, port, state);
-    /* A program's SM does this to thousands of ports, and nothing in the supervisor waits for a switch's. */
-    if (state > HCA_PORT_INIT && !is_supervisor(actor) && port_node(actor, port)->config.is_switch)
+    /* A large fabric has thousands of switch ports. Only the built-in SM waits for one, and only for ACTIVE. */
+    if (port_node(actor, port)->config.is_switch && state > HCA_PORT_INIT &&
+        (state == HCA_PORT_ARMED || !is_supervisor(actor)))
         return;
-    if (state == HCA_PORT_ARMED && port_node(actor, port)->config.is_switch)
-        return; /* Nothing waits for that, and a large fabric has many such ports. */
     report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_PORT_STATE,
                                                      .code = state,
                                                      .node = port_node(actor, port)->config.id,

@@ -4,7 +4,7 @@
 #include <hca/firmware.h>
 
 #define DEFAULT_GID_PREFIX UINT64_C(0xfe80000000000000)
-#define NO_EXIT 255
+#define NO_EXIT 255 /* in a forwarding table: no port */
 #define MAX_HOPS 64
 #define MULTICAST_LIDS (HCA_PERMISSIVE_LID - HCA_FIRST_MULTICAST_LID)
 #define PORTS_PER_MASK 16
@@ -22,14 +22,14 @@ struct port {
     hca_ref pkeys;
     uint32_t index; /* among all the fabric's ports */
     uint8_t number;
-    bool is_embedded;   /* its peer is a switch's port 0 */
+    bool is_embedded;   /* it belongs to the HCA inside a switch, and its peer is that switch's port 0 */
     uint8_t next_trunk; /* see first_trunk */
     _Atomic bool is_plugged;
     _Atomic bool is_disabled;
     struct link_modes supported, enabled;
     int64_t latency_ns;
 
-    /* An Ethernet HCA's. */
+    /* A RoCE port's. */
     hca_ref gids;
     uint16_t max_payload;
 };
@@ -38,9 +38,9 @@ struct port {
 struct port_records {
     _Atomic uint64_t errors[HCA_COUNTERS];
     uint64_t cleared_at[HCA_COUNTERS];
-    uint8_t port_info[HCA_SMP_DATA_BYTES]; /* the fields that are only stored */
+    uint8_t port_info[HCA_SMP_DATA_BYTES]; /* the fields that an SM may set and get, but that have no effect */
     uint8_t vl_arbitration[2][16];
-    _Atomic uint64_t trap; /* the transaction that has not been repressed */
+    _Atomic uint64_t trap; /* the TID of the trap that awaits its TrapRepress */
     uint8_t sl_to_vl[][8]; /* by input port */
 };
 
@@ -50,7 +50,7 @@ struct port_set {
 
 struct node {
     struct hca_node_config config;
-    hca_ref records;
+    hca_ref records; /* a port_records for each port */
 
     /* An HCA's. */
     struct table qps;
@@ -58,18 +58,18 @@ struct node {
     struct table mpt;
     struct table mtt;
     struct table iommu;
-    hca_ref mtt_blocks; /* the root of the buddy tree */
-    _Atomic hca_ref attachments;
+    hca_ref mtt_blocks;             /* the root of the buddy tree */
+    _Atomic hca_ref attachments;    /* of QPs to multicast groups */
     _Atomic uint64_t invalidations; /* of keys: each empties every actor's cache of this device's translations */
 
     /* A switch's. */
     hca_ref routes;           /* a port for each unicast LID, stored inverted so that zeroed memory routes nowhere */
     hca_ref multicast_routes; /* a port_set for each multicast LID */
-    uint16_t top_lid;
-    uint8_t first_trunk;    /* begins a list of the ports that lead to switches */
-    uint32_t routing_index; /* hca_route's */
+    uint16_t top_lid;         /* LinearFDBTop */
+    uint8_t first_trunk;      /* begins a list of trunks: ports that lead to other switches */
+    uint32_t routing_index;   /* scratch space for hca_route() */
     _Atomic bool port_state_changed;
-    uint8_t switch_info[HCA_SMP_DATA_BYTES]; /* the fields that are only stored */
+    uint8_t switch_info[HCA_SMP_DATA_BYTES]; /* the fields that an SM may set and get, but that have no effect */
 
     OWN_LINE _Atomic uint32_t atomic_lock; /* makes the device's atomics atomic among themselves */
     struct port ports[];
@@ -99,7 +99,7 @@ static inline struct port *end_port(const struct hca_actor *actor, struct port *
     return node->config.is_switch ? node->ports : port;
 }
 
-/* A switch's processor acts on the fabric as the switch's port 0. */
+/* The port as the fabric sees it: the HCA inside a switch appears as that switch's port 0. */
 static inline struct port *outer_port(const struct hca_actor *actor, struct port *port)
 {
     return port->is_embedded ? at(actor, port->peer) : port;
@@ -149,9 +149,9 @@ static inline struct port_set *multicast_route(const struct hca_actor *actor, co
 }
 
 struct port_records *port_records(const struct hca_actor *actor, const struct port *port);
-void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state);
+void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state); /* trace and raise events */
 
-/* link.c */
+/* link.c. port_offer sets the widths and speeds that a port supports. */
 void port_offer(struct port *port, uint8_t width, uint16_t speed);
 
 /* Bring the link into line with its cable and both its ports. `afresh` takes it down first. */

@@ -20,7 +20,7 @@ enum {
 enum { TYPE_URGENT = 1, TYPE_INFORMATIONAL = 4 };
 enum { TRAP_LINK_CHANGE = 128, TRAP_LOCAL_CHANGE = 144 };
 
-/* The details are in place. */
+/* The caller has filled in the Notice's DataDetails. */
 static void trap_raise(struct hca_actor *actor, struct port *port, struct mad_packet *trap, uint8_t type,
                        uint16_t number)
 {

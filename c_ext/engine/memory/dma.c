@@ -1,9 +1,9 @@
 /*
- * Moving bytes between keyed buffers.
+ * Copying between buffers that are named by lkeys and rkeys.
  *
  * A copy goes in batches. Each is announced in the actor's thread slot before its keys are checked, so whoever
  * invalidates a key and then looks at the thread slots either stops the batch from starting or sees it. hca_quiesce
- * waits for those that it sees, and spoils the ones whose actors are stopped.
+ * waits for those that it sees, and revokes the ones whose actors are stopped.
  */
 #include "memory.h"
 
@@ -117,7 +117,7 @@ static void translate(const struct hca_actor *actor, struct node *node, struct s
     spans->space = space;
     switch (attr->kind) {
     case HCA_MR_ON_DEMAND:
-        spans->may_fault |= is_shared(actor); /* A simulation's buffers are held in place by their Python objects. */
+        spans->may_fault |= is_shared(actor); /* In a private fabric, Python objects keep the buffers mapped. */
         append(spans, attr->address + grant->offset, length);
         break;
     case HCA_MR_DEVICE:
@@ -148,21 +148,21 @@ static struct hca_sge part_of(const struct hca_sge *sge, uint64_t offset, uint64
     return (struct hca_sge){ sge->addr + offset, (uint32_t)MIN(length, sge->length - offset), sge->lkey };
 }
 
-static struct translation *cache_slot(struct hca_actor *actor, uint32_t key, uint64_t address, uint32_t access)
+static struct translation *tlb_slot(struct hca_actor *actor, uint32_t key, uint64_t address, uint32_t access)
 {
     uint32_t hash = (key + (uint32_t)(address >> PAGE_SHIFT) * 64 + access) * 0x9e3779b1u;
     return &actor->translations[hash / (UINT32_MAX / TRANSLATIONS + 1)];
 }
 
 /* The cached translation of the buffer's first `length` bytes, if they lie in one. *address is where they are. */
-static inline const struct translation *recall(struct hca_actor *actor, const struct buffer *buffer, uint64_t length,
-                                               uint64_t *address)
+static inline const struct translation *tlb_lookup(struct hca_actor *actor, const struct buffer *buffer,
+                                                   uint64_t length, uint64_t *address)
 {
     const struct hca_sge *sge = buffer->sges;
     if (!buffer->num_sge || buffer->offset + length > sge->length)
         return NULL;
     uint64_t iova = sge->addr + buffer->offset;
-    const struct translation *known = cache_slot(actor, sge->lkey, iova, buffer->access);
+    const struct translation *known = tlb_slot(actor, sge->lkey, iova, buffer->access);
     uint64_t offset = iova - known->first;
     *address = known->address + offset;
     return known->node == buffer->user.node && known->key == sge->lkey && known->pd == buffer->user.pd &&
@@ -172,8 +172,8 @@ static inline const struct translation *recall(struct hca_actor *actor, const st
                : NULL;
 }
 
-/* Only ordinary regions, whose pages stay put until the node counts an invalidation. */
-static void remember(struct hca_actor *actor, const struct buffer *buffer, const struct hca_sge *part,
+/* Only pinned regions are cached, since their pages stay put until the node counts an invalidation. */
+static void tlb_fill(struct hca_actor *actor, const struct buffer *buffer, const struct hca_sge *part,
                      const struct grant *grant, uint64_t invalidations)
 {
     const struct hca_mr_attr *attr = &grant->key->attr;
@@ -182,7 +182,7 @@ static void remember(struct hca_actor *actor, const struct buffer *buffer, const
     uint64_t position = attr->page_offset + grant->offset, within = position % HCA_PAGE_SIZE;
     uint64_t before = MIN(within, grant->offset), after = MIN(HCA_PAGE_SIZE - within, attr->length - grant->offset);
     struct node *node = buffer->user.node;
-    *cache_slot(actor, part->lkey, part->addr, buffer->access) = (struct translation){
+    *tlb_slot(actor, part->lkey, part->addr, buffer->access) = (struct translation){
         .node = node,
         .invalidations = invalidations,
         .key = part->lkey,
@@ -206,7 +206,7 @@ static NOINLINE bool check_each_key(struct hca_actor *actor, const struct buffer
         if (part.length && !key_check(actor, &buffer->user, &part, buffer->access, &grant, why))
             return false;
         if (part.length && sge == buffer->sges)
-            remember(actor, buffer, &part, &grant, invalidations);
+            tlb_fill(actor, buffer, &part, &grant, invalidations);
         length -= part.length;
         offset = 0;
     }
@@ -216,7 +216,7 @@ static NOINLINE bool check_each_key(struct hca_actor *actor, const struct buffer
 bool buffer_check(struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why)
 {
     uint64_t address;
-    return buffer->bytes || !length || recall(actor, buffer, length, &address) ||
+    return buffer->bytes || !length || tlb_lookup(actor, buffer, length, &address) ||
            check_each_key(actor, buffer, length, why);
 }
 
@@ -241,7 +241,7 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
     spans->may_fault = spans->is_unwatched = spans->ignores_protection = false;
     spans->frozen_by = 0;
     spans->stale = NULL;
-    spans->by_call = actor->write_lock && buffer->access; /* which a send buffer lacks */
+    spans->by_call = actor->write_lock && buffer->access; /* A send buffer needs no access flags, and is only read. */
     if (buffer->bytes)
         return append(spans, (uintptr_t)buffer->bytes + offset, length);
 
@@ -355,7 +355,7 @@ static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer 
     return result;
 }
 
-static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
+static bool may_continue(const struct hca_actor *actor, _Atomic uint32_t *guard)
 {
     uint32_t state = load(guard);
     return state != HCA_QPS_RESET && state != HCA_QPS_ERR &&
@@ -363,9 +363,8 @@ static bool may_go_on(const struct hca_actor *actor, _Atomic uint32_t *guard)
 }
 
 /*
- * One turn of waiting for a frozen region. If its process has stopped, the packet is as good as lost. So it is for the
- * supervisor, since the region stays frozen until copies end, and one of those may be asking the supervisor for a
- * descriptor.
+ * One round of waiting for a frozen region. If its process has stopped, the packet is dropped. The supervisor never
+ * waits: the region stays frozen until copies end, and one of those may be asking the supervisor for a descriptor.
  */
 static COLD enum copy_result await_thaw(struct hca_actor *actor, uint32_t frozen_by, uint32_t *spins,
                                         struct hca_cause *why)
@@ -391,8 +390,8 @@ static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const 
         }
         store(&slot->copy_spaces[0], ANY_SPACE);
         uint32_t copies = ++slot->copies;
-        result = !guard || may_go_on(actor, guard) ? copy_batch(actor, to, from, &done, length, &frozen_by, why)
-                                                   : COPY_ABANDONED;
+        result = !guard || may_continue(actor, guard) ? copy_batch(actor, to, from, &done, length, &frozen_by, why)
+                                                      : COPY_ABANDONED;
         store(&slot->copies, copies + 1);
         if (unlikely(frozen_by))
             result = await_thaw(actor, frozen_by, &spins, why);
@@ -401,32 +400,32 @@ static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const 
 }
 
 /* NULL unless the bytes are in one known piece of the actor's own memory. */
-static inline void *near_address(struct hca_actor *actor, const struct buffer *buffer, uint64_t length)
+static inline void *local_address(struct hca_actor *actor, const struct buffer *buffer, uint64_t length)
 {
     uint64_t address;
     if (buffer->bytes)
         return buffer->bytes + buffer->offset;
-    const struct translation *known = recall(actor, buffer, length, &address);
+    const struct translation *known = tlb_lookup(actor, buffer, length, &address);
     return known && known->space == actor->space ? (void *)(uintptr_t)address : NULL;
 }
 
-static inline bool copy_near(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
-                             uint64_t length)
+static inline bool copy_local(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
+                              uint64_t length)
 {
-    void *target = near_address(actor, to, length), *source = target ? near_address(actor, from, length) : NULL;
+    void *target = local_address(actor, to, length), *source = target ? local_address(actor, from, length) : NULL;
     if (source)
         move_tail_last(target, source, length);
     return source;
 }
 
 /* Like a batch, it is announced before its translations are looked up. */
-static inline bool copy_near_announced(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
-                                       uint64_t length)
+static inline bool copy_local_announced(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
+                                        uint64_t length)
 {
     struct thread_slot *slot = actor->slot;
     store(&slot->copy_spaces[0], actor->space);
     uint32_t copies = ++slot->copies;
-    bool is_copied = copy_near(actor, to, from, length);
+    bool is_copied = copy_local(actor, to, from, length);
     store(&slot->copies, copies + 1);
     return is_copied;
 }
@@ -434,7 +433,8 @@ static inline bool copy_near_announced(struct hca_actor *actor, const struct buf
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
                           _Atomic uint32_t *guard, struct hca_cause *why)
 {
-    if (is_shared(actor) ? !guard && copy_near_announced(actor, to, from, length) : copy_near(actor, to, from, length))
+    if (is_shared(actor) ? !guard && copy_local_announced(actor, to, from, length)
+                         : copy_local(actor, to, from, length))
         return COPIED;
     return copy_in_batches(actor, to, from, length, guard, why);
 }
@@ -487,7 +487,7 @@ void hca_quiesce(struct hca_actor *actor)
     for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--) {
         struct thread_slot *slot = thread_slot_at(actor, number);
         uint32_t copies = load(&slot->copies), spins = 0;
-        /* A thread of our own may copy with plain stores, which cannot be revoked. */
+        /* A thread of this process may copy with plain stores, which cannot be revoked. */
         while (copies & 1 && load(&slot->copies) == copies && may_touch(slot, actor->space))
             if (wait_for(actor, number, &spins) && (load(&slot->space) != actor->space || load(&slot->copies_by_call)))
                 break;

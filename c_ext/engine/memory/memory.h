@@ -1,6 +1,6 @@
 /*
- * Protection and translation. A key leads to an MPT entry, which says who may do what to which addresses; the entry
- * leads to a run of MTT entries, which say where each page is.
+ * Protection and translation. A key leads to an entry of the memory protection table (MPT), which says who may do what
+ * to which addresses. That leads to entries of the memory translation table (MTT), which say where each page is.
  */
 #pragma once
 #include "firmware/node.h"
@@ -13,15 +13,15 @@
 #define IOMMU_LENGTH_SHIFT 51
 
 struct mpt {
-    _Atomic uint32_t version; /* odd while the keys are valid; a translation holds only if this did not move */
+    _Atomic uint32_t version; /* odd while the keys are valid; a translation holds while this is unchanged */
     struct hca_mr_attr attr;
     hca_ref node;
     _Atomic uint32_t windows; /* bound to this region */
     uint32_t pages;           /* FMR and FAST: the length of the page list */
 
     /* A pinned region's; see relocation.c. */
-    _Atomic uint32_t frozen_by;  /* a thread slot */
-    _Atomic hca_ref relocations; /* the newest */
+    _Atomic uint32_t frozen_by;  /* the slot of a thread that is moving its pages; copies wait meanwhile */
+    _Atomic hca_ref relocations; /* a list, newest first */
 
     /* A window's. */
     _Atomic hca_ref region;
@@ -29,6 +29,7 @@ struct mpt {
     uint32_t bound_qp; /* type 2 */
 };
 
+/* Where some of a region's pages are, now that the program has unmapped, moved or protected them. */
 struct relocation {
     struct hca_relocation pages;
     hca_ref older;
@@ -52,7 +53,7 @@ struct buffer {
     struct key_user user;
 };
 
-/* A checked range of a region. */
+/* The result of key_check(): a range of a region that may be accessed. */
 struct grant {
     struct mpt *key;    /* the region or window that was named */
     struct mpt *region; /* the region behind it */
@@ -60,7 +61,7 @@ struct grant {
     uint64_t offset; /* in the region */
 };
 
-/* A queued binding goes by keys, because its window or region may be destroyed before its turn comes. */
+/* A posted window bind or fast registration. It keeps keys, as its window or region may be destroyed before it runs. */
 struct binding {
     struct hca_binding given;
     uint32_t target_key;
@@ -102,7 +103,7 @@ bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32
 
 /* relocation.c */
 
-/* The one that holds for the page registered at `origin`, or NULL. *length is cut to where the answer changes. */
+/* The relocation of the page registered at `origin`, or NULL. *length is cut to where the answer changes. */
 struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t origin,
                                    uint64_t *length);
 void free_relocations(struct hca_actor *actor, void *region);
@@ -114,7 +115,7 @@ COLD void report_stale_use(struct hca_actor *actor, const struct key_user *user,
 /* Check the keys of `length` bytes of the buffer, which must be that long. */
 bool buffer_check(struct hca_actor *actor, const struct buffer *buffer, uint64_t length, struct hca_cause *why);
 
-/* Copy bytes to a buffer of the actor's own process, in any QP state. hca_quiesce waits it out. */
+/* Copy bytes to a buffer of the actor's own process, in any QP state. hca_quiesce waits for it. */
 bool dma_scatter(struct hca_actor *actor, const struct buffer *to, unsigned char *bytes, uint64_t length,
                  struct hca_cause *why);
 
@@ -126,8 +127,8 @@ bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct bu
 bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length);
 
 /*
- * Copy, checking and translating both sides. hca_quiesce waits it out. A guarded copy is abandoned once
- * *guard, a QP's state, is RESET or ERR. Only the owner of the memory, or the supervisor, may copy with no guard.
+ * Copy, checking and translating both sides. hca_quiesce waits for it. `guard` points to a QP's state, and the copy
+ * is abandoned once that is RESET or ERR. Only the owner of the memory, or the supervisor, may copy with no guard.
  */
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
                           _Atomic uint32_t *guard, struct hca_cause *why);

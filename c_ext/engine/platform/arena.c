@@ -1,7 +1,6 @@
 /*
  * Each power-of-two size has a stack of free blocks; new ones come off the top of the arena, where pages are still
- * zero. A stack's head carries a change count beside the reference, so that a stalled pop cannot succeed on a stale
- * view.
+ * zero. A stack's head carries a change count beside the reference, against the ABA problem.
  *
  * A retired block is freed once every actor that was inside the engine at the time has left. One that is stopped there
  * may never leave, but it can have seen only what lay below the top of the arena when it stopped. So it holds back just
@@ -9,13 +8,13 @@
  */
 #include "arena.h"
 
-#define RECLAIM_INTERVAL 64 /* blocks retired, at the least, between two looks for stopped actors */
+#define RECLAIM_INTERVAL 64 /* blocks retired, at the least, between two scans for stopped actors */
 
 struct retired {
     hca_ref next;
     hca_ref block;
     hca_ref reached_from; /* the lowest block that leads to it, which may be itself */
-    bool is_held;         /* during a sweep */
+    bool is_held;         /* during a scan: a stopped actor may be using it */
     uint64_t bytes;
     uint64_t epoch;
     finisher finish; /* an address in the supervisor, which alone reads it */
@@ -75,8 +74,7 @@ hca_ref arena_alloc_raw(struct hca_actor *actor, uint64_t bytes, uint64_t zeroed
     if (!block)
         return take_from_top(actor->fabric, UINT64_C(1) << class);
 #ifdef __SANITIZE_THREAD__
-    oldest_entry(
-        actor); /* The supervisor looked at the thread slots before freeing it, but in another process, unseen. */
+    oldest_entry(actor); /* Repeat the loads that made it safe to free, which TSan missed in the other process. */
 #endif
     memset(at(actor, block), 0, zeroed);
     return block;
@@ -111,7 +109,7 @@ static void reclaim_at(struct hca_actor *actor, hca_ref *link)
     arena_free(actor, record, sizeof(retired));
 }
 
-/* The actor in this thread slot has seen no block from this one up. */
+/* The lowest block that the thread in this slot cannot have seen, as it has been stopped since before that was made. */
 static uint64_t horizon_of(struct hca_actor *actor, struct thread_slot *slot, uint64_t entered)
 {
     uint64_t sleeps = slot == actor->slot ? 0 : actor->platform->count_sleeps(slot);
@@ -156,7 +154,7 @@ static void reclaim(struct hca_actor *actor)
     uint64_t oldest = oldest_entry(actor);
     while (fabric->oldest_retired && ((struct retired *)at(actor, fabric->oldest_retired))->epoch < oldest)
         reclaim_at(actor, &fabric->oldest_retired);
-    /* Sweeps grow rarer as more is held, so that their cost for each block stays the same. */
+    /* Scans grow rarer as more is held, so that their cost for each block stays the same. */
     uint32_t held = fabric->held_at_last_scan = MIN(fabric->held_at_last_scan, fabric->retired_count);
     if (fabric->retired_count - held >= RECLAIM_INTERVAL + held / 8)
         scan_retired(actor);

@@ -1,6 +1,6 @@
-/* Allocation in the arena, which any actor may do without a lock, and sparse tables built on it. */
+/* Allocation of blocks in the arena, which any actor may do without a lock, and sparse tables built on it. */
 #pragma once
-#include "fabric.h"
+#include "actor.h"
 
 /* Blocks are a power of two in size, and aligned to it up to this. */
 #define ARENA_ALIGNMENT 32768
@@ -17,8 +17,8 @@ static inline hca_ref arena_alloc(struct hca_actor *actor, uint64_t bytes)
 void arena_free(struct hca_actor *actor, hca_ref block, uint64_t bytes);
 
 /*
- * Supervisor only: free a block, already unreachable, once no actor that may have reached it is still inside. Retired
- * blocks may go on referring to it only if they were made no earlier.
+ * Supervisor only, like kfree_rcu: free a block, already unreachable, once every actor that may have reached it has
+ * called leave(). Other retired blocks may go on referring to it only if they were allocated no earlier.
  */
 void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes);
 
@@ -26,15 +26,15 @@ void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes);
 typedef void (*finisher)(struct hca_actor *actor, void *block);
 void arena_retire_with(struct hca_actor *actor, hca_ref block, uint64_t bytes, finisher finish);
 
-/* For a block that an older one, `holder`, still refers to when that is retired too. */
-#define ANY_HOLDER 0 /* as in a list that grows at its end */
+/* Likewise, for a block that is still referred to by an older one, `holder`, which is also being retired. */
+#define ANY_HOLDER 0 /* for when any block may refer to it, as in a list that grows at its end */
 void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes, hca_ref holder);
 
 #define TABLE_BITS 10
 #define TABLE_FANOUT (1u << TABLE_BITS)
 #define TABLE_ROOTS 64
 
-/* Maps 26-bit keys to references. The supervisor writes it while others read. It never shrinks. */
+/* A radix tree from 26-bit keys to references. The supervisor writes it while others read. It never shrinks. */
 struct table {
     _Atomic hca_ref roots[TABLE_ROOTS];
 };

@@ -3,15 +3,19 @@
  *
  * Short ones go through the other process's /proc/self/mem descriptor, which is the quicker way and is tied to that
  * address space, so it cannot reach a process that has exec'd or one that inherited the pid. Long ones use
- * process_vm_*, which goes by pid; there the first piece is a byte of the process's guard page, so a stranger faults
- * before any payload. Whatever keeps that byte from being copied, the descriptor is the fallback and has the last word.
- * A process that was not allowed to open its descriptor is reached by pid alone.
+ * process_vm_*, which goes by pid; there the first piece is a byte of the process's guard page, which is mapped at a
+ * random address, so with any other process the call faults before any payload. If that byte is not copied, the
+ * descriptor is tried, and its result stands. A process that was not allowed to open its descriptor is reached by pid
+ * alone.
  *
- * Either way the local vector is in the actor's thread slot. The kernel refuses a vector with a negative length, so one
- * store revokes a copy whose actor was stopped on its way into the call. The calls bypass libc, where a sanitizer would
- * read the vector again afterwards and take a spoilt one for an overflow.
+ * `near` is the calling process's side of a copy, and `far` the other's. The near iovecs are in the actor's thread
+ * slot. The kernel refuses a vector with a negative length, so one store revokes a copy whose actor was stopped on its
+ * way into the call. The calls bypass libc, where a sanitizer would read the vector again afterwards and take a revoked
+ * one for an overflow.
  */
 #include "process.h"
+#include <hca/proc.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -53,7 +57,7 @@ __attribute__((no_sanitize_thread)) void revoke_copy(struct thread_slot *slot)
     __atomic_store_n(&slot->vector[0].iov_len, SIZE_MAX, __ATOMIC_SEQ_CST);
 }
 
-/* Copy pieces for `bytes`, and return how many. The kernel takes them in turn, so the tail gets one of its own. */
+/* Fill iovecs for `bytes`, and return how many. The kernel takes them in turn, so the tail gets one of its own. */
 static int take_pieces(struct iovec *vector, const struct spans *spans, uint64_t bytes)
 {
     int count = 0;
@@ -70,7 +74,7 @@ static int take_pieces(struct iovec *vector, const struct spans *spans, uint64_t
     return count;
 }
 
-/* Call after filling the vector: a revocation from now on spoils it, and one from before is seen here. */
+/* Call after filling the vector: a later revocation makes it invalid, and an earlier one is seen here. */
 static bool is_revoked(struct thread_slot *slot)
 {
     fence();
@@ -81,6 +85,20 @@ static bool is_revoked(struct thread_slot *slot)
 static bool needs_protection(const struct spans *far)
 {
     return far->may_fault && !far->is_unwatched && !far->ignores_protection;
+}
+
+/* How many of `length` bytes at `address` precede a page that forbids the access. All, if /proc does not say. */
+static COLD uint64_t permitted_bytes(int pid, uint64_t address, uint64_t length, bool is_write)
+{
+    char path[32];
+    snprintf(path, sizeof(path), "/proc/%d/maps", pid);
+    FOR_EACH_MAPPING_IN (path, each) {
+        if (each.start >= address + length)
+            break;
+        if (each.end > address && !(is_write ? each.is_writable : each.is_readable))
+            return MAX(each.start, address) - address;
+    }
+    return length;
 }
 
 static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *near, const struct spans *far,
@@ -114,7 +132,7 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
     struct space *slot = space_slot(actor, far->space);
     struct iovec *local = actor->slot->vector, remote[MAX_IOVECS];
     pid_t pid = slot->pid;
-    local[0] = (struct iovec){ &((struct live_actor *)actor)->guard_byte, 1 };
+    local[0] = (struct iovec){ &((struct shared_actor *)actor)->guard_byte, 1 };
     remote[0] = (struct iovec){ (void *)(uintptr_t)slot->guard, 1 };
     unsigned long local_count = 1ul + take_pieces(local + 1, near, bytes);
     unsigned long remote_count = 1ul + take_pieces(remote + 1, far, bytes);
@@ -141,7 +159,7 @@ static bool may_go_by_pid(struct hca_actor *actor, const struct spans *far)
 static bool is_mapped(const struct spans *near)
 {
     uintptr_t page = (uintptr_t)near->pieces[0].iov_base & -(uintptr_t)getpagesize();
-    /* The second fails past the end of a file. */
+    /* madvise fails past the end of a file. */
     return !msync((void *)page, 1, MS_ASYNC) && (!madvise((void *)page, 1, MADV_POPULATE_READ) || errno != EFAULT);
 }
 
@@ -164,7 +182,7 @@ static enum copy_result transfer(struct hca_actor *actor, const struct spans *ne
 }
 
 /* Whether the spans can be the local side of a call. The kernel turns the end of a file into an error there. */
-static bool is_near(const struct hca_actor *actor, const struct spans *spans)
+static bool is_local(const struct hca_actor *actor, const struct spans *spans)
 {
     return is_direct(actor, spans) ||
            (spans->space == actor->space && spans->is_unwatched && !spans->ignores_protection && !spans->by_call);
@@ -173,14 +191,14 @@ static bool is_near(const struct hca_actor *actor, const struct spans *spans)
 enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,
                              uint64_t *copied)
 {
-    if (is_near(actor, from) && !is_direct(actor, to))
+    if (is_local(actor, from) && !is_direct(actor, to))
         return transfer(actor, from, to, to->bytes, true, copied);
-    if (is_near(actor, to))
+    if (is_local(actor, to))
         return transfer(actor, to, from, to->bytes, false, copied);
 
     struct spans bounce;
     uint64_t fetched;
-    bounce.pieces[0] = (struct iovec){ ((struct live_actor *)actor)->bounce, BOUNCE_BYTES };
+    bounce.pieces[0] = (struct iovec){ ((struct shared_actor *)actor)->bounce, BOUNCE_BYTES };
     enum copy_result result = transfer(actor, &bounce, from, MIN(to->bytes, BOUNCE_BYTES), false, &fetched);
     return result == COPIED && fetched ? transfer(actor, &bounce, to, fetched, true, copied) : result;
 }

@@ -1,4 +1,4 @@
-/* The two things that a busy HCA or a congested link may do to a packet: read it later, or deliver it later. */
+/* For the explorer: what a busy HCA or a congested link may do to a packet, which is to read or deliver it later. */
 #include "transport/qp.h"
 #include <hca/explore.h>
 

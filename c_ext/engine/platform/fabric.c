@@ -1,4 +1,4 @@
-/* Setting up a fabric, and what all its actors share: locks, chance and the supervisor's reports. */
+/* Setting up a fabric, and what all its actors share: the clock, locks, random numbers and reports. */
 #include "arena.h"
 #include "mpsc_queue.h"
 #include "timer.h"
@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <time.h>
 
-#define SPINS_BEFORE_GIVING_WAY 256
+#define SPINS_BEFORE_YIELDING 256
 
 struct hca_actor *hca_open(const struct hca_fabric_attr *attr)
 {
@@ -89,8 +89,8 @@ double random_fraction(struct hca_actor *actor)
 bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *spins)
 {
     assert(is_shared(actor) && number != actor->number);
-    if (++*spins > SPINS_BEFORE_GIVING_WAY)
-        return actor->platform->give_way(actor, thread_slot_at(actor, number));
+    if (++*spins > SPINS_BEFORE_YIELDING)
+        return actor->platform->yield_to(actor, thread_slot_at(actor, number));
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -103,7 +103,7 @@ NOINLINE void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock)
 {
     for (uint32_t spins = 0; !try_lock(actor, lock);) {
         uint32_t holder = load(lock);
-        /* A stopped thread of our own will come back to its lock. A dead supervisor will not. */
+        /* A stopped thread of this process will go on and unlock. A dead supervisor will not. */
         if (holder && wait_for(actor, holder, &spins) && holder == SUPERVISOR_SLOT)
             atomic_compare_exchange_strong(lock, &holder, 0);
     }

@@ -2,7 +2,7 @@
 
 #define PREFETCH_ENTRIES 2
 
-static_assert(sizeof(struct mpsc_entry) == LINE, "a letter must cross between cores in one piece");
+static_assert(sizeof(struct mpsc_entry) == LINE, "an entry must cross between cores in one piece");
 
 static hca_ref chunk_of(hca_ref line)
 {

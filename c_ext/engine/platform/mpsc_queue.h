@@ -1,10 +1,11 @@
 /*
- * A queue that no producer can block.
+ * A multi-producer, single-consumer queue that no producer can block.
  *
- * Each actor writes to a lane of its own, a ring of chunks that grows when the consumer lags. An entry is one cache
- * line and may have an attachment in the same chunk. It appears when its sequence number is stored; sequence numbers
- * come from one counter, and the consumer always takes the lowest that it can see. So entries come out in the order in
- * which they were sent, and an actor that stalls with a sequence number in hand holds up nobody.
+ * Each actor writes to a producer_ring of its own, a circular list of chunks that grows when the consumer lags. An
+ * entry is one cache line and may have an attachment, which is more bytes, in the same chunk. It appears when its
+ * sequence number is stored; sequence numbers come from one counter, and the consumer always takes the lowest that it
+ * can see. So entries come out in the order in which they were sent, and an actor that stalls with a sequence number in
+ * hand holds up nobody.
  */
 #pragma once
 #include "arena.h"
@@ -23,13 +24,13 @@ struct mpsc_entry {
 
 struct producer_ring {
     hca_ref next;
-    uint32_t slot;
+    uint32_t slot; /* the producer's thread slot */
 
     /* The producer's. */
     OWN_LINE _Atomic hca_ref tail;
     _Atomic uint32_t sent;
     uint32_t slot_generation;
-    uint32_t attachment_lines;
+    uint32_t attachment_lines; /* used in the current chunk */
     uint64_t last_seq;
     uint64_t roomy_until; /* for a CQ: no sequence number up to this can overrun a size of roomy_for */
     uint32_t roomy_for;
@@ -37,7 +38,7 @@ struct producer_ring {
     /* The consumer's. */
     OWN_LINE _Atomic hca_ref head;
     _Atomic uint32_t received;
-    _Atomic uint64_t seen;
+    _Atomic uint64_t seen; /* the sequence number of the last entry taken */
 };
 
 struct mpsc_reservation {
@@ -48,8 +49,7 @@ struct mpsc_reservation {
     uint64_t seq;
 };
 
-/* Begin, fill the attachment, take a sequence number, publish a body of ENTRY_BYTES. A reservation may be dropped at
- * any point. */
+/* Reserve, fill the attachment, take a sequence number, publish ENTRY_BYTES. Stopping at any step is harmless. */
 bool mpsc_reserve(struct hca_actor *actor, struct mpsc_queue *queue, uint32_t attachment_bytes,
                   struct mpsc_reservation *reservation);
 void mpsc_publish(struct hca_actor *actor, const struct mpsc_reservation *reservation, const void *body);
@@ -64,14 +64,14 @@ static inline struct mpsc_entry *producer_head(const struct hca_actor *actor, st
     return at(actor, load(&ring->head));
 }
 
-/* What a chunk held on its last round has lower sequence numbers than any seen since. */
+/* The head's sequence number, or 0 if the ring is empty. Old entries in a reused chunk have lower numbers. */
 static inline uint64_t producer_waiting_seq(const struct hca_actor *actor, struct producer_ring *ring)
 {
     uint64_t seen = load(&ring->seen), seq = load(&producer_head(actor, ring)->seq);
     return seq > seen ? seq : 0;
 }
 
-/* Safe beside the consumer, where it may be wrong only about entries that the consumer is taking. */
+/* Any thread may call this. It can be wrong only about entries that the consumer is taking. */
 static inline bool mpsc_is_empty(const struct hca_actor *actor, struct mpsc_queue *queue)
 {
     for (hca_ref ref = load(&queue->rings); ref; ref = ((struct producer_ring *)at(actor, ref))->next)
@@ -80,16 +80,16 @@ static inline bool mpsc_is_empty(const struct hca_actor *actor, struct mpsc_queu
     return true;
 }
 
-/* The lane whose head is the oldest entry, or NULL. */
+/* The ring whose head is the oldest entry, or NULL. */
 struct producer_ring *mpsc_oldest(const struct hca_actor *actor, struct mpsc_queue *queue);
 void producer_pop(const struct hca_actor *actor, struct producer_ring *ring);
 
-/* Beside running actors it may be too low, never too high. */
+/* While others use the queue, the count may be too low, but never too high. */
 uint32_t mpsc_count(const struct hca_actor *actor, struct mpsc_queue *queue);
 
 /* A whole message as the attachment of an empty entry. */
 bool mpsc_send(struct hca_actor *actor, struct mpsc_queue *queue, const void *message, uint32_t bytes);
 bool mpsc_receive(struct hca_actor *actor, struct mpsc_queue *queue, void *message, uint32_t bytes);
 
-/* Supervisor only, once no actor can reach the MPSC queue or is inside it. */
+/* Supervisor only, once no actor can reach the queue or is inside it. */
 void mpsc_free(struct hca_actor *actor, struct mpsc_queue *queue);

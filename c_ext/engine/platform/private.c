@@ -1,12 +1,12 @@
 /* A fabric in private memory, whose one actor is the supervisor. */
-#include "fabric.h"
+#include "actor.h"
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* A guest may have unmapped what it registered, which must not crash the interpreter. */
-static enum copy_result copy_for_guest(struct hca_actor *actor, const struct spans *to, const struct spans *from,
-                                       uint64_t *copied)
+/* C code that runs in this process may have unmapped what it registered, which must not crash Python. */
+static enum copy_result copy_nofault(struct hca_actor *actor, const struct spans *to, const struct spans *from,
+                                     uint64_t *copied)
 {
     (void)actor;
     pid_t self = getpid();
@@ -37,7 +37,7 @@ void hca_shut(struct hca_actor *actor)
         actor->on_shut(actor);
     munmap(actor->fabric, ARENA_BYTES);
     actor->fabric = NULL;
-    actor->claimant = actor; /* which is no thread */
+    actor->claimant = actor; /* which is no thread, so the binding refuses them all */
 }
 
 bool hca_is_shut(const struct hca_actor *actor)
@@ -52,7 +52,7 @@ static void close_fabric(struct hca_actor *actor)
     free(actor);
 }
 
-static const struct platform_ops private_ops = { .copy = copy_for_guest,
+static const struct platform_ops private_ops = { .copy = copy_nofault,
                                                  .signal_channel = signal_channel,
                                                  .close = close_fabric };
 

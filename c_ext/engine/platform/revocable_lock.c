@@ -1,9 +1,9 @@
 #include "revocable_lock.h"
 #include <hca/live.h>
 
-static_assert(HCA_MAX_ACTORS < LOCK_REVOKED, "a seat's number must fit in a turn");
+static_assert(HCA_MAX_ACTORS < LOCK_REVOKED, "a slot number must fit below the flags");
 
-/* The holder may have been continued just before it was revoked, and be in one last copy. */
+/* The holder may have had SIGCONT just before it was revoked, and be in one last copy. */
 static void await_last_copy(struct hca_actor *actor, uint32_t holder)
 {
     struct thread_slot *slot = thread_slot_at(actor, holder);
@@ -25,7 +25,7 @@ uint32_t revocable_lock(struct hca_actor *actor, _Atomic uint32_t *write_lock)
             atomic_compare_exchange_strong(write_lock, &word, word | LOCK_REVOKED);
         }
     }
-    actor->write_lock = is_supervisor(actor) ? NULL : write_lock; /* Nobody goes on without the supervisor. */
+    actor->write_lock = is_supervisor(actor) ? NULL : write_lock; /* The supervisor is never revoked. */
     return 0;
 }
 

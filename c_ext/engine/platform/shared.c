@@ -1,7 +1,7 @@
-/* A fabric in a memfd: who is in it, and how they wake and wait for each other. */
+/* A fabric in a memfd: how processes join and leave it, and how their threads wake and wait for each other. */
 #include "process.h"
 #include "transport/qp.h"
-#include <fcntl.h>
+#include <hca/proc.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <sched.h>
@@ -11,7 +11,6 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 int fd_get(struct hca_process *process, enum hca_fd_kind kind, uint32_t id)
@@ -45,15 +44,16 @@ void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id
     process_of(actor)->fds[id % FD_SLOTS][kind] = (struct known_fd){ fd < 0 ? 0 : id + 1, fd };
 }
 
-/* A thread that is cancelled in a system call of ours would leave with a QP's lock. A card leaves errno alone. */
-#define UNCANCELLED(statement)                                                                                         \
-    do {                                                                                                               \
+/* A thread that was cancelled in a system call of ours would exit with a QP locked. A card leaves errno alone, too. */
+#define UNCANCELLED(call)                                                                                              \
+    ({                                                                                                                 \
         int cancel_state, saved_errno = errno;                                                                         \
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);                                                 \
-        statement;                                                                                                     \
+        __auto_type result = (call);                                                                                   \
         errno = saved_errno;                                                                                           \
         pthread_setcancelstate(cancel_state, NULL);                                                                    \
-    } while (0)
+        result;                                                                                                        \
+    })
 
 /* The call bypasses libc, where a sanitizer would take the cancelling of the value for a race. */
 static bool write_signal(struct hca_actor *actor, uint32_t id)
@@ -68,9 +68,7 @@ static bool write_signal(struct hca_actor *actor, uint32_t id)
 
 static bool signal_channel(struct hca_actor *actor, uint32_t id)
 {
-    bool result;
-    UNCANCELLED(result = write_signal(actor, id));
-    return result;
+    return UNCANCELLED(write_signal(actor, id));
 }
 
 static void wake_supervisor(struct hca_actor *actor)
@@ -81,58 +79,53 @@ static void wake_supervisor(struct hca_actor *actor)
 static enum copy_result copy(struct hca_actor *actor, const struct spans *to, const struct spans *from,
                              uint64_t *copied)
 {
-    enum copy_result result;
-    UNCANCELLED(result = copy_across(actor, to, from, copied));
-    return result;
+    return UNCANCELLED(copy_across(actor, to, from, copied));
 }
 
-/* A thread inside a copy is runnable or in uninterruptible sleep; a stop takes hold only on the way out. */
+/* The thread's state as /proc gives it, and how often it has slept. 'X' if it has gone, and 'R' if that is unknown. */
+static char thread_state(const struct thread_slot *slot, uint64_t *sleeps)
+{
+    char line[64], state = 'X';
+    snprintf(line, sizeof(line), "/proc/%d/task/%d/status", slot->pid, slot->tid);
+    struct hca_proc_file status = { .fd = hca_proc_open(line) };
+    if (status.fd < 0)
+        return errno == ENOENT || errno == ESRCH ? 'X' : 'R';
+    while (state != 'R' && hca_proc_next_line(&status, line, sizeof(line))) {
+        sscanf(line, "State: %c", &state);
+        sscanf(line, "voluntary_ctxt_switches: %" SCNu64, sleeps);
+    }
+    syscall(SYS_close, (long)status.fd);
+    return state;
+}
+
+/* A thread inside a copy is runnable or in uninterruptible sleep; SIGSTOP takes effect only as the call returns. */
 static bool may_be_copying(const struct thread_slot *slot)
 {
-    char path[64], stat[128];
-    snprintf(path, sizeof(path), "/proc/%d/task/%d/stat", slot->pid, slot->tid);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return errno != ENOENT && errno != ESRCH;
-    ssize_t length = read(fd, stat, sizeof(stat));
-    close(fd);
-    const char *name_end = length > 0 ? memrchr(stat, ')', (size_t)length) : NULL;
-    return name_end && (name_end[2] == 'R' || name_end[2] == 'D');
+    char state = thread_state(slot, &(uint64_t){ 0 });
+    return state == 'R' || state == 'D';
 }
 
-static bool is_out_of_action(struct hca_actor *actor, struct thread_slot *other)
+static bool is_stopped_or_dead(struct hca_actor *actor, struct thread_slot *other)
 {
     if (other == thread_slot_at(actor, SUPERVISOR_SLOT))
         return poll(&(struct pollfd){ .fd = process_of(actor)->lifeline }, 1, 0) > 0;
     if (may_be_copying(other))
         return false;
-    /* Look again after revoking: it may have been continued just before. */
+    /* Look again after revoking: it may have had SIGCONT just before. */
     revoke_copy(other);
     return !may_be_copying(other);
 }
 
-static bool give_way(struct hca_actor *actor, struct thread_slot *other)
+static bool yield_to(struct hca_actor *actor, struct thread_slot *other)
 {
-    bool result;
     sched_yield();
-    UNCANCELLED(result = is_out_of_action(actor, other));
-    return result;
+    return UNCANCELLED(is_stopped_or_dead(actor, other));
 }
 
 static uint64_t count_sleeps(const struct thread_slot *slot)
 {
-    char line[128], state = 'R';
     uint64_t sleeps = 0;
-    snprintf(line, sizeof(line), "/proc/%d/task/%d/status", slot->pid, slot->tid);
-    FILE *status = fopen(line, "re");
-    if (!status)
-        return 0;
-    while (fgets(line, sizeof(line), status)) {
-        sscanf(line, "State: %c", &state);
-        sscanf(line, "voluntary_ctxt_switches: %" SCNu64, &sleeps);
-    }
-    fclose(status);
-    return state == 'R' ? 0 : sleeps;
+    return thread_state(slot, &sleeps) == 'R' ? 0 : sleeps;
 }
 
 static void close_fd(int fd)
@@ -142,15 +135,15 @@ static void close_fd(int fd)
 
 static void close_fabric(struct hca_actor *actor)
 {
-    if (actor->fabric->presence)
-        pthread_mutex_unlock(at(actor, actor->fabric->presence));
+    if (actor->fabric->supervisor_mutex)
+        pthread_mutex_unlock(at(actor, actor->fabric->supervisor_mutex));
     close(process_of(actor)->arena_fd);
     hca_unmap_after_fork(process_of(actor));
     free(actor);
 }
 
 static const struct platform_ops shared_ops = { copy,     signal_channel, wake_supervisor,
-                                                give_way, count_sleeps,   close_fabric };
+                                                yield_to, count_sleeps,   close_fabric };
 
 /*
  * Valgrind's leak check reads each readable mapping to its end, and reading a memfd allocates it. It skips one that is
@@ -196,7 +189,7 @@ static struct hca_process *process_create(int arena_fd, int wakeup_fd, hca_relea
 
 struct hca_actor *open_shared(const struct hca_fabric_attr *attr)
 {
-    struct live_actor *supervisor = calloc(1, sizeof(*supervisor));
+    struct shared_actor *supervisor = calloc(1, sizeof(*supervisor));
     int arena_fd = memfd_create("hca-emu", MFD_CLOEXEC), wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (!supervisor || arena_fd < 0 || wakeup_fd < 0 || ftruncate(arena_fd, ARENA_BYTES) ||
         !(supervisor->process = process_create(arena_fd, wakeup_fd, close_fd))) {
@@ -218,20 +211,20 @@ struct hca_actor *open_shared(const struct hca_fabric_attr *attr)
 /* The kernel clears the owner of a robust mutex when it dies, so a polling loop need make no call to find out. */
 void hca_live_supervise(struct hca_actor *actor)
 {
-    actor->fabric->presence = arena_alloc(actor, sizeof(pthread_mutex_t));
-    pthread_mutex_t *presence = at(actor, actor->fabric->presence);
+    actor->fabric->supervisor_mutex = arena_alloc(actor, sizeof(pthread_mutex_t));
+    pthread_mutex_t *supervisor_mutex = at(actor, actor->fabric->supervisor_mutex);
     pthread_mutexattr_t robust;
     pthread_mutexattr_init(&robust);
     pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
     pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
-    pthread_mutex_init(presence, &robust);
-    pthread_mutex_lock(presence);
+    pthread_mutex_init(supervisor_mutex, &robust);
+    pthread_mutex_lock(supervisor_mutex);
 }
 
 const int *hca_supervisor_word(struct hca_process *process)
 {
     struct hca_actor reader = { .fabric = process->arena };
-    return &((pthread_mutex_t *)at(&reader, reader.fabric->presence))->__data.__lock;
+    return &((pthread_mutex_t *)at(&reader, reader.fabric->supervisor_mutex))->__data.__lock;
 }
 
 int hca_live_arena_fd(struct hca_actor *actor)
@@ -302,8 +295,8 @@ static void release_if_held(_Atomic uint32_t *lock, uint32_t holder)
     atomic_compare_exchange_strong(lock, &holder, 0);
 }
 
-/* Its thread died, maybe inside another QP's responder, and maybe between breaking that QP and saying so. */
-static void vacate(struct hca_actor *actor, uint32_t number)
+/* The thread may have died inside another QP's responder, even between moving that QP to ERR and reporting it. */
+static void release_dead_slot(struct hca_actor *actor, uint32_t number)
 {
     struct thread_slot *slot = thread_slot_at(actor, number);
     struct node *node = slot->visiting_node ? at(actor, slot->visiting_node) : NULL;
@@ -330,7 +323,7 @@ void hca_space_destroy(struct hca_actor *actor, uint32_t space)
     store(&space_slot(actor, space)->id, 0);
     for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--)
         if (load(&thread_slot_at(actor, number)->space) == space)
-            vacate(actor, number);
+            release_dead_slot(actor, number);
 }
 
 uint64_t hca_guard_page(void)
@@ -373,7 +366,7 @@ void hca_unmap_after_fork(struct hca_process *process)
 
 struct hca_actor *hca_actor_create(struct hca_process *process)
 {
-    struct live_actor *made = malloc(sizeof(*made));
+    struct shared_actor *made = malloc(sizeof(*made));
     if (!made)
         return NULL;
     struct hca_actor *actor = &made->actor;

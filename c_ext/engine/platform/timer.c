@@ -1,5 +1,4 @@
-/* A binary heap that only the supervisor touches. Programs send it alarms, which name a QP by key in case it has gone.
- */
+/* A binary heap that only the supervisor touches. Programs send it alarms, which are requests to set a timer. */
 #include "timer.h"
 #include "mpsc_queue.h"
 #include "network/wire.h"
@@ -15,7 +14,7 @@ struct alarm {
     int64_t deadline_ns;
     hca_ref inflight;
     hca_ref node;
-    uint32_t qp_key;
+    uint32_t qp_key; /* and not a reference, since the QP may be destroyed before this is read */
 };
 
 void timers_init(struct hca_actor *actor)
@@ -77,7 +76,7 @@ NOINLINE void timer_set(struct hca_actor *actor, struct timer *timer, int64_t de
         sift(actor, position, last);
 }
 
-static void obey(struct hca_actor *actor, const struct alarm *alarm)
+static void set_alarm(struct hca_actor *actor, const struct alarm *alarm)
 {
     struct timer *timer = alarm->inflight
                               ? at(actor, alarm->inflight)
@@ -86,10 +85,10 @@ static void obey(struct hca_actor *actor, const struct alarm *alarm)
         timer_set(actor, timer, alarm->deadline_ns);
 }
 
-static bool raise_alarm(struct hca_actor *actor, struct alarm alarm)
+static bool request_alarm(struct hca_actor *actor, struct alarm alarm)
 {
     if (is_supervisor(actor)) {
-        obey(actor, &alarm);
+        set_alarm(actor, &alarm);
         return true;
     }
     if (!mpsc_send(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
@@ -100,19 +99,19 @@ static bool raise_alarm(struct hca_actor *actor, struct alarm alarm)
 
 NOINLINE void alarm_for_qp(struct hca_actor *actor, struct qp *qp, int64_t deadline_ns)
 {
-    raise_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .node = qp->node, .qp_key = qp->key });
+    request_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .node = qp->node, .qp_key = qp->key });
 }
 
 bool alarm_for_inflight(struct hca_actor *actor, struct timer *inflight, int64_t deadline_ns)
 {
-    return raise_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .inflight = ref_of(actor, inflight) });
+    return request_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .inflight = ref_of(actor, inflight) });
 }
 
 int64_t hca_next_deadline(struct hca_actor *actor)
 {
     struct alarm alarm;
     while (is_shared(actor) && mpsc_receive(actor, &actor->fabric->alarms, &alarm, sizeof(alarm)))
-        obey(actor, &alarm);
+        set_alarm(actor, &alarm);
     return actor->fabric->timer_count ? heap_of(actor)[1].time_ns : HCA_NEVER;
 }
 

@@ -6,6 +6,7 @@
  */
 #pragma once
 #include <hca/pages.h>
+#include <hca/proc.h>
 
 #include "shim.h"
 
@@ -60,29 +61,7 @@ void hook_ucx_brk(uintptr_t address);
 
 /* ---- mappings.c ---- */
 
-struct mapping {
-    uintptr_t start, end;
-    bool is_readable, is_writable, is_shared;
-    bool is_truncatable; /* of a file, and not just of shared memory */
-    bool is_arena;       /* the fabric's shared memory */
-    uint64_t offset;
-    dev_t device;
-    ino_t inode;
-    struct {
-        long fd;
-        size_t taken, filled;
-        char buffer[1024];
-    } reader;
-};
-
-long mappings_open(void);
-bool mappings_next(struct mapping *mapping);
-void mappings_close(struct mapping *mapping);
-
-/* Loops over /proc/self/maps in order of address. If that cannot be opened, the body never runs and errno says why. */
-#define FOR_EACH_MAPPING(name)                                                                                         \
-    for (__attribute__((cleanup(mappings_close))) struct mapping name = { .reader.fd = mappings_open() };              \
-         mappings_next(&name);)
+#define FOR_EACH_MAPPING(name) FOR_EACH_MAPPING_IN ("/proc/thread-self/maps", name)
 
 /* Whether any of these pages, which have been faulted in, would go if a file were truncated. */
 bool has_truncatable_pages(uintptr_t start, uintptr_t end);
