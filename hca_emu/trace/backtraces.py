@@ -42,7 +42,7 @@ class Backtrace:
 
     def __call__(self) -> CallSite | None:
         python = "\n".join(frame for frame in self.text.splitlines() if not frame.startswith("0x"))
-        found = next(iter(user_frames(python, 1) or _user_frames(self.text, 1)), "")
+        found = next(iter(user_frames(python, 1) or user_frames(self.text, 1)), "")
         if match := re.fullmatch(r"(.*?):(\d+)(?: in (.*))?", found):
             return CallSite(os.path.abspath(match[1]), int(match[2]), match[3] or "")
         return self.around or (CallSite(found, 0, "") if found else None)
