@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
-from .._engine import ClosedError, Engine, ffi, lib
+from .._engine import ClosedError, Engine
 from ..check import Auditor, Findings
 from ..device import Device, NodeTable, Profile, load_profile
 from ..errors import InputError, Refusal, check_range, check_type, require_infiniband
@@ -275,12 +275,11 @@ class Fabric:
         for name, chance in (("loss", loss), ("duplication", duplication), ("delay", delay)):
             if not 0 <= chance <= 1:
                 raise InputError(f"{name} is a chance between 0 and 1, not {chance}")
-        impairment = ffi.new("struct hca_impairment *", (loss, duplication, delay, to_ns(max_delay)))
-        lib.hca_impair(self.engine.actor, impairment)
+        self.engine.impair(loss, duplication, delay, to_ns(max_delay))
 
     def send_packets_singly(self, singly: bool = True) -> None:
         """Make each step carry one packet, where it would carry a message's packets together."""
-        lib.hca_send_singly(self.engine.actor, bool(singly))
+        self.engine.send_singly(bool(singly))
 
     def explain(self, words: Callable[[], str]) -> None:
         if self.on_explanation is not None:
