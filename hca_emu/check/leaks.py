@@ -6,16 +6,15 @@ moment at which to look. What it holds is therefore written down as it makes its
 
 import gc
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from .._engine import GUEST_SPACE, Engine
+from .._engine import GUEST_SPACE
+from ..core.fabric import CoreFabric
 from ..device import Device
-from ..device.node import NodeTable
 from ..errors.causes import counted
 from ..trace.backtraces import describe, innermost_module
 from ..trace.callsites import CallSite, caller
-from ..verbs import Call, Context, Resource
-from ..verbs.registry import Registry
+from ..verbs import Call, Context, Resource, contexts_of
 from .finding import Finding
 
 _MAX_LINES = 12
@@ -30,15 +29,6 @@ _NOUNS = {
 
 class LeakError(AssertionError):
     """Something was left open, or left running."""
-
-
-class _Fabric(Protocol):
-    """What is needed of a Fabric, which lies above this package."""
-
-    engine: Engine
-    registry: Registry
-    nodes: NodeTable
-    hosts: dict[str, Any]
 
 
 class _Held(NamedTuple):
@@ -62,7 +52,7 @@ def _findings(leaked: Iterable[_Held], opening: str = "") -> list[Finding]:
 # Python code
 
 
-def note_origins(fabric: _Fabric) -> None:
+def note_origins(fabric: CoreFabric) -> None:
     """From now on, have each new object remember the line that created it. Data verbs pay nothing for this."""
     fabric.registry.locate = caller
 
@@ -73,20 +63,20 @@ def excuse(*things: Any) -> None:
         thing.origin = _EXCUSED
 
 
-def _contexts(fabric: _Fabric) -> Iterator[Context]:
+def _contexts(fabric: CoreFabric) -> Iterator[Context]:
     for node in fabric.nodes.values():
         if isinstance(node, Device):
-            yield from (context for context in node.contexts if not context.from_boot)
+            yield from (context for context in contexts_of(node) if not context.from_boot)
 
 
-def _collect_garbage(fabric: _Fabric) -> None:
+def _collect_garbage(fabric: CoreFabric) -> None:
     """pyverbs closes an object when it is freed, so garbage is no leak. The youngest generation is quick to search."""
     for generation in (0, 2):
         if any(context.process.space == GUEST_SPACE for context in _contexts(fabric)) and not fabric.engine.shared:
             gc.collect(generation)
 
 
-def leaks(fabric: _Fabric, *, ulps: bool = False) -> list[Finding]:
+def leaks(fabric: CoreFabric, *, ulps: bool = False) -> list[Finding]:
     """List the contexts, verbs objects and rdma_cm ids that are open and not excused.
 
     Args:
@@ -103,8 +93,7 @@ def leaks(fabric: _Fabric, *, ulps: bool = False) -> list[Finding]:
             names[context] = f"a context at {context.device}"
             names |= {thing: f"{thing} at {thing.device}" for thing in context.resources}
     for host in fabric.hosts.values():
-        if "rdma_cm" in vars(host):  # or asking would load and start it
-            names |= {cm_id: str(cm_id) for cm_id in host.rdma_cm.ids if ulps or cm_id.is_users}
+        names |= {cm_id: str(cm_id) for cm_id in host.rdma_cm_ids if ulps or cm_id.is_users}
     return _findings(
         _Held(thing, name, f", created at {thing.origin}" if thing.origin else "", thing.origin)
         for thing, name in names.items()
@@ -112,7 +101,7 @@ def leaks(fabric: _Fabric, *, ulps: bool = False) -> list[Finding]:
     )
 
 
-def check_leaks(fabric: _Fabric) -> None:
+def check_leaks(fabric: CoreFabric) -> None:
     """Fail if `leaks` finds any.
 
     Raises:

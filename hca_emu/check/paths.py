@@ -7,7 +7,7 @@ from .._engine import SUPERVISOR_SPACE
 from .._engine.enums import MASK_BITS, MTU, QPState, QPType
 from ..device import Device, Port
 from ..trace.callers import Site
-from ..verbs import BaseQP, Context, Resource
+from ..verbs import BaseQP, Context, Resource, contexts_of
 from .report import Findings
 
 _PSN_MASK = 0xFF_FFFF
@@ -95,7 +95,7 @@ class PathAudit:
         """Find an early read by the owner of the addressed QP, who may have passed on both LID and QP number."""
         for reader, reads in reversed(self._early_reads.items()):
             for port, site in reads.items():
-                contexts = port.node.contexts if isinstance(port.node, Device) else []
+                contexts = contexts_of(port.node) if isinstance(port.node, Device) else []
                 things = (thing for context in contexts if _reader(context) == reader for thing in context.resources)
                 if any(isinstance(qp, BaseQP) and qp.qp_num == dest_qp_num for qp in things):
                     return port, site

@@ -9,16 +9,17 @@ from .._engine.enums import QPType
 from ..device import Device, Port
 from ..device.gids import gid_of
 from ..verbs import AddressVector
+from .host import KernelHost, host_of
 
 if TYPE_CHECKING:
     from ..device.netdev import NetDevice
-    from ..fabric import Fabric, Host
+    from .fabric import CoreFabric
 
 _HOSTS_PER_OCTET = 254
 _FIRST_OCTET = 10
 
 
-def ports_of(host: "Host") -> list[Port]:
+def ports_of(host: KernelHost) -> list[Port]:
     return [port for device in host.devices for port in device.ports.values()]
 
 
@@ -30,11 +31,11 @@ def _lids(port: Port) -> range:
 class AddressDirectory:
     """Host n has 127.0.10.(n+1). The third number goes up after 254 hosts, and the second counts a host's ports."""
 
-    def __init__(self, fabric: "Fabric") -> None:
+    def __init__(self, fabric: "CoreFabric") -> None:
         self._fabric = fabric
-        self._hosts: list[Host] = []
-        self._numbers: dict[Host, int] = {}
-        self._ports: dict[Host, list[Port]] = {}  # in the order of their addresses, removed ones included
+        self._hosts: list[KernelHost] = []
+        self._numbers: dict[KernelHost, int] = {}
+        self._ports: dict[KernelHost, list[Port]] = {}  # in the order of their addresses, removed ones included
         self._index: dict[Hashable, Port] = {}
 
     def ports(self) -> Iterator[Port]:
@@ -65,32 +66,33 @@ class AddressDirectory:
         if port is None or not isinstance(device := port.node, Device):
             return
         if (port.number, QPType.GSI) not in device.special_qps:
-            device.host.mad.prepare(port)
+            host_of(device).mad.prepare(port)
 
     def rouse_sm(self) -> None:
         """Likewise the QP0 on which the built-in SM answers SMInfo."""
         sm = self._fabric.sm
         if sm.running and sm.ports() and isinstance(device := sm.port.node, Device):
-            device.host.mad.prepare(sm.port, QPType.SMI)
+            host_of(device).mad.prepare(sm.port, QPType.SMI)
 
     def _catch_up(self) -> None:
         hosts = self._fabric.hosts
+        assert isinstance(hosts, dict)
         for host in reversed(list(itertools.islice(reversed(hosts.values()), len(hosts) - len(self._hosts)))):
             self._numbers[host] = len(self._hosts)
             self._hosts.append(host)
 
-    def _addressed_ports(self, host: "Host") -> list[Port]:
+    def _addressed_ports(self, host: KernelHost) -> list[Port]:
         known = self._ports.setdefault(host, [])
         known += [port for port in ports_of(host) if port not in known]
         return known
 
-    def address(self, host: "Host", port: Port | None = None) -> ipaddress.IPv4Address:
+    def address(self, host: KernelHost, port: Port | None = None) -> ipaddress.IPv4Address:
         """On RoCE, where addresses can be changed, the first IPv4 one that the port has now."""
         netdev = (port or host.port).netdev if host.devices else None
         present = (ip for ip in (netdev.addresses if netdev else ()) if isinstance(ip, ipaddress.IPv4Address))
         return next(present, None) or self.first_address(host, port)
 
-    def first_address(self, host: "Host", port: Port | None = None) -> ipaddress.IPv4Address:
+    def first_address(self, host: KernelHost, port: Port | None = None) -> ipaddress.IPv4Address:
         self._catch_up()
         high, low = divmod(self._numbers[host], _HOSTS_PER_OCTET)
         place = 0 if port is None else self._addressed_ports(host).index(port)

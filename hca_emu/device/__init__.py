@@ -2,6 +2,7 @@
 
 from .device import Device, DMAMapping
 from .gids import GIDEntry
+from .link import Link
 from .node import Identity, Node, NodeTable, Port, PortAttributes, PortStatistics
 from .pools import BootLease, Lease, PoolUse
 from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names
@@ -14,6 +15,7 @@ __all__ = [
     "GIDEntry",
     "Identity",
     "Lease",
+    "Link",
     "Node",
     "NodeTable",
     "PoolUse",

@@ -2,23 +2,20 @@
 
 import errno
 import functools
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Protocol, Self
 
 from .._engine import PAGE_SIZE, Cause
 from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus, Why
 from ..errors import DeviceError, UnsupportedError, check_range
 from ..host import AddressSpace, Buffer, KernelLog, Pin
+from ..host.base import BaseHost
 from .driver import DRIVERS
 from .keys import KeyFormat
 from .node import Identity, Node, NodeTable, Port, map_iommu, node_config, require_room
 from .pools import Pools
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES, Profile
 from .sizing import power_of_two
-
-if TYPE_CHECKING:
-    from ..fabric import Host
-    from ..verbs import Context, Resource
 
 _MELLANOX_VENDOR_ERRORS = {WCStatus.RETRY_EXC_ERR: 0x81, WCStatus.RNR_RETRY_EXC_ERR: 0x87}
 _QUIRK_FLAGS = (
@@ -76,13 +73,37 @@ def _node_config(profile: Profile) -> Any:
     return node_config(fields)
 
 
+class HeldObject(Protocol):
+    """What a device needs of a verbs object."""
+
+    gid_slot: tuple[Port, int] | None
+
+    def device_failed(self, cause: Cause, /) -> None: ...
+
+
+class DeviceClient(Protocol):
+    """What a device needs of a Context that is open on it."""
+
+    @property
+    def resources(self) -> Iterable[HeldObject]: ...
+    def queue_event(self, kind: EventType, element: "Port | Device", cause: Cause = ..., /) -> None: ...
+    def abandon(self) -> None: ...
+
+
 class Device(Node):
     def __init__(
-        self, table: NodeTable, host: "Host", name: str, profile: Profile, identity: Identity | None = None
+        self,
+        table: NodeTable,
+        host: BaseHost,
+        siblings: "list[Device]",
+        name: str,
+        profile: Profile,
+        identity: Identity | None = None,
     ) -> None:
         config = _node_config(profile)
         super().__init__(table, config, f"{host.name} {name}", identity)
         self.host = host
+        self._siblings = siblings  # the devices of its host, which it leaves when it is removed
         self.name = name
         self.profile = profile
         self.log: KernelLog = host.log
@@ -91,7 +112,7 @@ class Device(Node):
         self.key_format: KeyFormat = KeyFormat(profile)
         self.driver = DRIVERS[profile.driver](self)
         self.failed = self.removed = False
-        self.contexts: list[Context] = []
+        self.contexts: list[DeviceClient] = []  # verbs.contexts_of gives them with their type
         # Kernel code that hears of port events and of DEVICE_FATAL. It must not block.
         self.observers: list[Callable[[EventType, Port | Device], object]] = []
         self.special_qps: set[tuple[int, int]] = set()  # port and QP number
@@ -100,7 +121,7 @@ class Device(Node):
         self.bus = AddressSpace(1 << 32, 1 << 42)
 
     def __str__(self) -> str:
-        return self.host.name if self.host.devices == [self] else f"{self.host.name}/{self.name}"
+        return self.host.name if self._siblings == [self] else f"{self.host.name}/{self.name}"
 
     def __repr__(self) -> str:
         return f"<Device {self.name} of {self.host.name}: {self.profile.name}>"
@@ -141,7 +162,7 @@ class Device(Node):
             why = f"the {self.profile.name} profile does not offer it"
             raise UnsupportedError(what, why, f"use the generic profile, or set {setting} in this one")
 
-    def held_objects(self) -> list["Resource"]:
+    def held_objects(self) -> list[HeldObject]:
         return [resource for context in self.contexts for resource in context.resources]
 
     def dma_map(self, buffer: Buffer) -> "DMAMapping":
@@ -184,7 +205,7 @@ class Device(Node):
         """Hot removal: the device fails, leaves its host's list, and even closing its objects gives EIO."""
         if not self.removed:
             self.removed = True
-            self.host.devices.remove(self)
+            self._siblings.remove(self)
             self.engine.invalidate_routes()
             self.fail()
 

@@ -2,18 +2,15 @@
 
 import errno
 import ipaddress
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 from .._engine.enums import MTU, EventType, GIDType, PortState
 from ..errors import ExhaustedError, Refusal, check_range
 from ..errors.causes import gid_text, mac_of
-from ..sim import Delay, check_delay
+from ..sim import Delay, Timer, check_delay
 from . import Device, GIDEntry, Port
 from .gids import IP, gid_of, is_ipv4, is_link_local
 from .node import attach_ethernet, write_ethernet_mtu, write_gid
-
-if TYPE_CHECKING:
-    from ..subnet.ethernet import Ethernet
 
 _VERSIONS = (GIDType.ROCE_V1, GIDType.ROCE_V2)
 _HEADROOM = 96  # what Linux keeps for IP, UDP, the longest transport headers and the ICRC
@@ -34,12 +31,23 @@ def _parse(what: str, address: IP | str) -> IP:
     return getattr(ip, "ipv4_mapped", None) or ip
 
 
+class Segment(Protocol):
+    """What an interface needs of subnet.Ethernet."""
+
+    owners: dict[bytes, "NetDevice"]
+    awaiting_addresses: dict["NetDevice", Timer]
+
+    def catch_up(self) -> None: ...
+    def listen(self, port: Port, /) -> None: ...
+    def stop_listening(self, port: Port, /) -> None: ...
+
+
 class NetDevice:
     """`port.netdev`. As under a network manager, its addresses go with its link, and return a little after it."""
 
     name, ifindex = "lo", 1  # where the machine itself has the first addresses
 
-    def __init__(self, network: "Ethernet", port: Port, station: int, mtu: int) -> None:
+    def __init__(self, network: Segment, port: Port, station: int, mtu: int) -> None:
         self.network, self.port, self.station = network, port, station
         self.device = device = cast(Device, port.node)
         self.host = device.host

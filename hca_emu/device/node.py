@@ -11,7 +11,7 @@ from .gids import GIDEntry
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES
 
 if TYPE_CHECKING:
-    from ..fabric import Link
+    from .link import Link
     from .netdev import NetDevice
 
 _WIDTHS = {code: lanes for lanes, code in LINK_WIDTH_CODES.items()}

@@ -13,7 +13,6 @@ from .node import alloc_mtt, free_mtt, largest_free_mtt_block
 from .sizing import power_of_two
 
 if TYPE_CHECKING:
-    from ..verbs import QueuePair
     from .device import Device
 
 
@@ -84,7 +83,7 @@ class Budget:
         else:
             del self.holders[process]
         if recorder := process.host.fabric.trace.recorder:
-            recorder.pool(process.host, self)
+            recorder.pool(process.host, self.name, self.used, self.limit)
 
 
 class NumberPool(Budget):
@@ -198,32 +197,32 @@ class MulticastGroups(Budget):
     def __init__(self, device: "Device") -> None:
         super().__init__("multicast groups", "max_mcast_grp", device.profile.max_mcast_grp)
         self._max_qps = device.profile.max_mcast_qp_attach
-        self._members: dict[bytes, list[QueuePair]] = {}
+        self._members: dict[bytes, dict[object, Process]] = {}  # each QP, and its owner
 
     def require_room(self, what: str, mgid: bytes) -> None:
-        members = self._members.get(mgid, [])
+        members = self._members.get(mgid, {})
         if not members and self.used >= self.limit:
             raise self.exhausted(what, 1)
         if len(members) >= self._max_qps:
             group = Budget("places in this group", "max_mcast_qp_attach", self._max_qps)
-            group.used, group.holders = len(members), Counter(qp.context.process for qp in members)
+            group.used, group.holders = len(members), Counter(members.values())
             raise group.exhausted(what, 1)
 
-    def attach(self, mgid: bytes, qp: "QueuePair") -> None:
-        self._set(mgid, [*self._members.get(mgid, []), qp])
+    def attach(self, mgid: bytes, qp: object, owner: Process) -> None:
+        self._set(mgid, self._members.get(mgid, {}) | {qp: owner})
 
-    def detach(self, mgid: bytes, qp: "QueuePair") -> None:
-        self._set(mgid, [member for member in self._members[mgid] if member is not qp])
+    def detach(self, mgid: bytes, qp: object) -> None:
+        self._set(mgid, {member: owner for member, owner in self._members[mgid].items() if member is not qp})
 
-    def _set(self, mgid: bytes, members: "list[QueuePair]") -> None:
+    def _set(self, mgid: bytes, members: dict[object, Process]) -> None:
         before = self._members.pop(mgid, None)
         if members:
             self._members[mgid] = members
         self.used = len(self._members)
         if before:
-            self.credit(before[0].context.process, -1)
+            self.credit(next(iter(before.values())), -1)
         if members:
-            self.credit(members[0].context.process, 1)
+            self.credit(next(iter(members.values())), 1)
 
 
 Pool = TypeVar("Pool", bound=Budget)

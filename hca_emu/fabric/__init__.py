@@ -1,7 +1,8 @@
 """The fabric: hosts, switches and the links between them."""
 
+from ..device import Link
 from .fabric import Fabric, watch_new_fabrics
 from .host import Host
-from .switch import Link, Switch
+from .switch import Switch
 
 __all__ = ["Fabric", "Host", "Link", "Switch", "watch_new_fabrics"]

@@ -45,7 +45,7 @@ def build(
         if plan.is_switch:
             nodes.append(wiring.add_switch(plan.name, plan.ports or Switch.MAX_PORTS, plan.identity))
         else:
-            nodes.append(hosts[plan.name].install(name, with_ports(plan.ports), plan.identity))
+            nodes.append(fabric.install(hosts[plan.name], name, with_ports(plan.ports), plan.identity))
     fabric.hosts.update(hosts)
     for cable in topology.cables:
         ends = nodes[cable.node].port(cable.port), nodes[cable.peer].port(cable.peer_port)

@@ -5,34 +5,32 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from .._engine import ClosedError, Engine
 from ..check import Auditor, Findings
-from ..device import Device, NodeTable, Profile, load_profile
+from ..core.fabric import CoreFabric
+from ..core.host import KernelHost, port_table
+from ..device import Device, Identity, Link, NodeTable, Profile, load_profile
 from ..errors import InputError, Refusal, check_range, check_type, require_infiniband
-from ..host.calls import Hooks, preempt_around
-from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer, to_ns
+from ..host.base import MemorySource
+from ..sim import Scheduler, to_ns
 from ..subnet import SubnetManager
-from ..trace import Trace
 from ..trace.output import Path, require_distinct
 from ..verbs import BaseQP, QPChanges, Registry
 from .connect import connect
-from .host import Host, MemorySource, port_table
+from .host import Host
 from .notices import NoticeDispatcher
-from .switch import Link, Switch
+from .switch import Switch
 from .topology import Topology
 from .wiring import Wiring, latency_ns
 
 if TYPE_CHECKING:
-    from ..core.directory import AddressDirectory
     from ..faults import Faults
     from ..sim.explored import Chooser
     from ..subnet.ethernet import Ethernet
     from ..subnet.sa_server import SubnetAdministrator
     from ..subnet.sm import PortLike
-
-T = TypeVar("T")
 
 _watchers: list[Callable[["Fabric"], object]] = []
 
@@ -64,7 +62,7 @@ def _is_roce(link: str, mtu: int | None, sm: bool) -> bool:
     return layer == "roce"
 
 
-class Fabric:
+class Fabric(CoreFabric):
     """Hosts, switches and links, in virtual time. Times are in seconds, and the same seed gives the same run.
 
     With sm=False, ports sit in INIT until sm.start().
@@ -96,12 +94,9 @@ class Fabric:
         is_roce = _is_roce(link, mtu, sm)
         virtual_time = virtual_time or not live
         delay_ns = latency_ns(latency) if virtual_time else 0
-        self.engine = Engine(
-            self.seed, shared=live, virtual_time=virtual_time, latency_ns=delay_ns, is_ethernet=is_roce
-        )
+        engine = Engine(self.seed, shared=live, virtual_time=virtual_time, latency_ns=delay_ns, is_ethernet=is_roce)
         make_scheduler = Scheduler if chooser is None else chooser.scheduler
-        self.scheduler = make_scheduler(self.engine, NoticeDispatcher(self), self.seed)
-        self.trace = Trace(self.scheduler, _read_mad)
+        super().__init__(make_scheduler(engine, NoticeDispatcher(self, engine), self.seed), _read_mad)
         self.network: SubnetManager | Ethernet  # whichever brings ports up and sets routes
         self.ethernet: Ethernet | None = None
         if is_roce:
@@ -114,9 +109,8 @@ class Fabric:
         self.findings.strict = strict
         self.findings.silence(*[silence] if isinstance(silence, str) else silence)
         self.auditor = Auditor(self.engine, self.findings)
-        self.hooks = Hooks([preempt_around] if self.scheduler.exploring else [])
         self.nodes = NodeTable(self.scheduler, self.auditor.paths.read_lid_zero, self.auditor.paths.lid_changed)
-        self.registry = Registry(self.trace, self.hooks, self.auditor)
+        self.registry = Registry(self.trace, self.hooks, self.auditor, lambda av: self.directory.rouse(av, is_sm=True))
         if trace is True:
             self.trace.start()
         self._record(None if trace is True else trace or None, pcap, timeline)
@@ -126,8 +120,6 @@ class Fabric:
         self.wiring = Wiring(self)
         self.switches = self.wiring.switches
         self.links = self.wiring.links
-        # Called with the words for each error event and, live, each failed or refused request.
-        self.on_explanation: Callable[[str], object] | None = None
         self.closers: list[Callable[[], object]] = []  # called at close(), once the tasks have ended
         self.patience = 10.0  # real seconds for which a task from Host.spawn may keep the others waiting
 
@@ -190,9 +182,18 @@ class Fabric:
             raise Refusal(what, "it has a device of that name", "choose another", errno=errno.EEXIST)
         if cabled:
             self.wiring.make_default_room(what, profile.phys_port_cnt)
-        device = host.install(name, profile)
+        device = self.install(host, name, profile)
         for port in device.ports.values() if cabled else ():
             self.wiring.plug_in(port, profile)
+        return device
+
+    def install(self, host: KernelHost, name: str, profile: Profile, identity: Identity | None = None) -> Device:
+        """Put in a device, with no cables and no checks."""
+        device = Device(self.nodes, host, host.devices, name, profile, identity)
+        device.before_use = self.network.catch_up
+        if self.ethernet:
+            self.ethernet.install(device)
+        host.devices.append(device)
         return device
 
     def _profile(self, name: str | os.PathLike[str] | Profile, settings: dict[str, object]) -> Profile:
@@ -262,13 +263,7 @@ class Fabric:
         from ..subnet.sa_server import SubnetAdministrator
 
         require_infiniband(self.engine, "use the SA", "subnet administrator")
-        return SubnetAdministrator(self)
-
-    @functools.cached_property
-    def directory(self) -> "AddressDirectory":
-        from ..core.directory import AddressDirectory
-
-        return AddressDirectory(self)
+        return SubnetAdministrator(self.sm, self.scheduler)
 
     def impair(self, *, loss: float = 0, duplication: float = 0, delay: float = 0, max_delay: float = 1e-4) -> None:
         """Set each packet's chances of being lost, doubled, or delayed by up to max_delay. No arguments: none."""
@@ -280,69 +275,6 @@ class Fabric:
     def send_packets_singly(self, singly: bool = True) -> None:
         """Make each step carry one packet, where it would carry a message's packets together."""
         self.engine.send_singly(bool(singly))
-
-    def explain(self, words: Callable[[], str]) -> None:
-        if self.on_explanation is not None:
-            self.on_explanation(words())
-
-    # Time and tasks
-
-    @property
-    def now(self) -> float:
-        return self.scheduler.now_ns / 1e9
-
-    @property
-    def now_ns(self) -> int:
-        return self.scheduler.now_ns
-
-    def spawn(
-        self, function: Callable[..., T], *args: object, name: str | None = None, daemon: bool = False
-    ) -> Task[T]:
-        """Run `function(*args)` as a task, from the next time that the caller blocks."""
-        name = name or getattr(function, "__name__", None) or "task"
-        return self.scheduler.spawn(functools.partial(function, *args), name, daemon=daemon)
-
-    def pick(self, delay: Delay, what: str = "a delay") -> float:
-        """The seconds that a delay which may be a range takes in this run. `what` names it in a failure's story."""
-        return self.scheduler.pick(delay, what)
-
-    def call_later(self, seconds: Delay, function: Callable[..., object], *args: object) -> Timer:
-        """Call `function(*args)` after a delay. It must not block."""
-        if isinstance(seconds, Between):
-            seconds = self.pick(seconds, f"the wait for {getattr(function, '__name__', 'a timer')}")
-        return self.scheduler.call_later(seconds, functools.partial(function, *args))
-
-    def sleep(self, seconds: Delay) -> None:
-        self.scheduler.sleep(self.pick(seconds, "a sleep") if isinstance(seconds, Between) else seconds)
-
-    def timeout(self, seconds: float) -> contextlib.AbstractContextManager[None]:
-        """Raise Timeout in a `with` block that is still waiting after this long."""
-        return self.scheduler.timeout(seconds)
-
-    def event(self, name: str = "an event") -> Event:
-        return Event(self.scheduler, name)
-
-    def lock(self, name: str = "a lock") -> Lock:
-        return Lock(self.scheduler, name)
-
-    def queue(self, name: str = "a queue", *, maxsize: int = 0) -> Queue[Any]:
-        return Queue(self.scheduler, name, maxsize)
-
-    def run(self) -> None:
-        """Run until all but daemon tasks have ended, and then, if there are no daemons, until idle."""
-        self.scheduler.run()
-
-    def run_until(self, condition: Callable[[], T], timeout: float | None = None) -> T:
-        """Step until condition() gives something true, and return that."""
-        return self.scheduler.run_until(condition, timeout)
-
-    def run_until_idle(self) -> None:
-        """Run until nothing is left but blocked tasks, daemons' timers and endless retries."""
-        self.scheduler.run_until_idle()
-
-    def step(self) -> bool:
-        """Run one task until it blocks, or one timer, or one piece of the engine's work. False if there was none."""
-        return self.scheduler.step()
 
     # Closing
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._engine import Cause
+from .._engine import Cause, Engine
 from .._engine.enums import EventType, PortState, ReportKind
 from ..device import Device
 from ..errors import PostError, explain_completion, refusal_from
@@ -33,9 +33,9 @@ _PORT_EVENTS = frozenset(
 
 
 class NoticeDispatcher:
-    def __init__(self, fabric: "Fabric") -> None:
+    def __init__(self, fabric: "Fabric", engine: Engine) -> None:
         self._fabric = fabric
-        self._engine = fabric.engine
+        self._engine = engine
         self._backlogs: dict[BaseQP, tuple[int, int, bool]] = {}
 
     def dispatch(self, notice: Any) -> None:

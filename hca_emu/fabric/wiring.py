@@ -4,12 +4,12 @@ import errno
 from typing import TYPE_CHECKING
 
 from .._engine import MAX_PORTS
-from ..device import Device, Identity, Node, Port, Profile
+from ..device import Device, Identity, Link, Node, Port, Profile
 from ..device.profile import LANE_SPEEDS, LINK_WIDTH_CODES
 from ..errors import BusyError, ExhaustedError, InputError, Refusal, check_range, check_type
 from ..sim import to_ns
 from ..subnet.sm import PortLike, ports_at
-from .switch import Link, Switch
+from .switch import Switch
 
 if TYPE_CHECKING:
     from .fabric import Fabric

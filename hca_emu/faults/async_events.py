@@ -1,15 +1,11 @@
 """Forcing an asynchronous event, with what the real one does to its object."""
 
-from typing import TYPE_CHECKING
-
 from .._engine import Cause
 from .._engine.enums import EventType, Why
+from ..core.host import KernelHost
 from ..device import Device, Port
-from ..verbs import BaseQP, CompletionQueue, SharedReceiveQueue
+from ..verbs import BaseQP, CompletionQueue, SharedReceiveQueue, contexts_of
 from ..verbs.qp_state import enter_error
-
-if TYPE_CHECKING:
-    from ..fabric import Host
 
 Element = Device | Port | BaseQP | CompletionQueue | SharedReceiveQueue
 
@@ -35,11 +31,11 @@ def element_type(event: EventType) -> type[Element]:
     return _ELEMENTS.get(event, Port)
 
 
-def elements_of(host: "Host", event: EventType, program: str | None) -> list[Element]:
+def elements_of(host: KernelHost, event: EventType, program: str | None) -> list[Element]:
     """Everything on the host that can have the event."""
     things: list[object] = []
     for device in host.devices:
-        contexts = (one for one in device.contexts if program in (None, one.process.name) and not one.from_boot)
+        contexts = (one for one in contexts_of(device) if program in (None, one.process.name) and not one.from_boot)
         owned = (held for context in contexts for held in context.resources)
         things += [device, *device.ports.values(), *owned]
     return [thing for thing in things if isinstance(thing, element_type(event))]

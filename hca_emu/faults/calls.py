@@ -4,6 +4,7 @@ import errno as errnos
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..core.fabric import CoreFabric
 from ..errors import ExhaustedError, Postponed, Refusal
 from ..host import Process, owner_number
 from ..verbs import Call
@@ -12,7 +13,6 @@ from .names import ALLOCATIONS, COMPLETION, DATA_CALLS
 from .options import choose, skip_and_times
 
 if TYPE_CHECKING:
-    from ..fabric import Fabric
     from .plan import Faults
 
 _ERRNOS = [name for name in dir(errnos) if name.startswith("E")]
@@ -93,7 +93,7 @@ class Pause(CallFault):
 class CallWatch:
     """Keeps hooks in place for just as long as a fault needs them."""
 
-    def __init__(self, fabric: "Fabric") -> None:
+    def __init__(self, fabric: CoreFabric) -> None:
         self._fabric = fabric
         self._engine = fabric.engine
         self._hooks = fabric.hooks

@@ -4,15 +4,15 @@ import difflib
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
+from ..core.host import KernelHost
 from ..errors import Refusal, check_range
 from ..errors.causes import listed
 from ..sim import Between, Delay, check_delay, to_ns
 
 if TYPE_CHECKING:
-    from ..fabric import Host
     from ..verbs import BaseQP
 
-HostName: TypeAlias = "Host | str"
+HostName: TypeAlias = KernelHost | str
 MOST = 2**63
 
 

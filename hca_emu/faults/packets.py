@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._engine.enums import PACKET_NAMES, QPType
 from .._engine.raw import ffi, lib
+from ..core.host import KernelHost, host_of
 from ..device import Device
 from ..device.node import require_room
 from ..errors import Refusal
@@ -17,7 +18,6 @@ from .options import MOST, choose, skip_and_times
 
 if TYPE_CHECKING:
     from ..core.mad import Mad
-    from ..fabric import Host
     from .plan import Faults
 
 _KINDS = {name.lower(): 1 << number for number, name in PACKET_NAMES.items()}
@@ -32,7 +32,7 @@ class Packet(NamedTuple):
 
     kind: str
     transport: QPType
-    src: "Host"
+    src: KernelHost
     slid: int
     dlid: int
     src_qp: int
@@ -140,7 +140,7 @@ class PacketFault(Fault):
         payload = bytes(ffi.buffer(lib.hca_held_describe(engine.actor, held, headers), headers.length))
         device = self.plan.nodes[headers.source]
         assert isinstance(device, Device)
-        sender = PACKET_NAMES[headers.kind].lower(), QPType(headers.transport), device.host
+        sender = PACKET_NAMES[headers.kind].lower(), QPType(headers.transport), host_of(device)
         address = headers.slid, headers.av.dlid, headers.src_qp, headers.dest_qp
         return Packet(*sender, *address, headers.psn, headers.first, headers.last, payload)
 

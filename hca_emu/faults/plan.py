@@ -2,9 +2,11 @@
 
 import errno as errnos
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 from .._engine.enums import Action, EventType, WCStatus
+from ..core.fabric import CoreFabric
+from ..core.host import KernelHost
 from ..device import Device, Port
 from ..errors import Refusal
 from ..sim import Delay, check_delay, to_ns
@@ -16,9 +18,6 @@ from .options import CallMatch, HostName, Match, Start, check_options, choose
 from .packets import Hold, PacketFault, tripwire
 from .text import parse
 
-if TYPE_CHECKING:
-    from ..fabric import Fabric, Host
-
 F = TypeVar("F", bound=Fault)
 T = TypeVar("T")
 _WHAT = "add a fault"
@@ -27,7 +26,7 @@ _WHAT = "add a fault"
 class Faults:
     """Each method adds a fault and returns it. Leaving the fabric's `with` block fails if one has never fired."""
 
-    def __init__(self, fabric: "Fabric") -> None:
+    def __init__(self, fabric: CoreFabric) -> None:
         self.engine = fabric.engine
         self.scheduler = fabric.scheduler
         self._fabric = fabric
@@ -233,7 +232,7 @@ class Faults:
 
     # For the faults themselves
 
-    def host(self, host: Any) -> "Host":
+    def host(self, host: Any) -> KernelHost:
         hosts = self._fabric.hosts
         if isinstance(host, str):
             return hosts[host] if host in hosts else hosts[choose(_WHAT, "host", host, hosts)]

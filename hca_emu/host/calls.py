@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .call_tracing import trace_begin, trace_end
 from .process import Process
 
 T = TypeVar("T")
@@ -38,14 +39,14 @@ class Call:
             for hook in list(hooks):
                 hook(self)
             if recorder:
-                recorder.begin_call(self)
+                trace_begin(recorder, self)
             self.result = result = run()
         except BaseException as error:
             self.error = error
             raise
         finally:
             if recorder:
-                recorder.end_call(self)
+                trace_end(recorder, self)
             for listener in self.on_end:
                 listener(self)
         return result

@@ -9,8 +9,7 @@ from .memory import AddressSpace
 from .pinning import Residence
 
 if TYPE_CHECKING:
-    from ..fabric import Host
-    from ..verbs import Context
+    from .base import BaseHost
 
 
 class Closeable(Protocol):
@@ -26,7 +25,7 @@ class Process:
     """Python code runs in its host's first process. A live program's has the program's own engine `space`."""
 
     def __init__(
-        self, host: "Host", name: str, pid: int, space: int = SUPERVISOR_SPACE, in_kernel: bool = False
+        self, host: "BaseHost", name: str, pid: int, space: int = SUPERVISOR_SPACE, in_kernel: bool = False
     ) -> None:
         self.host = host
         self.name = name
@@ -38,7 +37,7 @@ class Process:
         self.memlock: int | None = host.memlock  # RLIMIT_MEMLOCK in bytes; None as with CAP_IPC_LOCK
         self.pinned_pages: int = 0
         self.residence: Residence | None = None
-        self.contexts: list[Context] = []
+        self.contexts: list[Closeable] = []  # verbs.contexts_of gives them with their type
         self.files: dict[Closeable, None] = {}  # what else closes with it, such as rdma_cm channels
         self.iovas = AddressSpace(0x7F00_0000_0000, 1 << 63)
 

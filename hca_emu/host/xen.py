@@ -5,14 +5,10 @@ entry is silently left as 0x200, which the fault handler takes for an unused swa
 killer runs, and the store is tried again. The kernel's own mapping of the BAR needs no translation.
 """
 
-from typing import TYPE_CHECKING
-
+from .base import BaseHost
+from .calls import Call
 from .pages import Caller
 from .process import Process
-
-if TYPE_CHECKING:
-    from ..fabric import Host
-    from ..verbs import Call, Context
 
 _FOUR_GIB, _P2M_LIMIT = 1 << 32, 512 << 30
 _IDENTITY_SINCE = (3, 16)
@@ -27,7 +23,7 @@ class XenDom0:
     With `identity_above_ram`, frames beyond the memory map stand for themselves. By default that is so from Linux 3.16.
     """
 
-    def __init__(self, host: "Host", bar: int, *, identity_above_ram: bool | None = None) -> None:
+    def __init__(self, host: BaseHost, bar: int, *, identity_above_ram: bool | None = None) -> None:
         state = host.memory.state
         if identity_above_ram is None:
             identity_above_ram = state.kernel >= _IDENTITY_SINCE
@@ -35,11 +31,11 @@ class XenDom0:
         self.translates_bar = identity_above_ram or bar < map_end
         self.faults = 0
         self._host, self._bar = host, bar
-        self._unmapped: set[Context] = set()
+        self._unmapped: set[object] = set()  # contexts
         if not self.translates_bar:
             host.fabric.hooks.calls.append(self._see)
 
-    def _see(self, call: "Call") -> None:
+    def _see(self, call: Call) -> None:
         if call.process.host is not self._host or call.process.in_kernel:
             return
         if call.name == "open_device":
@@ -49,7 +45,7 @@ class XenDom0:
         if context not in self._unmapped:
             return
         if call.name == "close_device":
-            self._unmap(context)
+            self._unmap(context, call.process)
         elif call.name in ("post_send", "req_notify_cq") or (
             "recv" in call.name and not context.device.profile.mem_free
         ):
@@ -67,7 +63,7 @@ class XenDom0:
             process.close()
         self._host.fabric.sleep(_KILL_SECONDS)
 
-    def _unmap(self, context: "Context") -> None:
+    def _unmap(self, context: object, process: Process) -> None:
         self._unmapped.remove(context)
         self._host.log.write(f"swap_free: Unused swap offset entry {1:08x}")
-        self._host.log.write(f"BUG: Bad page map in process {context.process.name}  pte:{_DEAD_ENTRY:08x}")
+        self._host.log.write(f"BUG: Bad page map in process {process.name}  pte:{_DEAD_ENTRY:08x}")

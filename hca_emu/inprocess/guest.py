@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, NoReturn, TypeVar
 
 from .._engine.raw import lib
+from ..core.host import KernelHost
 from ..errors import Refusal, Timeout
-from ..fabric import Fabric, Host
+from ..fabric import Fabric
 from ..sim import Task
 from ..sim.baton import Baton
 from ..uapi.explanations import Explanations
@@ -47,7 +48,7 @@ class _RecentExplanations(Explanations):
 class _InProcessKernel(Kernel):
     """Nothing is lent to the engine, which wakes tasks itself."""
 
-    def host(self, name: str) -> Host:
+    def host(self, name: str) -> KernelHost:
         program = running_program()
         assert program is not None
         return program.host
@@ -100,7 +101,7 @@ class Guest(Session):
         guest = cls.open.get(number >> _HANDLE_BITS)
         return guest if guest is not None and number in guest.objects else None
 
-    def spawn(self, host: Host, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
+    def spawn(self, host: KernelHost, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
         if host not in self.processes:
             self.processes[host] = host.add_process("python", space=self.space)
         return Program(self, host).start(function, name, daemon)

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .._engine.raw import ffi
+from ..core.host import KernelHost
 from ..errors import NeedsLiveFabric
-from ..fabric import Host
+from ..fabric import Fabric
 from ..runner.environment import find_shim
 from ..sim import Task
 from . import callbacks
@@ -52,10 +53,10 @@ def _is_loaded(soname: str) -> bool:
     return True
 
 
-def spawn(host: Host, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
-    engine = host.fabric.engine
+def spawn(fabric: Fabric, host: KernelHost, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
+    engine = fabric.engine
     engine.require_open(f"start {name}")
     engine.require_own_thread()
     if engine.shared or not _embed():
         raise NeedsLiveFabric(f"run {name} in virtual time", "this process is part of a live run, whose fabric it uses")
-    return Guest.of(host.fabric).spawn(host, function, name, daemon)
+    return Guest.of(fabric).spawn(host, function, name, daemon)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-from ..fabric import Host
+from ..core.host import KernelHost
 from ..sim import Task
 from ..sim.baton import ThreadStack
 
@@ -33,7 +33,7 @@ class Program:
     task: Task[object]
     stack: ThreadStack
 
-    def __init__(self, guest: "Guest", host: Host) -> None:
+    def __init__(self, guest: "Guest", host: KernelHost) -> None:
         self.guest = guest
         self.host = host
         self.error: BaseException | None = None

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 
-from ..fabric import Host
+from ..core.host import KernelHost
 from ..uapi import procfs
 
 _TCP_LISTEN = "0A"
@@ -22,13 +22,13 @@ def tcp_listeners() -> list[int]:
     return [int(row[1].rpartition(":")[2], 16) for row in _tcp_sockets() if row[3] == _TCP_LISTEN]
 
 
-def rdma_cm_listeners(host: Host) -> list[int]:
+def rdma_cm_listeners(host: KernelHost) -> list[int]:
     from ..core.rdmacm import RdmaCMState
 
     return [found.local.port for found in host.rdma_cm.ids if found.stage is RdmaCMState.LISTEN and found.local]
 
 
-def awaits_a_client(pid: int, hosts: Iterable[Host]) -> bool:
+def awaits_a_client(pid: int, hosts: Iterable[KernelHost]) -> bool:
     """The process listens, over TCP or rdma_cm, and has no connection."""
     from ..core.rdmacm import RdmaCMState
 
@@ -36,6 +36,6 @@ def awaits_a_client(pid: int, hosts: Iterable[Host]) -> bool:
     with contextlib.suppress(OSError):
         files = {os.readlink(entry.path) for entry in os.scandir(procfs.descriptor_directory(pid))}
     listening = [row[3] == _TCP_LISTEN for row in _tcp_sockets() if f"socket:[{row[9]}]" in files]
-    ids = (one for host in hosts if "rdma_cm" in vars(host) for one in host.rdma_cm.ids)
+    ids = (one for host in hosts for one in host.rdma_cm_ids)
     listening += [one.stage is RdmaCMState.LISTEN for one in ids if one.channel.process.pid == pid]
     return bool(listening) and all(listening)

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from .._engine import DATA_CALLS_COUNTED
 from .._engine.enums import PortState, QPState
+from ..core.host import KernelHost
 from ..errors import Refusal
-from ..fabric import Host
 from ..host import Process, owner_number
+from ..host.base import BaseHost
 from ..uapi import procfs
 from ..uapi.arguments import call_with, malformed
-from ..verbs import BaseQP, Call
+from ..verbs import BaseQP, Call, contexts_of
 from .listeners import rdma_cm_listeners, tcp_listeners
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ class Waits:
         self._pending: dict[int, Callable[[], dict[str, object] | None]] = {}  # by the pipe that takes the answer
         self._polling = False
         self.longest = math.inf  # in seconds
-        self._calls: Counter[tuple[Host, int, str | int]] = Counter()  # by host, owner, and name or data call number
+        self._calls: Counter[tuple[BaseHost, int, str | int]] = (
+            Counter()
+        )  # by host, owner, and name or data call number
         kernel.fabric.hooks.calls.append(lambda call: call.on_end.append(self._count))
 
     def begin(self, condition: str, timeout: float, pids: list[int], arguments: dict[str, Any]) -> int:
@@ -84,14 +87,14 @@ class Waits:
         if self._kernel.asking is not None and not call.process.in_kernel:
             self._calls[call.process.host, owner_number(call.process.name), call.name] += 1
 
-    def _data_calls(self, session: "Session") -> Counter[tuple[Host, int, str | int]]:
+    def _data_calls(self, session: "Session") -> Counter[tuple[BaseHost, int, str | int]]:
         counts, owner = self._kernel.fabric.engine.data_call_counts(session.space), owner_number(session.name)
         return Counter({(host, owner, call): count for host in session.processes for call, count in enumerate(counts)})
 
     def keep_counts(self, session: "Session") -> None:
         self._calls += self._data_calls(session)
 
-    def _hosts(self, name: str | None) -> list[Host]:
+    def _hosts(self, name: str | None) -> list[KernelHost]:
         return list(self._kernel.fabric.hosts.values()) if name is None else [self._kernel.host(name)]
 
     def _processes(self, host: str | None, program: str | None) -> Iterator[Process]:
@@ -124,7 +127,7 @@ class Waits:
 
     def _qp(self, state: str, count: int, host: str | None, program: str | None) -> list[int]:
         wanted = QPState[_choose("QP state", state, QPState)]
-        contexts = [context for process in self._processes(host, program) for context in process.contexts]
+        contexts = [context for process in self._processes(host, program) for context in contexts_of(process)]
         qps = [qp for context in contexts for qp in context.resources if isinstance(qp, BaseQP)]
         if len(found := [qp.qp_num for qp in qps if qp.state is wanted]) < count:
             states = ", ".join(f"{number} in {state}" for state, number in Counter(qp.state for qp in qps).items())

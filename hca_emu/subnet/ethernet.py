@@ -1,9 +1,10 @@
 """What Ethernet switches do by themselves: find the way to each station, and pass multicast along a spanning tree."""
 
 import errno
-from typing import TYPE_CHECKING
 
 from .._engine import FIRST_MULTICAST_LID
+from ..core.fabric import CoreFabric
+from ..core.host import host_of
 from ..device import Device, Port, Profile
 from ..device.netdev import NetDevice, check_mtu
 from ..errors import ExhaustedError, UnsupportedError
@@ -11,9 +12,6 @@ from ..sim import Timer
 from .lids import UNICAST_LIDS, LidTable
 from .multicast import Multicast, MulticastTree
 from .routing import Routing
-
-if TYPE_CHECKING:
-    from ..fabric import Fabric
 
 _FIRST_GIDS = 4  # a link-local and an IPv4 address, for each version
 
@@ -23,7 +21,7 @@ class Ethernet:
 
     on_its_way = True  # a port whose link is up is ACTIVE
 
-    def __init__(self, fabric: "Fabric", mtu: int) -> None:
+    def __init__(self, fabric: CoreFabric, mtu: int) -> None:
         self.owners: dict[bytes, NetDevice] = {}  # of each address, as a GID
         self.awaiting_addresses: dict[NetDevice, Timer] = {}
         self._fabric, self._mtu = fabric, check_mtu("make a fabric", mtu)
@@ -97,7 +95,7 @@ class Ethernet:
         for netdev in new:
             changed.pop(netdev.port, None)
             if self._fabric.hosts.get(netdev.host.name) is netdev.host:
-                netdev.boot(self._fabric.directory.first_address(netdev.host, netdev.port))
+                netdev.boot(self._fabric.directory.first_address(host_of(netdev.device), netdev.port))
         for port in changed:
             if port.netdev is not None:
                 port.netdev.follow_link()

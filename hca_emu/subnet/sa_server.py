@@ -21,12 +21,12 @@ from ..core.sa.records import (
 )
 from ..device import Port
 from ..device.node import read_sma
-from ..sim import Delay, check_delay, to_ns
+from ..sim import Delay, Scheduler, check_delay, to_ns
 from .sa_groups import GroupTable
+from .sm import SubnetManager
 
 if TYPE_CHECKING:
     from ..core.mad.port import MadPort
-    from ..fabric import Fabric
 
 _RESPONSE_TIME = 18
 _MULTICAST_SUPPORTED = 0x200
@@ -43,12 +43,12 @@ def _from_sma(port: Port, layout: type[Record], modifier: int = 0) -> bytes:
 class SubnetAdministrator:
     """`fabric.sa`. Its attributes may be changed at any time."""
 
-    def __init__(self, fabric: "Fabric") -> None:
+    def __init__(self, sm: SubnetManager, scheduler: Scheduler) -> None:
         self.silent = False  # it drops every query
         self.busy = False  # it answers every query with the status BUSY
         self.queries: Counter[str] = Counter()  # those that have arrived, by name
-        self.groups = GroupTable(fabric.sm)
-        self._sm, self._scheduler = fabric.sm, fabric.scheduler
+        self.groups = GroupTable(sm)
+        self._sm, self._scheduler = sm, scheduler
         self._delay: Delay = 0
         self._changes: defaultdict[int, deque[Mad]] = defaultdict(deque)  # unanswered, by LID
         self._service_ns = self._free_ns = self._waiting = self._starts = 0
@@ -59,7 +59,7 @@ class SubnetAdministrator:
             PathRecord: self._paths,
             MCMemberRecord: self.groups.records,
         }
-        fabric.sm.on_stop.append(self._lose_queue)
+        sm.on_stop.append(self._lose_queue)
 
     def slow(self, delay: Delay = 0, *, each: float = 0) -> None:
         """Answer `delay` seconds late. With `each`, work that long on one query at a time, so that a crowd queues."""

@@ -5,23 +5,21 @@ Until it is started or stopped by hand, it counts as having always run: a new po
 
 import errno
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .._engine.enums import MTU, PortState
+from ..core.host import KernelHost
 from ..device import Node, Port
 from ..device.node import follow_route
 from ..errors import ExhaustedError, Refusal, check_range, check_type
 from ..sim import Delay, Scheduler, Timer, to_ns
+from ..trace import Trace
 from ..verbs.address import check_gid
 from .lids import MAX_LMC, UNICAST_LIDS
 from .partitions import DEFAULT_PARTITION, FULL_MEMBER, pkey_table, usable_pkeys
 from .sweeper import Sweeper
 
-if TYPE_CHECKING:
-    from ..fabric import Host
-    from ..trace import Trace
-
-PortLike: TypeAlias = "Port | Node | Host"
+PortLike: TypeAlias = Port | Node | KernelHost
 
 _STEP_NS = 100_000
 
@@ -50,7 +48,7 @@ def _outer(port: Port) -> Port:
 class SubnetManager:
     """`fabric.sm`. A running SM applies a change before the call returns. A stopped one applies it when it starts."""
 
-    def __init__(self, scheduler: Scheduler, trace: "Trace", *, running: bool) -> None:
+    def __init__(self, scheduler: Scheduler, trace: Trace, *, running: bool) -> None:
         self._trace = trace
         self.running = running
         self.multicast_lids = 1024

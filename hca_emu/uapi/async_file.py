@@ -46,7 +46,7 @@ class EventFile:
         element = event.element
         if isinstance(element, Resource):
             self._reported[element] += 1
-            element.device.host.fabric.auditor.events_owed[element] += 1
+            element.registry.auditor.events_owed[element] += 1
         return event, element.number if isinstance(element, Port) else self._addresses.get(element, 0)
 
     def _drop_spare_tokens(self) -> None:

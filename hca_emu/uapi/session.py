@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard, TypeVar
 
 from .._engine import lib
+from ..core.host import KernelHost
 from ..errors import Postponed, Refusal, Timeout
 from ..errors.causes import listed
-from ..fabric import Fabric, Host
+from ..fabric import Fabric
 from ..host import Process
 from ..runner.waits import Waits
 from ..trace.callers import Site
@@ -119,7 +120,7 @@ class Kernel:
 
         return Files(*self.home)
 
-    def host(self, name: str) -> Host:
+    def host(self, name: str) -> KernelHost:
         hosts = self.fabric.hosts
         if host := hosts.get(name or next(iter(hosts))):
             return host
@@ -149,7 +150,7 @@ class Session:
         self.name = _program_name(pid)
         self.stack = ""  # of its latest request, if that carried one
         self.space = 0  # until it joins the fabric
-        self.processes: dict[Host, Process] = {}  # one program may open devices of several hosts
+        self.processes: dict[KernelHost, Process] = {}  # one program may open devices of several hosts
         self.event_files: dict[Context, EventFile] = {}
         self.objects: dict[int, Context | Resource] = {}
 
@@ -201,7 +202,7 @@ class Session:
             self.kernel.explanations.add(f"{self}{_place(fields)}: {words}")
         return Reply({"errno": code}, words)
 
-    def process_on(self, host: Host) -> Process:
+    def process_on(self, host: KernelHost) -> Process:
         self.kernel.device_was_opened = True
         if host not in self.processes:
             self.processes[host] = host.add_process(self.name, pid=self.pid)

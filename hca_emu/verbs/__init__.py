@@ -5,7 +5,7 @@ from .._engine.rules import transition_keywords
 from ..host.calls import Call
 from .address import SGE, AddressHandle, AddressVector, Destination, RemoteAddress
 from .completion import WorkCompletion
-from .context import Context
+from .context import Context, contexts_of
 from .cq import CompletionChannel, CompletionQueue
 from .device_memory import DeviceMemory, DeviceRegion
 from .events import AsyncEvent
@@ -60,5 +60,6 @@ __all__ = [
     "WorkCompletion",
     "XRCDomain",
     "XRCReceiveQP",
+    "contexts_of",
     "transition_keywords",
 ]

@@ -154,7 +154,7 @@ class AddressHandle(Resource):
         self._publish(pd if device.profile.ah_holds_pd else None)
         self.registry.auditor.paths.new_path(self, av)
         if av.dlid == port.raw_info.settings.sm_lid and not (self.context.from_boot or port.netdev):
-            device.host.fabric.directory.rouse(av, is_sm=True)  # any UD QP may query the SA
+            self.registry.on_address(av)  # any UD QP may query the SA
 
     def __str__(self) -> str:
         return f"AH to {self.av.destination}"

@@ -161,7 +161,7 @@ class Context:
         event = AsyncEvent(self, kind, element, cause)
         self.events.append(event)
         if self.registry.trace.recorder and isinstance(element, Resource):
-            self.registry.trace.recorder.async_event(self.device, event, cause)
+            self.registry.trace.recorder.async_event(self.device, kind, element, event.explain(), cause)
         self._event_arrived.notify_all()
         if cause.code:
             self.device.host.fabric.explain(event.explain)
@@ -202,3 +202,7 @@ class Context:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def contexts_of(owner: Device | Process) -> list[Context]:
+    return [context for context in owner.contexts if isinstance(context, Context)]

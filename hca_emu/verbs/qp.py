@@ -342,7 +342,7 @@ class QueuePair(BaseQP):
             return
         groups.require_room(what, mgid)
         require_room(lib.hca_attach_mcast(self._actor, self.ref, mgid), what)
-        groups.attach(mgid, self)
+        groups.attach(mgid, self, self.context.process)
         self._groups[mgid] = mlid
         for port in self.device.ports.values():
             if port.netdev:
@@ -375,7 +375,8 @@ class QueuePair(BaseQP):
 
     def close_with_users(self) -> None:
         if not self.closed and (recorder := self.registry.trace.recorder):
-            recorder.qp_closed_with_owner(self)
+            # Closing a PD, a CQ or a context destroys its QPs with no destroy_qp call, so record one.
+            recorder.verb(self.device, self.context.process, "destroy_qp", str(self), {}, None)
         super().close_with_users()
 
     def _destroy(self) -> None:

@@ -1,6 +1,7 @@
 """What all the verbs objects of one fabric share."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,7 +10,17 @@ from ..host.calls import Hooks
 from ..trace import Trace
 
 if TYPE_CHECKING:
-    from . import BaseQP, CompletionChannel, CompletionQueue, Context, Keyed, QueuePair, Resource, SharedReceiveQueue
+    from . import (
+        AddressVector,
+        BaseQP,
+        CompletionChannel,
+        CompletionQueue,
+        Context,
+        Keyed,
+        QueuePair,
+        Resource,
+        SharedReceiveQueue,
+    )
     from .xrc import XRCTarget
 
 
@@ -22,6 +33,9 @@ class PathObserver(Protocol):
 class VerbsObserver(Protocol):
     """What the verbs tell check.Auditor."""
 
+    events_owed: Counter["Resource"]
+    awaits_own_acks: "Resource | None"
+
     @property
     def paths(self) -> PathObserver: ...
     def created(self, queue: "QueuePair | SharedReceiveQueue | CompletionQueue", /) -> None: ...
@@ -33,7 +47,10 @@ class VerbsObserver(Protocol):
 class Registry:
     """`fabric.registry`: turns the engine's cookies back into objects, and knows who watches them."""
 
-    def __init__(self, trace: Trace, hooks: Hooks, auditor: VerbsObserver) -> None:
+    def __init__(
+        self, trace: Trace, hooks: Hooks, auditor: VerbsObserver, on_address: Callable[["AddressVector"], None]
+    ) -> None:
+        self.on_address = on_address  # told of each new address handle's destination
         self.trace, self.callers, self.call_hooks, self.auditor = trace, trace.callers, hooks.calls, auditor
         self.handles = itertools.count(1)
         self.objects: dict[int, Resource | XRCTarget] = {}  # by handle, which is the engine's cookie

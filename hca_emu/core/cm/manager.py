@@ -3,12 +3,13 @@
 import contextlib
 import errno
 import itertools
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from ..._engine.enums import MTU, GIDType, QPType
 from ...device import Port
 from ...errors import Refusal, check_function, check_range, check_type
 from ..directory import ports_of
+from ..host import KernelHost
 from ..mad import Mad, MadAddress, Method, Record
 from ..sa.records import PathRecord, find_pkey
 from .connection import Connection
@@ -29,9 +30,6 @@ from .messages import (
 )
 from .parameters import CM_RETRIES, RESPONSE_TIMEOUT, ConnParam, NegotiatedParameters, passive_type, path_back
 from .sidr import SIDRExchange
-
-if TYPE_CHECKING:
-    from ...fabric import Host
 
 
 def _is_own(port: Port, gid: bytes) -> bool:
@@ -57,7 +55,7 @@ class Listener:
 class ConnectionManager:
     """`host.cm`, the kernel's ib_cm. Nothing here blocks."""
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: KernelHost) -> None:
         self.host = host
         self.listeners: dict[tuple[int, Port | None], Listener] = {}
         self.connections: dict[int, Connection] = {}  # by local id, until timewait ends

@@ -3,19 +3,17 @@
 import contextlib
 import errno
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from ..._engine import ClosedError
 from ..._engine.enums import EventType, QPType
 from ...device import Device, Port
 from ...errors import Refusal
+from ..host import KernelHost
 from .agent import Agent, Target
 from .datagram import PERMISSIVE_LID, Mad, Method, MgmtClass
 from .port import MadPort
 from .record import Record
-
-if TYPE_CHECKING:
-    from ...fabric import Host
 
 R = TypeVar("R", bound=Record)
 
@@ -23,7 +21,7 @@ R = TypeVar("R", bound=Record)
 class MadLayer:
     """`host.mad`. Wherever `port` is left out, it is the host's first."""
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: KernelHost) -> None:
         self.host = host
         self.ports: dict[Port, MadPort] = {}
         # Told of each port event and fatal error on the watched devices.

@@ -11,6 +11,7 @@ from ...device import Device, Port
 from ...errors import Refusal
 from ...verbs import GRH_SIZE, SGE, AddressHandle, AddressVector, Context, Destination, QueuePair, WorkCompletion
 from ...verbs.requests import ReceiveList
+from ..host import host_of
 from .datagram import GSI_QKEY, MAD_SIZE, MadAddress
 
 SEND_SLOTS = 128
@@ -61,7 +62,7 @@ class SpecialQueues:
         self._handles: dict[AddressVector, AddressHandle] = {}
         with contextlib.ExitStack() as undo:
             self._context = context = undo.enter_context(
-                Context(device, device.host.kernel, device.host.fabric.registry)
+                Context(device, device.host.kernel, host_of(device).fabric.registry)
             )
             context.from_boot, context.on_event = from_boot, lambda event: context.events.clear()
             self._cq = undo.enter_context(context.create_cq(2 * (self._sends + self._receives)))

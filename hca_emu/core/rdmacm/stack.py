@@ -6,7 +6,7 @@ import ipaddress
 import os
 import sys
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._engine.enums import EventType, PortState, QPType
 from ...device import Device, Port
@@ -16,14 +16,12 @@ from ...host import Process
 from ...trace.callsites import is_users
 from ..cm import Connection, Listener, Notification, RejectReason, SIDRStatus
 from ..directory import ports_of
+from ..host import KernelHost
 from .addresses import IP, Address, IPHeader, PortSpace, service_id
 from .calls import rdma_call
 from .endpoint import RdmaCMState, Where
 from .events import EventChannel
 from .id import CMID
-
-if TYPE_CHECKING:
-    from ...fabric import Host
 
 _EPHEMERAL_PORTS = range(32768, 61000)
 _DEFAULT_TYPES = {PortSpace.TCP: QPType.RC, PortSpace.UDP: QPType.UD, PortSpace.IPOIB: QPType.UD}
@@ -48,7 +46,7 @@ def _is_called_by_user() -> bool:
 class RdmaCM:
     """`host.rdma_cm`."""
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: KernelHost) -> None:
         self.host = host
         self.ids: dict[CMID, None] = {}
         self._directory = host.fabric.directory

@@ -2,19 +2,17 @@
 
 import errno
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from ..._engine.enums import EventType
 from ...device import Device, Port
 from ...errors import Refusal, Timeout, check_function, check_type
 from ...errors.causes import gid_text
 from ...verbs import AddressVector
+from ..host import KernelHost
 from ..mad import Mad, MadAddress, MadError, Method, MgmtClass, Record, Send, Status
 from .multicast import Groups, Membership
 from .records import MCMemberRecord, PathRecord, find_pkey
-
-if TYPE_CHECKING:
-    from ...fabric import Host
 
 R = TypeVar("R", bound=Record)
 
@@ -38,7 +36,7 @@ class Query(Generic[R]):
 
     send: Send
 
-    def __init__(self, host: "Host", record: R, on_done: Callable[["Query[R]"], object] | None) -> None:
+    def __init__(self, host: KernelHost, record: R, on_done: Callable[["Query[R]"], object] | None) -> None:
         self.records: list[R] = []
         self.error: OSError | None = None
         self._host, self._record, self._on_done = host, record, on_done
@@ -92,7 +90,7 @@ class Query(Generic[R]):
 class SAClient:
     """`host.sa`. Wherever `port` is left out, it is the host's first."""
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: KernelHost) -> None:
         self.host = host
         self.groups: dict[Port, Groups] = {}
         self._lost_sm: set[Port] = set()

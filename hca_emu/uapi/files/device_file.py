@@ -14,7 +14,7 @@ from ...errors import Refusal
 from .. import libc, procfs
 
 if TYPE_CHECKING:
-    from ...fabric import Host
+    from ...core.host import KernelHost
     from ..session import Session
 
 
@@ -70,7 +70,7 @@ class DeviceFile:
 
     socket_type = socket.SOCK_STREAM
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: "KernelHost") -> None:
         self.host = host
         self.inlet: socket.socket | None = None  # our end of the socket that the program has
 

@@ -5,7 +5,7 @@ import os
 import stat
 
 from ..._engine import lib
-from ...fabric import Host
+from ...core.host import KernelHost
 from ...runner.environment import remove
 from ..messages import Reply
 from .sysfs import tree_of
@@ -18,10 +18,10 @@ _KINDS = {Directory: 1, str: 2, int: 2, Special: 3, Symlink: 4}  # the shim's en
 class Mirror:
     def __init__(self, directory: str) -> None:
         self._directory = directory
-        self._roots: dict[Host, tuple[Directory, str]] = {}
+        self._roots: dict[KernelHost, tuple[Directory, str]] = {}
         self._filled: dict[str, int] = {}  # at which count of the wiring
 
-    def look_up(self, host: Host, path: str, *, follow: bool, opening: bool) -> Reply:
+    def look_up(self, host: KernelHost, path: str, *, follow: bool, opening: bool) -> Reply:
         """The body is the path that libc should be given. With `wiring`, the shim may remember its directory."""
         actor = host.fabric.engine.actor
         wiring = lib.hca_route_generation(actor)  # before any value is read

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from ..._engine.enums import GIDType
+from ...core.host import KernelHost
 from ...device import Device, Port
 from ...device.profile import LANE_SPEEDS
 from ...errors import require_infiniband
-from ...fabric import Host
 from .device_file import CallingProcess, DeviceFile
 from .tree import Directory, Node, Special, Symlink, directory
 
@@ -27,7 +27,7 @@ _NEVER_COUNTED = (
 Entries = dict[str, Node]
 
 
-def tree_of(host: Host) -> Directory:
+def tree_of(host: KernelHost) -> Directory:
     specials = partial(_specials, host)
     classes: dict[str, Callable[[], Mapping[str, Node]]] = {
         "infiniband": lambda: {device.name: Directory(partial(_device, device)) for device in host.devices},
@@ -52,17 +52,17 @@ def _links(name: str, members: Callable[[], Mapping[str, Node]]) -> Entries:
 # Device files
 
 
-def _ports(host: Host) -> list[tuple[Device, Port]]:
+def _ports(host: KernelHost) -> list[tuple[Device, Port]]:
     return [(device, port) for device in host.devices for port in device.ports.values()]
 
 
-def _open_rdma_cm(host: Host, caller: CallingProcess, flags: int) -> DeviceFile:
+def _open_rdma_cm(host: KernelHost, caller: CallingProcess, flags: int) -> DeviceFile:
     from ..ucma import ChannelFile
 
     return ChannelFile(host, caller)
 
 
-def _open_umad(host: Host, port: Port, caller: CallingProcess, flags: int) -> DeviceFile:
+def _open_umad(host: KernelHost, port: Port, caller: CallingProcess, flags: int) -> DeviceFile:
     from ..umad import UmadFile
 
     caller.session.process_on(host)
@@ -70,13 +70,13 @@ def _open_umad(host: Host, port: Port, caller: CallingProcess, flags: int) -> De
     return UmadFile(host, port)
 
 
-def _open_issm(host: Host, port: Port, caller: CallingProcess, flags: int) -> DeviceFile:
+def _open_issm(host: KernelHost, port: Port, caller: CallingProcess, flags: int) -> DeviceFile:
     from ..umad import IssmFile
 
     return IssmFile(host, port, flags)
 
 
-def _specials(host: Host) -> dict[str, Special]:
+def _specials(host: KernelHost) -> dict[str, Special]:
     def inert(caller: CallingProcess, flags: int) -> DeviceFile:
         return DeviceFile(host)
 
@@ -100,14 +100,14 @@ def _owned_by(device: Device) -> Entries:
     return {"ibdev": device.name, "device": Symlink(f"../../infiniband/{device.name}/device")}
 
 
-def _verbs_class(host: Host, specials: Mapping[str, Special]) -> Entries:
+def _verbs_class(host: KernelHost, specials: Mapping[str, Special]) -> Entries:
     entries: Entries = {"abi_version": _VERBS_ABI}
     for index, device in enumerate(host.devices):
         entries[f"uverbs{index}"] = _class_device(f"uverbs{index}", specials, abi_version=1, **_owned_by(device))
     return entries
 
 
-def _mad_class(host: Host, specials: Mapping[str, Special]) -> Entries:
+def _mad_class(host: KernelHost, specials: Mapping[str, Special]) -> Entries:
     entries: Entries = {"abi_version": _MAD_ABI}
     for index, (device, port) in enumerate(_ports(host)):
         for name in filter(specials.__contains__, (f"umad{index}", f"issm{index}")):

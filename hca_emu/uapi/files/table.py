@@ -6,8 +6,8 @@ import os
 import socket
 import struct
 
+from ...core.host import KernelHost
 from ...errors import Refusal
-from ...fabric import Host
 from ...runner.loop import Loop
 from ..arguments import malformed
 from ..messages import Reply
@@ -29,7 +29,7 @@ class Files:
     def opened_as(self, status: os.stat_result) -> DeviceFile | None:
         return self._open.get((status.st_dev, status.st_ino))
 
-    def open(self, session: Session, host: Host, path: str, flags: int) -> Reply:
+    def open(self, session: Session, host: KernelHost, path: str, flags: int) -> Reply:
         """Gives the program its end. None of it is kept here, so that its last close is a hang-up."""
         _, node = resolve(tree_of(host), path, follow=True)
         if not isinstance(node, Special):

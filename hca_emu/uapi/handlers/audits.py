@@ -9,7 +9,7 @@ from ..session import Session, handles
 @handles
 def ack_async_event(session: Session, number: int) -> Reply:
     if isinstance(element := session.objects.get(number), Resource):
-        element.device.host.fabric.auditor.events_owed[element] -= 1
+        element.registry.auditor.events_owed[element] -= 1
     return Reply()
 
 

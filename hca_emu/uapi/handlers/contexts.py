@@ -5,6 +5,7 @@ from typing import Any
 
 from ..._engine import lib
 from ..._engine.enums import EventType
+from ...core.host import host_of
 from ...device import Device
 from ...errors import ExhaustedError, Refusal, check_range
 from ...verbs import AsyncEvent, Call, CompletionChannel, Context, Resource
@@ -62,7 +63,7 @@ def open_device(session: Session, guid: int) -> Reply:
     device = next((node for node in nodes if node.guid == guid and isinstance(node, Device)), None)
     if device is None or not session.space:
         raise Refusal("open a device", "it is not one of this run's", "list the devices again")
-    context = device.host.open(device, process=session.process_on(device.host))
+    context = host_of(device).open(device, process=session.process_on(host_of(device)))
     try:
         events = session.event_files[context] = EventFile(context)
     except OSError:
@@ -107,7 +108,7 @@ def destroy(session: Session, target: Resource, even_if_removed: int = 0) -> Rep
     # A program that is told EIO keeps its side of the object, so the engine's side must stay too.
     if target.device.removed and not even_if_removed and not isinstance(target, CompletionChannel):
         raise target.device.failure(f"close {target}")
-    target.device.host.fabric.auditor.awaits_own_acks = target
+    target.registry.auditor.awaits_own_acks = target
     try:
         target.close()
     except Refusal:

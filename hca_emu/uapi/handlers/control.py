@@ -11,7 +11,7 @@ from ...errors.causes import gid_text
 from ...host import Process
 from ...runner.waits import Waits
 from ...subnet.sm import ports_at
-from ...verbs import BaseQP, QueuePair
+from ...verbs import BaseQP, QueuePair, contexts_of
 from .. import libc
 from ..arguments import call_with, malformed
 from ..messages import Reply
@@ -97,12 +97,12 @@ def _describe_qp(qp: BaseQP) -> dict[str, Any]:
 
 
 def _describe_process(process: Process) -> dict[str, Any]:
-    held = [resource for context in process.contexts for resource in context.resources]
+    held = [resource for context in contexts_of(process) for resource in context.resources]
     qps = [qp for qp in held if isinstance(qp, BaseQP)]
     return {
         "name": process.name,
         "pid": process.pid,
-        "objects": Counter(type(thing).__name__ for thing in (*process.contexts, *held)),
+        "objects": Counter(type(thing).__name__ for thing in (*contexts_of(process), *held)),
         "qps": [_describe_qp(qp) for qp in qps],
     }
 

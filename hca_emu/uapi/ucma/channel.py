@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from ...core.host import KernelHost
 from ...core.rdmacm import CMID, Address, CMEvent, CMEventType, EventChannel
 from ...errors import Refusal, UnsupportedError
-from ...fabric import Host
 from ...host import Process
 from ...verbs import Call
 from ..files import CallingProcess, DeviceFile
@@ -74,7 +74,9 @@ class _Known(NamedTuple):
 
 
 _COMMANDS: dict[int, _Known] = {}
-_NUMBERS: weakref.WeakKeyDictionary[Host, Numbers] = weakref.WeakKeyDictionary()  # an id keeps its own as it migrates
+_NUMBERS: weakref.WeakKeyDictionary[KernelHost, Numbers] = (
+    weakref.WeakKeyDictionary()
+)  # an id keeps its own as it migrates
 
 
 def command(number: int, struct: Any, answer: Any = None) -> Callable[[Callable[[UcmaCommand], object]], None]:
@@ -98,7 +100,7 @@ class _UcmaChannel(EventChannel):
 
 
 class ChannelFile(DeviceFile):
-    def __init__(self, host: Host, caller: CallingProcess) -> None:
+    def __init__(self, host: KernelHost, caller: CallingProcess) -> None:
         super().__init__(host)
         process = caller.session.process_on(host)
         self.channel = self.call(caller, "create_event_channel", host.rdma_cm, lambda: _UcmaChannel(process, self))

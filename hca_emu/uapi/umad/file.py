@@ -6,11 +6,11 @@ import socket
 
 from ..._engine import lib
 from ..._engine.enums import EventType
+from ...core.host import KernelHost
 from ...core.mad.datagram import MAD_SIZE, RMPPHeader
 from ...device import Device, Port
 from ...device.node import require_room
 from ...errors import ExhaustedError, Refusal, check_range
-from ...fabric import Host
 from ..files import CallingProcess, DeviceFile
 from ..session import Session
 from . import abi
@@ -24,7 +24,7 @@ _LONGEST_MAD = 1 << 28
 class UmadFile(DeviceFile):
     socket_type = socket.SOCK_SEQPACKET
 
-    def __init__(self, host: Host, port: Port) -> None:
+    def __init__(self, host: KernelHost, port: Port) -> None:
         super().__init__(host)
         self._port = host.mad.port(port)
         self._actor = port.node.engine.actor

@@ -5,16 +5,16 @@ import os
 import weakref
 
 from ..._engine import lib
+from ...core.host import KernelHost
 from ...device import Port
 from ...errors import Refusal
-from ...fabric import Host
 from ..files import DeviceFile
 
 _LINES: weakref.WeakKeyDictionary[Port, list["IssmFile"]] = weakref.WeakKeyDictionary()  # the holder comes first
 
 
 class IssmFile(DeviceFile):
-    def __init__(self, host: Host, port: Port, flags: int) -> None:
+    def __init__(self, host: KernelHost, port: Port, flags: int) -> None:
         super().__init__(host)
         self._port = port
         self._line = _LINES.setdefault(port, [])

@@ -1,0 +1,87 @@
+"""The part of a fabric that everything on a host may use: the clock, the tasks, the trace and the hooks."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..sim import Between, Delay, Event, Lock, Queue, Scheduler, Task, Timer
+from ..trace import Trace
+from .calls import Hooks, preempt_around
+
+if TYPE_CHECKING:
+    from ..trace.records import MadReader
+
+T = TypeVar("T")
+
+
+class BaseFabric:
+    def __init__(self, scheduler: Scheduler, read_mad: "MadReader") -> None:
+        self.engine, self.scheduler = scheduler.engine, scheduler
+        self.trace = Trace(scheduler, read_mad)
+        self.hooks = Hooks([preempt_around] if scheduler.exploring else [])
+        # Called with the words for each error event and, live, each failed or refused request.
+        self.on_explanation: Callable[[str], object] | None = None
+
+    def explain(self, words: Callable[[], str]) -> None:
+        if self.on_explanation is not None:
+            self.on_explanation(words())
+
+    # Time and tasks
+
+    @property
+    def now(self) -> float:
+        return self.scheduler.now_ns / 1e9
+
+    @property
+    def now_ns(self) -> int:
+        return self.scheduler.now_ns
+
+    def spawn(
+        self, function: Callable[..., T], *args: object, name: str | None = None, daemon: bool = False
+    ) -> Task[T]:
+        """Run `function(*args)` as a task, from the next time that the caller blocks."""
+        name = name or getattr(function, "__name__", None) or "task"
+        return self.scheduler.spawn(functools.partial(function, *args), name, daemon=daemon)
+
+    def pick(self, delay: Delay, what: str = "a delay") -> float:
+        """The seconds that a delay which may be a range takes in this run. `what` names it in a failure's story."""
+        return self.scheduler.pick(delay, what)
+
+    def call_later(self, seconds: Delay, function: Callable[..., object], *args: object) -> Timer:
+        """Call `function(*args)` after a delay. It must not block."""
+        if isinstance(seconds, Between):
+            seconds = self.pick(seconds, f"the wait for {getattr(function, '__name__', 'a timer')}")
+        return self.scheduler.call_later(seconds, functools.partial(function, *args))
+
+    def sleep(self, seconds: Delay) -> None:
+        self.scheduler.sleep(self.pick(seconds, "a sleep") if isinstance(seconds, Between) else seconds)
+
+    def timeout(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Raise Timeout in a `with` block that is still waiting after this long."""
+        return self.scheduler.timeout(seconds)
+
+    def event(self, name: str = "an event") -> Event:
+        return Event(self.scheduler, name)
+
+    def lock(self, name: str = "a lock") -> Lock:
+        return Lock(self.scheduler, name)
+
+    def queue(self, name: str = "a queue", *, maxsize: int = 0) -> Queue[Any]:
+        return Queue(self.scheduler, name, maxsize)
+
+    def run(self) -> None:
+        """Run until all but daemon tasks have ended, and then, if there are no daemons, until idle."""
+        self.scheduler.run()
+
+    def run_until(self, condition: Callable[[], T], timeout: float | None = None) -> T:
+        """Step until condition() gives something true, and return that."""
+        return self.scheduler.run_until(condition, timeout)
+
+    def run_until_idle(self) -> None:
+        """Run until nothing is left but blocked tasks, daemons' timers and endless retries."""
+        self.scheduler.run_until_idle()
+
+    def step(self) -> bool:
+        """Run one task until it blocks, or one timer, or one piece of the engine's work. False if there was none."""
+        return self.scheduler.step()
