@@ -15,7 +15,7 @@ HEADERS = [
     "faults.h",
     "explore.h",
     "firmware.h",
-    "live.h",
+    "shared.h",
     "trace.h",
     "audit.h",
     "ethernet.h",

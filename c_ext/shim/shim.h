@@ -14,7 +14,7 @@
 #include <hca/audit.h>
 #include <hca/embed.h>
 #include <hca/faults.h>
-#include <hca/live.h>
+#include <hca/shared.h>
 #include <infiniband/verbs.h>
 #include <inttypes.h>
 #include <linux/futex.h>

@@ -246,8 +246,8 @@ void trace_fault(struct hca_actor *actor, const struct packet *packet, uint32_t 
 
 static struct hca_record of_qp(const struct qp_view *view, enum hca_record_kind kind, uint64_t a, uint64_t b)
 {
-    return (
-        struct hca_record){ .kind = kind, .node = view->node->config.id, .qp = view->qp->init.number, .a = a, .b = b };
+    uint32_t node = view->node->config.id;
+    return (struct hca_record){ .kind = kind, .node = node, .qp = view->qp->init.number, .a = a, .b = b };
 }
 
 void trace_retry(const struct qp_view *view, enum hca_retry reason)

@@ -69,7 +69,7 @@ hca_ref hca_node_create(struct hca_actor *actor, const struct hca_node_config *c
         return 0;
     for (size_t number = !config->is_switch; number < ports; number++)
         port_init(actor, node, (uint8_t)number, (hca_ref)(ref + pkeys_offset / LINE + number * pkey_lines));
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
     return ref;
 }
 
@@ -114,7 +114,7 @@ static void raise_port_event(struct hca_actor *actor, const struct port *port, e
 /* For whoever has just moved the port to `state`. */
 void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state)
 {
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
     TRACE(actor, port_state, actor, port, state);
     /* A large fabric has thousands of switch ports. Only the built-in SM waits for one, and only for ACTIVE. */
     if (port_node(actor, port)->config.is_switch && state > HCA_PORT_INIT &&
@@ -154,7 +154,7 @@ void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t number, c
     struct port *port = port_at(actor, node, number);
     struct hca_port_settings old = port->info.settings;
     port->info.settings = *settings;
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
     if (processor_of(actor, port))
         hca_port_configure(actor, processor_of(actor, port), 1, settings, reregister);
     if (reregister)
@@ -191,7 +191,7 @@ void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t number, u
     uint16_t *entries = (uint16_t *)at(actor, port->pkeys) + first;
     bool differs = memcmp(entries, pkeys, count * sizeof(*pkeys));
     memcpy(entries, pkeys, count * sizeof(*pkeys));
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
     if (processor_of(actor, port))
         hca_port_set_pkeys(actor, processor_of(actor, port), 1, first, pkeys, count);
     if (differs || quirks_of(actor, port)->reports_same_pkeys)
@@ -205,14 +205,14 @@ void hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first
     uint8_t *routes = at(actor, ((struct node *)at(actor, node))->routes);
     for (uint32_t i = 0; i < count; i++)
         routes[first_lid + i] = (uint8_t)~ports[i];
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
 }
 
 void hca_switch_set_top_lid(struct hca_actor *actor, hca_ref node, uint16_t lid)
 {
     assert(lid < HCA_FIRST_MULTICAST_LID);
     ((struct node *)at(actor, node))->top_lid = lid;
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
 }
 
 void hca_switch_set_multicast(struct hca_actor *actor, hca_ref node, uint16_t mlid, uint8_t port, bool member)

@@ -38,7 +38,7 @@ struct port {
 struct port_records {
     _Atomic uint64_t errors[HCA_COUNTERS];
     uint64_t cleared_at[HCA_COUNTERS];
-    uint8_t port_info[HCA_SMP_DATA_BYTES]; /* the fields that an SM may set and get, but that have no effect */
+    uint8_t port_info[HCA_SMP_DATA_BYTES]; /* the fields that are kept just as an SM set them */
     uint8_t vl_arbitration[2][16];
     _Atomic uint64_t trap; /* the TID of the trap that awaits its TrapRepress */
     uint8_t sl_to_vl[][8]; /* by input port */
@@ -69,7 +69,7 @@ struct node {
     uint8_t first_trunk;      /* begins a list of trunks: ports that lead to other switches */
     uint32_t routing_index;   /* scratch space for hca_route() */
     _Atomic bool port_state_changed;
-    uint8_t switch_info[HCA_SMP_DATA_BYTES]; /* the fields that an SM may set and get, but that have no effect */
+    uint8_t switch_info[HCA_SMP_DATA_BYTES]; /* the fields that are kept just as an SM set them */
 
     OWN_LINE _Atomic uint32_t atomic_lock; /* makes the device's atomics atomic among themselves */
     struct port ports[];

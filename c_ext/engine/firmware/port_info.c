@@ -55,8 +55,7 @@ static const field_t stored_fields[] = { M_KEY,         M_KEY_LEASE,      M_KEY_
 #define RESPONSE_TIME_CODE 16
 #define UNDERSTANDS_EXTENDED_SPEEDS (1u << 31) /* in the modifier */
 
-/* A speed code has SDR to QDR in its low bits, FDR to NDR from bit 4, and XDR in bit 8. Each group has its own fields.
- */
+/* A speed code has SDR to QDR in bits 0-2, FDR to NDR from bit 4, and XDR in bit 8. Each group has its own fields. */
 #define PLAIN_SPEEDS 7
 #define EXTENDED_SHIFT 4
 #define EXTENDED_2_SHIFT 8

@@ -80,7 +80,7 @@ void hca_port_set_capabilities(struct hca_actor *actor, hca_ref node, uint8_t nu
     uint32_t new = __atomic_and_fetch(&port->info.capabilities, ~clear, __ATOMIC_RELAXED);
     if (new == old)
         return;
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
     struct mad_packet trap = { 0 };
     put(trap.bytes + MAD_DATA, LOCAL_CHANGE_LID, port->info.settings.lid);
     put(trap.bytes + MAD_DATA, LOCAL_CHANGE_CAPABILITIES, new);

@@ -23,7 +23,7 @@ void hca_ethernet_set_mtu(struct hca_actor *actor, hca_ref node, uint8_t number,
     struct port *port = port_at(actor, node, number);
     port->info.active_mtu = active_mtu;
     port->max_payload = max_payload;
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
 }
 
 void hca_ethernet_set_gid(struct hca_actor *actor, hca_ref node, uint8_t number, uint32_t index,
@@ -32,7 +32,7 @@ void hca_ethernet_set_gid(struct hca_actor *actor, hca_ref node, uint8_t number,
     struct port *port = port_at(actor, node, number);
     assert(index < port_node(actor, port)->config.gid_table_size);
     gid_table(actor, port)[index] = *slot;
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
 }
 
 const uint8_t *ethernet_sgid(const struct hca_actor *actor, const struct packet *packet)

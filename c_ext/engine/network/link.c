@@ -102,7 +102,7 @@ void link_train(struct hca_actor *actor, struct port *near, bool afresh)
             changed[i] |= come_up(actor, ends[i], mode);
         afresh = false;
     } while (!mode.widths != !negotiate(ends[0], ends[1]).widths);
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
 
     for (int i = 0; i < 2; i++)
         if (changed[i] && port_node(actor, ends[i])->config.is_switch)

@@ -8,6 +8,7 @@
 #pragma once
 #include "fabric.h"
 #include "thread_slot.h"
+#include <hca/shared.h>
 
 /* What differs between private.c and shared.c. A private fabric needs only copy, signal_channel and close. */
 struct platform_ops {
@@ -141,15 +142,6 @@ static inline void leave(struct hca_actor *actor)
         actor->on_leaving = NULL;
         callback();
     }
-}
-
-/*
- * Call this after changing anything that decides where a packet goes or who takes it, or that sysfs shows of a port.
- * It empties every QP's path cache, and what programs have cached of sysfs.
- */
-static inline void invalidate_routes(struct hca_actor *actor)
-{
-    actor->fabric->route_generation++;
 }
 
 /* A spinlock is a word that holds its holder's slot number, or 0. */

@@ -2,7 +2,6 @@
 #include "arena.h"
 #include "mpsc_queue.h"
 #include "timer.h"
-#include <hca/live.h>
 #include <pthread.h>
 #include <time.h>
 

@@ -38,7 +38,7 @@ struct fabric {
     bool virtual_time;
     _Atomic uint32_t last_thread_slot;
     _Atomic uint64_t epoch;            /* counts retired blocks; see arena.h */
-    _Atomic uint64_t route_generation; /* see invalidate_routes() */
+    _Atomic uint64_t route_generation; /* see hca_invalidate_routes() */
 
     OWN_LINE _Atomic uint64_t random;
     _Atomic uint32_t serials; /* see new_serial() */

@@ -1,7 +1,6 @@
 /* One process's side of a shared fabric. */
 #pragma once
 #include "actor.h"
-#include <hca/live.h>
 #include <pthread.h>
 
 #define BOUNCE_BYTES (256u << 10)

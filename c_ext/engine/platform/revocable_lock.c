@@ -1,5 +1,4 @@
 #include "revocable_lock.h"
-#include <hca/live.h>
 
 static_assert(HCA_MAX_ACTORS < LOCK_REVOKED, "a slot number must fit below the flags");
 

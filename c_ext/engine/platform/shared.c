@@ -244,7 +244,7 @@ uint64_t hca_route_generation(struct hca_actor *actor)
 
 void hca_invalidate_routes(struct hca_actor *actor)
 {
-    invalidate_routes(actor);
+    actor->fabric->route_generation++;
 }
 
 const uint64_t *hca_map_route_generation(int arena_fd)

@@ -26,7 +26,7 @@ static size_t context_bytes(const struct node *node)
 static void retire_context(const struct qp_view *view)
 {
     store(&view->ctx->state, HCA_QPS_RESET);
-    invalidate_routes(view->actor);
+    hca_invalidate_routes(view->actor);
     fence();
     receive_return_claim(view);
     hca_ref cqs[] = { view->qp->init.send_cq, view->qp->init.recv_cq };
@@ -210,7 +210,7 @@ void qp_migrate(const struct qp_view *view)
     attr->timeout = attr->alt_timeout;
     attr->path_mig_state = HCA_MIG_MIGRATED;
     view->ctx->has_migrated = true;
-    invalidate_routes(view->actor);
+    hca_invalidate_routes(view->actor);
     qp_raise(view, HCA_EVENT_PATH_MIG, NULL);
 }
 

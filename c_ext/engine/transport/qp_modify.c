@@ -132,7 +132,7 @@ int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr
 
     actor->holding = view.qp;
     apply(&view, attr, mask);
-    invalidate_routes(actor);
+    hca_invalidate_routes(actor);
     if (from == HCA_QPS_RTS && to == HCA_QPS_SQD) {
         ctx->requester.draining = true;
         ctx->attr.en_sqd_async_notify = mask & HCA_QP_EN_SQD_ASYNC_NOTIFY && attr->en_sqd_async_notify;

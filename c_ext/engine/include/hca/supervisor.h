@@ -20,7 +20,7 @@
 /*
  * A fabric is opened with two independent choices.
  *
- * A shared fabric lies in a memfd that other processes may join (live.h). A private one has a single thread.
+ * A shared fabric lies in a memfd that other processes may join (shared.h). A private one has a single thread.
  *
  * In virtual time the clock moves only when the supervisor moves it, and packets take time on the wire. In real time
  * the clock is CLOCK_MONOTONIC, and a request and its response both cross the fabric within the call that posts it.

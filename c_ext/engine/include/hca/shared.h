@@ -34,7 +34,10 @@ enum hca_fd_kind {
 /* Lend the engine a descriptor, for the supervisor's own copies and wake-ups. Pass -1 before closing it. */
 void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd);
 
-/* A counter, above 0, that grows whenever a node, a port or a route changes. hca_invalidate_routes advances it. */
+/*
+ * A counter, above 0. Call hca_invalidate_routes to advance it after changing anything that decides where a packet goes
+ * or who takes it, or that sysfs shows of a port. That empties every QP's path cache, and programs' caches of sysfs.
+ */
 uint64_t hca_route_generation(struct hca_actor *actor);
 void hca_invalidate_routes(struct hca_actor *actor);
 
