@@ -20,6 +20,7 @@ HEADERS = [
     "audit.h",
     "ethernet.h",
     "embed.h",
+    "schema.h",
 ]
 
 ANY_THREAD = {"hca_claim", "hca_close"}  # the collector closes a fabric that was dropped
@@ -46,11 +47,22 @@ def keep_the_gil(wrapper: re.Match[str]) -> str:
     return head + REFUSE_OTHER_THREADS * guarded + call
 
 
+def expand_schema(match: re.Match[str]) -> str:
+    """cffi has no preprocessor. The compiler fills in each `...` from what the real macros of schema.h give."""
+    kind, (name, *fields) = match[1].lower(), re.split(r",\s+", match[2])
+    extras = ""
+    if kind == "request":
+        reply, _, *fields = fields
+        extras = f"typedef struct hca_{reply}_reply hca_reply_to_{name}; enum {{ hca_{name}_flags = ... }};"
+    return f"struct hca_{name}_{kind} {{ {'; '.join([*fields, '...'])}; }}; {extras}"
+
+
 include_dir, output = sys.argv[1:]
 ffi = cffi.FFI()
 for header in HEADERS:
     text = Path(include_dir, "hca", header).read_text()
-    ffi.cdef(re.sub(r"^#(include|pragma).*", "", text, flags=re.MULTILINE))
+    text = re.sub(r"^#(include|pragma|define \w+\()(.*\\\n)*.*", "", text, flags=re.MULTILINE)
+    ffi.cdef(re.sub(r"HCA_(REQUEST|REPLY)\(([^)]*)\);", expand_schema, text))
 ffi.set_source("hca_emu._engine._binding", "".join(f"#include <hca/{header}>\n" for header in HEADERS))
 ffi.emit_c_code(output)
 source, wrappers = WRAPPER.subn(keep_the_gil, Path(output).read_text())

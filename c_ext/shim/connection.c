@@ -11,7 +11,7 @@ static struct ucred supervisor;
 
 union fd_space {
     struct cmsghdr alignment;
-    char bytes[CMSG_SPACE(MESSAGE_MAX_FDS * sizeof(int))];
+    char bytes[CMSG_SPACE(HCA_MAX_MESSAGE_FDS * sizeof(int))];
 };
 
 int connection_fd(void)
@@ -136,8 +136,6 @@ int exchange(struct message *message)
         err = send_request(socket_fd, message) ?: receive_reply(socket_fd, message);
     unlock_connection();
     leave_critical();
-    if (err)
-        message->text[0] = '\0';
     return err;
 }
 

@@ -2,70 +2,49 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "stack.h"
 
 bool locates_all_requests;
 
-static void append(struct message *request, const char *format, va_list arguments)
+/* What does not fit is cut off. */
+static void append_string(struct message *message, const char *string)
 {
-    size_t room = sizeof request->text - request->length;
-    size_t wanted = vsnprintf(request->text + request->length, room, format, arguments);
-    request->length += wanted < room ? wanted : room - 1;
+    size_t room = sizeof message->text - message->length, length = strnlen(string, room);
+    memcpy(message->text + message->length, string, length);
+    message->length += length;
+    if (length < room)
+        message->text[message->length++] = '\0';
 }
 
-static void begin(struct message *request, const char *format, va_list arguments)
+static void encode(struct message *message, const struct request *request, bool is_resumed, bool with_stack)
 {
-    request->length = request->fd_count = 0;
-    append(request, format, arguments);
+    const struct control_request *attached = request->fields; /* It has no fields, so every request begins like it. */
+    message->fds[0] = attached->fd;
+    message->fd_count = request->flags & HCA_WITH_FD && attached->fd != -1;
+    message->text[0] = is_resumed;
+    message->length = 1;
+    append_string(message, request->name);
+    memcpy(message->text + message->length, attached + 1, request->size);
+    message->length += request->size;
+    append_string(message, attached->host ?: "");
+    append_string(message, attached->body ?: "");
+    if (with_stack && message->length < sizeof message->text)
+        message->length +=
+            describe_stack(message->text + message->length, sizeof message->text - message->length, false);
 }
 
-void message_begin(struct message *request, const char *format, ...)
+static void decode(const struct message *message, const struct request *request)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    begin(request, format, arguments);
-    va_end(arguments);
-}
-
-void message_add(struct message *request, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    append(request, format, arguments);
-    va_end(arguments);
-}
-
-void message_add_gid(struct message *request, const char *name, const uint8_t gid[16])
-{
-    message_add(request, " %s=0x", name);
-    for (int i = 0; i < 16; i++)
-        message_add(request, "%02x", gid[i]);
-}
-
-void message_add_fd(struct message *request, int fd)
-{
-    request->fds[request->fd_count++] = fd;
-}
-
-/* The request moves out of the way and back, so that a small stack need not hold a second buffer. */
-static void prepend_stack(struct message *request)
-{
-    size_t room = sizeof request->text - request->length;
-    if (room <= sizeof "+@")
-        return;
-    char *text = request->text;
-    memmove(text + room, text, request->length);
-    text[0] = '@';
-    size_t length = 1 + describe_stack(text + 1, room - sizeof "+@", false);
-    text[length++] = '\0';
-    memmove(text + length, text + room, request->length);
-    request->length += length;
+    struct empty_reply *reply = request->reply; /* likewise */
+    for (unsigned i = 0; i < HCA_MAX_MESSAGE_FDS; i++)
+        reply->fds[i] = i < message->fd_count ? message->fds[i] : -1;
+    memcpy(reply + 1, message->text + sizeof(int64_t), request->reply_size - sizeof *reply);
 }
 
 static void sleep_for(uint64_t ns)
@@ -78,83 +57,40 @@ static void sleep_for(uint64_t ns)
     pthread_setcancelstate(cancel_state, NULL);
 }
 
-static bool is_located(const struct message *request)
+/* Returns the status with which the reply begins. */
+static int64_t send_once(struct message *message, const struct request *request)
 {
-    static const char *const audited[] = { "modify_qp ", "create_cq ",  "create_qp ",      "create_srq ",
-                                           "create_ah ", "query_port ", "destroy target=", "awaiting_acks " };
-    bool is_wanted = locates_all_requests || is_traced_in_process() || getenv(EXIT_MONITOR_VARIABLE);
-    for (size_t i = 0; i < sizeof audited / sizeof *audited && !is_wanted; i++)
-        is_wanted = !strncmp(request->text, audited[i], strlen(audited[i]));
-    return is_wanted;
-}
-
-/* Sleeping here, and not in the driver, lets the process's other threads go on. */
-static NOINLINE int exchange_with_pause(struct message *message)
-{
-    size_t head = offsetof(struct message, text), length = message->length;
-    char request[head + length];
-    memcpy(request, message, sizeof request);
-    int err = exchange(message);
-    uint64_t pause_ns = err ? 0 : reply_field(message, "pause_ns");
-    if (!pause_ns)
-        return err;
-    sleep_for(pause_ns);
-    memcpy(message, request, head);
-    message->text[0] = '+';
-    memcpy(message->text + 1, request + head, length);
-    message->length++;
-    return exchange(message);
-}
-
-int call(struct message *message)
-{
-    if (is_located(message))
-        prepend_stack(message);
-    int err = exchange_with_pause(message);
-    if (!err)
-        err = reply_field(message, "errno");
+    bool is_own = request->flags & HCA_OWN_CONNECTION;
+    int err = is_own ? exchange_once(message) : exchange(message);
     if (err)
-        errno = err;
-    return err;
+        return is_own && err != EMFILE ? -ENOENT : -err;
+    int64_t status;
+    memcpy(&status, message->text, sizeof status);
+    if (status == -ENODEV && request->flags & HCA_PRINT_ENODEV)
+        dprintf(STDERR_FILENO, "hca-emu: %s\n", message->text + sizeof status);
+    return status;
 }
 
-int ask(struct message *reply, const char *format, ...)
+int call_using(struct message *message, const struct request *request, bool with_stack)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    begin(reply, format, arguments);
-    va_end(arguments);
-    return call(reply);
+    int64_t status = 0;
+    do {
+        if (status) /* Sleeping here, and not in the supervisor, lets the process's other threads go on. */
+            sleep_for(status);
+        encode(message, request, status, with_stack);
+    } while ((status = send_once(message, request)) > 0);
+    if (status)
+        return errno = -status;
+    if (request->reply)
+        decode(message, request);
+    return 0;
 }
 
-static const char *find_value(const struct message *reply, const char *name)
+/* Inlined, its message would take the caller's stack even on paths that send nothing. */
+NOINLINE int call(const struct request *request)
 {
-    size_t length = strlen(name);
-    for (const char *field = reply->text; *field && *field != '\n';) {
-        if (!strncmp(field, name, length) && field[length] == '=')
-            return field + length + 1;
-        field += strcspn(field, " \n");
-        field += *field == ' ';
-    }
-    return NULL;
-}
-
-uint64_t reply_field(const struct message *reply, const char *name)
-{
-    const char *value = find_value(reply, name);
-    return value ? strtoull(value, NULL, 0) : 0;
-}
-
-void reply_gid(const struct message *reply, const char *name, uint8_t gid[16])
-{
-    const char *value = find_value(reply, name);
-    memset(gid, 0, 16);
-    for (int i = 0; value && i < 16; i++)
-        sscanf(value + strlen("0x") + 2 * i, "%2hhx", &gid[i]);
-}
-
-const char *reply_body(const struct message *reply)
-{
-    const char *end_of_fields = strchr(reply->text, '\n');
-    return end_of_fields ? end_of_fields + 1 : "";
+    struct message message;
+    bool is_wanted = request->flags & HCA_WITH_STACK || locates_all_requests || is_traced_in_process() ||
+                     getenv(EXIT_MONITOR_VARIABLE);
+    return call_using(&message, request, is_wanted && !(request->flags & HCA_OWN_CONNECTION));
 }

@@ -54,25 +54,23 @@ static void set_up_once(void)
 static int fetch_fd(enum hca_fd_kind kind, uint32_t id)
 {
     static struct message message;
+    struct empty_reply reply;
     lock_critical(&lock);
-    message_begin(&message, "fetch_fd kind=%d number=%u", kind, id);
-    int fd = exchange(&message) || !message.fd_count ? -1 : keep_private(message.fds[0]);
+    int err = call_using(&message, REQUEST(fetch_fd, &reply, .kind = kind, .number = id), false);
+    int fd = err || reply.fds[0] < 0 ? -1 : keep_private(reply.fds[0]);
     unlock_critical(&lock);
     return fd;
 }
 
-static NOINLINE int join(void)
+static int join(void)
 {
     /* /proc/self is the main thread's, which may have ended. The descriptor outlives this thread. */
     int memory_fd = above_stdio(open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC));
     if (memory_fd < 0 && errno == EMFILE)
         return EMFILE;
 
-    struct message message;
-    message_begin(&message, "join guard=%" PRIu64, hca_guard_page());
-    if (memory_fd >= 0)
-        message_add_fd(&message, memory_fd);
-    int err = call(&message);
+    struct joined_reply reply;
+    int err = ASK(join, &reply, .fd = memory_fd, .guard = hca_guard_page());
     if (memory_fd >= 0)
         close(memory_fd);
     if (err)
@@ -81,8 +79,7 @@ static NOINLINE int join(void)
     /* Under Yama this lets the supervisor's descendants, which are the run, copy to us. Elsewhere it fails. */
     prctl(PR_SET_PTRACER, supervisor_pid(), 0, 0, 0);
 
-    process = hca_join(message.fds[0], keep_private(message.fds[1]), connection_fd(), reply_field(&message, "space"),
-                       fetch_fd, close_private);
+    process = hca_join(reply.fds[0], keep_private(reply.fds[1]), connection_fd(), reply.space, fetch_fd, close_private);
     if (!process) {
         err = errno;
         dprintf(STDERR_FILENO, "hca-emu: cannot map the fabric's %d GiB of address space: %m. See `ulimit -v`.\n",
@@ -91,8 +88,8 @@ static NOINLINE int join(void)
     }
     supervisor_word = hca_supervisor_word(process);
     observe_from_start();
-    locates_all_requests = reply_field(&message, "is_traced");
-    first_own_id = reply_field(&message, "first_id");
+    locates_all_requests = reply.is_traced;
+    first_own_id = reply.first_id;
     return 0;
 }
 
@@ -109,27 +106,26 @@ int join_fabric(void)
     return err ? fail(err) : 0;
 }
 
-int destroy_object(struct message *reply, object_id id)
+int destroy_object(struct destroyed_reply *reply, object_id id)
 {
-    if (inherited(id)) {
-        reply->text[0] = '\0';
+    reply->events_reported = 0;
+    if (inherited(id))
         return 0;
-    }
     bool even_if_removed = getenv("RDMAV_ALLOW_DISASSOC_DESTROY");
-    int err = ask(reply, "destroy target=" ID " even_if_removed=%d", id, even_if_removed);
+    int err = ASK(destroy, reply, .target = id, .even_if_removed = even_if_removed);
     return err == EIO && even_if_removed ? 0 : err;
 }
 
 int destroy_and_free(void *object, object_id id)
 {
-    struct message reply;
+    struct destroyed_reply reply;
     int err = destroy_object(&reply, id);
     if (!err)
         free(object);
     return err;
 }
 
-void *create_object(struct message *request, size_t size)
+void *create_object(size_t size, const struct request *request)
 {
     void *object = calloc(1, size);
     if (object && call(request)) {

@@ -16,7 +16,6 @@
 #include <hca/faults.h>
 #include <hca/shared.h>
 #include <infiniband/verbs.h>
-#include <inttypes.h>
 #include <linux/futex.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -41,7 +40,6 @@
 
 /* The supervisor's name for an object. Ids only grow, across all the processes of a run. */
 typedef uint64_t object_id;
-#define ID "%" PRIu64
 
 /* Each object begins with the struct that programs see, except a context, which ends with it. */
 
@@ -226,9 +224,6 @@ int exchange_in_process(struct message *message);
 /* Let other tasks run, and virtual time pass, before another try. `awaited` completes "waits for". */
 int give_way(const char *awaited);
 
-/* In place of reading `fd`. `request` ends with the name of the field for `id`. */
-int await_event(struct message *reply, const char *request, object_id id, int fd);
-
 /* True, with errno, if the caller is librdmacm, which needs the kernel's descriptors. */
 bool refuse_rdma_cm(const void *caller);
 
@@ -286,10 +281,10 @@ static inline struct hca_actor *actor_for(object_id id)
 }
 
 /* Send a request that creates an object. Returns `size` zeroed bytes for it, or NULL and errno. */
-void *create_object(struct message *request, size_t size);
+void *create_object(size_t size, const struct request *request);
 
 /* 0 if the caller should now free its side of the object. */
-int destroy_object(struct message *reply, object_id id);
+int destroy_object(struct destroyed_reply *reply, object_id id);
 int destroy_and_free(void *object, object_id id);
 
 /* ---- verbs/observe.c ---- */
@@ -347,7 +342,7 @@ object_id context_id(struct ibv_context *context);
 
 /* Memory is safe to reuse once the supervisor has destroyed its object and the copies in progress have ended. */
 void reclaim_memory(struct ibv_context *context);
-int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id);
+int destroy_and_reclaim(struct destroyed_reply *reply, struct ibv_context *context, object_id id);
 
 /* ---- Each file adds its verbs to a new context ---- */
 
@@ -374,9 +369,8 @@ void queue_free(void *queue, struct allocation allocation);
 /* Fault a range in, and tell whether all of it allows the access. */
 bool accessible(uintptr_t start, size_t length, bool for_writing);
 
-/* Fault a range in. If it cannot be, add to the request where it first lacks the access, for the supervisor to refuse.
- */
-void pin_range(struct message *request, const void *addr, size_t length, unsigned access);
+/* Fault a range in. If it cannot be, tell why, and where it first lacks the access. */
+enum hca_pin_error pin_range(const void *addr, size_t length, unsigned access, uintptr_t *fault_address);
 
 bool is_writable_access(unsigned access);
 
@@ -394,8 +388,9 @@ void unpin_context(const struct ibv_context *context);
 
 /* ---- verbs/memory.c ---- */
 
-/* Send a request that registers a region, and build the result. */
-struct ibv_mr *register_region(struct message *request, struct ibv_pd *pd, void *addr, size_t length, unsigned access);
+/* Fill in a region that the supervisor has just registered. */
+struct ibv_mr *init_region(struct mr *mr, const struct keys_reply *reply, struct ibv_pd *pd, void *addr, size_t length,
+                           unsigned access);
 
 /* ---- verbs/channel.c ---- */
 
@@ -425,8 +420,8 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *co
 
 /* ---- verbs/ah.c ---- */
 
-void message_add_address(struct message *request, const char *name, const struct ibv_ah_attr *attr);
-void reply_address(const struct message *reply, const char *name, struct ibv_ah_attr *attr);
+struct hca_av to_av(const struct ibv_ah_attr *attr);
+struct ibv_ah_attr from_av(struct hca_av av);
 
 /* ---- verbs/poll.c, post.c, builder.c ---- */
 

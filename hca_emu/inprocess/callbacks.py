@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from .._engine import ClosedError
 from .._engine.raw import ffi
 from ..errors import NeedsLiveFabric
-from ..uapi.messages import Reply, split_preamble
+from ..uapi.schema import Reply, ShimRequest, parse_request, refused
 from ..verbs import CompletionQueue
 from .guest import Guest, named_ids
 from .program import Program, block_for_good, this_thread
@@ -20,15 +20,15 @@ from .waits import let_others_run, poll_in_vain
 T = TypeVar("T")
 
 # pyverbs destroys objects whenever Python frees them, so these never let another task run, and never fail for long.
-_DESTRUCTIONS = (b"destroy ", b"close_device ")
+_DESTRUCTIONS = ("destroy", "close_device")
 # A loop of these may be waiting for the answer to change.
-_QUESTIONS = (b"query_", b"describe_device ", b"open_device ", b"close_device ")
+_QUESTIONS = ("query_", "describe_device", "open_device", "close_device")
 _FREE_QUESTIONS = 64
-_WAITS = (b"give_way", b"await_", b"data_call ")
+_WAITS = ("give_way", "await_", "data_call")
 _TOLERATED_ERRORS = 1000
-_FAILED = Reply({"errno": errno.EIO})
-_NO_HOST = Reply(
-    {"errno": errno.ENODEV},
+_FAILED = refused(errno.EIO)
+_NO_HOST = refused(
+    errno.ENODEV,
     "only code that runs on a host has devices: call it through host.spawn() or host.run(). "
     "Threads that it starts itself have none, and need the live_fabric fixture.",
 )
@@ -96,13 +96,13 @@ def _in_turn(program: Program, work: Callable[..., T], *args: Any) -> T | None:
     return None
 
 
-def _at_once(guest: Guest, request: bytes, fds: list[int]) -> Reply:
+def _at_once(guest: Guest, request: ShimRequest) -> Reply:
     scheduler = guest.scheduler
     was_in_callback, scheduler.in_callback = scheduler.in_callback, True
     try:
-        if request.startswith(b"await_") and request.endswith(b"blocking=1"):
+        if request.name.startswith("await_") and request.fields["blocking"]:
             raise RuntimeError("only code that runs on a host can wait for an event: use host.spawn() or host.run()")
-        return guest.answer(request, fds)
+        return guest.dispatch(request)
     except BaseException as error:
         _fail(guest, error)
         return _FAILED
@@ -110,48 +110,47 @@ def _at_once(guest: Guest, request: bytes, fds: list[int]) -> Reply:
         scheduler.in_callback = was_in_callback
 
 
-def _serve(program: Program, request: bytes, fds: list[int]) -> Reply:
-    if request.startswith(_WAITS):
-        return program.guest.answer_in_turn(request, fds)
+def _serve(program: Program, request: ShimRequest) -> Reply:
+    if request.name.startswith(_WAITS):
+        return program.guest.answer_in_turn(request)
     if program.fruitless_requests > _FREE_QUESTIONS:
-        let_others_run(program.guest.scheduler, f"another answer to {request.split()[0].decode()}")
-    reply = program.guest.answer_in_turn(request, fds)
-    if request.startswith(_QUESTIONS) or "errno" in reply.fields:
+        let_others_run(program.guest.scheduler, f"another answer to {request.name}")
+    reply = program.guest.answer_in_turn(request)
+    if request.name.startswith(_QUESTIONS) or reply.status:
         program.fruitless_requests += 1
     else:
         program.note_progress()
     return reply
 
 
-def _addressee(request: bytes) -> Guest | None:
+def _addressee(request: ShimRequest) -> Guest | None:
     program = this_thread.program
-    if program is not None and not request.startswith(_DESTRUCTIONS):
+    if program is not None and not request.name.startswith(_DESTRUCTIONS):
         return program.guest
     return next(filter(None, map(Guest.holding, named_ids(request))), None)
 
 
-def _reply_to(data: bytes, fds: list[int]) -> Reply:
-    _, stack, request = split_preamble(data)
+def _reply_to(request: ShimRequest) -> Reply:
     guest = _addressee(request)
     if guest is None:
         for other in list(Guest.open.values()):
             _admit(other)
-        return _NO_HOST if request.startswith((b"describe_device ", b"use_rdma_cm")) else _FAILED
+        return _NO_HOST if request.name.startswith(("describe_device", "use_rdma_cm")) else _FAILED
     if not _admit(guest):
         return _FAILED
     guest.calls += 1
     program = _own_turn(guest)
-    with guest.called_from(stack):
-        if program is None or request.startswith(_DESTRUCTIONS):
-            reply = _at_once(guest, request, fds)
-            if program is not None and request.startswith(b"destroy ") and "errno" not in reply.fields:
+    with guest.called_from(request.stack):
+        if program is None or request.name.startswith(_DESTRUCTIONS):
+            reply = _at_once(guest, request)
+            if program is not None and request.name.startswith("destroy") and not reply.status:
                 program.note_progress()
             return reply
-        return _in_turn(program, _serve, program, request, fds) or _FAILED
+        return _in_turn(program, _serve, program, request) or _FAILED
 
 
 def _answer(text: Any, length: Any, fds: Any, fd_count: Any) -> int:
-    reply = _reply_to(ffi.unpack(text, length[0]), ffi.unpack(fds, fd_count[0]))
+    reply = _reply_to(parse_request(ffi.unpack(text, length[0]), ffi.unpack(fds, fd_count[0])))
     data = reply.encode()
     ffi.memmove(text, data, len(data))
     length[0], fd_count[0] = len(data), len(reply.fds)

@@ -5,7 +5,7 @@ import gc
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ClassVar, NoReturn, TypeVar
 
 from .._engine.raw import lib
@@ -15,8 +15,8 @@ from ..fabric import Fabric
 from ..sim import Task
 from ..sim.baton import Baton
 from ..uapi.explanations import Explanations
-from ..uapi.messages import Reply, parse_request
-from ..uapi.session import OBJECT_FIELDS, Kernel, Session
+from ..uapi.schema import ObjectId, Reply, ShimRequest, refused
+from ..uapi.session import Kernel, Session
 from ..verbs import Context, Resource
 from .program import Program, running_program
 from .watchdog import Watchdog
@@ -29,8 +29,8 @@ _CALLS_PER_COLLECTION = 100_000
 _CALLS_PER_OBJECT = 20  # more, since a collection costs more with every object
 
 
-def named_ids(request: bytes) -> list[int]:
-    return [number for name, number in parse_request(request).fields.items() if number and name in OBJECT_FIELDS]
+def named_ids(request: ShimRequest) -> list[int]:
+    return [value for value in request.fields.values() if value and isinstance(value, ObjectId)]
 
 
 class _RecentExplanations(Explanations):
@@ -116,16 +116,12 @@ class Guest(Session):
             self._failures = [error]
             self.scheduler.interrupt(self.scheduler.main, error)
 
-    def answer(self, data: bytes, fds: Sequence[int]) -> Reply:
-        """Nothing is postponed here: a task can wait where it is."""
-        return self._answer(data, fds)
-
-    def answer_in_turn(self, request: bytes, fds: Sequence[int]) -> Reply:
+    def answer_in_turn(self, request: ShimRequest) -> Reply:
         """The shim must not go on with an object that another task destroyed meanwhile."""
         destroyed = self._destroyed
-        reply = self._answer(request, fds)
+        reply = self.dispatch(request)
         if destroyed != self._destroyed and any(number not in self.objects for number in named_ids(request)):
-            return Reply({"errno": errno.EINVAL})
+            return refused(errno.EINVAL)
         return reply
 
     def forget(self, gone: Context | Resource) -> None:

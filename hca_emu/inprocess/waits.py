@@ -4,7 +4,7 @@ import errno
 
 from ..errors import NeedsLiveFabric, Timeout
 from ..sim import Scheduler
-from ..uapi.messages import Reply
+from ..uapi.schema import Reply, refused
 from ..uapi.session import Session, handles
 from ..verbs import CompletionChannel, CompletionQueue, Context
 
@@ -32,20 +32,20 @@ class _PollWait:
 
 def _nothing_yet(scheduler: Scheduler, awaited: str) -> Reply:
     let_others_run(scheduler, awaited)
-    return Reply({"errno": errno.EAGAIN})
+    return refused(errno.EAGAIN)
 
 
 @handles
 def give_way(session: Session, body: str) -> Reply:
     scheduler = session.kernel.fabric.scheduler
     if scheduler.in_callback:
-        return Reply({"errno": errno.EDEADLK})
+        return refused(errno.EDEADLK)
     let_others_run(scheduler, body)
     return Reply()
 
 
 @handles
-def await_cq_event(session: Session, channel: CompletionChannel, blocking: int) -> Reply:
+def await_cq_event(session: Session, channel: CompletionChannel, blocking: bool) -> Reply:
     scheduler = channel.context.scheduler
     try:
         cq = channel.get_event(timeout=None if blocking else 0)
@@ -54,11 +54,11 @@ def await_cq_event(session: Session, channel: CompletionChannel, blocking: int) 
             raise
         return _nothing_yet(scheduler, f"an event on {channel} at {channel.device}")
     cq.ack_events()  # the shim keeps its own count
-    return Reply({"id": session.id_of(cq)})
+    return Reply({"cq": session.id_of(cq)})
 
 
 @handles
-def await_async_event(session: Session, context: Context, blocking: int) -> Reply:
+def await_async_event(session: Session, context: Context, blocking: bool) -> Reply:
     context.scheduler.take_notices()
     if not context.events and not context.device.removed:
         if not blocking:

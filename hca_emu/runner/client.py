@@ -6,8 +6,11 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from ..uapi.messages import MAX_MESSAGE_BYTES
 from . import SOCKET_VARIABLE
+
+# The framing of hca/schema.h. Reading that would load the engine, and slow the start of every `hca-emu ctl`.
+_BEFORE_BODY = b"\0control\0\0"
+_STATUS_BYTES = 8
 
 
 class RunEnded(OSError):
@@ -29,7 +32,7 @@ class Client:
     def change(self, command: str, **arguments: object) -> Any:
         """Returns once the subnet manager has caught up, which takes it a fraction of a millisecond."""
         answer = self.ask(command, **arguments)
-        while self.ask("settling"):
+        while self.ask("is_busy"):
             pass
         return answer
 
@@ -48,12 +51,12 @@ def _exchange(path: str, command: str, arguments: dict[str, object]) -> Any:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         try:
             connection.connect(path)
-            connection.send(b"control\n" + json.dumps([command, arguments]).encode())
-            reply, fds, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, 1)
+            connection.send(_BEFORE_BODY + json.dumps([command, arguments]).encode())
+            reply, fds, _, _ = socket.recv_fds(connection, 1 << 16, 1)
         except (ConnectionError, FileNotFoundError):
             reply, fds = b"", []
     if not fds:
-        raise OSError(os.fsdecode(reply.partition(b"\n")[2])) if reply else RunEnded()
+        raise OSError(os.fsdecode(reply[_STATUS_BYTES:])) if reply else RunEnded()
     # The answer comes in a file, because a large fabric's status does not fit in a message. A wait's comes later.
     with open(fds[0], "rb") as answer:
         if not (text := answer.read()):

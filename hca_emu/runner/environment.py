@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 
 from .._engine import _binding
+from ..uapi.libc import remove_tree
 from . import SOCKET_VARIABLE
 
 _SHIM = "libhca_verbs.so"
@@ -52,7 +53,7 @@ def run_directory() -> Iterator[str]:
         yield path
     finally:
         with contextlib.suppress(FileNotFoundError):
-            remove(path)
+            remove_tree(path)
         os.close(lock)
 
 
@@ -79,17 +80,7 @@ def _remove_abandoned(parent: str, prefix: str) -> None:
             undo.callback(os.close, lock)
             if os.fstat(lock).st_uid == os.geteuid():
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                remove(path)
-
-
-def remove(path: str) -> None:
-    """A file, a link, or a directory with all that it holds."""
-    try:
-        os.unlink(path)
-    except IsADirectoryError:
-        for name in os.listdir(path):
-            remove(os.path.join(path, name))
-        os.rmdir(path)
+                remove_tree(path)
 
 
 def program_environment(shim: str, directory: str, socket_path: str) -> dict[str, str]:

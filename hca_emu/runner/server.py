@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable
 
 from ..uapi import libc
-from ..uapi.messages import MAX_FDS, MAX_MESSAGE_BYTES, Reply
+from ..uapi.schema import MAX_FDS, MAX_MESSAGE_BYTES, Reply
 from ..uapi.session import Session
 from .loop import Loop
 

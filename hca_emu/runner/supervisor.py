@@ -21,6 +21,7 @@ from ..uapi.explanations import Explanations, say
 from ..uapi.session import Kernel, Session
 from . import HOST_VARIABLE
 from .command import ChildProcess, send_signal
+from .control import ControlledKernel
 from .environment import find_shim, program_environment, run_directory
 from .loop import Loop
 from .server import Server
@@ -97,7 +98,7 @@ def supervise(argv: Sequence[str], options: RunOptions, on_start: Callable[[], o
     fabric.on_explanation = explanations.add
     if options.verbose:
         fabric.findings.on_finding = lambda finding: say(f"finding {finding}")
-    kernel = Kernel(fabric, explanations)
+    kernel = ControlledKernel(fabric, explanations)
     kernel.host(os.environ.get(HOST_VARIABLE, ""))
     for text in options.faults:
         fabric.faults.add(text)
@@ -106,7 +107,7 @@ def supervise(argv: Sequence[str], options: RunOptions, on_start: Callable[[], o
     loop = Loop(fabric.scheduler, kernel.waits.review)
     loop.watch(command.signal_fd, command.handle_signals)
     with contextlib.ExitStack() as running, run_directory() as directory:
-        kernel.home = loop, directory
+        kernel.poller, kernel.directory = loop, directory
         socket_path = os.path.join(directory, "socket")
         Server(loop, socket_path, lambda pid: Session(kernel, pid))
         environment = program_environment(shim, directory, socket_path)
@@ -164,7 +165,7 @@ def _report_findings(kernel: Kernel, options: RunOptions, used_ip: bool) -> list
     return [f"--strict fails the run for its {counted('finding', len(found))}"] if found and options.strict else []
 
 
-def _start_exit_monitor(kernel: Kernel, directory: str, options: RunOptions) -> "ExitMonitor | None":
+def _start_exit_monitor(kernel: ControlledKernel, directory: str, options: RunOptions) -> "ExitMonitor | None":
     if not (options.check or options.trial_file):
         return None
     from .exit_monitor import ExitMonitor

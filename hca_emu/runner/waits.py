@@ -14,8 +14,9 @@ from ..errors import Refusal
 from ..host import Process, owner_number
 from ..host.base import BaseHost
 from ..uapi import procfs
-from ..uapi.arguments import call_with, malformed
+from ..uapi.schema import malformed
 from ..verbs import BaseQP, Call, contexts_of
+from .arguments import call_with
 from .listeners import rdma_cm_listeners, tcp_listeners
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Waits:
             Counter()
         )  # by host, owner, and name or data call number
         kernel.fabric.hooks.calls.append(lambda call: call.on_end.append(self._count))
+        kernel.on_leave.append(self._keep_counts)
 
     def begin(self, condition: str, timeout: float, pids: list[int], arguments: dict[str, Any]) -> int:
         """Returns a pipe, on which the answer will come. It comes early if one of `pids` ends."""
@@ -91,7 +93,7 @@ class Waits:
         counts, owner = self._kernel.fabric.engine.data_call_counts(session.space), owner_number(session.name)
         return Counter({(host, owner, call): count for host in session.processes for call, count in enumerate(counts)})
 
-    def keep_counts(self, session: "Session") -> None:
+    def _keep_counts(self, session: "Session") -> None:
         self._calls += self._data_calls(session)
 
     def _hosts(self, name: str | None) -> list[KernelHost]:

@@ -340,7 +340,7 @@ class LiveFabric:
     def _check_supervisor(self) -> None:
         __tracebackhide__ = True
         with contextlib.suppress(RunEnded):
-            self.client.ask("settling")
+            self.client.ask("is_busy")
 
     def check(self) -> None:
         """Make the checks that leaving the `with` block makes.

@@ -44,3 +44,13 @@ def unshare(flags: int) -> None:
 def discard(fd: int, size: int) -> None:
     """Drop up to `size` bytes from a socket without waiting, and without changing flags that a program shares."""
     _libc.recv(fd, ctypes.create_string_buffer(size), ctypes.c_size_t(size), socket.MSG_DONTWAIT)
+
+
+def remove_tree(path: str) -> None:
+    """A file, a link, or a directory with all that it holds. shutil is slow to import."""
+    try:
+        os.unlink(path)
+    except IsADirectoryError:
+        for name in os.listdir(path):
+            remove_tree(os.path.join(path, name))
+        os.rmdir(path)

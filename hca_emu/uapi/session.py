@@ -5,7 +5,8 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard, TypeVar
+from types import UnionType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeGuard, TypeVar
 
 from .._engine import lib
 from ..core.host import KernelHost
@@ -13,76 +14,52 @@ from ..errors import Postponed, Refusal, Timeout
 from ..errors.causes import listed
 from ..fabric import Fabric
 from ..host import Process
-from ..runner.waits import Waits
 from ..trace.callers import Site
 from ..trace.callsites import CallSite
-from ..verbs import (
-    BaseQP,
-    CompletionChannel,
-    CompletionQueue,
-    Context,
-    DeviceMemory,
-    MemoryRegion,
-    ProtectionDomain,
-    Resource,
-    SharedReceiveQueue,
-    ThreadDomain,
-    XRCDomain,
-)
-from .arguments import call_with, malformed
+from ..verbs import CompletionChannel, Context, Resource
 from .async_file import EventFile
 from .explanations import Explanations
-from .messages import Reply, ShimRequest, parse_request, split_preamble
+from .schema import ObjectId, Reply, ShimRequest, declaration, malformed, parse_request, refused
 
 if TYPE_CHECKING:
-    from ..runner.loop import Loop
     from .files.table import Files
 
-Handler = TypeVar("Handler", bound=Callable[..., Reply])
+Function = TypeVar("Function", bound=Callable[..., Reply])
 
-_HANDLERS: dict[str, Callable[..., Reply]] = {}
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
-# Fields of these names hold ids, and reach a handler as the process's objects. An id of 0 is None.
-OBJECT_FIELDS: dict[str, type[Context] | type[Resource]] = {
-    "context": Context,
-    "target": Resource,
-    "pd": ProtectionDomain,
-    "parent": ProtectionDomain,
-    "td": ThreadDomain,
-    "xrcd": XRCDomain,
-    "mr": MemoryRegion,
-    "dm": DeviceMemory,
-    "channel": CompletionChannel,
-    "cq": CompletionQueue,
-    "send_cq": CompletionQueue,
-    "recv_cq": CompletionQueue,
-    "srq": SharedReceiveQueue,
-    "qp": BaseQP,
-}
+
+class _Handler(NamedTuple):
+    function: Callable[..., Reply]
+    objects: dict[str, type]  # the class of each field that holds an id
+    required: list[str]  # the objects and the descriptor that it cannot do without
 
 
-def handles(function: Handler) -> Handler:
-    """Answer the request of the function's name. It gets the session, the fields, and any `body` or borrowed `fd`."""
-    _HANDLERS[function.__name__] = function
+_HANDLERS: dict[str, _Handler] = {}
+
+
+def handles(function: Function) -> Function:
+    """Answer the request of the function's name. After the session, its parameters must be the schema's fields.
+
+    An id arrives as the process's object, of the class that the parameter has. `| None` allows 0, or no descriptor.
+    """
+    declared = declaration(function.__name__).types
+    hints = {name: hint for name, hint in function.__annotations__.items() if name not in ("session", "return")}
+    types = {name: hint.__args__[0] if isinstance(hint, UnionType) else hint for name, hint in hints.items()}
+    objects = {name: kind for name, kind in types.items() if kind is Context or Resource in kind.__mro__}
+    taken = types | dict.fromkeys(objects, ObjectId)
+    if differing := {name for name, _ in taken.items() ^ declared.items()}:
+        raise TypeError(f"{function.__name__} and its schema differ in {listed(sorted(differing))}")
+    required = [name for name in (*objects, "fd") if name in hints and not isinstance(hints[name], UnionType)]
+    _HANDLERS[function.__name__] = _Handler(function, objects, required)
     return function
 
 
 @functools.cache
-def _handlers() -> dict[str, Callable[..., Reply]]:
+def _handlers() -> dict[str, _Handler]:
     from . import handlers  # noqa: F401  (importing them registers them)
 
     return _HANDLERS
-
-
-def _parse(data: bytes) -> ShimRequest:
-    try:
-        request = parse_request(data)
-    except ValueError as error:
-        raise malformed(str(error)) from None
-    if request.verb not in _handlers():
-        raise malformed(f"there is no request {request.verb!r}")
-    return request
 
 
 def _is_for_the_program(error: Exception) -> TypeGuard[OSError]:
@@ -96,10 +73,19 @@ def _site(stack: str, around: CallSite | None = None) -> Site:
     return Backtrace(stack, around)
 
 
+class Poller(Protocol):
+    """An event loop, which calls back while a descriptor is readable."""
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> None: ...
+    def unwatch(self, fd: int) -> None: ...
+
+
 class Kernel:
     """What the sessions of a run share."""
 
-    home: "tuple[Loop, str]"  # only under a supervisor: its loop, and the run's directory
+    # Device files need both of these, which only a supervisor sets.
+    poller: Poller
+    directory: str
 
     def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
         self.fabric = fabric
@@ -107,18 +93,17 @@ class Kernel:
         self.sessions: dict[Session, None] = {}  # those that have joined the fabric
         self.lent_fds: dict[tuple[int, int], int] = {}  # by enum hca_fd_kind and id
         self.asking: Session | None = None  # whose request is being answered
+        self.on_leave: list[Callable[[Session], None]] = []  # called while the session still has its address space
         self.device_was_opened = False
         self.device_was_inspected = False  # its GUID or its sysfs attributes were read
         fabric.trace.callers.has_programs = True
         fabric.trace.callers.read_stack = lambda stack: _site(os.fsdecode(stack))
-        if fabric.engine.shared:  # its hook would slow a simulation's data verbs
-            self.waits = Waits(self)
 
     @functools.cached_property
     def files(self) -> "Files":
         from .files.table import Files
 
-        return Files(*self.home)
+        return Files(self.poller, self.directory)
 
     def host(self, name: str) -> KernelHost:
         hosts = self.fabric.hosts
@@ -159,17 +144,21 @@ class Session:
 
     def answer(self, data: bytes, fds: Sequence[int]) -> Reply:
         kernel = self.kernel
-        resumed, self.stack, request = split_preamble(data)
-        kernel.asking, kernel.fabric.hooks.may_postpone = self, not resumed
+        try:
+            request = parse_request(data, fds)
+        except Refusal as refusal:
+            return self._refuse(refusal)
+        self.stack = request.stack
+        kernel.asking, kernel.fabric.hooks.may_postpone = self, not request.resumed
         try:
             with self.called_from(self.stack):
-                return self._answer(request, fds)
+                return self.dispatch(request)
         finally:
             kernel.asking, kernel.fabric.hooks.may_postpone = None, False
 
     @contextlib.contextmanager
     def called_from(self, stack: str) -> Iterator[None]:
-        """Findings and the trace take their place from here."""
+        """Findings and the trace take their call site from here."""
         task, callers = self.kernel.fabric.scheduler.current, self.kernel.fabric.trace.callers
         callers.requests[task] = _site(stack, callers.python_line()) if stack else None
         try:
@@ -177,30 +166,32 @@ class Session:
         finally:
             callers.requests.pop(task, None)
 
-    def _answer(self, data: bytes, fds: Sequence[int]) -> Reply:
-        verb = "a request"
-        fields: dict[str, Any] = {}
+    def dispatch(self, request: ShimRequest) -> Reply:
+        name, fields = request.name, dict(request.fields)
         try:
-            verb, fields, body = _parse(data)
-            for name in fields.keys() & OBJECT_FIELDS.keys():
-                fields[name] = self._find(verb, name, fields[name])
-            if body:
-                fields["body"] = body
-            if fds:
-                fields["fd"] = fds[0]
-            return call_with(fields, _handlers()[verb], self)
+            if (handler := _handlers().get(name)) is None:
+                raise malformed(f"nothing here answers {name}")
+            for field, kind in handler.objects.items():
+                fields[field] = self._find(name, field, fields[field], kind)
+            for field in handler.required:
+                if fields[field] is None:
+                    raise malformed(f"{name} cannot take {field} as NULL")
+            reply = handler.function(self, **fields)
+            return reply if reply.status else reply._replace(payload=declaration(name).pack_reply(reply.fields))
         except Postponed as postponed:
-            return Reply({"pause_ns": max(round(postponed.seconds * 1e9), 1)})
+            return Reply(status=max(round(postponed.seconds * 1e9), 1))
         except self.passed_on:
             raise
         except Exception as error:
             if not _is_for_the_program(error):
-                error.add_note(f"Raised while answering {verb} for {self}.")
+                error.add_note(f"Raised while answering {name} for {self}.")
                 raise
-            code, words = error.errno or errno.EIO, str(error)
-        if code != errno.ENODEV and verb != "control":  # those the caller prints for itself
-            self.kernel.explanations.add(f"{self}{_place(fields)}: {words}")
-        return Reply({"errno": code}, words)
+            return self._refuse(error, _on_device(fields), explain=name != "control")
+
+    def _refuse(self, error: OSError, where: str = "", explain: bool = True) -> Reply:
+        if explain and error.errno != errno.ENODEV:  # `hca-emu ctl` prints its own, and the shim prints ENODEV's
+            self.kernel.explanations.add(f"{self}{where}: {error}")
+        return refused(error.errno or errno.EIO, str(error))
 
     def process_on(self, host: KernelHost) -> Process:
         self.kernel.device_was_opened = True
@@ -209,12 +200,12 @@ class Session:
         self.processes[host].space = self.space  # which it may have got since
         return self.processes[host]
 
-    def _find(self, verb: str, name: str, number: object) -> Context | Resource | None:
-        if not isinstance(number, int):
-            raise malformed(f"its {name} is not an id")
+    def _find(self, verb: str, name: str, number: int, kind: type) -> Context | Resource | None:
         found = self.objects.get(number)
-        if number and not isinstance(found, OBJECT_FIELDS[name]):
+        if number and found is None:
             self.refuse_unknown(verb, name)
+        if number and not isinstance(found, kind):
+            raise malformed(f"{verb} cannot take {name} as {found!r}")
         return found
 
     def refuse_unknown(self, verb: str, name: str) -> NoReturn:
@@ -224,7 +215,7 @@ class Session:
     def id_of(self, held: Context | Resource) -> int:
         return self.first_id + held.handle
 
-    def adopt(self, made: Context | Resource, **fields: int) -> dict[str, int]:
+    def adopt(self, made: Context | Resource, **fields: object) -> dict[str, object]:
         """Enter an object in the process's table. Returns `fields` with the names that the shim knows it by."""
         self.objects[self.id_of(made)] = made
         return {"id": self.id_of(made), "ref": getattr(made, "ref", 0), **fields}
@@ -246,7 +237,8 @@ class Session:
         for context in reversed(list(self.event_files)):
             self.close_context(context)
         if self.space:
-            self.kernel.waits.keep_counts(self)
+            for callback in self.kernel.on_leave:
+                callback(self)
             self.kernel.withdraw_fd(lib.HCA_FD_MEMORY, self.space)
             lib.hca_space_destroy(self.kernel.fabric.engine.actor, self.space)
             del self.kernel.sessions[self]
@@ -260,5 +252,5 @@ def _program_name(pid: int) -> str:
         return "process"
 
 
-def _place(fields: dict[str, Any]) -> str:
+def _on_device(fields: dict[str, Any]) -> str:
     return next((f" on {value.device}" for value in fields.values() if isinstance(value, Context | Resource)), "")

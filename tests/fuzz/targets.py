@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabric.networks import connected, write
-from fuzz import mutate
+from fuzz import mutate, shim_requests
 from management import established, watch
 from profiles.test_files import LISTING
 
@@ -22,9 +22,9 @@ from hca_emu.device.devinfo import from_devinfo
 from hca_emu.errors import InputError
 from hca_emu.explore.tokens import Token
 from hca_emu.host import dumps
-from hca_emu.uapi import handlers  # noqa: F401
+from hca_emu.runner.control import ControlledKernel
 from hca_emu.uapi.explanations import Explanations
-from hca_emu.uapi.session import Kernel, Session
+from hca_emu.uapi.session import Session
 
 TESTS = Path(__file__).parents[1]
 SEEDS = Path(__file__).with_name("seeds")
@@ -87,24 +87,26 @@ def use_trace(path):
 
 
 def use_requests(path):
-    """A line is a request, and `|` parts its body from its fields. `@N` is the Nth object that was made."""
+    """A line is a request. `@N` is the Nth object that was made. Returns the replies."""
     with contextlib.closing(hca.Fabric(live=True)) as fabric:
         guid = fabric.add_host().device.guid
         fabric.add_host()
-        session = Session(Kernel(fabric, Explanations(streaming=False)), os.getpid())
-        names = {b"@guid": guid}
+        session = Session(ControlledKernel(fabric, Explanations(streaming=False)), os.getpid())
+        names, replies = {b"@guid": guid}, []
         for line in path.read_bytes().splitlines():
             for name, number in reversed(names.items()):
                 line = line.replace(name, b"%d" % number)
-            reply = session.answer(line.replace(b"|", b"\n", 1), [])
+            reply = session.answer(shim_requests.encode(line), [])
             assert reply.encode()
-            if "id" in reply.fields:
+            replies.append(reply)
+            if reply.fields.get("id", guid) not in names.values():
                 names[b"@%d" % len(names)] = reply.fields["id"]
             for fd in reply.fds if reply.gives_fds else ():
                 os.close(fd)
             fabric.scheduler.run_due()
         session.close()
         assert not any(host.device.contexts for host in fabric.hosts.values() if host.devices)
+        return replies
 
 
 def converse(fabric):

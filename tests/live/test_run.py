@@ -216,12 +216,13 @@ def test_a_run_inside_a_run_has_its_own_fabric(run):
 
 def test_a_malformed_request_is_refused_and_the_run_goes_on(run):
     script = """
-import os, socket
+import os, socket, struct
 connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 connection.connect(os.environ["HCA_EMU_SOCKET"])
-for request in (b"\\xff", b"close", b"join", b"destroy target=x", b"destroy target=1", b"destroy", b"control\\n[1"):
-    connection.send(request)
-    assert connection.recv(4096).startswith(b"errno=22"), request
+destroy = b"destroy\\0" + struct.pack("=QB", 1, 0)
+for request in (b"\\xff", b"close", b"join", destroy[:-1], destroy, destroy[:-1] + b"x", b"control\\0\\0[1"):
+    connection.send(b"\\0" + request)
+    assert connection.recv(4096).startswith(struct.pack("q", -22) + b"cannot answer"), request
 os.execlp("ibv_devices", "ibv_devices")
 """
     assert "hca0" in run(sys.executable, "-c", script).stdout

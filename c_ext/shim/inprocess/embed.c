@@ -52,15 +52,9 @@ bool is_traced_in_process(void)
     return embedder && embedder->traced;
 }
 
-NOINLINE int give_way(const char *awaited)
+int give_way(const char *awaited)
 {
-    struct message reply;
-    return ask(&reply, "give_way\n%s", awaited);
-}
-
-int await_event(struct message *reply, const char *request, object_id id, int fd)
-{
-    return ask(reply, "%s=" ID " blocking=%d", request, id, !(fcntl(fd, F_GETFL) & O_NONBLOCK));
+    return ASK(give_way, NULL, .body = awaited);
 }
 
 void lock_yielding(pthread_mutex_t *mutex)
@@ -72,6 +66,5 @@ void lock_yielding(pthread_mutex_t *mutex)
 bool refuse_rdma_cm(const void *caller)
 {
     Dl_info library;
-    struct message reply;
-    return dladdr(caller, &library) && strstr(library.dli_fname, "librdmacm") && ask(&reply, "use_rdma_cm");
+    return dladdr(caller, &library) && strstr(library.dli_fname, "librdmacm") && ASK(use_rdma_cm, NULL);
 }

@@ -7,14 +7,12 @@
 
 #include <sys/socket.h>
 
-#define DEVICE_TAG 0x4843
-
 static _Atomic pid_t opener_pid; /* not a child, which may share our memory and close all that it inherited */
 
 NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
 {
-    struct message reply;
-    if (ask(&reply, "open_file flags=%d\n%s\n%s", flags, own_host(), shown_path(resolved->path)))
+    struct opened_reply reply;
+    if (ASK(open_file, &reply, .flags = flags, .host = own_host(), .body = shown_path(resolved->path)))
         return -1;
     int fd = reply.fds[0];
     opener_pid = getpid();
@@ -22,7 +20,7 @@ NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
         close(fd);
         return fail_posix(EMFILE);
     }
-    if (reply_field(&reply, "must_wait") && call_device_file(fd, "finish_opening", NULL, 0)) {
+    if (reply.must_wait && call_device_file(fd, HCA_FILE_FINISH_OPENING, NULL, 0)) {
         PRESERVE_ERRNO;
         close(fd);
         return -1;
@@ -33,7 +31,7 @@ NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
 }
 
 /*
- * fd_table is lost at exec, so inherited device files must identify themselves. The supervisor stores DEVICE_TAG and
+ * fd_table is lost at exec, so inherited device files must identify themselves. The supervisor stores a tag and
  * the device number in the socket's send timeout, which is then millions of years. Binding a name would work too, but
  * anyone on the machine could see it.
  */
@@ -46,18 +44,11 @@ static __attribute__((constructor)) void track_inherited_files(void)
         socklen_t size = sizeof tag;
         int fd = atoi(entry->d_name);
         if (*entry->d_name != '.' && !getsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &tag, &size) &&
-            tag.tv_sec >> 32 == DEVICE_TAG)
+            tag.tv_sec >> 32 == HCA_DEVICE_FILE_TAG)
             track_fd(fd, DEVICE, (uint32_t)tag.tv_sec);
     }
     if (descriptors)
         closedir(descriptors);
-}
-
-static int request(struct message *message, int fd, const char *operation, const void *address, size_t size)
-{
-    message_begin(message, "use_file address=%" PRIuPTR " size=%zu\n%s", (uintptr_t)address, size, operation);
-    message_add_fd(message, fd);
-    return call(message);
 }
 
 /*
@@ -76,17 +67,16 @@ static bool await_readable(int fd)
     return peeked > 0;
 }
 
-static NOINLINE long call_until_done(int fd, const char *operation, const void *address, size_t size)
+static long call_until_done(int fd, enum hca_file_op operation, const void *address, size_t size)
 {
-    struct message message;
+    struct file_reply reply;
     do {
-        if (request(&message, fd, operation, address, size))
+        if (ASK(use_file, &reply, .fd = fd, .operation = operation, .address = (uintptr_t)address, .size = size))
             return -1;
-        if (!reply_field(&message, "must_wait")) {
-            long result = reply_field(&message, "result");
-            if (reply_field(&message, "touched_another"))
-                request(&message, reply_field(&message, "other_fd"), "settle", NULL, 0);
-            return result >= 0 ? result : fail_posix((int)-result);
+        if (!reply.must_wait) {
+            if (reply.other_fd >= 0)
+                ASK(use_file, NULL, .fd = reply.other_fd, .operation = HCA_FILE_SYNC, .address = 0, .size = 0);
+            return reply.result >= 0 ? reply.result : fail_posix((int)-reply.result);
         }
     } while (await_readable(fd));
     return -1;
@@ -99,7 +89,7 @@ static void close_duplicate(void *held)
 }
 
 /* As in the kernel, a call that has begun keeps its file, even if another thread closes the descriptor. */
-long call_device_file(int fd, const char *operation, const void *address, size_t size)
+long call_device_file(int fd, enum hca_file_op operation, const void *address, size_t size)
 {
     if (join_fabric())
         return -1;
@@ -115,11 +105,10 @@ long call_device_file(int fd, const char *operation, const void *address, size_t
 
 static __attribute__((noinline)) void flush(int fd)
 {
-    struct message message;
     PRESERVE_ERRNO;
     if (is_umad(fd))
         close_fast_path(fd);
-    request(&message, fd, "flush", NULL, 0);
+    ASK(use_file, NULL, .fd = fd, .operation = HCA_FILE_FLUSH, .address = 0, .size = 0);
 }
 
 /* The supervisor is told of a close, since a hang-up alone does not distinguish it from the process's exit. */

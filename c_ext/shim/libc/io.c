@@ -24,7 +24,7 @@ ssize_t read(int fd, void *buffer, size_t size)
 {
     enum kind kind = kind_of(fd);
     if (kind == DEVICE)
-        return is_umad(fd) ? read_umad(fd, buffer, size) : call_device_file(fd, "read", buffer, size);
+        return is_umad(fd) ? read_umad(fd, buffer, size) : call_device_file(fd, HCA_FILE_READ, buffer, size);
     if (kind == ATTRIBUTE && !lseek(fd, 0, SEEK_CUR) && !refresh(fd))
         return -1;
     return NEXT(read)(fd, buffer, size);
@@ -79,7 +79,7 @@ ALIAS(fseeko64, fseek);
 ssize_t write(int fd, const void *buffer, size_t size)
 {
     if (kind_of(fd) == DEVICE)
-        return is_umad(fd) ? write_umad(fd, buffer, size) : call_device_file(fd, "write", buffer, size);
+        return is_umad(fd) ? write_umad(fd, buffer, size) : call_device_file(fd, HCA_FILE_WRITE, buffer, size);
     return NEXT(write)(fd, buffer, size);
 }
 
@@ -91,6 +91,6 @@ int ioctl(int fd, unsigned long request, ...)
     va_end(arguments);
     bool for_any_file = request == FIONBIO || request == FIOASYNC || request == FIOCLEX || request == FIONCLEX;
     if (!for_any_file && kind_of(fd) == DEVICE)
-        return call_device_file(fd, "ioctl", argument, (uint32_t)request);
+        return call_device_file(fd, HCA_FILE_IOCTL, argument, (uint32_t)request);
     return NEXT(ioctl)(fd, request, argument);
 }

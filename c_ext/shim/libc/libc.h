@@ -36,13 +36,13 @@ static inline size_t within(size_t size, size_t room)
 
 /* ---- fd_table.c ---- */
 
-/* What a path or a descriptor names. hca_emu/uapi/files/mirror.py has the same numbers. */
+/* What a path or a descriptor names. */
 enum kind {
-    ELSEWHERE, /* outside the tree */
-    DIRECTORY,
-    ATTRIBUTE, /* a sysfs file */
-    DEVICE,
-    LINK,
+    ELSEWHERE = HCA_PATH_ELSEWHERE, /* outside the tree */
+    DIRECTORY = HCA_PATH_DIRECTORY,
+    ATTRIBUTE = HCA_PATH_ATTRIBUTE, /* a sysfs file */
+    DEVICE = HCA_PATH_DEVICE,
+    LINK = HCA_PATH_LINK,
     PARENT,  /* a real directory, such as /sys/class, with part of the tree below it */
     PRIVATE, /* a descriptor of the shim's own */
 };
@@ -78,7 +78,7 @@ bool is_private(int fd);
 
 /* ---- resolve.c ---- */
 
-#define LONGEST_TREE_PATH 512
+#define LONGEST_TREE_PATH HCA_MAX_TREE_PATH
 
 enum { FOLLOW = 1, OPENING = 2 };
 
@@ -145,7 +145,7 @@ int real_stat(int dirfd, const char *path, struct stat *status, int flags);
 int open_device_file(const struct resolved_path *resolved, int flags);
 
 /* `operation` is a method of the supervisor's DeviceFile. `size` is an ioctl's request. */
-long call_device_file(int fd, const char *operation, const void *address, size_t size);
+long call_device_file(int fd, enum hca_file_op operation, const void *address, size_t size);
 
 /* ---- umad.c ---- */
 

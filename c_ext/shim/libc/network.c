@@ -44,9 +44,8 @@ static bool is_port_address(const struct ifaddrs *entry)
 
 static struct ifaddrs *port_address(unsigned index)
 {
-    struct message message;
-    message_begin(&message, "port_address index=%u\n%s", index, own_host());
-    uint32_t address = exchange_once(&message) ? 0 : reply_field(&message, "address");
+    struct address_reply reply;
+    uint32_t address = ASK(port_address, &reply, .host = own_host(), .index = index) ? 0 : reply.address;
     struct port_address *port = address ? calloc(1, sizeof *port) : NULL;
     if (!port)
         return NULL;

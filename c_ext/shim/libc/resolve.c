@@ -140,34 +140,20 @@ static bool normalize(char *path)
     return false;
 }
 
-static int take_resolved_path(struct resolved_path *resolved, const struct message *reply)
-{
-    if (strlen(reply_body(reply)) >= sizeof resolved->text)
-        return ENAMETOOLONG;
-    resolved->dirfd = AT_FDCWD;
-    resolved->path = strcpy(resolved->text, reply_body(reply));
-    resolved->kind = entries_added_to(resolved->path) ? PARENT : reply_field(reply, "kind");
-    TAKE(reply, resolved, rdev);
-    return 0;
-}
-
 static __attribute__((noinline)) int ask_supervisor(struct resolved_path *resolved, const char *path, unsigned how)
 {
-    struct message message;
-    message_begin(&message, "look_up follow=%d opening=%d\n%s\n%s", !!(how & FOLLOW), !!(how & OPENING), own_host(),
-                  path);
-    int err = exchange_once(&message);
-    if (err)
-        return err == EMFILE ? err : ENOENT;
-    if ((err = reply_field(&message, "errno")))
-        return err;
-    err = take_resolved_path(resolved, &message);
-    if (message.fd_count) {
-        if (!err)
-            directory_cache_add(resolved, path, reply_field(&message, "wiring"), message.fds[0]);
-        NEXT(close)(message.fds[0]);
+    struct path_reply reply;
+    if (ASK(look_up, &reply, .host = own_host(), .body = path, .follow = how & FOLLOW, .opening = how & OPENING))
+        return errno;
+    resolved->dirfd = AT_FDCWD;
+    resolved->path = strcpy(resolved->text, reply.path);
+    resolved->kind = entries_added_to(resolved->path) ? PARENT : (enum kind)reply.kind;
+    resolved->rdev = reply.rdev;
+    if (reply.fds[0] >= 0) {
+        directory_cache_add(resolved, path, reply.route_generation, reply.fds[0]);
+        NEXT(close)(reply.fds[0]);
     }
-    return err;
+    return 0;
 }
 
 static __attribute__((noinline)) bool look_up(struct resolved_path *resolved, unsigned how)

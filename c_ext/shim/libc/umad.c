@@ -63,20 +63,18 @@ static NOINLINE void open_fast_path(int fd, uint32_t identity)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    struct message message;
-    message_begin(&message, "lend_umad_inlet");
-    message_add_fd(&message, fd);
-    if (call(&message) || !message.fd_count)
+    struct gate_reply reply;
+    if (ASK(borrow_umad_peer, &reply, .fd = fd) || reply.fds[0] < 0)
         return;
     pthread_rwlock_wrlock(&lock);
     struct fast_path *path = find(identity) ? NULL : malloc(sizeof *path);
     if (path) {
-        *path = (struct fast_path){ .identity = identity, .gate = reply_field(&message, "gate") };
+        *path = (struct fast_path){ .identity = identity, .gate = reply.gate };
         /* While we hold the peer, the supervisor's death does not hang up the socket. */
-        hangup_add_fd(&path->peer, keep_private(message.fds[0]));
+        hangup_add_fd(&path->peer, keep_private(reply.fds[0]));
         LIST_INSERT_HEAD(&fast_paths, path, link);
     } else {
-        close(message.fds[0]);
+        close(reply.fds[0]);
     }
     pthread_rwlock_unlock(&lock);
 }
@@ -146,11 +144,8 @@ static bool queue_answer(int peer, const struct packet *answer)
 /* Give the supervisor a request that is still unanswered, or an answer that the socket has no room for. */
 static NOINLINE int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
 {
-    struct message message;
-    message_begin(&message, "take_over_mad address=%" PRIuPTR " is_answer=%d sent_ns=%" PRId64, (uintptr_t)packet,
-                  is_answer, sent.tv_sec * INT64_C(1000000000) + sent.tv_nsec);
-    message_add_fd(&message, fd);
-    return call(&message);
+    return ASK(take_over_mad, NULL, .fd = fd, .address = (uintptr_t)packet, .is_answer = is_answer,
+               .sent_ns = sent.tv_sec * INT64_C(1000000000) + sent.tv_nsec);
 }
 
 /* Returns 0 if this packet must go through the supervisor. */
@@ -180,7 +175,7 @@ ssize_t write_umad(int fd, const void *buffer, size_t size)
             written = try_fast_path(fd, &packet);
         leave_critical();
     }
-    return written ?: call_device_file(fd, "write", buffer, size);
+    return written ?: call_device_file(fd, HCA_FILE_WRITE, buffer, size);
 }
 
 /* An answer goes straight to the program's buffer, after a look at its length if that buffer is short. */
@@ -199,5 +194,5 @@ ssize_t read_umad(int fd, void *buffer, size_t size)
         return length - 1;
     if (is_short)
         recv(fd, &token, 1, MSG_DONTWAIT);
-    return call_device_file(fd, "read", buffer, size);
+    return call_device_file(fd, HCA_FILE_READ, buffer, size);
 }

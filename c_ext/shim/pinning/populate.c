@@ -9,9 +9,6 @@
 #define WRITING_ACCESS                                                                                                 \
     (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)
 
-/* hca_emu/uapi/handlers/memory.py has the same numbers. */
-enum obstacle { NO_OBSTACLE, NOT_MAPPED, NOT_READABLE, NOT_WRITABLE, PAST_END_OF_FILE, DEVICE_MAPPING, OUT_OF_MEMORY };
-
 static int advise(uintptr_t start, size_t length, int advice)
 {
     return -KERNEL(madvise, page_floor(start), start - page_floor(start) + length, advice);
@@ -27,7 +24,7 @@ static int populate(uintptr_t start, size_t length, bool for_writing)
 }
 
 /* The first obstacle that /proc/self/maps shows. *address advances to it. */
-static enum obstacle check_mappings(uintptr_t *address, uintptr_t end, bool for_writing)
+static enum hca_pin_error check_mappings(uintptr_t *address, uintptr_t end, bool for_writing)
 {
     FOR_EACH_MAPPING (mapping) {
         if (mapping.start > *address)
@@ -35,11 +32,11 @@ static enum obstacle check_mappings(uintptr_t *address, uintptr_t end, bool for_
         if (mapping.end <= *address)
             continue;
         if (for_writing ? !mapping.is_writable : !mapping.is_readable)
-            return mapping.is_readable ? NOT_WRITABLE : NOT_READABLE;
+            return mapping.is_readable ? HCA_PIN_NOT_WRITABLE : HCA_PIN_NOT_READABLE;
         if ((*address = mapping.end) >= end)
-            return NO_OBSTACLE;
+            return HCA_PIN_OK;
     }
-    return NOT_MAPPED;
+    return HCA_PIN_NOT_MAPPED;
 }
 
 /* Bisect a range in which some page cannot be faulted in. */
@@ -54,18 +51,20 @@ static uintptr_t first_refused_page(uintptr_t start, uintptr_t end, bool for_wri
     return start;
 }
 
-static enum obstacle find_obstacle(uintptr_t start, size_t length, bool for_writing, uintptr_t *address)
+static enum hca_pin_error find_obstacle(uintptr_t start, size_t length, bool for_writing, uintptr_t *address)
 {
     int error = length ? populate(start, length, for_writing) : 0;
     if (!error)
-        return NO_OBSTACLE;
+        return HCA_PIN_OK;
     *address = start;
-    enum obstacle obstacle = check_mappings(address, start + length, for_writing);
+    enum hca_pin_error obstacle = check_mappings(address, start + length, for_writing);
     /* Before Linux 5.14 MADV_POPULATE_* fails even on this stack, and then only the mappings can tell. */
     if (obstacle || populate((uintptr_t)__builtin_frame_address(0), 1, false))
         return obstacle;
     *address = first_refused_page(start, start + length, for_writing);
-    return error == ENOMEM ? OUT_OF_MEMORY : error == EINVAL ? DEVICE_MAPPING : PAST_END_OF_FILE;
+    return error == ENOMEM   ? HCA_PIN_OUT_OF_MEMORY
+           : error == EINVAL ? HCA_PIN_DEVICE_MAPPING
+                             : HCA_PIN_PAST_END_OF_FILE;
 }
 
 bool accessible(uintptr_t start, size_t length, bool for_writing)
@@ -79,12 +78,10 @@ bool is_writable_access(unsigned access)
     return access & WRITING_ACCESS;
 }
 
-void pin_range(struct message *request, const void *addr, size_t length, unsigned access)
+enum hca_pin_error pin_range(const void *addr, size_t length, unsigned access, uintptr_t *fault_address)
 {
-    uintptr_t start = (uintptr_t)addr, address;
+    uintptr_t start = (uintptr_t)addr;
     if (access & IBV_ACCESS_ON_DEMAND || start + length < start)
-        return;
-    enum obstacle obstacle = find_obstacle(start, length, is_writable_access(access), &address);
-    if (obstacle)
-        message_add(request, " fault.address=%" PRIuPTR " fault.obstacle=%d", address, obstacle);
+        return HCA_PIN_OK;
+    return find_obstacle(start, length, is_writable_access(access), fault_address);
 }

@@ -1,49 +1,23 @@
 /* Address handles. The supervisor checks and counts them; each send carries a copy of the address. */
-#include <stdio.h>
-
 #include "shim.h"
 
-void message_add_address(struct message *request, const char *name, const struct ibv_ah_attr *attr)
+struct ibv_ah_attr from_av(struct hca_av av)
 {
-#define ADD(from, member) message_add(request, " %s." #member "=%u", name, (from).member)
-    ADD(*attr, dlid);
-    ADD(*attr, sl);
-    ADD(*attr, src_path_bits);
-    ADD(*attr, static_rate);
-    ADD(*attr, port_num);
-    if (!attr->is_global)
-        return;
-    ADD(attr->grh, flow_label);
-    ADD(attr->grh, sgid_index);
-    ADD(attr->grh, hop_limit);
-    ADD(attr->grh, traffic_class);
-#undef ADD
-    char field[64];
-    snprintf(field, sizeof field, "%s.dgid", name);
-    message_add_gid(request, field, attr->grh.dgid.raw);
+    struct ibv_ah_attr attr = { .dlid = av.dlid,
+                                .sl = av.sl,
+                                .src_path_bits = av.src_path_bits,
+                                .static_rate = av.static_rate,
+                                .port_num = av.port_num,
+                                .is_global = av.is_global };
+    attr.grh = (struct ibv_global_route){ .flow_label = av.flow_label,
+                                          .sgid_index = av.sgid_index,
+                                          .hop_limit = av.hop_limit,
+                                          .traffic_class = av.traffic_class };
+    memcpy(attr.grh.dgid.raw, av.dgid, sizeof av.dgid);
+    return attr;
 }
 
-void reply_address(const struct message *reply, const char *name, struct ibv_ah_attr *attr)
-{
-    char field[64];
-#define FIELD(member) (snprintf(field, sizeof field, "%s." #member, name), field)
-#define GET(into, member) (into).member = reply_field(reply, FIELD(member))
-    GET(*attr, dlid);
-    GET(*attr, sl);
-    GET(*attr, src_path_bits);
-    GET(*attr, static_rate);
-    GET(*attr, port_num);
-    GET(*attr, is_global);
-    GET(attr->grh, flow_label);
-    GET(attr->grh, sgid_index);
-    GET(attr->grh, hop_limit);
-    GET(attr->grh, traffic_class);
-    reply_gid(reply, FIELD(dgid), attr->grh.dgid.raw);
-#undef GET
-#undef FIELD
-}
-
-static struct hca_av address_vector(const struct ibv_ah_attr *attr)
+struct hca_av to_av(const struct ibv_ah_attr *attr)
 {
     struct hca_av av = { .dlid = attr->dlid,
                          .sl = attr->sl,
@@ -63,17 +37,15 @@ static struct hca_av address_vector(const struct ibv_ah_attr *attr)
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
-    struct message message;
-    message_begin(&message, "create_ah pd=" ID, ID_OF(pd, pd));
-    message_add_address(&message, "av", attr);
-    struct ah *ah = create_object(&message, sizeof *ah);
+    struct ah_reply reply;
+    struct ah *ah = create_object(sizeof *ah, REQUEST(create_ah, &reply, .pd = ID_OF(pd, pd), .av = to_av(attr)));
     if (!ah)
         return NULL;
-    TAKE(&message, ah, id);
-    ah->av = address_vector(attr);
-    TAKE(&message, &ah->av, dlid); /* On RoCE the supervisor has resolved these. */
-    TAKE(&message, &ah->av, hop_limit);
-    TAKE(&message, &ah->av, network);
+    ah->id = reply.id;
+    ah->av = to_av(attr);
+    ah->av.dlid = reply.dlid; /* On RoCE the supervisor has resolved these. */
+    ah->av.hop_limit = reply.hop_limit;
+    ah->av.network = reply.network;
     ah->verbs = (struct ibv_ah){ .context = pd->context, .pd = pd, .handle = ah->id };
     return &ah->verbs;
 }
@@ -93,16 +65,12 @@ int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ib
     if (!(wc->wc_flags & IBV_WC_GRH))
         return 0;
 
-    struct message message;
-    message_begin(&message, "route_back context=" ID " port_num=%u\n", context_id(context), port_num);
-    for (size_t i = 0; i < sizeof *grh; i++)
-        message_add(&message, "%02x", ((const uint8_t *)grh)[i]);
-    if (call(&message))
+    struct av_reply reply;
+    if (ASK(route_back, &reply, .context = context_id(context), .port_num = port_num,
+            .grh = *(struct hca_raw_grh *)grh))
         return -1;
-    struct ibv_ah_attr back;
-    reply_address(&message, "av", &back);
     attr->is_global = true;
-    attr->grh = back.grh;
+    attr->grh = from_av(reply.av).grh;
     return 0;
 }
 

@@ -45,37 +45,35 @@ static int report_loss(struct context *context, struct ibv_async_event *event)
 }
 
 /* As recv: 1 when there may be an event, 0 once there can be no more, or -1 and errno. */
-static NOINLINE ssize_t peek(struct ibv_context *context, object_id id)
+static ssize_t peek(struct ibv_context *context, object_id id)
 {
     char token;
-    struct message reply;
+    struct queued_reply reply;
     if (!embedder)
         return recv(context->async_fd, &token, 1, MSG_PEEK);
-    if (await_event(&reply, "await_async_event context", id, context->async_fd))
-        return -1;
-    return reply_field(&reply, "queued");
+    bool blocking = !(fcntl(context->async_fd, F_GETFL) & O_NONBLOCK);
+    return ASK(await_async_event, &reply, .context = id, .blocking = blocking) ? -1 : reply.queued;
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
     object_id id = context_id(context);
-    struct message reply;
+    struct event_reply reply;
     do {
         ssize_t peeked = peek(context, id);
         if (peeked < 0 && errno != ECONNRESET)
             return -1;
-        if (peeked <= 0 || ask(&reply, "get_async_event context=" ID, id))
+        if (peeked <= 0 || ASK(get_async_event, &reply, .context = id))
             return report_loss(to_context(context), event);
-    } while (!reply_field(&reply, "found")); /* another thread took it, or its object was destroyed */
+    } while (!reply.found); /* another thread took it, or its object was destroyed */
 
-    uint64_t element = reply_field(&reply, "element");
-    *event = (struct ibv_async_event){ .event_type = reply_field(&reply, "event_type") };
+    *event = (struct ibv_async_event){ .event_type = reply.event_type };
     if (element_of(event->event_type) == OF_DEVICE)
         to_context(context)->reported_fatal = true;
     else if (element_of(event->event_type) == OF_PORT)
-        event->element.port_num = element;
+        event->element.port_num = reply.element;
     else
-        event->element.qp = (void *)(uintptr_t)element; /* or the CQ or SRQ, which share the union */
+        event->element.qp = (void *)(uintptr_t)reply.element; /* or the CQ or SRQ, which share the union */
     return 0;
 }
 
@@ -93,12 +91,11 @@ void ibv_ack_async_event(struct ibv_async_event *event)
     struct ibv_qp *qp = event->element.qp;
     struct ibv_srq *srq = event->element.srq;
     enum element element = element_of(event->event_type);
-    struct message reply;
     if (element >= OF_CQ) /* first, since whoever waits for this may then free the object */
-        ask(&reply, "ack_async_event number=" ID,
-            element == OF_CQ   ? ID_OF(cq, cq)
-            : element == OF_QP ? ID_OF(qp, qp)
-                               : ID_OF(srq, srq));
+        ASK(ack_async_event, NULL,
+            .number = element == OF_CQ   ? ID_OF(cq, cq)
+                      : element == OF_QP ? ID_OF(qp, qp)
+                                         : ID_OF(srq, srq));
     if (element == OF_CQ)
         acknowledge(&cq->mutex, &cq->cond, &cq->async_events_completed, 1);
     else if (element == OF_QP)
@@ -123,12 +120,6 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
     acknowledge(&cq->mutex, &cq->cond, &cq->comp_events_completed, count);
 }
 
-static NOINLINE void report_wait(uint32_t count)
-{
-    struct message reply;
-    ask(&reply, "awaiting_acks count=%u", count);
-}
-
 void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *completed, uint32_t reported)
 {
     if (!reported)
@@ -145,7 +136,7 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *co
     while ((int32_t)(reported - *completed) > 0 && !pthread_cond_timedwait(cond, mutex, &limit))
         ;
     if ((int32_t)(reported - *completed) > 0)
-        report_wait(reported - *completed);
+        ASK(awaiting_acks, NULL, .count = reported - *completed);
     while ((int32_t)(reported - *completed) > 0)
         pthread_cond_wait(cond, mutex);
     pthread_mutex_unlock(mutex);

@@ -33,21 +33,20 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
     int fd = above_stdio(eventfd(0, EFD_CLOEXEC));
     if (fd < 0)
         return NULL;
-    struct message message;
-    message_begin(&message, "create_comp_channel context=" ID, context_id(context));
-    message_add_fd(&message, fd);
-    struct channel *channel = create_object(&message, sizeof *channel);
+    struct channel_reply reply;
+    struct channel *channel =
+        create_object(sizeof *channel, REQUEST(create_comp_channel, &reply, .fd = fd, .context = context_id(context)));
     if (!channel) {
         close(fd);
         return NULL;
     }
-    TAKE(&message, channel, id);
-    TAKE(&message, channel, ref);
+    channel->id = reply.id;
+    channel->ref = reply.ref;
     channel->verbs = (struct ibv_comp_channel){ .context = context, .fd = fd };
     pthread_mutex_init(&channel->lock, NULL);
     if (embedder) {
         close(fd);
-        TAKE(&message, &channel->verbs, fd);
+        channel->verbs.fd = reply.fd;
     } else {
         hangup_add_fd(&channel->hangup, fd);
     }
@@ -57,7 +56,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 int ibv_destroy_comp_channel(struct ibv_comp_channel *verbs)
 {
     struct channel *channel = (struct channel *)verbs;
-    struct message reply;
+    struct destroyed_reply reply;
     /* libibverbs only closes a descriptor here, which works on a dead device too. */
     int err = destroy_object(&reply, channel->id);
     if (err && (err != EIO || verbs->refcnt))
@@ -176,10 +175,11 @@ static struct cq *read_event(struct hca_actor *actor, struct channel *channel)
 
 static struct cq *await_cq_event(struct channel *channel)
 {
-    struct message reply;
-    if (await_event(&reply, "await_cq_event channel", channel->id, channel->verbs.fd))
+    struct cq_event_reply reply;
+    bool blocking = !(fcntl(channel->verbs.fd, F_GETFL) & O_NONBLOCK);
+    if (ASK(await_cq_event, &reply, .channel = channel->id, .blocking = blocking))
         return NULL;
-    return count_event(channel, reply_field(&reply, "id"));
+    return count_event(channel, reply.cq);
 }
 
 int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **cq_context)

@@ -38,10 +38,10 @@ struct ibv_mr *reg_buf_mr(struct ibv_pd *pd, struct buffer *buffer, void *addr, 
 /* In units of 100 Mb/s. */
 int query_port_speed(struct ibv_context *context, uint32_t port_num, uint64_t *speed)
 {
-    struct message reply;
-    if (ask(&reply, "query_port context=" ID " port_num=%u", context_id(context), port_num))
+    struct port_attr_reply reply;
+    if (ASK(query_port, &reply, .context = context_id(context), .port_num = port_num))
         return errno;
-    *speed = reply_field(&reply, "rate_mbps") / 100;
+    *speed = reply.rate_mbps / 100;
     return 0;
 }
 

@@ -10,18 +10,16 @@ static struct ibv_cq *create_cq(struct ibv_context *verbs, const struct ibv_cq_i
     if (!cq)
         return NULL;
 
-    struct message reply;
-    if (ask(&reply,
-            "create_cq context=" ID " element=%" PRIuPTR " cqe=%d channel=" ID " comp_vector=%d wc_flags=%" PRIu64
-            " flags=%u parent=" ID,
-            context_id(verbs), (uintptr_t)cq, (int)attr->cqe, channel_id(attr->channel), (int)attr->comp_vector,
-            attr->wc_flags, flags, ID_OF(pd, parent))) {
+    struct cq_reply reply;
+    if (ASK(create_cq, &reply, .context = context_id(verbs), .element = (uintptr_t)cq, .cqe = attr->cqe,
+            .channel = channel_id(attr->channel), .comp_vector = attr->comp_vector, .wc_flags = attr->wc_flags,
+            .flags = flags, .parent = ID_OF(pd, parent))) {
         queue_free(cq, allocation);
         return NULL;
     }
-    TAKE(&reply, cq, id);
-    TAKE(&reply, cq, ref);
-    TAKE(&reply, &cq->verbs, cqe);
+    cq->id = reply.id;
+    cq->ref = reply.ref;
+    cq->verbs.cqe = reply.cqe;
     cq->allocation = allocation;
     cq->single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
     cq->verbs.context = verbs;
@@ -58,10 +56,10 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
 
 int ibv_resize_cq(struct ibv_cq *cq, int cqe)
 {
-    struct message reply;
-    if (ask(&reply, "resize_cq cq=" ID " cqe=%d", ID_OF(cq, cq), cqe))
+    struct resized_reply reply;
+    if (ASK(resize_cq, &reply, .cq = ID_OF(cq, cq), .cqe = cqe))
         return errno;
-    TAKE(&reply, cq, cqe);
+    cq->cqe = reply.cqe;
     return 0;
 }
 
@@ -74,7 +72,7 @@ static void set_being_destroyed(struct cq *cq, bool is_being_destroyed)
 
 static int destroy_own_cq(struct cq *cq)
 {
-    struct message reply;
+    struct destroyed_reply reply;
 
     set_being_destroyed(cq, true);
     int err = destroy_object(&reply, cq->id);
@@ -87,7 +85,7 @@ static int destroy_own_cq(struct cq *cq)
     if (verbs->channel)
         channel_remove_cq(cq);
     await_acks(&verbs->mutex, &verbs->cond, &verbs->comp_events_completed, cq->events_reported);
-    await_acks(&verbs->mutex, &verbs->cond, &verbs->async_events_completed, reply_field(&reply, "events_reported"));
+    await_acks(&verbs->mutex, &verbs->cond, &verbs->async_events_completed, reply.events_reported);
     return 0;
 }
 

@@ -38,7 +38,6 @@ static struct device *find_device(uint64_t guid, const char *name, int index)
 
 struct ibv_device **ibv_get_device_list(int *num_devices)
 {
-    const char *host = getenv("HCA_EMU_HOST");
     struct ibv_device **list = NULL;
     if (num_devices)
         *num_devices = 0;
@@ -46,26 +45,21 @@ struct ibv_device **ibv_get_device_list(int *num_devices)
         return NULL;
 
     for (int index = 0;; index++) {
-        struct message reply;
-        if (ask(&reply, "describe_device index=%d\n%s", index, host ? host : "")) {
-            /* No errno could tell the user that HCA_EMU_HOST is wrong. */
-            if (errno == ENODEV)
-                dprintf(STDERR_FILENO, "hca-emu: %s\n", reply_body(&reply));
+        struct device_reply reply;
+        if (ASK(describe_device, &reply, .host = getenv("HCA_EMU_HOST"), .index = index))
             break;
-        }
         struct ibv_device **longer = reallocarray(list, index + 1, sizeof *list);
         if (!longer)
             break;
         list = longer;
 
-        uint64_t guid = reply_field(&reply, "guid");
-        if (!guid) {
+        if (!reply.guid) {
             list[index] = NULL;
             if (num_devices)
                 *num_devices = index;
             return list;
         }
-        if (!(list[index] = (struct ibv_device *)find_device(guid, reply_body(&reply), index)))
+        if (!(list[index] = (struct ibv_device *)find_device(reply.guid, reply.name, index)))
             break;
     }
     free(list);
@@ -85,10 +79,9 @@ const char *ibv_get_device_name(struct ibv_device *device)
 __be64 ibv_get_device_guid(struct ibv_device *device)
 {
     static atomic_flag is_told = ATOMIC_FLAG_INIT;
-    struct message reply;
     int saved = errno;
     if (!embedder && !atomic_flag_test_and_set(&is_told))
-        ask(&reply, "device_inspected");
+        ASK(device_inspected, NULL);
     errno = saved;
     return htobe64(((struct device *)device)->guid);
 }
@@ -101,11 +94,11 @@ int ibv_get_device_index(struct ibv_device *device)
 }
 
 /* Give the context its counterpart in the supervisor. */
-static NOINLINE int open_in_supervisor(struct context *context)
+static int open_in_supervisor(struct context *context)
 {
     struct ibv_context *verbs = &context->verbs.context;
-    struct message reply;
-    if (ask(&reply, "open_device guid=%" PRIu64, ((struct device *)verbs->device)->guid))
+    struct context_reply reply;
+    if (ASK(open_device, &reply, .guid = ((struct device *)verbs->device)->guid))
         return errno;
 
     if (verbs->async_fd < 0) {
@@ -115,11 +108,11 @@ static NOINLINE int open_in_supervisor(struct context *context)
         dup3(reply.fds[0], verbs->async_fd, O_CLOEXEC);
         close(reply.fds[0]);
     }
-    TAKE(&reply, verbs, num_comp_vectors);
+    verbs->num_comp_vectors = reply.num_comp_vectors;
     pthread_mutex_init(&verbs->mutex, NULL);
     pthread_mutex_init(&context->lock, NULL);
     LIST_INIT(&context->qps);
-    context->id = reply_field(&reply, "id");
+    context->id = reply.id;
     return 0;
 }
 
@@ -191,11 +184,10 @@ int ibv_close_device(struct ibv_context *verbs)
     struct hca_actor *actor = actor_for(context->id);
     enter_critical();
     if (actor) {
-        struct message reply;
         struct qp *qp;
         LIST_FOREACH (qp, &context->qps, link)
             hca_qp_hold(actor, qp->ref);
-        ask(&reply, "close_device context=" ID, context->id);
+        ASK(close_device, NULL, .context = context->id);
         hca_quiesce(actor);
         unpin_context(verbs);
     }
@@ -215,7 +207,7 @@ void reclaim_memory(struct ibv_context *verbs)
         hca_quiesce(actor);
 }
 
-int destroy_and_reclaim(struct message *reply, struct ibv_context *context, object_id id)
+int destroy_and_reclaim(struct destroyed_reply *reply, struct ibv_context *context, object_id id)
 {
     if (inherited(id)) /* its context may have been freed */
         return destroy_object(reply, id);

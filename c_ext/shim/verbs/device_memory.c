@@ -12,7 +12,7 @@ struct dm {
 };
 
 /* NULL and errno if the range may not be copied. */
-static char *resolve_path(struct ibv_dm *verbs, uint64_t offset, size_t length)
+static char *dm_address(struct ibv_dm *verbs, uint64_t offset, size_t length)
 {
     struct dm *dm = (struct dm *)verbs;
     if (offset > dm->length || length > dm->length - offset)
@@ -25,7 +25,7 @@ static char *resolve_path(struct ibv_dm *verbs, uint64_t offset, size_t length)
 
 static int memcpy_to_dm(struct ibv_dm *dm, uint64_t offset, const void *host_addr, size_t length)
 {
-    char *device_addr = resolve_path(dm, offset, length);
+    char *device_addr = dm_address(dm, offset, length);
     if (!device_addr)
         return errno;
     memcpy(device_addr, host_addr, length);
@@ -34,7 +34,7 @@ static int memcpy_to_dm(struct ibv_dm *dm, uint64_t offset, const void *host_add
 
 static int memcpy_from_dm(void *host_addr, struct ibv_dm *dm, uint64_t offset, size_t length)
 {
-    char *device_addr = resolve_path(dm, offset, length);
+    char *device_addr = dm_address(dm, offset, length);
     if (!device_addr)
         return errno;
     memcpy(host_addr, device_addr, length);
@@ -45,13 +45,13 @@ static struct ibv_dm *alloc_dm(struct ibv_context *context, struct ibv_alloc_dm_
 {
     if (attr->comp_mask)
         return fail_null(EINVAL);
-    struct message message;
-    message_begin(&message, "alloc_dm context=" ID " length=%zu", context_id(context), attr->length);
-    struct dm *dm = create_object(&message, sizeof *dm);
+    struct object_reply reply;
+    struct dm *dm =
+        create_object(sizeof *dm, REQUEST(alloc_dm, &reply, .context = context_id(context), .length = attr->length));
     if (!dm)
         return NULL;
-    TAKE(&message, dm, id);
-    TAKE(&message, dm, ref);
+    dm->id = reply.id;
+    dm->ref = reply.ref;
     dm->length = attr->length;
     dm->verbs = (struct ibv_dm){ .context = context,
                                  .memcpy_to_dm = memcpy_to_dm,
@@ -68,12 +68,13 @@ static int free_dm(struct ibv_dm *dm)
 
 static struct ibv_mr *reg_dm_mr(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t offset, size_t length, unsigned access)
 {
-    struct message request;
-    message_begin(&request, "reg_dm_mr dm=" ID " offset=%" PRIu64, ID_OF(dm, dm), offset);
-    struct ibv_mr *mr = register_region(&request, pd, NULL, length, access);
-    if (mr)
-        ((struct mr *)mr)->in_device_memory = true;
-    return mr;
+    struct keys_reply reply;
+    struct mr *mr = create_object(sizeof *mr, REQUEST(reg_dm_mr, &reply, .pd = ID_OF(pd, pd), .dm = ID_OF(dm, dm),
+                                                      .offset = offset, .length = length, .access = access));
+    if (!mr)
+        return NULL;
+    mr->in_device_memory = true;
+    return init_region(mr, &reply, pd, NULL, length, access);
 }
 
 void install_device_memory_ops(struct verbs_context *ops)

@@ -9,21 +9,20 @@ struct td {
     object_id id;
 };
 
-static struct ibv_pd *create_pd(struct message *request, struct ibv_context *context)
+static struct ibv_pd *create_pd(struct ibv_context *context, struct object_reply *reply, const struct request *request)
 {
-    struct pd *pd = create_object(request, sizeof *pd);
+    struct pd *pd = create_object(sizeof *pd, request);
     if (!pd)
         return NULL;
-    TAKE(request, pd, id);
+    pd->id = reply->id;
     pd->verbs = (struct ibv_pd){ .context = context, .handle = pd->id };
     return &pd->verbs;
 }
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
-    struct message request;
-    message_begin(&request, "alloc_pd context=" ID, context_id(context));
-    return create_pd(&request, context);
+    struct object_reply reply;
+    return create_pd(context, &reply, REQUEST(alloc_pd, &reply, .context = context_id(context)));
 }
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
@@ -39,10 +38,10 @@ static struct ibv_pd *alloc_parent_domain(struct ibv_context *context, struct ib
         attr->comp_mask & ~(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT))
         return fail_null(EINVAL);
 
-    struct message request;
-    message_begin(&request, "alloc_parent_domain context=" ID " pd=" ID " td=" ID, context_id(context),
-                  ID_OF(pd, attr->pd), ID_OF(td, attr->td));
-    struct pd *pd = (struct pd *)create_pd(&request, context);
+    struct object_reply reply;
+    struct pd *pd = (struct pd *)create_pd(context, &reply,
+                                           REQUEST(alloc_parent_domain, &reply, .context = context_id(context),
+                                                   .pd = ID_OF(pd, attr->pd), .td = ID_OF(td, attr->td)));
     if (pd && has_allocators) {
         pd->parent.alloc = attr->alloc;
         pd->parent.free = attr->free;
@@ -82,12 +81,11 @@ static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_a
 {
     if (attr->comp_mask)
         return fail_null(EINVAL);
-    struct message request;
-    message_begin(&request, "alloc_td context=" ID, context_id(context));
-    struct td *td = create_object(&request, sizeof *td);
+    struct object_reply reply;
+    struct td *td = create_object(sizeof *td, REQUEST(alloc_td, &reply, .context = context_id(context)));
     if (!td)
         return NULL;
-    TAKE(&request, td, id);
+    td->id = reply.id;
     td->verbs.context = context;
     return &td->verbs;
 }
@@ -104,14 +102,12 @@ static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_i
     if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS))
         return fail_null(EINVAL);
 
-    struct message request;
-    message_begin(&request, "open_xrcd context=" ID " oflags=%d", context_id(context), attr->oflags);
-    if (attr->fd != -1)
-        message_add_fd(&request, attr->fd);
-    struct xrcd *xrcd = create_object(&request, sizeof *xrcd);
+    struct object_reply reply;
+    struct xrcd *xrcd = create_object(sizeof *xrcd, REQUEST(open_xrcd, &reply, .fd = attr->fd,
+                                                            .context = context_id(context), .oflags = attr->oflags));
     if (!xrcd)
         return NULL;
-    TAKE(&request, xrcd, id);
+    xrcd->id = reply.id;
     xrcd->verbs.context = context;
     return &xrcd->verbs;
 }

@@ -1,39 +1,29 @@
 /* Memory regions and windows. */
 #include "shim.h"
 
-static void take_keys(const struct message *reply, struct mr *mr)
+struct ibv_mr *init_region(struct mr *mr, const struct keys_reply *reply, struct ibv_pd *pd, void *addr, size_t length,
+                           unsigned access)
 {
-    TAKE(reply, mr, ref);
-    TAKE(reply, &mr->verbs, lkey);
-    TAKE(reply, &mr->verbs, rkey);
-}
-
-struct ibv_mr *register_region(struct message *request, struct ibv_pd *pd, void *addr, size_t length, unsigned access)
-{
-    message_add(request, " pd=" ID " length=%zu access=%u", ID_OF(pd, pd), length, access);
-    struct mr *mr = create_object(request, sizeof *mr);
-    if (!mr)
-        return NULL;
-    TAKE(request, mr, id);
+    mr->id = reply->id;
+    mr->ref = reply->ref;
     mr->access = access;
     mr->verbs = (struct ibv_mr){ .context = pd->context, .pd = pd, .addr = addr, .length = length, .handle = mr->id };
-    take_keys(request, mr);
+    mr->verbs.lkey = reply->lkey;
+    mr->verbs.rkey = reply->rkey;
     return &mr->verbs;
-}
-
-static NOINLINE struct ibv_mr *register_range(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
-                                              unsigned access)
-{
-    struct message request;
-    message_begin(&request, "reg_mr address=%" PRIuPTR " iova=%" PRIu64, (uintptr_t)addr, iova);
-    pin_range(&request, addr, length, access);
-    return register_region(&request, pd, addr, length, access);
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
 {
-    struct ibv_mr *mr = register_range(pd, addr, length, iova, access);
-    if (!mr || pin_region((struct mr *)mr))
+    struct keys_reply reply;
+    uintptr_t fault_address = 0;
+    enum hca_pin_error pin_error = pin_range(addr, length, access, &fault_address);
+    struct mr *region =
+        create_object(sizeof *region,
+                      REQUEST(reg_mr, &reply, .pd = ID_OF(pd, pd), .address = (uintptr_t)addr, .length = length,
+                              .iova = iova, .access = access, .pin_error = pin_error, .fault_address = fault_address));
+    struct ibv_mr *mr = region ? init_region(region, &reply, pd, addr, length, access) : NULL;
+    if (!mr || pin_region(region))
         return mr;
     ibv_dereg_mr(mr);
     return fail_null(ENOMEM);
@@ -63,29 +53,22 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
     if (!actor_for(mr->id))
         return IBV_REREG_MR_ERR_CMD;
 
-    struct message message;
-    message_begin(&message, "rereg_mr mr=" ID, mr->id);
-    if (moves)
-        message_add(&message, " memory.address=%" PRIuPTR " memory.length=%zu", (uintptr_t)addr, length);
-    if (changes_pd)
-        message_add(&message, " pd=" ID, ID_OF(pd, pd));
-    if (changes_access)
-        message_add(&message, " access=%u", access);
+    addr = moves ? addr : verbs->addr;
+    length = moves ? length : verbs->length;
+    unsigned new_access = changes_access ? (unsigned)access : mr->access;
+    bool keeps_pages = mr->pin && !moves && !(new_access & IBV_ACCESS_ON_DEMAND);
+    uintptr_t fault_address = 0;
+    enum hca_pin_error pin_error = HCA_PIN_OK;
+    if (!keeps_pages || is_writable_access(new_access) > is_writable_access(mr->access))
+        pin_error = pin_range(addr, length, new_access, &fault_address);
 
-    struct mr changed = *mr;
-    changed.verbs.addr = moves ? addr : verbs->addr;
-    changed.verbs.length = moves ? length : verbs->length;
-    changed.verbs.pd = changes_pd ? pd : verbs->pd;
-    changed.access = changes_access ? (unsigned)access : mr->access;
-    bool keeps_pages = mr->pin && !moves && !(changed.access & IBV_ACCESS_ON_DEMAND);
-    if (!keeps_pages || is_writable_access(changed.access) > is_writable_access(mr->access))
-        pin_range(&message, changed.verbs.addr, changed.verbs.length, changed.access);
-
-    if (call(&message))
+    struct keys_reply reply;
+    if (ASK(rereg_mr, &reply, .mr = mr->id, .pd = changes_pd ? ID_OF(pd, pd) : 0, .moves = moves,
+            .address = (uintptr_t)addr, .length = length, .changes_access = changes_access, .access = new_access,
+            .pin_error = pin_error, .fault_address = fault_address))
         return IBV_REREG_MR_ERR_CMD;
     reclaim_memory(verbs->context);
-    take_keys(&message, &changed);
-    *mr = changed;
+    init_region(mr, &reply, changes_pd ? pd : verbs->pd, addr, length, new_access);
     if (keeps_pages) {
         repin_region(mr);
         return 0;
@@ -97,9 +80,9 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
     return IBV_REREG_MR_ERR_CMD;
 }
 
-NOINLINE int ibv_dereg_mr(struct ibv_mr *mr)
+int ibv_dereg_mr(struct ibv_mr *mr)
 {
-    struct message reply;
+    struct destroyed_reply reply;
     int err = destroy_and_reclaim(&reply, mr->context, ID_OF(mr, mr));
     if (err)
         return err;
@@ -114,14 +97,14 @@ static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32
     if (flags & ~IBV_ADVISE_MR_FLAG_FLUSH)
         return fail(EINVAL);
     for (struct ibv_sge *sge = sg_list; sge < sg_list + num_sge; sge++) {
-        struct message reply;
-        if (ask(&reply, "advise_mr pd=" ID " advice=%u iova=%" PRIu64 " length=%u lkey=%u", ID_OF(pd, pd), advice,
-                sge->addr, sge->length, sge->lkey))
+        struct address_reply reply;
+        if (ASK(advise_mr, &reply, .pd = ID_OF(pd, pd), .advice = advice, .iova = sge->addr, .length = sge->length,
+                .lkey = sge->lkey))
             return errno;
         if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
             continue;
         bool for_writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-        if (!accessible(reply_field(&reply, "address"), sge->length, for_writing) && flags & IBV_ADVISE_MR_FLAG_FLUSH)
+        if (!accessible(reply.address, sge->length, for_writing) && flags & IBV_ADVISE_MR_FLAG_FLUSH)
             return fail(EFAULT);
     }
     return 0;
@@ -129,21 +112,20 @@ static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
-    struct message message;
-    message_begin(&message, "alloc_mw pd=" ID " mw_type=%d", ID_OF(pd, pd), type);
-    struct mw *mw = create_object(&message, sizeof *mw);
+    struct keys_reply reply;
+    struct mw *mw = create_object(sizeof *mw, REQUEST(alloc_mw, &reply, .pd = ID_OF(pd, pd), .mw_type = type));
     if (!mw)
         return NULL;
-    TAKE(&message, mw, id);
-    TAKE(&message, mw, ref);
+    mw->id = reply.id;
+    mw->ref = reply.ref;
     mw->verbs = (struct ibv_mw){ .context = pd->context, .pd = pd, .handle = mw->id, .type = type };
-    TAKE(&message, &mw->verbs, rkey);
+    mw->verbs.rkey = reply.rkey;
     return &mw->verbs;
 }
 
 static int dealloc_mw(struct ibv_mw *mw)
 {
-    struct message reply;
+    struct destroyed_reply reply;
     int err = destroy_and_reclaim(&reply, mw->context, ID_OF(mw, mw));
     if (!err)
         free(mw);

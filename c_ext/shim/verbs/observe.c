@@ -25,11 +25,10 @@ void observe_in_process(void)
             call == HCA_CALL_GET_CQ_EVENT || call == HCA_CALL_COMPLETION ? &never : &embedder->hooked;
 }
 
-NOINLINE int announce_call(struct hca_actor *actor, enum hca_data_call call, object_id target)
+NOINLINE int announce_call(struct hca_actor *actor, enum hca_data_call kind, object_id target)
 {
-    struct message reply;
-    bool watched = embedder || hca_data_calls_watched(actor)[call];
-    return watched ? ask(&reply, "data_call kind=%d target=" ID, call, target) : 0;
+    bool watched = embedder || hca_data_calls_watched(actor)[kind];
+    return watched ? ASK(data_call, NULL, .kind = kind, .target = target) : 0;
 }
 
 void count_call(struct hca_actor *actor, enum hca_data_call call)

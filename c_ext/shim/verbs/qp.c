@@ -27,13 +27,18 @@
     X(PATH_MIG_STATE, path_mig_state, path_mig_state)                                                                  \
     X(DEST_QPN, dest_qp_num, dest_qp_num)
 
+#define CAPS(type, from)                                                                                               \
+    ((struct type){ (from).max_send_wr, (from).max_recv_wr, (from).max_send_sge, (from).max_recv_sge,                  \
+                    (from).max_inline_data })
+
 /* Fill in what creating and opening have in common. */
-static void adopt(struct qp *qp, struct ibv_context *verbs, const struct message *reply)
+static void adopt(struct qp *qp, struct ibv_context *verbs, const struct qp_reply *reply)
 {
-    TAKE(reply, qp, id);
-    TAKE(reply, qp, ref);
-    TAKE(reply, qp, posts_to_note);
-    TAKE(reply, &qp->verbs, qp_num);
+    qp->id = reply->id;
+    qp->ref = reply->ref;
+    qp->posts_to_note = reply->posts_to_note;
+    qp->cap = CAPS(ibv_qp_cap, reply->cap);
+    qp->verbs.qp_num = reply->qp_num;
     qp->verbs.context = verbs;
     qp->verbs.handle = qp->id;
     pthread_mutex_init(&qp->verbs.mutex, NULL);
@@ -43,15 +48,6 @@ static void adopt(struct qp *qp, struct ibv_context *verbs, const struct message
     lock_critical(&context->lock);
     LIST_INSERT_HEAD(&context->qps, qp, link);
     unlock_critical(&context->lock);
-}
-
-static void take_cap(const struct message *reply, struct ibv_qp_cap *cap)
-{
-    TAKE(reply, cap, max_send_wr);
-    TAKE(reply, cap, max_recv_wr);
-    TAKE(reply, cap, max_send_sge);
-    TAKE(reply, cap, max_recv_sge);
-    TAKE(reply, cap, max_inline_data);
 }
 
 /* The members of `attr` that a QP of this type does not use may hold anything. */
@@ -69,23 +65,6 @@ static void take_parents(struct ibv_qp *qp, const struct ibv_qp_init_attr_ex *at
     qp->srq = attr->srq;
 }
 
-static int ask_to_create(struct message *reply, struct ibv_context *context, const struct ibv_qp *qp,
-                         const struct ibv_qp_init_attr_ex *attr)
-{
-    const struct ibv_qp_cap *cap = &attr->cap;
-    uint32_t given = attr->comp_mask;
-    return ask(reply,
-               "create_qp context=" ID " element=%" PRIuPTR " qp_type=%u pd=" ID " xrcd=" ID " send_cq=" ID
-               " recv_cq=" ID " srq=" ID " sq_sig_all=%d create_flags=%u send_ops_flags=%" PRIu64
-               " cap.max_send_wr=%u cap.max_recv_wr=%u cap.max_send_sge=%u cap.max_recv_sge=%u cap.max_inline_data=%u",
-               context_id(context), (uintptr_t)qp, qp->qp_type, ID_OF(pd, qp->pd),
-               given & IBV_QP_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0, ID_OF(cq, qp->send_cq),
-               ID_OF(cq, qp->recv_cq), ID_OF(srq, qp->srq), attr->sq_sig_all,
-               given & IBV_QP_INIT_ATTR_CREATE_FLAGS ? attr->create_flags : 0,
-               given & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ? attr->send_ops_flags : 0, cap->max_send_wr, cap->max_recv_wr,
-               cap->max_send_sge, cap->max_recv_sge, cap->max_inline_data);
-}
-
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
     if (attr->comp_mask & ~KNOWN_INIT_ATTRS)
@@ -99,13 +78,18 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
     qp->sq_sig_all = attr->sq_sig_all;
     take_parents(&qp->verbs, attr);
 
-    struct message reply;
-    if (ask_to_create(&reply, context, &qp->verbs, attr)) {
+    struct qp_reply reply;
+    uint32_t given = attr->comp_mask;
+    if (ASK(create_qp, &reply, .context = context_id(context), .element = (uintptr_t)qp, .qp_type = attr->qp_type,
+            .pd = ID_OF(pd, qp->verbs.pd), .xrcd = given & IBV_QP_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0,
+            .send_cq = ID_OF(cq, qp->verbs.send_cq), .recv_cq = ID_OF(cq, qp->verbs.recv_cq),
+            .srq = ID_OF(srq, qp->verbs.srq), .cap = CAPS(hca_caps, attr->cap), .sq_sig_all = attr->sq_sig_all,
+            .create_flags = given & IBV_QP_INIT_ATTR_CREATE_FLAGS ? attr->create_flags : 0,
+            .send_ops_flags = given & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ? attr->send_ops_flags : 0)) {
         queue_free(qp, allocation);
         return NULL;
     }
     adopt(qp, context, &reply);
-    take_cap(&reply, &qp->cap);
     if (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && !builder_create(qp)) {
         ibv_destroy_qp(&qp->verbs);
         return fail_null(ENOMEM);
@@ -139,9 +123,9 @@ static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_at
         return fail_null(EINVAL);
 
     struct qp *qp = calloc(1, sizeof *qp);
-    struct message reply;
-    if (!qp || ask(&reply, "open_qp xrcd=" ID " element=%" PRIuPTR " qp_num=%u", ID_OF(xrcd, attr->xrcd), (uintptr_t)qp,
-                   attr->qp_num)) {
+    struct qp_reply reply;
+    if (!qp ||
+        ASK(open_qp, &reply, .xrcd = ID_OF(xrcd, attr->xrcd), .element = (uintptr_t)qp, .qp_num = attr->qp_num)) {
         free(qp);
         return NULL;
     }
@@ -157,11 +141,11 @@ struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *verbs)
     return qp->builder ? &qp->extended : NULL;
 }
 
-static int call_holding(struct hca_actor *actor, struct qp *qp, struct message *message)
+static int call_holding(struct hca_actor *actor, struct qp *qp, const struct request *request)
 {
     enter_critical();
     hca_qp_hold(actor, qp->ref);
-    int err = call(message);
+    int err = call(request);
     hca_qp_release(actor, qp->ref);
     leave_critical();
     return err;
@@ -183,22 +167,18 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)
         return errno;
 
     /* Members outside the mask may be uninitialised, so they are not read. */
-    struct message request;
-    message_begin(&request, "modify_qp qp=" ID " mask=%u", qp->id, mask);
-#define ADD(bit, member, name)                                                                                         \
-    if (mask & IBV_QP_##bit)                                                                                           \
-        message_add(&request, " " #name "=%u", (unsigned)attr->member);
-    QP_ATTRS(ADD)
-#undef ADD
+    struct hca_qp_attr given = { 0 };
+#define GIVE(bit, member, name) given.name = mask & IBV_QP_##bit ? attr->member : 0;
+    QP_ATTRS(GIVE)
+#undef GIVE
     if (mask & IBV_QP_AV)
-        message_add_address(&request, "av", &attr->ah_attr);
+        given.av = to_av(&attr->ah_attr);
     if (mask & IBV_QP_ALT_PATH) {
-        struct ibv_ah_attr alternate = attr->alt_ah_attr;
-        alternate.port_num = attr->alt_port_num;
-        message_add_address(&request, "alt_av", &alternate);
+        given.alt_av = to_av(&attr->alt_ah_attr);
+        given.alt_av.port_num = attr->alt_port_num;
     }
 
-    int err = call_holding(actor, qp, &request);
+    int err = call_holding(actor, qp, REQUEST(modify_qp, NULL, .qp = qp->id, .mask = mask, .attr = given));
     if (err)
         return fail(err);
     if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET) {
@@ -216,18 +196,17 @@ int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask, struc
     struct hca_actor *actor = actor_for(qp->id);
     if (!actor)
         return errno;
-    struct message message;
-    message_begin(&message, "query_qp qp=" ID, qp->id);
-    int err = call_holding(actor, qp, &message);
+    struct qp_attr_reply reply;
+    int err = call_holding(actor, qp, REQUEST(query_qp, &reply, .qp = qp->id));
     if (err)
         return fail(err);
 
-#define TAKE_ATTR(bit, member, name) attr->member = reply_field(&message, #name);
+#define TAKE_ATTR(bit, member, name) attr->member = reply.attr.name;
     QP_ATTRS(TAKE_ATTR)
 #undef TAKE_ATTR
-    TAKE(&message, attr, sq_draining);
-    reply_address(&message, "av", &attr->ah_attr);
-    reply_address(&message, "alt_av", &attr->alt_ah_attr);
+    attr->sq_draining = reply.attr.sq_draining;
+    attr->ah_attr = from_av(reply.attr.av);
+    attr->alt_ah_attr = from_av(reply.attr.alt_av);
     attr->alt_port_num = attr->alt_ah_attr.port_num;
     attr->cap = qp->cap;
     if (mask & IBV_QP_RATE_LIMIT) /* older programs' structs end before it */
@@ -251,7 +230,7 @@ static int destroy_own_qp(struct qp *qp)
     if (!actor)
         return errno;
 
-    struct message reply;
+    struct destroyed_reply reply;
     enter_critical();
     hca_qp_hold(actor, qp->ref);
     int err = destroy_object(&reply, qp->id);
@@ -268,7 +247,7 @@ static int destroy_own_qp(struct qp *qp)
     lock_critical(&context->lock);
     LIST_REMOVE(qp, link);
     unlock_critical(&context->lock);
-    await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply_field(&reply, "events_reported"));
+    await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply.events_reported);
     return 0;
 }
 
@@ -283,22 +262,14 @@ int ibv_destroy_qp(struct ibv_qp *verbs)
     return 0;
 }
 
-static int change_membership(const char *verb, struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
-{
-    struct message request;
-    message_begin(&request, "%s qp=" ID " lid=%u", verb, ID_OF(qp, qp), lid);
-    message_add_gid(&request, "gid", gid->raw);
-    return call(&request);
-}
-
 int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
-    return change_membership("attach_mcast", qp, gid, lid);
+    return ASK(attach_mcast, NULL, .qp = ID_OF(qp, qp), .gid = *(const struct hca_raw_gid *)gid, .lid = lid);
 }
 
 int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
-    return change_membership("detach_mcast", qp, gid, lid);
+    return ASK(detach_mcast, NULL, .qp = ID_OF(qp, qp), .gid = *(const struct hca_raw_gid *)gid, .lid = lid);
 }
 
 /* Only a message's last bytes are written in order, and 1 would promise that of every byte. */

@@ -1,6 +1,5 @@
 /* Queries of a device, its ports and their tables. */
 #include <endian.h>
-#include <stdio.h>
 
 #include "shim.h"
 
@@ -11,63 +10,31 @@ static void copy_out(void *theirs, size_t their_size, const void *ours, size_t o
     memcpy(theirs, ours, their_size < our_size ? their_size : our_size);
 }
 
-static void take_device_attr(const struct message *reply, struct ibv_device_attr *attr)
-{
-    snprintf(attr->fw_ver, sizeof attr->fw_ver, "%s", reply_body(reply));
-    attr->node_guid = htobe64(reply_field(reply, "node_guid"));
-    attr->sys_image_guid = htobe64(reply_field(reply, "sys_image_guid"));
-    TAKE(reply, attr, max_mr_size);
-    TAKE(reply, attr, page_size_cap);
-    TAKE(reply, attr, vendor_id);
-    TAKE(reply, attr, vendor_part_id);
-    TAKE(reply, attr, hw_ver);
-    TAKE(reply, attr, max_qp);
-    TAKE(reply, attr, max_qp_wr);
-    TAKE(reply, attr, device_cap_flags);
-    TAKE(reply, attr, max_sge);
-    TAKE(reply, attr, max_sge_rd);
-    TAKE(reply, attr, max_cq);
-    TAKE(reply, attr, max_cqe);
-    TAKE(reply, attr, max_mr);
-    TAKE(reply, attr, max_pd);
-    TAKE(reply, attr, max_qp_rd_atom);
-    TAKE(reply, attr, max_res_rd_atom);
-    TAKE(reply, attr, max_qp_init_rd_atom);
-    TAKE(reply, attr, atomic_cap);
-    TAKE(reply, attr, max_mw);
-    TAKE(reply, attr, max_mcast_grp);
-    TAKE(reply, attr, max_mcast_qp_attach);
-    TAKE(reply, attr, max_total_mcast_qp_attach);
-    TAKE(reply, attr, max_ah);
-    TAKE(reply, attr, max_fmr);
-    TAKE(reply, attr, max_map_per_fmr);
-    TAKE(reply, attr, max_srq);
-    TAKE(reply, attr, max_srq_wr);
-    TAKE(reply, attr, max_srq_sge);
-    TAKE(reply, attr, max_pkeys);
-    TAKE(reply, attr, local_ca_ack_delay);
-    TAKE(reply, attr, phys_port_cnt);
-}
+_Static_assert(offsetof(struct hca_device_attr, phys_port_cnt) == offsetof(struct ibv_device_attr, phys_port_cnt) &&
+                   offsetof(struct hca_port_attr, port_cap_flags2) == offsetof(struct ibv_port_attr, port_cap_flags2),
+               "the schema's attributes are copied whole");
 
 static int query_device_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
                            struct ibv_device_attr_ex *out, size_t size)
 {
-    struct message reply;
+    struct device_attr_reply reply;
     if ((input && input->comp_mask) || size < sizeof out->orig_attr)
         return fail(EINVAL);
-    if (ask(&reply, "query_device context=" ID, context_id(context)))
+    if (ASK(query_device, &reply, .context = context_id(context)))
         return errno;
 
     struct ibv_device_attr_ex attr = { 0 };
-    take_device_attr(&reply, &attr.orig_attr);
-    TAKE(&reply, &attr.odp_caps, general_caps);
-    TAKE(&reply, &attr.odp_caps.per_transport_caps, rc_odp_caps);
-    TAKE(&reply, &attr.odp_caps.per_transport_caps, uc_odp_caps);
-    TAKE(&reply, &attr.odp_caps.per_transport_caps, ud_odp_caps);
-    TAKE(&reply, &attr, xrc_odp_caps);
-    TAKE(&reply, &attr, completion_timestamp_mask);
-    TAKE(&reply, &attr, hca_core_clock);
-    TAKE(&reply, &attr, max_dm_size);
+    memcpy(&attr.orig_attr, &reply.attr, sizeof attr.orig_attr);
+    attr.orig_attr.node_guid = htobe64(reply.attr.node_guid);
+    attr.orig_attr.sys_image_guid = htobe64(reply.attr.sys_image_guid);
+    attr.odp_caps.general_caps = reply.general_caps;
+    attr.odp_caps.per_transport_caps.rc_odp_caps = reply.rc_odp_caps;
+    attr.odp_caps.per_transport_caps.uc_odp_caps = reply.uc_odp_caps;
+    attr.odp_caps.per_transport_caps.ud_odp_caps = reply.ud_odp_caps;
+    attr.xrc_odp_caps = reply.xrc_odp_caps;
+    attr.completion_timestamp_mask = reply.completion_timestamp_mask;
+    attr.hca_core_clock = reply.hca_core_clock;
+    attr.max_dm_size = reply.max_dm_size;
     attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags;
     attr.phys_port_cnt_ex = attr.orig_attr.phys_port_cnt;
     copy_out(out, size, &attr, sizeof attr);
@@ -81,40 +48,10 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 
 static int query_port(struct ibv_context *context, uint8_t port_num, struct ibv_port_attr *out, size_t size)
 {
-    struct message reply;
-    if (ask(&reply, "query_port context=" ID " port_num=%u", context_id(context), port_num))
+    struct port_attr_reply reply;
+    if (ASK(query_port, &reply, .context = context_id(context), .port_num = port_num))
         return errno;
-
-    struct ibv_port_attr attr;
-    memset(&attr, 0, sizeof attr);
-    TAKE(&reply, &attr, state);
-    TAKE(&reply, &attr, max_mtu);
-    TAKE(&reply, &attr, active_mtu);
-    TAKE(&reply, &attr, gid_tbl_len);
-    TAKE(&reply, &attr, port_cap_flags);
-    TAKE(&reply, &attr, max_msg_sz);
-    TAKE(&reply, &attr, bad_pkey_cntr);
-    TAKE(&reply, &attr, qkey_viol_cntr);
-    TAKE(&reply, &attr, pkey_tbl_len);
-    TAKE(&reply, &attr, lid);
-    TAKE(&reply, &attr, sm_lid);
-    TAKE(&reply, &attr, lmc);
-    TAKE(&reply, &attr, max_vl_num);
-    TAKE(&reply, &attr, sm_sl);
-    TAKE(&reply, &attr, subnet_timeout);
-    TAKE(&reply, &attr, active_width);
-    TAKE(&reply, &attr, active_speed);
-    TAKE(&reply, &attr, phys_state);
-    TAKE(&reply, &attr, link_layer);
-    TAKE(&reply, &attr, flags);
-    TAKE(&reply, &attr, port_cap_flags2);
-    copy_out(out, size, &attr, sizeof attr);
-
-    /* The oldest headers that we build on end before this field. */
-    uint32_t active_speed_ex = reply_field(&reply, "active_speed_ex");
-    size_t offset = offsetof(struct ibv_port_attr, port_cap_flags2) + sizeof(uint32_t);
-    if (size >= offset + sizeof active_speed_ex)
-        memcpy((char *)out + offset, &active_speed_ex, sizeof active_speed_ex);
+    copy_out(out, size, &reply.attr, sizeof reply.attr);
     return 0;
 }
 
@@ -128,16 +65,16 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port_num, uint32_t g
                       uint32_t flags, size_t size)
 {
     static const union ibv_gid empty;
-    struct message reply;
+    struct gid_reply reply;
     if (flags || size < sizeof *out)
         return fail(EINVAL);
-    if (ask(&reply, "query_gid context=" ID " port_num=%u index=%u", context_id(context), port_num, gid_index))
+    if (ASK(query_gid, &reply, .context = context_id(context), .port_num = port_num, .index = gid_index))
         return errno;
 
     struct ibv_gid_entry entry = { .gid_index = gid_index, .port_num = port_num };
-    reply_gid(&reply, "gid", entry.gid.raw);
-    TAKE(&reply, &entry, gid_type);
-    TAKE(&reply, &entry, ndev_ifindex);
+    memcpy(entry.gid.raw, reply.gid, sizeof reply.gid);
+    entry.gid_type = reply.gid_type;
+    entry.ndev_ifindex = reply.ndev_ifindex;
     if (!memcmp(&entry.gid, &empty, sizeof empty))
         return fail(ENODATA);
     copy_out(out, size, &entry, sizeof entry);
@@ -200,10 +137,10 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
 
 int ibv_query_pkey(struct ibv_context *context, uint8_t port_num, int index, __be16 *pkey)
 {
-    struct message reply;
-    if (ask(&reply, "query_pkey context=" ID " port_num=%u index=%d", context_id(context), port_num, index))
+    struct pkey_reply reply;
+    if (ASK(query_pkey, &reply, .context = context_id(context), .port_num = port_num, .index = index))
         return -1;
-    *pkey = htobe16(reply_field(&reply, "pkey"));
+    *pkey = htobe16(reply.pkey);
     return 0;
 }
 

@@ -13,20 +13,19 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
     struct srq *srq = queue_alloc(attr->pd, QUEUE_SRQ, sizeof *srq, &allocation);
     if (!srq)
         return NULL;
-    struct message reply;
-    if (ask(&reply, "create_srq pd=" ID " element=%" PRIuPTR " max_wr=%u max_sge=%u srq_type=%u xrcd=" ID " cq=" ID,
-            ID_OF(pd, attr->pd), (uintptr_t)srq, attr->attr.max_wr, attr->attr.max_sge,
-            given & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC,
-            given & IBV_SRQ_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0,
-            given & IBV_SRQ_INIT_ATTR_CQ ? ID_OF(cq, attr->cq) : 0)) {
+    struct srq_reply reply;
+    if (ASK(create_srq, &reply, .pd = ID_OF(pd, attr->pd), .element = (uintptr_t)srq, .max_wr = attr->attr.max_wr,
+            .max_sge = attr->attr.max_sge, .srq_type = given & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC,
+            .xrcd = given & IBV_SRQ_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0,
+            .cq = given & IBV_SRQ_INIT_ATTR_CQ ? ID_OF(cq, attr->cq) : 0)) {
         queue_free(srq, allocation);
         return NULL;
     }
-    TAKE(&reply, srq, id);
-    TAKE(&reply, srq, ref);
-    TAKE(&reply, srq, number);
-    TAKE(&reply, &attr->attr, max_wr);
-    TAKE(&reply, &attr->attr, max_sge);
+    srq->id = reply.id;
+    srq->ref = reply.ref;
+    srq->number = reply.number;
+    attr->attr.max_wr = reply.max_wr;
+    attr->attr.max_sge = reply.max_sge;
     srq->allocation = allocation;
     srq->cq = given & IBV_SRQ_INIT_ATTR_CQ && given & IBV_SRQ_INIT_ATTR_XRCD ? (struct cq *)attr->cq : NULL;
     srq->verbs =
@@ -50,23 +49,16 @@ int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
 {
     if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
         return fail(EINVAL);
-    struct message request;
-    message_begin(&request, "modify_srq srq=" ID, ID_OF(srq, srq));
-    if (mask & IBV_SRQ_MAX_WR)
-        message_add(&request, " max_wr=%u", attr->max_wr);
-    if (mask & IBV_SRQ_LIMIT)
-        message_add(&request, " srq_limit=%u", attr->srq_limit);
-    return call(&request);
+    return ASK(modify_srq, NULL, .srq = ID_OF(srq, srq), .resizes = mask & IBV_SRQ_MAX_WR, .arms = mask & IBV_SRQ_LIMIT,
+               .srq_limit = mask & IBV_SRQ_LIMIT ? attr->srq_limit : 0);
 }
 
 int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
 {
-    struct message reply;
-    if (ask(&reply, "query_srq srq=" ID, ID_OF(srq, srq)))
+    struct srq_attr_reply reply;
+    if (ASK(query_srq, &reply, .srq = ID_OF(srq, srq)))
         return errno;
-    TAKE(&reply, attr, max_wr);
-    TAKE(&reply, attr, max_sge);
-    TAKE(&reply, attr, srq_limit);
+    *attr = (struct ibv_srq_attr){ .max_wr = reply.max_wr, .max_sge = reply.max_sge, .srq_limit = reply.srq_limit };
     return 0;
 }
 
@@ -79,13 +71,13 @@ static int get_srq_num(struct ibv_srq *srq, uint32_t *number)
 int ibv_destroy_srq(struct ibv_srq *verbs)
 {
     struct srq *srq = (struct srq *)verbs;
-    struct message reply;
+    struct destroyed_reply reply;
     int err = destroy_and_reclaim(&reply, verbs->context, srq->id);
     if (err)
         return err;
     if (srq->cq && !inherited(srq->id))
         hca_cq_clean(actor_for(srq->id), srq->cq->ref); /* or a new SRQ with its number could inherit its CQEs */
-    await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply_field(&reply, "events_reported"));
+    await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply.events_reported);
     queue_free(srq, srq->allocation);
     return 0;
 }

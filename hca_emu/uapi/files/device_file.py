@@ -1,4 +1,4 @@
-"""What a driver behind a file in /dev/infiniband is given, and what it has to supply."""
+"""What the implementation of a file in /dev/infiniband is given, and what it has to supply."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ class CallingProcess:
 
     def __init__(self, session: "Session") -> None:
         self.session = session
-        self.other_fd: int | None = None
+        self.other_fd = -1
 
     def _memory(self) -> int:
         fd = self.session.kernel.lent_fds.get((lib.HCA_FD_MEMORY, self.session.space))
@@ -72,15 +72,15 @@ class DeviceFile:
 
     def __init__(self, host: "KernelHost") -> None:
         self.host = host
-        self.inlet: socket.socket | None = None  # our end of the socket that the program has
+        self.peer: socket.socket | None = None  # our end of the socket that the program has
 
     def wake(self) -> bool:
         """Call it whenever there is something new to read. Each call brings a fresh byte, for edge-triggered waits."""
         with contextlib.suppress(OSError):  # full, or closed
-            return self.inlet is not None and bool(self.inlet.send(b"!", socket.MSG_NOSIGNAL))
+            return self.peer is not None and bool(self.peer.send(b"!", socket.MSG_NOSIGNAL))
         return False
 
-    def settle(self, fd: int) -> None:
+    def sync_readiness(self, fd: int) -> None:
         """After a call, leave the program's end with one byte if the file is readable, and otherwise none."""
         spare = int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder) - self.readable
         if spare < 0:

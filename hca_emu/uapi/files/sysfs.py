@@ -193,5 +193,5 @@ def _rate(port: Port) -> str:
 
 def _counters(port: Port) -> Entries:
     counted = port.counters()._asdict()
-    named = {"port_" * name.startswith(("xmit", "rcv")) + name: value for name, value in counted.items()}
+    named = {f"port_{name}" if name.startswith(("xmit", "rcv")) else name: value for name, value in counted.items()}
     return {**dict.fromkeys(_NEVER_COUNTED, 0), **named}

@@ -8,21 +8,17 @@ import struct
 
 from ...core.host import KernelHost
 from ...errors import Refusal
-from ...runner.loop import Loop
-from ..arguments import malformed
-from ..messages import Reply
-from ..session import Session
+from ..schema import DEVICE_FILE_TAG, FileOp, Reply
+from ..session import Poller, Session
 from .device_file import CallingProcess, DeviceFile, MustWait
 from .mirror import Mirror
 from .sysfs import tree_of
 from .tree import Special, resolve
 
-_DEVICE_TAG = 0x4843  # c_ext/shim/libc/device_file.c says what it is for
-
 
 class Files:
-    def __init__(self, loop: Loop, directory: str) -> None:
-        self._loop = loop
+    def __init__(self, poller: Poller, directory: str) -> None:
+        self._poller = poller
         self.mirror = Mirror(directory)
         self._open: dict[tuple[int, int], DeviceFile] = {}  # by the device and inode of the program's end
 
@@ -43,39 +39,36 @@ class Files:
         ours.setblocking(False)
         status = os.fstat(theirs.fileno())
         key = status.st_dev, status.st_ino
-        tag = struct.pack("ll", _DEVICE_TAG << 32 | os.makedev(node.major, node.minor), 0)
+        tag = struct.pack("ll", DEVICE_FILE_TAG << 32 | os.makedev(node.major, node.minor), 0)
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, tag)
         self._open[key] = file
-        file.inlet = ours
-        self._loop.watch(ours.fileno(), lambda: self._listen(key, ours))
+        file.peer = ours
+        self._poller.watch(ours.fileno(), lambda: self._listen(key, ours))
         return Reply({"must_wait": file.is_opening}, fds=[theirs.detach()], gives_fds=True)
 
     def _listen(self, key: tuple[int, int], ours: socket.socket) -> None:
         with contextlib.suppress(ConnectionError):
             if ours.recv(1 << 16):  # written behind the shim's back
                 return
-        self._loop.unwatch(ours.fileno())
+        self._poller.unwatch(ours.fileno())
         ours.close()
         self._open.pop(key).close()
 
-    def use(self, session: Session, fd: int, operation: str, address: int, size: int) -> Reply:
+    def use(self, session: Session, fd: int, operation: FileOp, address: int, size: int) -> Reply:
         """`fd` is the program's end, on loan."""
         file = self.opened_as(os.fstat(fd))
         if file is None:
-            raise Refusal(f"{operation} a device file", "it is not one of this run's", errno=errno.EBADF)
-        caller, result = CallingProcess(session), 0
+            raise Refusal(f"{operation.name.lower()} a device file", "it is not one of this run's", errno=errno.EBADF)
+        caller, result, must_wait = CallingProcess(session), 0, False
         try:
-            if operation == "flush":
+            if operation is FileOp.FLUSH:
                 file.flush(caller)
-            elif operation == "finish_opening":
-                return Reply({"must_wait": file.is_opening})
-            elif operation in ("read", "write", "ioctl"):
-                result = getattr(file, operation)(caller, address, size)
-            elif operation != "settle":
-                raise malformed(f"a device file has no operation {operation!r}")
+            elif operation is FileOp.FINISH_OPENING:
+                must_wait = file.is_opening
+            elif operation is not FileOp.SYNC:
+                result = getattr(file, operation.name.lower())(caller, address, size)
         except MustWait:
-            return Reply({"must_wait": True})
+            must_wait = True
         finally:
-            file.settle(fd)
-        touched = {} if caller.other_fd is None else {"touched_another": True, "other_fd": caller.other_fd}
-        return Reply({"result": result, **touched})
+            file.sync_readiness(fd)
+        return Reply({"must_wait": must_wait, "result": result, "other_fd": caller.other_fd})

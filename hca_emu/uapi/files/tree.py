@@ -11,7 +11,7 @@ from .device_file import CallingProcess, DeviceFile
 class Directory(NamedTuple):
     entries: Callable[[], Mapping[str, "Node"]]
     is_real: bool = False  # the machine has it, and these entries are added
-    is_steady: bool = True  # its entries change only when the engine's count of the wiring does
+    is_steady: bool = True  # its entries change only when the engine's route generation does
 
 
 class Symlink(NamedTuple):

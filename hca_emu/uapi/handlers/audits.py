@@ -2,7 +2,7 @@
 
 from ...errors.causes import counted
 from ...verbs import Resource
-from ..messages import Reply
+from ..schema import Reply
 from ..session import Session, handles
 
 

@@ -7,18 +7,19 @@ from ..._engine import lib
 from ..._engine.enums import EventType
 from ...core.host import host_of
 from ...device import Device
-from ...errors import ExhaustedError, Refusal, check_range
+from ...errors import ExhaustedError, Refusal
 from ...verbs import AsyncEvent, Call, CompletionChannel, Context, Resource
 from ..async_file import EventFile
-from ..messages import Reply
+from ..schema import Reply
 from ..session import Session, handles
 
 
 @handles
-def describe_device(session: Session, index: int, body: str = "") -> Reply:
-    """`body` names the host. Past its last device, the reply is empty."""
-    devices = session.kernel.host(body).devices
-    return Reply({"guid": devices[index].guid}, devices[index].name) if 0 <= index < len(devices) else Reply()
+def describe_device(session: Session, host: str, index: int) -> Reply:
+    devices = session.kernel.host(host).devices
+    if not 0 <= index < len(devices):
+        return Reply()
+    return Reply({"guid": devices[index].guid, "name": devices[index].name.encode()[:63]})
 
 
 @handles
@@ -28,13 +29,11 @@ def device_inspected(session: Session) -> Reply:
 
 
 @handles
-def join(session: Session, guard: int, fd: int | None = None) -> Reply:
+def join(session: Session, guard: int, fd: int | None) -> Reply:
     """`fd` is the process's /proc/self/mem."""
     kernel, engine = session.kernel, session.kernel.fabric.engine
     if not session.space:
-        session.space = lib.hca_space_create(
-            engine.actor, session.pid, check_range("join a run", "guard", guard, 0, 2**64 - 1)
-        )
+        session.space = lib.hca_space_create(engine.actor, session.pid, guard)
         if not session.space:
             why = f"a run has room for {lib.HCA_MAX_SPACES} processes that use verbs at once"
             raise ExhaustedError("open a device", why, "let some of them exit")
@@ -104,7 +103,7 @@ def get_async_event(session: Session, context: Context) -> Reply:
 
 
 @handles
-def destroy(session: Session, target: Resource, even_if_removed: int = 0) -> Reply:
+def destroy(session: Session, target: Resource, even_if_removed: bool) -> Reply:
     # A program that is told EIO keeps its side of the object, so the engine's side must stay too.
     if target.device.removed and not even_if_removed and not isinstance(target, CompletionChannel):
         raise target.device.failure(f"close {target}")

@@ -1,8 +1,7 @@
 """Data verbs, which come here only while something watches them."""
 
 from ...verbs import Call, Resource
-from ..arguments import malformed
-from ..messages import Reply
+from ..schema import Reply, malformed
 from ..session import Session, handles
 
 

@@ -1,11 +1,11 @@
-"""The requests of the shim's libc layer. A body is a host's name, and then any path on a line of its own."""
+"""The requests of the shim's libc layer. A body is a path."""
 
 import errno
 import os
 from typing import TYPE_CHECKING
 
 from ...errors import Refusal
-from ..messages import Reply
+from ..schema import FileOp, Reply, refused
 from ..session import Session, handles
 
 if TYPE_CHECKING:
@@ -13,30 +13,27 @@ if TYPE_CHECKING:
 
 
 @handles
-def look_up(session: Session, follow: int, opening: int, body: str) -> Reply:
+def look_up(session: Session, host: str, body: str, follow: bool, opening: bool) -> Reply:
     from ..files.tree import NoSuchPath
 
-    name, _, path = body.partition("\n")
-    host = session.kernel.host(name)
+    machine = session.kernel.host(host)
     try:
-        reply = session.kernel.files.mirror.look_up(host, path, follow=bool(follow), opening=bool(opening))
+        reply = session.kernel.files.mirror.look_up(machine, body, follow=follow, opening=opening)
     except NoSuchPath as error:  # which needs no explaining
-        return Reply({"errno": error.errno})
-    if any(f"/infiniband/{device.name}/" in reply.body for device in host.devices):
+        return refused(error.errno or errno.ENOENT)
+    if any(f"/infiniband/{device.name}/" in str(reply.fields.get("path")) for device in machine.devices):
         session.kernel.device_was_inspected = True
     return reply
 
 
 @handles
-def open_file(session: Session, flags: int, body: str) -> Reply:
-    name, _, path = body.partition("\n")
-    return session.kernel.files.open(session, session.kernel.host(name), path, flags)
+def open_file(session: Session, host: str, body: str, flags: int) -> Reply:
+    return session.kernel.files.open(session, session.kernel.host(host), body, flags)
 
 
 @handles
-def use_file(session: Session, fd: int, address: int, size: int, body: str) -> Reply:
-    """`body` is the operation."""
-    return session.kernel.files.use(session, fd, body, address, size)
+def use_file(session: Session, fd: int, operation: FileOp, address: int, size: int) -> Reply:
+    return session.kernel.files.use(session, fd, operation, address, size)
 
 
 def _umad_file(session: Session, fd: int) -> "UmadFile":
@@ -48,23 +45,23 @@ def _umad_file(session: Session, fd: int) -> "UmadFile":
 
 
 @handles
-def lend_umad_inlet(session: Session, fd: int) -> Reply:
+def borrow_umad_peer(session: Session, fd: int) -> Reply:
     file = _umad_file(session, fd)
-    assert file.inlet is not None
-    return Reply({"gate": file.gate}, fds=[file.inlet.fileno()])
+    assert file.peer is not None
+    return Reply({"gate": file.gate}, fds=[file.peer.fileno()])
 
 
 @handles
-def take_over_mad(session: Session, fd: int, address: int, is_answer: int, sent_ns: int) -> Reply:
-    _umad_file(session, fd).take_over(session, address, bool(is_answer), sent_ns)
+def take_over_mad(session: Session, fd: int, address: int, is_answer: bool, sent_ns: int) -> Reply:
+    _umad_file(session, fd).take_over(session, address, is_answer, sent_ns)
     return Reply()
 
 
 @handles
-def port_address(session: Session, index: int, body: str = "") -> Reply:
-    """Past the host's last port, the reply is empty."""
+def port_address(session: Session, host: str, index: int) -> Reply:
+    """Past the host's last port, the address is 0."""
     from ...core.directory import ports_of
 
-    host = session.kernel.host(body)
-    ports = ports_of(host)
-    return Reply({"address": int(host.fabric.directory.address(host, ports[index]))} if 0 <= index < len(ports) else {})
+    machine = session.kernel.host(host)
+    ports = ports_of(machine)
+    return Reply({"address": int(machine.fabric.directory.address(machine, ports[index])) if index < len(ports) else 0})

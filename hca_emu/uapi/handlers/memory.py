@@ -6,24 +6,34 @@ import os
 from ...errors import Refusal, UnsupportedError
 from ...verbs import SGE, Context, DeviceMemory, Keyed, MemoryRegion, ProtectionDomain, Range, ThreadDomain
 from ...verbs.keyed import check_access
-from ..arguments import call_with
-from ..messages import Reply
+from ..schema import PinError, Reply
 from ..session import Session, handles
 
 _PREFETCH, _PREFETCH_WRITE, _PREFETCH_NO_FAULT = range(3)
 
-# Why Linux could not pin a page, by the numbers of c_ext/shim/pinning/populate.c.
-_OBSTACLES = {
-    1: ("is not mapped", "check the address and the length", errno.EFAULT),
-    2: ("cannot be read", "check the address and the length, or make it readable", errno.EFAULT),
-    3: (
+_PIN_ERRORS = {
+    PinError.NOT_MAPPED: ("is not mapped", "check the address and the length", errno.EFAULT),
+    PinError.NOT_READABLE: ("cannot be read", "check the address and the length, or make it readable", errno.EFAULT),
+    PinError.NOT_WRITABLE: (
         "is read-only, and the device could write to it",
         "ask for read access only, or make it writable",
         errno.EFAULT,
     ),
-    4: ("is past the end of its file, or the file has no room for it", "extend the file first", errno.EFAULT),
-    5: ("is a device's or a secret mapping, whose pages cannot be pinned", "register ordinary memory", errno.EFAULT),
-    6: ("cannot be given pages, because the machine is out of memory", "register less", errno.ENOMEM),
+    PinError.PAST_END_OF_FILE: (
+        "is past the end of its file, or the file has no room for it",
+        "extend the file first",
+        errno.EFAULT,
+    ),
+    PinError.DEVICE_MAPPING: (
+        "is a device's or a secret mapping, whose pages cannot be pinned",
+        "register ordinary memory",
+        errno.EFAULT,
+    ),
+    PinError.OUT_OF_MEMORY: (
+        "cannot be given pages, because the machine is out of memory",
+        "register less",
+        errno.ENOMEM,
+    ),
 }
 
 
@@ -45,7 +55,7 @@ def alloc_parent_domain(session: Session, context: Context, pd: ProtectionDomain
 
 
 @handles
-def open_xrcd(session: Session, context: Context, oflags: int, fd: int | None = None) -> Reply:
+def open_xrcd(session: Session, context: Context, oflags: int, fd: int | None) -> Reply:
     if fd is None:
         return Reply(session.adopt(context.open_xrcd()))
     # The kernel's domain holds the inode, so that no new file can get its number. So does this key, while it lives.
@@ -81,8 +91,8 @@ def _keys(session: Session, keyed: Keyed) -> Reply:
     return Reply(session.adopt(keyed, lkey=keyed.lkey, rkey=keyed.rkey))
 
 
-def _refuse_fault(what: str, address: int, obstacle: int) -> Refusal:
-    why, fix, code = _OBSTACLES[obstacle]
+def _refuse_fault(what: str, address: int, error: PinError) -> Refusal:
+    why, fix, code = _PIN_ERRORS[error]
     return Refusal(what, f"the memory at {address:#x} {why}", fix, errno=code)
 
 
@@ -94,14 +104,14 @@ def reg_mr(
     length: int,
     iova: int,
     access: int,
-    fault: dict[str, int] | None = None,
+    pin_error: PinError,
+    fault_address: int,
 ) -> Reply:
-    """`fault` is where the program found that it could not pin the range."""
-    if fault:
+    if pin_error:
         what = f"register {length} bytes at {address:#x}"
         pd.require_open(what)
         check_access(what, access)
-        raise call_with(fault, _refuse_fault, what)
+        raise _refuse_fault(what, fault_address, pin_error)
     return _keys(session, pd.reg_range(address, length, access, iova=iova))
 
 
@@ -109,14 +119,18 @@ def reg_mr(
 def rereg_mr(
     session: Session,
     mr: MemoryRegion,
-    memory: dict[str, int] | None = None,
-    access: int | None = None,
-    pd: ProtectionDomain | None = None,
-    fault: dict[str, int] | None = None,
+    pd: ProtectionDomain | None,
+    moves: bool,
+    address: int,
+    length: int,
+    changes_access: bool,
+    access: int,
+    pin_error: PinError,
+    fault_address: int,
 ) -> Reply:
-    if fault:
-        raise call_with(fault, _refuse_fault, f"re-register {mr}")
-    mr.rereg(call_with(memory, Range) if memory else None, access=access, pd=pd)
+    if pin_error:
+        raise _refuse_fault(f"re-register {mr}", fault_address, pin_error)
+    mr.rereg(Range(address, length) if moves else None, access=access if changes_access else None, pd=pd)
     return _keys(session, mr)
 
 

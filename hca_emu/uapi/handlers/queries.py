@@ -7,7 +7,7 @@ from ..._engine.enums import MTU_BY_BYTES
 from ...device import Profile
 from ...device.profile import LANE_SPEEDS
 from ...verbs import Context
-from ..messages import Reply
+from ..schema import Reply
 from ..session import Session, handles
 
 
@@ -35,7 +35,7 @@ _GRH_REQUIRED = 1
 _AS_IN_THE_PROFILE = (
     *("vendor_id", "vendor_part_id", "hw_ver", "phys_port_cnt", "local_ca_ack_delay", "max_pkeys", "page_size_cap"),
     *("max_qp", "max_qp_wr", "max_sge", "max_qp_rd_atom", "max_qp_init_rd_atom", "max_cq", "max_cqe"),
-    *("max_mr", "max_mr_size", "max_pd", "max_ah", "max_mw", "max_dm_size"),
+    *("max_mr", "max_mr_size", "max_pd", "max_ah", "max_mw"),
     *("max_srq", "max_srq_wr", "max_srq_sge", "max_mcast_grp", "max_mcast_qp_attach"),
 )
 _INT_MAX = 2**31 - 1
@@ -53,33 +53,33 @@ def _device_flags(profile: Profile) -> int:
 
 def _odp_caps(profile: Profile) -> dict[str, int]:
     messages = _ODP_SEND | _ODP_RECV | _ODP_SRQ_RECV
-    reliable = messages | _ODP_WRITE | _ODP_READ | _ODP_ATOMIC * profile.atomics
-    return {
+    reliable = messages | _ODP_WRITE | _ODP_READ | (_ODP_ATOMIC if profile.atomics else 0)
+    caps = {
         "general_caps": _ODP_WITH_IMPLICIT,
         "rc_odp_caps": reliable,
         "uc_odp_caps": messages | _ODP_WRITE,
         "ud_odp_caps": messages,
-        "xrc_odp_caps": (reliable & ~_ODP_RECV) * profile.xrc,
+        "xrc_odp_caps": reliable & ~_ODP_RECV if profile.xrc else 0,
     }
+    return caps if profile.odp else dict.fromkeys(caps, 0)
 
 
 @handles
 def query_device(session: Session, context: Context) -> Reply:
     profile = context.query_device()
-    fields = {name: getattr(profile, name) for name in _AS_IN_THE_PROFILE} | {
+    attr = {name: getattr(profile, name) for name in _AS_IN_THE_PROFILE} | {
+        "fw_ver": profile.fw_ver.encode()[:63],
         "node_guid": context.device.guid,
         "sys_image_guid": context.device.system_guid,
         "device_cap_flags": _device_flags(profile),
         "max_sge_rd": profile.max_sge,
         "max_res_rd_atom": min(profile.max_qp * profile.max_qp_rd_atom, _INT_MAX),
         "max_total_mcast_qp_attach": min(profile.max_mcast_grp * profile.max_mcast_qp_attach, _INT_MAX),
-        "atomic_cap": _ATOMIC_HCA * profile.atomics,
+        "atomic_cap": _ATOMIC_HCA if profile.atomics else 0,
     }
-    if profile.odp:
-        fields |= _odp_caps(profile)
-    if profile.timestamps:
-        fields |= {"completion_timestamp_mask": 2**63 - 1, "hca_core_clock": _CLOCK_KHZ}
-    return Reply(fields, profile.fw_ver)
+    mask, khz = (2**63 - 1, _CLOCK_KHZ) if profile.timestamps else (0, 0)
+    clock = {"completion_timestamp_mask": mask, "hca_core_clock": khz}
+    return Reply({"attr": attr, "max_dm_size": profile.max_dm_size, **clock, **_odp_caps(profile)})
 
 
 @handles
@@ -87,26 +87,23 @@ def query_port(session: Session, context: Context, port_num: int) -> Reply:
     port, device = context.query_port(port_num), context.device
     info, is_roce = device.ports[port_num].raw_info, device.ports[port_num].netdev is not None
     same = ("state", "phys_state", "active_mtu", "lid", "lmc", "sm_lid", "sm_sl", "subnet_timeout")
-    return Reply(
-        {name: getattr(port, name) for name in same}
-        | {
-            "bad_pkey_cntr": port.bad_pkey_count,
-            "qkey_viol_cntr": port.qkey_violation_count,
-            "max_mtu": MTU_BY_BYTES[device.profile.max_mtu],
-            "max_msg_sz": device.profile.max_msg_sz,
-            "gid_tbl_len": device.profile.gid_tbl_len,
-            "pkey_tbl_len": device.profile.max_pkeys,
-            "port_cap_flags": info.capabilities,
-            "port_cap_flags2": 0 if is_roce else lib.HCA_PORT_CAPABILITIES_2,
-            "max_vl_num": _ONE_DATA_VL,
-            "active_width": info.width,
-            "active_speed": min(info.speed, LANE_SPEEDS["NDR"][1]),  # XDR's code does not fit in its byte
-            "active_speed_ex": info.speed,
-            "link_layer": _ETHERNET if is_roce else _INFINIBAND,
-            "flags": _GRH_REQUIRED * is_roce,
-            "rate_mbps": info.rate_mbps,
-        }
-    )
+    attr = {name: getattr(port, name) for name in same} | {
+        "bad_pkey_cntr": port.bad_pkey_count,
+        "qkey_viol_cntr": port.qkey_violation_count,
+        "max_mtu": MTU_BY_BYTES[device.profile.max_mtu],
+        "max_msg_sz": device.profile.max_msg_sz,
+        "gid_tbl_len": device.profile.gid_tbl_len,
+        "pkey_tbl_len": device.profile.max_pkeys,
+        "port_cap_flags": info.capabilities,
+        "port_cap_flags2": 0 if is_roce else lib.HCA_PORT_CAPABILITIES_2,
+        "max_vl_num": _ONE_DATA_VL,
+        "active_width": info.width,
+        "active_speed": min(info.speed, LANE_SPEEDS["NDR"][1]),  # XDR's code does not fit in its byte
+        "active_speed_ex": info.speed,
+        "link_layer": _ETHERNET if is_roce else _INFINIBAND,
+        "flags": _GRH_REQUIRED if is_roce else 0,
+    }
+    return Reply({"attr": attr, "rate_mbps": info.rate_mbps})
 
 
 @handles
@@ -114,7 +111,7 @@ def query_gid(session: Session, context: Context, port_num: int, index: int) -> 
     gid, netdev = context.query_gid(port_num, index), context.device.ports[port_num].netdev
     if netdev and (entry := netdev.gid_in(index)):
         return Reply({"gid": gid, "gid_type": entry.type, "ndev_ifindex": netdev.ifindex})
-    return Reply({"gid": gid})
+    return Reply({"gid": gid, "gid_type": 0, "ndev_ifindex": 0})
 
 
 @handles

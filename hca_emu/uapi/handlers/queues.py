@@ -1,12 +1,10 @@
 """Channels, CQs, SRQs, QPs and address handles."""
 
 import os
-import re
-from typing import Any, cast
 
-from ..._engine import ffi, lib
+from ..._engine import lib
 from ..._engine.enums import Access, Opcode, QPType
-from ...errors import Refusal, UnsupportedError, check_range
+from ...errors import Refusal, UnsupportedError
 from ...errors.causes import listed
 from ...verbs import (
     AddressVector,
@@ -21,9 +19,7 @@ from ...verbs import (
     SharedReceiveQueue,
     XRCDomain,
 )
-from ...verbs.qp_creation import QPCaps
-from ..arguments import call_with, malformed
-from ..messages import Reply
+from ..schema import Fields, Reply, new_qp_attr
 from ..session import Session, handles
 
 _WC_STANDARD_FIELDS = 0x7F
@@ -45,8 +41,6 @@ _IGNORED_ATTRIBUTES = {
     QPType.XRC_SEND: lib.HCA_QP_MAX_DEST_RD_ATOMIC | lib.HCA_QP_MIN_RNR_TIMER,
     QPType.XRC_RECV: lib.HCA_QP_MAX_QP_RD_ATOMIC | lib.HCA_QP_RETRY_CNT | lib.HCA_QP_RNR_RETRY,
 }
-_ADDRESS_FIELDS = [name for name, _ in ffi.typeof("struct hca_av").fields if name != "dgid"]
-_SCALAR_ATTRIBUTES = [name for name, _ in ffi.typeof("struct hca_qp_attr").fields if name not in ("av", "alt_av")]
 
 
 def _refuse_unknown_bits(what: str, name: str, bits: int, known: int) -> None:
@@ -54,7 +48,7 @@ def _refuse_unknown_bits(what: str, name: str, bits: int, known: int) -> None:
         raise UnsupportedError(what, f"the device does not offer the {name} {bits & ~known:#x}", "leave them out")
 
 
-def _adopt_queue(session: Session, queue: Resource, element: int, **fields: int) -> Reply:
+def _adopt_queue(session: Session, queue: Resource, element: int, **fields: object) -> Reply:
     """`element` is the address that the queue's async events carry."""
     session.event_files[queue.context].enrol(queue, element)
     return Reply(session.adopt(queue, **fields))
@@ -125,12 +119,10 @@ def create_srq(
 
 
 @handles
-def modify_srq(
-    session: Session, srq: SharedReceiveQueue, max_wr: int | None = None, srq_limit: int | None = None
-) -> Reply:
-    if max_wr is not None:
+def modify_srq(session: Session, srq: SharedReceiveQueue, resizes: bool, arms: bool, srq_limit: int) -> Reply:
+    if resizes:
         raise Refusal(f"resize {srq}", "the device does not have IBV_DEVICE_SRQ_RESIZE", "create a larger one")
-    if srq_limit is not None:
+    if arms:
         srq.arm(srq_limit)
     return Reply()
 
@@ -160,8 +152,8 @@ def create_qp(
     send_cq: CompletionQueue | None,
     recv_cq: CompletionQueue | None,
     srq: SharedReceiveQueue | None,
-    cap: dict[str, int],
-    sq_sig_all: int,
+    cap: Fields,
+    sq_sig_all: bool,
     create_flags: int,
     send_ops_flags: int,
 ) -> Reply:
@@ -174,12 +166,10 @@ def create_qp(
         if xrcd is None:
             raise Refusal(what, "an XRC_RECV QP needs an XRC domain", "give one, and set it in comp_mask")
         target = xrcd.create_qp()
-        return _adopt_queue(session, target, element, qp_num=target.qp_num)
+        return _adopt_queue(session, target, element, qp_num=target.qp_num, posts_to_note=0, cap={})
 
     if pd is None or send_cq is None or (recv_cq is None and kind is not QPType.XRC_SEND):
         raise Refusal(what, f"its {'pd' if pd is None else 'recv_cq' if send_cq else 'send_cq'} is NULL", "give one")
-    if unknown := cap.keys() - QPCaps._fields:
-        raise malformed(f"a QP has no cap {unknown.pop()}")
     if send_ops_flags:
         _check_send_ops(what, context, kind, send_ops_flags)
     qp = pd.create_qp(
@@ -187,72 +177,59 @@ def create_qp(
         send_cq=send_cq,
         recv_cq=recv_cq,
         srq=srq,
-        sq_sig_all=bool(sq_sig_all),
+        sq_sig_all=sq_sig_all,
         block_own_multicast=bool(create_flags),
-        **cast(dict[str, Any], cap),
+        **cap,
     )
-    return _adopt_queue(session, qp, element, qp_num=qp.qp_num, posts_to_note=qp.posts_to_note, **qp.cap._asdict())
+    return _adopt_queue(session, qp, element, qp_num=qp.qp_num, posts_to_note=qp.posts_to_note, cap=qp.cap._asdict())
 
 
 @handles
 def open_qp(session: Session, xrcd: XRCDomain, element: int, qp_num: int) -> Reply:
-    return _adopt_queue(session, xrcd.open_qp(qp_num), element, qp_num=qp_num)
+    return _adopt_queue(session, xrcd.open_qp(qp_num), element, qp_num=qp_num, posts_to_note=0, cap={})
 
 
-def _address(fields: int | dict[str, int]) -> AddressVector:
-    if not isinstance(fields, dict):
-        raise malformed("its address is a plain number")
-    return call_with({**fields, "dgid": fields["dgid"].to_bytes(16) if "dgid" in fields else None}, AddressVector)
+def _address(av: Fields) -> AddressVector:
+    names = AddressVector._fields if av["is_global"] else ("dlid", "port_num", "sl", "src_path_bits", "static_rate")
+    return AddressVector(**{name: av[name] for name in names})
 
 
 @handles
-def modify_qp(session: Session, qp: BaseQP, mask: int, **attributes: Any) -> Reply:
-    """The attributes have the names of struct hca_qp_attr."""
-    check_range("modify a QP", "attr_mask", mask, 0, 2**32 - 1)
-    for name in attributes.keys() & {"av", "alt_av"}:
-        attributes[name] = _address(attributes[name]).to_fields(f"modify {qp}")
-    if isinstance(attributes.get("access"), int):
-        attributes["access"] &= int(Access.ALL)  # drivers pick out these bits, so programs pass their MR's flags
-    try:
-        struct = ffi.new("struct hca_qp_attr *", attributes)
-    except (KeyError, OverflowError, TypeError) as error:
-        raise Refusal(f"modify {qp}", f"an attribute is unknown or out of range ({error})") from None
-    qp.modify_struct(struct, mask & ~_IGNORED_ATTRIBUTES.get(qp.type, 0))
+def modify_qp(session: Session, qp: BaseQP, mask: int, attr: Fields) -> Reply:
+    for name, bit in ("av", lib.HCA_QP_AV), ("alt_av", lib.HCA_QP_ALT_PATH):
+        attr[name] = _address(attr[name]).to_fields(f"modify {qp}") if mask & bit else {}
+    attr["access"] &= int(Access.ALL)  # drivers pick out these bits, so programs pass their MR's flags
+    qp.modify_struct(new_qp_attr(attr), mask & ~_IGNORED_ATTRIBUTES.get(qp.type, 0))
     return Reply()
 
 
 @handles
 def query_qp(session: Session, qp: BaseQP) -> Reply:
-    raw = Call("query_qp", qp.context.process, qp).make(qp.registry.call_hooks, qp.query_struct)
-    fields = {name: getattr(raw, name) for name in _SCALAR_ATTRIBUTES} | {"cur_state": raw.state}
-    for prefix, av in (("av", raw.av), ("alt_av", raw.alt_av)):
-        fields |= {f"{prefix}.{name}": getattr(av, name) for name in _ADDRESS_FIELDS}
-        fields[f"{prefix}.dgid"] = bytes(av.dgid)
-    return Reply(fields)
+    attr = Call("query_qp", qp.context.process, qp).make(qp.registry.call_hooks, qp.query_struct)
+    attr.cur_state = attr.state
+    return Reply({"attr": attr[0]})
 
 
 @handles
-def attach_mcast(session: Session, qp: QueuePair, gid: int, lid: int) -> Reply:
-    qp.attach_mcast(gid.to_bytes(16), lid)
+def attach_mcast(session: Session, qp: QueuePair, gid: Fields, lid: int) -> Reply:
+    qp.attach_mcast(gid["raw"], lid)
     return Reply()
 
 
 @handles
-def detach_mcast(session: Session, qp: QueuePair, gid: int, lid: int) -> Reply:
-    qp.detach_mcast(gid.to_bytes(16), lid)
+def detach_mcast(session: Session, qp: QueuePair, gid: Fields, lid: int) -> Reply:
+    qp.detach_mcast(gid["raw"], lid)
     return Reply()
 
 
 @handles
-def create_ah(session: Session, pd: ProtectionDomain, av: dict[str, int]) -> Reply:
+def create_ah(session: Session, pd: ProtectionDomain, av: Fields) -> Reply:
     ah = pd.create_ah(_address(av))
     return Reply(session.adopt(ah, dlid=ah.struct.dlid, hop_limit=ah.struct.hop_limit, network=ah.struct.network))
 
 
 @handles
-def route_back(session: Session, context: Context, port_num: int, body: str) -> Reply:
-    """`body` is the 40 bytes in front of a datagram, in hex."""
-    if not re.fullmatch("[0-9a-f]{80}", body):
-        raise malformed("a GRH is 40 bytes in hex")
-    av = AddressVector.reversing(bytes.fromhex(body), context.device.port(port_num))
-    return Reply({f"av.{name}": value for name, value in av._asdict().items()})
+def route_back(session: Session, context: Context, port_num: int, grh: Fields) -> Reply:
+    """`grh` is the 40 bytes in front of a datagram."""
+    av = AddressVector.reversing(grh["raw"], context.device.port(port_num))
+    return Reply({"av": av.to_fields("answer a datagram")})

@@ -106,7 +106,7 @@ class UmadFile(DeviceFile):
         return size
 
     def take_over(self, session: Session, address: int, is_answer: bool, sent_ns: int) -> None:
-        """The shim has a request that it sent in vain, or an answer for which the socket has no room."""
+        """The shim has a request that got no answer at once, or an answer for which the socket has no room."""
         caller, size = CallingProcess(session), abi.HEADER_BYTES + MAD_SIZE
         if is_answer:
             self._inbox.put(caller.read(address, size))
@@ -135,5 +135,5 @@ class UmadFile(DeviceFile):
         caller.write(address, packet if size >= len(packet) else first)
         return len(packets.popleft()) if size >= len(packet) else -errno.ENOSPC
 
-    def settle(self, fd: int) -> None:
+    def sync_readiness(self, fd: int) -> None:
         """The inbox counts its own tokens."""

@@ -10,33 +10,33 @@ from ...device import Port
 from ...errors import Refusal
 from ..files import DeviceFile
 
-_LINES: weakref.WeakKeyDictionary[Port, list["IssmFile"]] = weakref.WeakKeyDictionary()  # the holder comes first
+_QUEUES: weakref.WeakKeyDictionary[Port, list["IssmFile"]] = weakref.WeakKeyDictionary()  # the holder comes first
 
 
 class IssmFile(DeviceFile):
     def __init__(self, host: KernelHost, port: Port, flags: int) -> None:
         super().__init__(host)
         self._port = port
-        self._line = _LINES.setdefault(port, [])
-        if self._line and flags & os.O_NONBLOCK:
+        self._queue = _QUEUES.setdefault(port, [])
+        if self._queue and flags & os.O_NONBLOCK:
             fix = "stop that one, or run this one on another host with HCA_EMU_HOST"
             raise Refusal(f"run an SM on {port}", "another has its issm file open", fix, errno=errno.EAGAIN)
-        self._line.append(self)
+        self._queue.append(self)
         self._announce()
 
     def _announce(self) -> None:
         port, sm = self._port, self.host.fabric.sm
-        has_sm = self._line or (sm.running and port.link is not None and sm.port is port)
+        has_sm = self._queue or (sm.running and port.link is not None and sm.port is port)
         bits = (lib.HCA_PORT_CAP_IS_SM, 0) if has_sm else (0, lib.HCA_PORT_CAP_IS_SM)
         lib.hca_port_set_capabilities(port.node.engine.actor, port.node.ref, port.number, *bits)
 
     @property
     def is_opening(self) -> bool:
-        return self._line[0] is not self
+        return self._queue[0] is not self
 
     def close(self) -> None:
-        was_holder = self._line[0] is self
-        self._line.remove(self)
+        was_holder = self._queue[0] is self
+        self._queue.remove(self)
         self._announce()
-        if was_holder and self._line:
-            self._line[0].wake()
+        if was_holder and self._queue:
+            self._queue[0].wake()

@@ -5,22 +5,32 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...device import Device, Port
-from ...errors import Refusal
-from ...errors.causes import gid_text
-from ...host import Process
-from ...runner.waits import Waits
-from ...subnet.sm import ports_at
-from ...verbs import BaseQP, QueuePair, contexts_of
-from .. import libc
-from ..arguments import call_with, malformed
-from ..messages import Reply
-from ..session import Kernel, Session, handles
+from ..device import Device, Port
+from ..errors import Refusal
+from ..errors.causes import gid_text
+from ..fabric import Fabric
+from ..host import Process
+from ..subnet.sm import ports_at
+from ..uapi import libc
+from ..uapi.explanations import Explanations
+from ..uapi.schema import Reply, malformed
+from ..uapi.session import Kernel, Session, handles
+from ..verbs import BaseQP, QueuePair, contexts_of
+from .arguments import call_with
+from .waits import Waits
 
 if TYPE_CHECKING:
-    from ...device.netdev import NetDevice
+    from ..device.netdev import NetDevice
 
 _STATUS_FORMAT = 1
+
+
+class ControlledKernel(Kernel):
+    """The kernel of a run, which answers `hca-emu ctl` as well as programs."""
+
+    def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
+        super().__init__(fabric, explanations)
+        self.waits = Waits(self)
 
 
 def _link(kernel: Kernel, name: str, up: bool, to: str | None = None) -> None:
@@ -64,7 +74,7 @@ def _device(kernel: Kernel, host: str, remove: bool) -> None:
     (device.remove if remove else device.fail)()
 
 
-def _settling(kernel: Kernel) -> bool:
+def _is_busy(kernel: Kernel) -> bool:
     """Whether a port is still being brought up."""
     return kernel.fabric.network.busy
 
@@ -144,7 +154,7 @@ def _faults(kernel: Kernel) -> list[dict[str, Any]]:
 
 def _remove_fault(kernel: Kernel, number: int | None, count: int | None = None, discard: bool = False) -> None:
     """With a count, a hold only lets that many packets go. With no number, all faults are removed."""
-    from ...faults import Hold
+    from ..faults import Hold
 
     faults = kernel.fabric.faults
     if number is None:
@@ -163,7 +173,7 @@ _COMMANDS: dict[str, Callable[..., object]] = {
     "address": _address,
     "mtu": _mtu,
     "device": _device,
-    "settling": _settling,
+    "is_busy": _is_busy,
     "status": _status,
     "add_fault": _add_fault,
     "faults": _faults,
@@ -192,6 +202,7 @@ def control(session: Session, body: str) -> Reply:
 
     command, arguments = _read(body)
     if command == "wait":
+        assert isinstance(session.kernel, ControlledKernel)
         return Reply(fds=[call_with(arguments, Waits.begin, session.kernel.waits)], gives_fds=True)
     answer = json.dumps(call_with(arguments, _COMMANDS[command], session.kernel))
     fd = libc.memfd_create("hca-emu-answer")

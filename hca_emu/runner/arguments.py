@@ -1,0 +1,39 @@
+"""Checks the JSON arguments of a command of `hca-emu ctl` against the signature of the function that carries it out."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from types import UnionType
+from typing import Any, TypeVar
+
+from ..uapi.schema import malformed
+
+T = TypeVar("T")
+
+_signature = functools.cache(inspect.signature)
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    if type(value) is kind or kind is Any:
+        return True
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (UnionType, typing.Union):
+        return any(_is_a(value, part) for part in parts)
+    if origin is dict:
+        return isinstance(value, dict) and all(_is_a(each, parts[1]) for each in value.values())
+    if origin is list:
+        return isinstance(value, list) and all(_is_a(each, parts[0]) for each in value)
+    return isinstance(value, int | float if kind is float else kind)
+
+
+def call_with(arguments: Mapping[str, object], function: Callable[..., T], first: object) -> T:
+    """Refuses arguments that are missing, unknown or of another type."""
+    try:
+        _signature(function).bind(first, **arguments)
+    except TypeError as error:
+        raise malformed(f"{function.__name__}: {error}") from None
+    for name, value in arguments.items():
+        if not _is_a(value, function.__annotations__[name]):
+            raise malformed(f"{function.__name__} cannot take {name} as {'NULL' if value is None else repr(value)}")
+    return function(first, **arguments)
