@@ -11,7 +11,10 @@ CROSS_CC := aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -We
 ASAN_CFLAGS := -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 TSAN_CFLAGS := -O1 -g -fsanitize=thread -Wno-tsan
 ASAN_TESTS := tests/api tests/fabric tests/faults tests/fuzz tests/inprocess tests/transport \
-	tests/live/test_programs.py tests/live/test_stress.py
+	tests/live/test_programs.py tests/live/test_stress.py tests/live/test_placement.py tests/live/test_regions.py \
+	tests/live/test_intrusion.py
+# ASan disables mlockall, needs large stacks, reports the freed block, and cannot share a process with these tools.
+ASAN_EXCLUDED := mlockall or a_small_stack or stayed_in_the_heap or exit_under_valgrind or holds_under_thread_sanitizer
 
 BUILD_PACKAGES := gcc libc6-dev python3-dev python3-venv libibverbs-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) librdmacm-dev libibumad-dev libnl-route-3-dev python3-pyverbs \
@@ -44,7 +47,7 @@ sanitize: build $(VENV)/.test build/asan/.build build/tsan/.build
 	@scripts/need-packages $(TEST_PACKAGES)
 	$(BIN)/pytest tests/live/test_stress.py -k thread_sanitizer --tsan-shim $(abspath build/tsan/libhca_verbs.so)
 	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so):libstdc++.so.6 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		build/asan/bin/python -P -m pytest -n 2 --capture=sys $(or $(ARGS),$(ASAN_TESTS))
+		build/asan/bin/python -P -m pytest -n 2 --capture=sys -k 'not ($(ASAN_EXCLUDED))' $(or $(ARGS),$(ASAN_TESTS))
 
 conda:
 	@scripts/need-packages $(BUILD_PACKAGES) rdmacm-utils
