@@ -47,18 +47,18 @@ class NetDevice:
 
     name, ifindex = "lo", 1  # where the machine itself has the first addresses
 
-    def __init__(self, network: Segment, port: Port, station: int, mtu: int) -> None:
-        self.network, self.port, self.station = network, port, station
+    def __init__(self, network: Segment, port: Port, eth_id: int, mtu: int) -> None:
+        self.network, self.port, self.eth_id = network, port, eth_id
         self.device = device = cast(Device, port.node)
         self.host = device.host
-        self.mac = mac = mac_of(station)
+        self.mac = mac = mac_of(eth_id)
         self._addresses: list[IP] = []
         self._has_addresses = False
         self._address_delay: Delay | None = 0.01
         self._slots: dict[int, GIDEntry] = {}
         self._unlisted: dict[int, GIDEntry] = {}
         guid = bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:]
-        attach_ethernet(port, station, int.from_bytes(guid))
+        attach_ethernet(port, eth_id, int.from_bytes(guid))
         self.link_local = ipaddress.IPv6Address(b"\xfe\x80" + bytes(6) + guid)
         self.mtu = mtu
 

@@ -1,4 +1,4 @@
-"""What Ethernet switches do by themselves: find the way to each station, and pass multicast along a spanning tree."""
+"""What Ethernet switches do by themselves: find the way to each port, and pass multicast along a spanning tree."""
 
 import errno
 
@@ -25,7 +25,7 @@ class Ethernet:
         self.owners: dict[bytes, NetDevice] = {}  # of each address, as a GID
         self.awaiting_addresses: dict[NetDevice, Timer] = {}
         self._fabric, self._mtu = fabric, check_mtu("make a fabric", mtu)
-        self._stations = LidTable()
+        self._eth_ids = LidTable()
         self._routing = Routing(fabric.engine)
         self._multicast = Multicast(self._routing)
         # Ports that want any group are sent them all, and their HCAs filter.
@@ -37,7 +37,7 @@ class Ethernet:
         self._timer: Timer | None = None
 
     def __repr__(self) -> str:
-        return f"<Ethernet of {len(self._stations.of)} stations>"
+        return f"<Ethernet of {len(self._eth_ids.of)} ports>"
 
     @property
     def busy(self) -> bool:
@@ -53,7 +53,7 @@ class Ethernet:
         return profile._replace(gid_tbl_len=profile.roce_gid_tbl_len, max_pkeys=1)
 
     def require_lids(self, what: str, count: int) -> None:
-        if count > UNICAST_LIDS - len(self._stations.of):
+        if count > UNICAST_LIDS - len(self._eth_ids.of):
             raise ExhaustedError(what, f"a RoCE fabric has at most {UNICAST_LIDS} ports", errno=errno.ENOSPC)
 
     def suggest_lid(self, port: Port, lid: int, lmc: int) -> None:
@@ -62,9 +62,9 @@ class Ethernet:
     def install(self, device: Device) -> None:
         self.require_lids(f"add {device.name}", len(device.ports))
         for port in device.ports.values():
-            self._stations.renew(port)
-            port.netdev = NetDevice(self, port, self._stations.of[port][0], self._mtu)
-            device.engine.eth_port_names[port.netdev.station] = port
+            self._eth_ids.renew(port)
+            port.netdev = NetDevice(self, port, self._eth_ids.of[port][0], self._mtu)
+            device.engine.eth_port_names[port.netdev.eth_id] = port
             self._new.append(port.netdev)
         self._plan()
 
@@ -103,9 +103,9 @@ class Ethernet:
     def _route(self, changed: list[Port]) -> None:
         ends = [port for port in changed if port.netdev is not None]
         if self._is_reshaped or any(port.node.is_switch and port.peer and port.peer.node.is_switch for port in changed):
-            self._is_reshaped, ends = False, list(self._stations.of)
+            self._is_reshaped, ends = False, list(self._eth_ids.of)
             self._routing.explore_all()
-        self._routing.route(self._stations, ends)
+        self._routing.route(self._eth_ids, ends)
         if ends:
             self._multicast.follow_tree()
 

@@ -18,14 +18,14 @@ DEFAULT_HOP_LIMIT = 64
 
 
 def resolve(what: str, netdev: "NetDevice", av: Any, *, for_mads: bool = False) -> None:
-    """Fill in a struct hca_av with the station that its dgid leads to. The CM keeps the GID that it began with."""
+    """Fill in a struct hca_av with the Ethernet id that its dgid leads to. The CM keeps the GID that it began with."""
     netdev.network.catch_up()
     source, dgid = _source(what, netdev, av, for_mads), bytes(av.dgid)
     av.network, av.src_path_bits = source.network, 0
     if source.type is GIDType.ROCE_V1 and is_link_local(dgid):
         # The MAC address is in the GID, so nobody is asked.
         owner = netdev.network.owners.get(dgid)
-        av.dlid = owner.station if owner else 0
+        av.dlid = owner.eth_id if owner else 0
         return
     if is_ipv4(source.gid) != is_ipv4(dgid) and not (is_group(dgid) and source.type is GIDType.ROCE_V1):
         why = f"the GID in slot {source} and the dgid {gid_text(dgid)} are of different IP versions"
@@ -33,7 +33,7 @@ def resolve(what: str, netdev: "NetDevice", av: Any, *, for_mads: bool = False) 
     if is_group(dgid):
         av.dlid = FIRST_MULTICAST_LID
     else:
-        av.dlid, av.hop_limit = find_neighbour(what, netdev, dgid).station, DEFAULT_HOP_LIMIT
+        av.dlid, av.hop_limit = find_neighbour(what, netdev, dgid).eth_id, DEFAULT_HOP_LIMIT
 
 
 def _slots(netdev: "NetDevice") -> str:
@@ -77,6 +77,6 @@ def _silence(netdev: "NetDevice", owner: "NetDevice", gid: bytes) -> str:
             return f"{end.port} is DOWN"
     if owner.port.find_gid(gid, GIDType.ROCE_V2) is None:
         return f"{owner.port} has yet to get that address back"
-    if not follow_route(port, owner.station):
+    if not follow_route(port, owner.eth_id):
         return f"no working links lead from {port} to {owner.port}"
     return ""

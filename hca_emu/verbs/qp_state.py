@@ -186,7 +186,7 @@ class BaseQP(Resource):
         self.context.scheduler.take_notices()
 
     def _resolved(self, start: QPState, end: int, attributes: Any, mask: int) -> Any:
-        """A copy whose address leads to a station. A port that does not exist is left for the engine to refuse."""
+        """A copy whose address leads to an Ethernet id. A port that does not exist is left for the engine to refuse."""
         what, copy = self._move(start, end), ffi.new("struct hca_qp_attr *", attributes[0])
         try:
             if mask & lib.HCA_QP_ALT_PATH:

@@ -154,14 +154,10 @@ static uint32_t acceptable(const struct hca_recv_wr *wrs, uint32_t count, uint32
                            uint32_t max_sge, int *error, struct hca_cause *why)
 {
     for (uint32_t i = 0; i < count; i++) {
-        if (unlikely(in_use + i >= max_wr)) {
-            *why = CAUSE(0, 0, RQ_FULL, max_wr);
-            *error = ENOMEM;
-            return i;
-        }
-        if (unlikely(wrs[i].num_sge > max_sge)) {
-            *why = CAUSE(0, 0, TOO_MANY_SGES, wrs[i].num_sge, max_sge);
-            *error = EINVAL;
+        bool is_full = in_use + i >= max_wr;
+        if (unlikely(is_full || wrs[i].num_sge > max_sge)) {
+            *why = is_full ? CAUSE(0, 0, RQ_FULL, max_wr) : CAUSE(0, 0, TOO_MANY_SGES, wrs[i].num_sge, max_sge);
+            *error = is_full ? ENOMEM : EINVAL;
             return i;
         }
     }

@@ -1,5 +1,5 @@
 /*
- * Queue pairs and shared receive queues.
+ * Queue pairs, and the steps of the transport that act on them.
  *
  * A QP's requester and completer run under its lock, in its owner's process or in the supervisor. Its responder runs in
  * the process that sent the packet, which may stop at any point. So all that changes between two resets is in a
@@ -8,91 +8,10 @@
 #pragma once
 #include "cq.h"
 #include "network/wire.h"
+#include "wqe.h"
 
 #define RNR_RETRY_FOREVER 7
 #define SPECIAL_QP_KEY (1u << 24) /* set in qp.key of QP0 and QP1, which exist once for each port */
-
-/* Slots in the arena, addressed by a position that only grows. */
-struct ring {
-    hca_ref slots;
-    uint32_t stride;
-    uint32_t mask;
-};
-
-struct send_wqe {
-    uint64_t wr_id;
-    uint64_t first_psn; /* The requester counts PSNs in 64 bits, and wraps them only on the wire. */
-    int64_t posted_ns;  /* in virtual time */
-    uint64_t length;
-    uint32_t packets; /* PSNs that it takes */
-    uint32_t imm_data;
-    uint32_t remote_number; /* UD: the QP; XRC: the SRQ */
-    uint8_t opcode;
-    uint8_t flags;
-    uint8_t num_sge;
-    uint8_t status;    /* a local error, reported once the WQEs before it have completed */
-    uint32_t callsite; /* These four are set only if it is audited; see audit_sends.c. */
-    uint32_t arrivals;
-    uint32_t digest;
-    bool is_sampled;
-    union {
-        struct {
-            uint64_t addr;
-            uint32_t rkey;
-            uint64_t compare_add;
-            uint64_t swap;
-        } remote;
-        struct {
-            struct hca_av av;
-            uint32_t qkey;
-            uint16_t pkey_index;
-        } datagram;
-        struct binding binding;
-    };
-    struct hca_sge sges[]; /* or the inline data */
-};
-
-struct recv_wqe {
-    uint64_t wr_id;
-    _Atomic uint64_t claim; /* in an SRQ: SLOT_POSTED with its position, or a claim_mark() */
-    uint64_t length;
-    uint32_t num_sge;
-    uint32_t next_free; /* in an SRQ */
-    struct hca_sge sges[];
-};
-
-#define SLOT_POSTED (UINT64_C(1) << 32)
-#define CLAIMER_SHIFT 33
-
-/* A sender claims a receive WQE before filling it. The mark names the receiving QP context and the sender. */
-static inline uint64_t claim_mark(uint32_t serial, uint32_t slot, uint32_t slot_generation)
-{
-    return serial | ((uint64_t)slot_generation << 16 | slot) << CLAIMER_SHIFT;
-}
-
-static inline bool is_claimed_by(const struct recv_wqe *wqe, uint32_t serial)
-{
-    return load(&wqe->claim) % (UINT64_C(1) << CLAIMER_SHIFT) == serial;
-}
-
-struct srq {
-    struct hca_srq_attr attr;
-    hca_ref node;
-    uint32_t serial; /* unique in the fabric, unlike its number */
-    struct ring slots;
-    struct ring posted_slots; /* a ring of slot numbers, in the order of posting */
-    _Atomic uint32_t limit;   /* as in ibv_srq_attr; 0 while not armed */
-
-    OWN_LINE _Atomic uint32_t posted;
-    OWN_LINE _Atomic uint32_t next_unclaimed; /* a hint, which any sender moves past a claimed slot */
-
-    /* Written only by the process that owns the SRQ. */
-    OWN_LINE _Atomic uint32_t lock;
-    uint32_t in_use;
-    uint32_t slots_touched; /* those from here on have never been used */
-    uint32_t first_free;    /* the head of the free list, plus one */
-    uint16_t last_refusal;  /* enum hca_cause_code of the last refused post */
-};
 
 #define PATH_CACHE_HOPS 12 /* across a three-level fat tree and back */
 
@@ -225,32 +144,9 @@ static inline struct qp_view view_of(struct hca_actor *actor, struct qp *qp)
 #define CAUSE_AT(view, code, ...) CAUSE((view)->node->config.id, (view)->qp->init.number, code, __VA_ARGS__)
 #define REFUSE(error, code, ...) (*why = CAUSE_AT(view, code, __VA_ARGS__), error) /* needs `view` and `why` */
 
-static inline void *ring_at(const struct hca_actor *actor, const struct ring *ring, uint32_t position)
-{
-    return (char *)at(actor, ring->slots) + (uint64_t)(position & ring->mask) * ring->stride;
-}
-
 static inline struct send_wqe *send_wqe_at(const struct qp_view *view, uint32_t position)
 {
     return ring_at(view->actor, &view->qp->sq, position);
-}
-
-static inline uint64_t total_length(const struct hca_sge *sges, uint32_t count)
-{
-    uint64_t length = 0;
-    for (uint32_t i = 0; i < count; i++)
-        length += sges[i].length;
-    return length;
-}
-
-static inline uint32_t whole_lines(size_t bytes)
-{
-    return (uint32_t)((bytes + LINE - 1) / LINE * LINE);
-}
-
-static inline uint32_t recv_stride(uint32_t max_sge)
-{
-    return whole_lines(sizeof(struct recv_wqe) + max_sge * sizeof(struct hca_sge));
 }
 
 static inline uint32_t special_qp_key(uint32_t port, uint32_t number)
@@ -293,31 +189,6 @@ static inline struct key_user key_user_of(const struct qp_view *view, uint32_t p
     return (struct key_user){ view->node, pd, view->qp->init.number };
 }
 
-static inline struct buffer receive_buffer(const struct key_user *user, const struct recv_wqe *wqe)
-{
-    return (
-        struct buffer){ .sges = wqe->sges, .num_sge = wqe->num_sge, .access = HCA_ACCESS_LOCAL_WRITE, .user = *user };
-}
-
-/* opcodes.c */
-enum opcode_trait {
-    OP_KNOWN = 1 << 0,
-    OP_ON_UC = 1 << 1,
-    OP_ON_UD = 1 << 2,
-    OP_RD_ATOMIC = 1 << 3, /* READ or atomic: needs its own response, and counts against max_rd_atomic */
-    OP_ATOMIC = 1 << 4,
-    OP_LOCAL = 1 << 5, /* sends nothing */
-};
-
-struct opcode {
-    uint8_t traits;
-    uint8_t packet_kind;
-    uint8_t last_packet_traits;
-    uint8_t wc_opcode;
-};
-
-extern const struct opcode opcodes[HCA_WR_REG_MR + 1];
-
 /* The QP's lock, for running its requester and completer. */
 static inline bool qp_trylock(struct hca_actor *actor, struct qp *qp)
 {
@@ -334,8 +205,6 @@ static inline void qp_unlock(const struct qp_view *view)
 }
 
 /* qp.c */
-bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride);
-void ring_retire(struct hca_actor *actor, const struct ring *ring);
 bool qp_new_context(struct hca_actor *actor, struct qp *qp);
 
 /* With the lock held: send, flush, and set the timer for what is due later. qp_on_timer is what that timer calls. */
