@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <link.h>
 #include <pthread.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -13,24 +12,12 @@
 #define PYTHON_FRAMES 8
 
 /* These are there only in a Python process. */
-#pragma weak PyGILState_Check
-#pragma weak PyGC_Disable
-#pragma weak PyGC_Enable
-#pragma weak PyErr_Occurred
-#pragma weak PyErr_Clear
-#pragma weak PyEval_GetFrame
-#pragma weak PyFrame_GetBack
-#pragma weak PyFrame_GetCode
-#pragma weak PyFrame_GetLineNumber
-#pragma weak PyObject_GetAttrString
-#pragma weak PyUnicode_AsUTF8
-#pragma weak Py_DecRef
-#pragma weak Py_IsInitialized
-int Py_IsInitialized(void), PyGILState_Check(void), PyGC_Disable(void), PyGC_Enable(void);
-void *PyErr_Occurred(void), *PyEval_GetFrame(void), *PyFrame_GetBack(void *), *PyFrame_GetCode(void *);
-void *PyObject_GetAttrString(void *, const char *), PyErr_Clear(void), Py_DecRef(void *);
-int PyFrame_GetLineNumber(void *);
-const char *PyUnicode_AsUTF8(void *);
+#define WEAK __attribute__((weak))
+WEAK int Py_IsInitialized(void), PyGILState_Check(void), PyGC_Disable(void), PyGC_Enable(void);
+WEAK void *PyErr_Occurred(void), *PyEval_GetFrame(void), *PyFrame_GetBack(void *), *PyFrame_GetCode(void *);
+WEAK void *PyObject_GetAttrString(void *, const char *), PyErr_Clear(void), Py_DecRef(void *);
+WEAK int PyFrame_GetLineNumber(void *);
+WEAK const char *PyUnicode_AsUTF8(void *);
 
 struct lines {
     char *text;

@@ -80,7 +80,7 @@ static void *replacement_for(const char *name)
         { "abort", caught_abort }, { "__assert_fail", caught_assert },
         { "err", caught_err },     { "errx", caught_errx },
     };
-    for (size_t i = 0; i < sizeof replacements / sizeof *replacements; i++)
+    for (size_t i = 0; i < COUNT_OF(replacements); i++)
         if (!strcmp(name, replacements[i].name))
             return replacements[i].function;
     return NULL;

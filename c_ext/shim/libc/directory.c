@@ -36,7 +36,7 @@ static struct dirent *next_added_entry(int fd)
     return entry;
 }
 
-static __attribute__((noinline)) struct dirent *read_tracked(DIR *directory)
+static NOINLINE struct dirent *read_tracked(DIR *directory)
 {
     enum kind kind = kind_of(dirfd(directory));
     struct dirent *entry;

@@ -62,7 +62,8 @@ static NOINLINE void prepare_detach(struct page_change *change, uintptr_t addres
 static NOINLINE void prepare_cut(struct page_change *change, int fd, const char *path, uint64_t from, uint64_t to)
 {
     struct stat file;
-    if (KERNEL(newfstatat, fd, (long)path, (long)&file, AT_EMPTY_PATH) || from >= (uint64_t)file.st_size)
+    if (!has_pinned_pages(0, UINTPTR_MAX) || KERNEL(newfstatat, fd, (long)path, (long)&file, AT_EMPTY_PATH) ||
+        from >= (uint64_t)file.st_size)
         return;
     FOR_EACH_MAPPING (mapping) {
         uint64_t first = MAX(page_ceiling(from), mapping.offset);
@@ -112,15 +113,13 @@ static long intercept(long number, const long arguments[6])
             prepare_detach(&change, start);
         break;
     case SYS_truncate:
-        if (has_pinned_pages(0, UINTPTR_MAX))
-            prepare_cut(&change, AT_FDCWD, (const char *)start, length, UINT64_MAX);
+        prepare_cut(&change, AT_FDCWD, (const char *)start, length, UINT64_MAX);
         break;
     case SYS_ftruncate:
-        if (has_pinned_pages(0, UINTPTR_MAX))
-            prepare_cut(&change, arguments[0], "", length, UINT64_MAX);
+        prepare_cut(&change, arguments[0], "", length, UINT64_MAX);
         break;
     case SYS_fallocate:
-        if (arguments[1] & FALLOC_FL_PUNCH_HOLE && has_pinned_pages(0, UINTPTR_MAX))
+        if (arguments[1] & FALLOC_FL_PUNCH_HOLE)
             prepare_cut(&change, arguments[0], "", arguments[2], (uint64_t)arguments[2] + arguments[3]);
         break;
     }
@@ -148,21 +147,21 @@ __attribute__((no_sanitize_address)) long syscall(long number, ...)
     return with_errno(intercept(number, arguments));
 }
 
+/* libc calls madvise after ThreadSanitizer has freed an ending thread's state, when instrumented code would crash. */
+#ifdef __SANITIZE_THREAD__
+#define MADVISE(X)
+#else
+#define MADVISE(X) X(madvise)
+#endif
+#define PLAIN_CALLS(X) X(munmap) X(mmap) MADVISE(X) X(mprotect) X(shmat) X(shmdt) X(truncate) X(ftruncate) X(fallocate)
+
 /* Six arguments suit them all, since a system call ignores the registers that it does not use. */
 #define REPLACEMENT(name)                                                                                              \
-    __attribute__((unused)) static long replace_##name(long a, long b, long c, long d, long e, long f)                 \
+    static long replace_##name(long a, long b, long c, long d, long e, long f)                                         \
     {                                                                                                                  \
         return with_errno(intercept(SYS_##name, (const long[6]){ a, b, c, d, e, f }));                                 \
     }
-REPLACEMENT(munmap)
-REPLACEMENT(mmap)
-REPLACEMENT(madvise)
-REPLACEMENT(mprotect)
-REPLACEMENT(shmat)
-REPLACEMENT(shmdt)
-REPLACEMENT(truncate)
-REPLACEMENT(ftruncate)
-REPLACEMENT(fallocate)
+PLAIN_CALLS(REPLACEMENT)
 
 static long replace_mremap(long start, long length, long new_length, int flags, long target)
 {
@@ -187,13 +186,7 @@ bool is_libc_patched;
 /* This runs at load time, because later another thread could be executing the instructions that are overwritten. */
 static __attribute__((constructor)) void patch_memory_calls(void)
 {
-#define PATCH(name) { #name, replace_##name }
-    static const struct patch patches[] = {
-        PATCH(munmap),  PATCH(mmap),  PATCH(mremap),   PATCH(mprotect),  PATCH(brk),
-        PATCH(shmat),   PATCH(shmdt), PATCH(truncate), PATCH(ftruncate), PATCH(fallocate),
-#ifndef __SANITIZE_THREAD__ /* libc calls it after ThreadSanitizer has freed an ending thread's state */
-        PATCH(madvise),
-#endif
-    };
+#define PATCH(name) { #name, replace_##name },
+    static const struct patch patches[] = { PLAIN_CALLS(PATCH) PATCH(mremap) PATCH(brk) };
     is_libc_patched = patch_libc(patches, COUNT_OF(patches));
 }

@@ -45,7 +45,7 @@ static bool must_wait(void)
     return critical_depth || (thread_actor && hca_call_on_leaving(thread_actor, deliver_deferred));
 }
 
-static __attribute__((noinline)) void deliver_deferred(void)
+static NOINLINE void deliver_deferred(void)
 {
     if (must_wait())
         return;
@@ -76,7 +76,7 @@ void leave_critical(void)
 static void on_signal(int number, siginfo_t *info, void *context);
 
 /* The signal is left pending, and blocked by the mask that our return restores. */
-static __attribute__((noinline)) void defer(int number, siginfo_t *info, ucontext_t *context)
+static NOINLINE void defer(int number, siginfo_t *info, ucontext_t *context)
 {
     PRESERVE_ERRNO;
     struct sigaction action;

@@ -131,22 +131,25 @@ static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
     return unlikely(embedder) && (!err || err == ENOENT) ? embedder->polled(id, !err) ?: err : err;
 }
 
+/* The functions of ibv_cq_ex that return a member of the current completion as it is. */
+#define READERS(X)                                                                                                     \
+    X(read_opcode, enum ibv_wc_opcode, opcode)                                                                         \
+    X(read_vendor_err, uint32_t, vendor_err)                                                                           \
+    X(read_byte_len, uint32_t, byte_len)                                                                               \
+    X(read_qp_num, uint32_t, qp_num)                                                                                   \
+    X(read_src_qp, uint32_t, src_qp)                                                                                   \
+    X(read_wc_flags, unsigned, flags)                                                                                  \
+    X(read_slid, uint32_t, slid)                                                                                       \
+    X(read_sl, uint8_t, sl)                                                                                            \
+    X(read_dlid_path_bits, uint8_t, dlid_path_bits)                                                                    \
+    X(read_completion_ts, uint64_t, timestamp_ns)
+
 #define READER(name, type, member)                                                                                     \
     static type name(struct ibv_cq_ex *cq)                                                                             \
     {                                                                                                                  \
         return ((struct cq *)cq)->current.member;                                                                      \
     }
-
-READER(read_opcode, enum ibv_wc_opcode, opcode)
-READER(read_vendor_err, uint32_t, vendor_err)
-READER(read_byte_len, uint32_t, byte_len)
-READER(read_qp_num, uint32_t, qp_num)
-READER(read_src_qp, uint32_t, src_qp)
-READER(read_wc_flags, unsigned, flags)
-READER(read_slid, uint32_t, slid)
-READER(read_sl, uint8_t, sl)
-READER(read_dlid_path_bits, uint8_t, dlid_path_bits)
-READER(read_completion_ts, uint64_t, timestamp_ns)
+READERS(READER)
 
 static __be32 read_imm_data(struct ibv_cq_ex *cq)
 {
@@ -167,16 +170,8 @@ void install_extended_poll(struct ibv_cq_ex *cq)
     cq->start_poll = start_poll;
     cq->next_poll = next_poll;
     cq->end_poll = end_poll;
-    cq->read_opcode = read_opcode;
-    cq->read_vendor_err = read_vendor_err;
-    cq->read_byte_len = read_byte_len;
     cq->read_imm_data = read_imm_data;
-    cq->read_qp_num = read_qp_num;
-    cq->read_src_qp = read_src_qp;
-    cq->read_wc_flags = read_wc_flags;
-    cq->read_slid = read_slid;
-    cq->read_sl = read_sl;
-    cq->read_dlid_path_bits = read_dlid_path_bits;
-    cq->read_completion_ts = read_completion_ts;
     cq->read_completion_wallclock_ns = read_completion_wallclock_ns;
+#define INSTALL(name, type, member) cq->name = name;
+    READERS(INSTALL)
 }
