@@ -108,7 +108,6 @@ int join_fabric(void)
 
 int destroy_object(struct destroyed_reply *reply, object_id id)
 {
-    reply->events_reported = 0;
     if (inherited(id))
         return 0;
     bool even_if_removed = getenv("RDMAV_ALLOW_DISASSOC_DESTROY");
@@ -118,8 +117,7 @@ int destroy_object(struct destroyed_reply *reply, object_id id)
 
 int destroy_and_free(void *object, object_id id)
 {
-    struct destroyed_reply reply;
-    int err = destroy_object(&reply, id);
+    int err = destroy_object(NULL, id);
     if (!err)
         free(object);
     return err;

@@ -283,7 +283,7 @@ static inline struct hca_actor *actor_for(object_id id)
 /* Send a request that creates an object. Returns `size` zeroed bytes for it, or NULL and errno. */
 void *create_object(size_t size, const struct request *request);
 
-/* 0 if the caller should now free its side of the object. */
+/* 0 if the caller should now free its side of the object. `reply` may be NULL, and is not always written. */
 int destroy_object(struct destroyed_reply *reply, object_id id);
 int destroy_and_free(void *object, object_id id);
 

@@ -11,6 +11,7 @@ from .raw import lib as lib
 
 ARENA_GIB: int = lib.HCA_ARENA_GIB
 AUDITED_SENDS: int = lib.HCA_AUDITED_SENDS
+CHANNEL_HANG_UP: int = lib.HCA_CHANNEL_HANG_UP
 DATA_CALLS_COUNTED: int = lib.HCA_DATA_CALLS_COUNTED
 FIRST_MULTICAST_LID: int = lib.HCA_FIRST_MULTICAST_LID
 GRH_SIZE: int = lib.HCA_GRH_SIZE
@@ -22,6 +23,7 @@ NUMBERED_CALLSITE: int = lib.HCA_NUMBERED_CALLSITE
 PERMISSIVE_LID: int = lib.HCA_PERMISSIVE_LID
 NEVER: int = lib.HCA_NEVER
 PAGE_SIZE: int = lib.HCA_PAGE_SIZE
+PORT_CAPABILITIES_2: int = lib.HCA_PORT_CAPABILITIES_2
 SUPERVISOR_SPACE: int = lib.HCA_SUPERVISOR_SPACE
 
 
@@ -101,6 +103,9 @@ class Engine:
         if not lib.hca_route(self.actor, switches, len(switches), destinations, len(destinations)):
             raise MemoryError(f"no memory to route {len(switches)} switches")
 
+    def route_generation(self) -> int:
+        return int(lib.hca_route_generation(self.actor))
+
     def invalidate_routes(self) -> None:
         lib.hca_invalidate_routes(self.actor)
 
@@ -116,6 +121,20 @@ class Engine:
         """Make the calling thread the supervisor. Returns the eventfd that wakes it."""
         lib.hca_live_supervise(self.actor)
         return int(lib.hca_live_wakeup_fd(self.actor))
+
+    def shared_fds(self) -> tuple[int, int]:
+        """The arena's, and the eventfd that wakes the supervisor."""
+        return lib.hca_live_arena_fd(self.actor), lib.hca_live_wakeup_fd(self.actor)
+
+    def set_fd(self, kind: int, number: int, fd: int) -> None:
+        lib.hca_live_set_fd(self.actor, kind, number, fd)
+
+    def create_space(self, pid: int, guard: int) -> int:
+        """The number of a process's address space, or 0 if there is no room for it."""
+        return int(lib.hca_space_create(self.actor, pid, guard))
+
+    def destroy_space(self, space: int) -> None:
+        lib.hca_space_destroy(self.actor, space)
 
     def has_exited(self, space: int) -> bool:
         """Whether that process ended of its own accord."""

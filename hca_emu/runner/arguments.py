@@ -15,16 +15,12 @@ _signature = functools.cache(inspect.signature)
 
 
 def _is_a(value: object, kind: Any) -> bool:
-    if type(value) is kind or kind is Any:
-        return True
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (UnionType, typing.Union):
+    if origin is UnionType:
         return any(_is_a(value, part) for part in parts)
-    if origin is dict:
-        return isinstance(value, dict) and all(_is_a(each, parts[1]) for each in value.values())
     if origin is list:
         return isinstance(value, list) and all(_is_a(each, parts[0]) for each in value)
-    return isinstance(value, int | float if kind is float else kind)
+    return isinstance(value, int | float if kind is float else origin or kind)
 
 
 def call_with(arguments: Mapping[str, object], function: Callable[..., T], first: object) -> T:

@@ -1,12 +1,12 @@
 """Reads requests and writes replies as c_ext/engine/include/hca/schema.h declares them."""
 
-import enum
 import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .._engine.enums import c_names
 from .._engine.raw import ffi, lib
 from ..errors import Refusal
 
@@ -16,41 +16,18 @@ MAX_MESSAGE_BYTES: int = lib.HCA_MAX_MESSAGE_BYTES
 MAX_FDS: int = lib.HCA_MAX_MESSAGE_FDS
 MAX_TREE_PATH: int = lib.HCA_MAX_TREE_PATH
 DEVICE_FILE_TAG: int = lib.HCA_DEVICE_FILE_TAG
+FD_MEMORY: int = lib.HCA_FD_MEMORY
+FD_CHANNEL: int = lib.HCA_FD_CHANNEL
+PATH_KINDS = {name.lower(): kind for kind, name in c_names("hca_path_kind", "HCA_PATH_").items()}
 _ATTACHMENTS = {"fd": (lib.HCA_WITH_FD, int), "host": (lib.HCA_WITH_HOST, str), "body": (lib.HCA_WITH_BODY, str)}
-
-
-class PinError(enum.IntEnum):
-    OK = lib.HCA_PIN_OK
-    NOT_MAPPED = lib.HCA_PIN_NOT_MAPPED
-    NOT_READABLE = lib.HCA_PIN_NOT_READABLE
-    NOT_WRITABLE = lib.HCA_PIN_NOT_WRITABLE
-    PAST_END_OF_FILE = lib.HCA_PIN_PAST_END_OF_FILE
-    DEVICE_MAPPING = lib.HCA_PIN_DEVICE_MAPPING
-    OUT_OF_MEMORY = lib.HCA_PIN_OUT_OF_MEMORY
-
-
-class PathKind(enum.IntEnum):
-    ELSEWHERE = lib.HCA_PATH_ELSEWHERE
-    DIRECTORY = lib.HCA_PATH_DIRECTORY
-    ATTRIBUTE = lib.HCA_PATH_ATTRIBUTE
-    DEVICE = lib.HCA_PATH_DEVICE
-    LINK = lib.HCA_PATH_LINK
-
-
-class FileOp(enum.IntEnum):
-    READ = lib.HCA_FILE_READ
-    WRITE = lib.HCA_FILE_WRITE
-    IOCTL = lib.HCA_FILE_IOCTL
-    FLUSH = lib.HCA_FILE_FLUSH
-    FINISH_OPENING = lib.HCA_FILE_FINISH_OPENING
-    SYNC = lib.HCA_FILE_SYNC
 
 
 class ObjectId(int):
     """The type of an hca_id. A handler is given the object itself."""
 
 
-_TYPES = {"unsigned long long": ObjectId, "_Bool": bool, "enum hca_pin_error": PinError, "enum hca_file_op": FileOp}
+# By the name or the kind of a C type. An enum's value is its name, in lower case and without the common prefix.
+_TYPES: dict[str, Any] = {"unsigned long long": ObjectId, "_Bool": bool, "enum": str, "struct": Fields, "array": bytes}
 
 
 class ShimRequest(NamedTuple):
@@ -81,8 +58,11 @@ def malformed(why: str) -> Refusal:
 
 def _reader(ctype: Any) -> Callable[[Any], Any] | None:
     """What turns a value of a C type into Python's own. None where cffi has done that."""
+    if ctype.kind == "enum":
+        prefix = os.path.commonprefix(list(ctype.relements))  # noqa: RUF071  (they are not paths)
+        return {value: name.removeprefix(prefix).lower() for value, name in ctype.elements.items()}.__getitem__
     if ctype.kind != "struct":
-        return bytes if ctype.kind == "array" else _TYPES.get(ctype.cname)
+        return _TYPES.get(ctype.cname) or _TYPES.get(ctype.kind)
     names = [name for name, _ in ctype.fields]
     readers = [(name, reader) for name, field in ctype.fields if (reader := _reader(field.type))]
 
@@ -104,7 +84,7 @@ class Declaration:
         self._size, self._read = ffi.sizeof(self._request.item), _reader(self._request.item)
         self._reply_names = {member for member, _ in self._reply.item.fields}
         self.types: dict[str, object] = {
-            member: Fields if field.type.kind == "struct" else _TYPES.get(field.type.cname, int)
+            member: _TYPES.get(field.type.cname) or _TYPES.get(field.type.kind, int)
             for member, field in self._request.item.fields
         }
         flags = getattr(lib, f"hca_{name}_flags")
@@ -116,7 +96,7 @@ class Declaration:
         assert self._read is not None
         try:
             fields = self._read(ffi.from_buffer(self._request, data))
-        except ValueError as error:
+        except (ValueError, KeyError) as error:
             raise malformed(f"a field of {self.name} is out of range ({error})") from None
         host, body, stack = os.fsdecode(data[self._size :] + b"\0\0").split("\0", 3)[:3]
         for name, value in ("fd", fds[0] if fds else None), ("host", host), ("body", body):

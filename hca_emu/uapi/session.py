@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from types import UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeGuard, TypeVar
 
-from .._engine import lib
 from ..core.host import KernelHost
 from ..errors import Postponed, Refusal, Timeout
 from ..errors.causes import listed
@@ -19,7 +18,7 @@ from ..trace.callsites import CallSite
 from ..verbs import CompletionChannel, Context, Resource
 from .async_file import EventFile
 from .explanations import Explanations
-from .schema import ObjectId, Reply, ShimRequest, declaration, malformed, parse_request, refused
+from .schema import FD_CHANNEL, FD_MEMORY, ObjectId, Reply, ShimRequest, declaration, malformed, parse_request, refused
 
 if TYPE_CHECKING:
     from .files.table import Files
@@ -117,11 +116,11 @@ class Kernel:
     def lend_fd(self, kind: int, number: int, fd: int) -> None:
         """Keep `fd` for the engine, here and in each process that asks for it."""
         self.lent_fds[kind, number] = fd
-        lib.hca_live_set_fd(self.fabric.engine.actor, kind, number, fd)
+        self.fabric.engine.set_fd(kind, number, fd)
 
     def withdraw_fd(self, kind: int, number: int) -> None:
         if (kind, number) in self.lent_fds:
-            lib.hca_live_set_fd(self.fabric.engine.actor, kind, number, -1)
+            self.fabric.engine.set_fd(kind, number, -1)
             os.close(self.lent_fds.pop((kind, number)))
 
 
@@ -223,7 +222,7 @@ class Session:
     def forget(self, gone: Context | Resource) -> None:
         del self.objects[self.id_of(gone)]
         if isinstance(gone, CompletionChannel):
-            self.kernel.withdraw_fd(lib.HCA_FD_CHANNEL, gone.id)
+            self.kernel.withdraw_fd(FD_CHANNEL, gone.id)
 
     def close_context(self, context: Context) -> None:
         held: list[Context | Resource] = [*context.resources, context]
@@ -239,8 +238,8 @@ class Session:
         if self.space:
             for callback in self.kernel.on_leave:
                 callback(self)
-            self.kernel.withdraw_fd(lib.HCA_FD_MEMORY, self.space)
-            lib.hca_space_destroy(self.kernel.fabric.engine.actor, self.space)
+            self.kernel.withdraw_fd(FD_MEMORY, self.space)
+            self.kernel.fabric.engine.destroy_space(self.space)
             del self.kernel.sessions[self]
 
 

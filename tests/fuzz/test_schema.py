@@ -82,7 +82,7 @@ def test_a_reply_that_differs_from_the_schema_is_not_sent(fields):
         (b"format_disk", "there is no request 'format_disk'"),
         (b"resize_cq ?", "resize_cq has 12 bytes of fields, and only 1 came"),
         (b"destroy even_if_removed=2", "a field of destroy is out of range"),
-        (b"use_file operation=99", "99 is not a valid FileOp"),
+        (b"use_file operation=99", "a field of use_file is out of range (99)"),
         (b"use_file", "use_file cannot take fd as NULL"),
         (b"alloc_pd context=0", "alloc_pd cannot take context as NULL"),
         (b"alloc_pd||text", "alloc_pd takes no body"),

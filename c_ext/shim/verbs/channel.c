@@ -56,9 +56,8 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 int ibv_destroy_comp_channel(struct ibv_comp_channel *verbs)
 {
     struct channel *channel = (struct channel *)verbs;
-    struct destroyed_reply reply;
     /* libibverbs only closes a descriptor here, which works on a dead device too. */
-    int err = destroy_object(&reply, channel->id);
+    int err = destroy_object(NULL, channel->id);
     if (err && (err != EIO || verbs->refcnt))
         return fail(verbs->refcnt ? EBUSY : err);
 

@@ -72,7 +72,7 @@ static void set_being_destroyed(struct cq *cq, bool is_being_destroyed)
 
 static int destroy_own_cq(struct cq *cq)
 {
-    struct destroyed_reply reply;
+    struct destroyed_reply reply = { 0 };
 
     set_being_destroyed(cq, true);
     int err = destroy_object(&reply, cq->id);

@@ -82,8 +82,7 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
-    struct destroyed_reply reply;
-    int err = destroy_and_reclaim(&reply, mr->context, ID_OF(mr, mr));
+    int err = destroy_and_reclaim(NULL, mr->context, ID_OF(mr, mr));
     if (err)
         return err;
     unpin_region((struct mr *)mr);
@@ -125,8 +124,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 
 static int dealloc_mw(struct ibv_mw *mw)
 {
-    struct destroyed_reply reply;
-    int err = destroy_and_reclaim(&reply, mw->context, ID_OF(mw, mw));
+    int err = destroy_and_reclaim(NULL, mw->context, ID_OF(mw, mw));
     if (!err)
         free(mw);
     return err;

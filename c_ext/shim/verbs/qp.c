@@ -230,7 +230,7 @@ static int destroy_own_qp(struct qp *qp)
     if (!actor)
         return errno;
 
-    struct destroyed_reply reply;
+    struct destroyed_reply reply = { 0 };
     enter_critical();
     hca_qp_hold(actor, qp->ref);
     int err = destroy_object(&reply, qp->id);

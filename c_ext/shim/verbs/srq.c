@@ -71,7 +71,7 @@ static int get_srq_num(struct ibv_srq *srq, uint32_t *number)
 int ibv_destroy_srq(struct ibv_srq *verbs)
 {
     struct srq *srq = (struct srq *)verbs;
-    struct destroyed_reply reply;
+    struct destroyed_reply reply = { 0 };
     int err = destroy_and_reclaim(&reply, verbs->context, srq->id);
     if (err)
         return err;

@@ -9,9 +9,9 @@ import sys
 import termios
 from typing import TYPE_CHECKING
 
-from ..._engine import lib
 from ...errors import Refusal
 from .. import libc, procfs
+from ..schema import FD_MEMORY
 
 if TYPE_CHECKING:
     from ...core.host import KernelHost
@@ -30,7 +30,7 @@ class CallingProcess:
         self.other_fd = -1
 
     def _memory(self) -> int:
-        fd = self.session.kernel.lent_fds.get((lib.HCA_FD_MEMORY, self.session.space))
+        fd = self.session.kernel.lent_fds.get((FD_MEMORY, self.session.space))
         if fd is None:
             why = f"{self.session} could not open /proc/self/mem"
             raise Refusal("use a device file", why, "mount /proc, and keep the process dumpable", errno=errno.EACCES)

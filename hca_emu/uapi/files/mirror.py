@@ -6,15 +6,14 @@ import os
 import stat
 from collections.abc import Sequence
 
-from ..._engine import lib
 from ...core.host import KernelHost
 from ..libc import remove_tree
-from ..schema import MAX_TREE_PATH, PathKind, Reply, refused
+from ..schema import MAX_TREE_PATH, PATH_KINDS, Reply, refused
 from .sysfs import tree_of
 from .tree import Directory, Node, Special, Symlink, resolve
 
 _NAME = "hca-emu-tree"  # by which the shim knows a path in the mirror
-_KINDS = {Directory: PathKind.DIRECTORY, Special: PathKind.DEVICE, Symlink: PathKind.LINK}  # or else an attribute
+_KINDS = {Directory: "directory", Special: "device", Symlink: "link"}  # or else an attribute
 
 
 class Mirror:
@@ -25,19 +24,16 @@ class Mirror:
 
     def look_up(self, host: KernelHost, path: str, *, follow: bool, opening: bool) -> Reply:
         """Gives the path that libc should be given."""
-        actor = host.fabric.engine.actor
-        generation = lib.hca_route_generation(actor)  # before any value is read
+        generation = host.fabric.engine.route_generation()  # before any value is read
         if host not in self._roots:
             self._roots[host] = tree_of(host), f"{self._directory}/{_NAME}/{len(self._roots)}"
         tree, root = self._roots[host]
         shown, node = resolve(tree, path, follow=follow)
         if node is None:
-            return _reply(shown, PathKind.ELSEWHERE)
+            return _reply(shown, "elsewhere")
         real = root + shown
-        kind, rdev = (
-            _KINDS.get(type(node), PathKind.ATTRIBUTE),
-            os.makedev(*node[:2]) if isinstance(node, Special) else 0,
-        )
+        kind = _KINDS.get(type(node), "attribute")
+        rdev = os.makedev(*node[:2]) if isinstance(node, Special) else 0
         # Whoever reads one attribute is likely to want its neighbours.
         listed, whole = (shown, node) if opening else ("", None)
         if isinstance(node, str | int):
@@ -46,7 +42,7 @@ class Mirror:
             if self._filled.get(root + listed) != generation:
                 _fill(root + listed, whole)
                 self._filled[root + listed] = generation
-            return _reply(real, kind, rdev, generation, [lib.hca_live_arena_fd(actor)])
+            return _reply(real, kind, rdev, generation, host.fabric.engine.shared_fds()[:1])
         os.makedirs(os.path.dirname(real), exist_ok=True)
         _create(real, node)
         if opening and isinstance(node, Directory):
@@ -54,10 +50,10 @@ class Mirror:
         return _reply(real, kind, rdev)
 
 
-def _reply(path: str, kind: PathKind, rdev: int = 0, generation: int = 0, fds: Sequence[int] = ()) -> Reply:
+def _reply(path: str, kind: str, rdev: int = 0, generation: int = 0, fds: Sequence[int] = ()) -> Reply:
     if len(encoded := os.fsencode(path)) >= MAX_TREE_PATH:
         return refused(errno.ENAMETOOLONG)
-    return Reply({"kind": kind, "rdev": rdev, "route_generation": generation, "path": encoded}, fds)
+    return Reply({"kind": PATH_KINDS[kind], "rdev": rdev, "route_generation": generation, "path": encoded}, fds)
 
 
 def _fill(path: str, directory: Directory) -> None:

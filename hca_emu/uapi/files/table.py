@@ -8,7 +8,7 @@ import struct
 
 from ...core.host import KernelHost
 from ...errors import Refusal
-from ..schema import DEVICE_FILE_TAG, FileOp, Reply
+from ..schema import DEVICE_FILE_TAG, Reply
 from ..session import Poller, Session
 from .device_file import CallingProcess, DeviceFile, MustWait
 from .mirror import Mirror
@@ -54,19 +54,19 @@ class Files:
         ours.close()
         self._open.pop(key).close()
 
-    def use(self, session: Session, fd: int, operation: FileOp, address: int, size: int) -> Reply:
+    def use(self, session: Session, fd: int, operation: str, address: int, size: int) -> Reply:
         """`fd` is the program's end, on loan."""
         file = self.opened_as(os.fstat(fd))
         if file is None:
-            raise Refusal(f"{operation.name.lower()} a device file", "it is not one of this run's", errno=errno.EBADF)
+            raise Refusal(f"{operation} a device file", "it is not one of this run's", errno=errno.EBADF)
         caller, result, must_wait = CallingProcess(session), 0, False
         try:
-            if operation is FileOp.FLUSH:
+            if operation == "flush":
                 file.flush(caller)
-            elif operation is FileOp.FINISH_OPENING:
+            elif operation == "finish_opening":
                 must_wait = file.is_opening
-            elif operation is not FileOp.SYNC:
-                result = getattr(file, operation.name.lower())(caller, address, size)
+            elif operation != "sync":
+                result = getattr(file, operation)(caller, address, size)
         except MustWait:
             must_wait = True
         finally:

@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from ..._engine import lib
+from ..._engine import CHANNEL_HANG_UP, MAX_SPACES
 from ..._engine.enums import EventType
 from ...core.host import host_of
 from ...device import Device
 from ...errors import ExhaustedError, Refusal
 from ...verbs import AsyncEvent, Call, CompletionChannel, Context, Resource
 from ..async_file import EventFile
-from ..schema import Reply
+from ..schema import FD_CHANNEL, FD_MEMORY, Reply
 from ..session import Session, handles
 
 
@@ -33,21 +33,18 @@ def join(session: Session, guard: int, fd: int | None) -> Reply:
     """`fd` is the process's /proc/self/mem."""
     kernel, engine = session.kernel, session.kernel.fabric.engine
     if not session.space:
-        session.space = lib.hca_space_create(engine.actor, session.pid, guard)
+        session.space = engine.create_space(session.pid, guard)
         if not session.space:
-            why = f"a run has room for {lib.HCA_MAX_SPACES} processes that use verbs at once"
+            why = f"a run has room for {MAX_SPACES} processes that use verbs at once"
             raise ExhaustedError("open a device", why, "let some of them exit")
         kernel.sessions[session] = None
         if fd is not None:
-            kernel.lend_fd(lib.HCA_FD_MEMORY, session.space, os.dup(fd))
+            kernel.lend_fd(FD_MEMORY, session.space, os.dup(fd))
         else:
             closed = f"{session} could not open /proc/self/mem, so other processes may not reach its memory"
             kernel.explanations.add(f"{closed}.\n  Fix: keep it dumpable (PR_SET_DUMPABLE), and see `hca-emu doctor`.")
-    fds = lib.hca_live_arena_fd(engine.actor), lib.hca_live_wakeup_fd(engine.actor)
-    return Reply(
-        {"space": session.space, "first_id": next(kernel.fabric.registry.handles), "is_traced": kernel.fabric.trace.on},
-        fds=fds,
-    )
+    first_id, is_traced = next(kernel.fabric.registry.handles), kernel.fabric.trace.on
+    return Reply({"space": session.space, "first_id": first_id, "is_traced": is_traced}, engine.shared_fds())
 
 
 @handles
@@ -79,7 +76,7 @@ def _announce(session: Session, context: Context, event: AsyncEvent) -> None:
         events.hang_up()
         for channel in context.resources:
             if isinstance(channel, CompletionChannel):
-                os.eventfd_write(session.kernel.lent_fds[lib.HCA_FD_CHANNEL, channel.id], lib.HCA_CHANNEL_HANG_UP)
+                os.eventfd_write(session.kernel.lent_fds[FD_CHANNEL, channel.id], CHANNEL_HANG_UP)
 
 
 @handles

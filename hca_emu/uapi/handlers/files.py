@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ...errors import Refusal
-from ..schema import FileOp, Reply, refused
+from ..schema import Reply, refused
 from ..session import Session, handles
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def open_file(session: Session, host: str, body: str, flags: int) -> Reply:
 
 
 @handles
-def use_file(session: Session, fd: int, operation: FileOp, address: int, size: int) -> Reply:
+def use_file(session: Session, fd: int, operation: str, address: int, size: int) -> Reply:
     return session.kernel.files.use(session, fd, operation, address, size)
 
 

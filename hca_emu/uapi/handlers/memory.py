@@ -6,34 +6,31 @@ import os
 from ...errors import Refusal, UnsupportedError
 from ...verbs import SGE, Context, DeviceMemory, Keyed, MemoryRegion, ProtectionDomain, Range, ThreadDomain
 from ...verbs.keyed import check_access
-from ..schema import PinError, Reply
+from ..schema import Reply
 from ..session import Session, handles
 
 _PREFETCH, _PREFETCH_WRITE, _PREFETCH_NO_FAULT = range(3)
 
+# By enum hca_pin_error.
 _PIN_ERRORS = {
-    PinError.NOT_MAPPED: ("is not mapped", "check the address and the length", errno.EFAULT),
-    PinError.NOT_READABLE: ("cannot be read", "check the address and the length, or make it readable", errno.EFAULT),
-    PinError.NOT_WRITABLE: (
+    "not_mapped": ("is not mapped", "check the address and the length", errno.EFAULT),
+    "not_readable": ("cannot be read", "check the address and the length, or make it readable", errno.EFAULT),
+    "not_writable": (
         "is read-only, and the device could write to it",
         "ask for read access only, or make it writable",
         errno.EFAULT,
     ),
-    PinError.PAST_END_OF_FILE: (
+    "past_end_of_file": (
         "is past the end of its file, or the file has no room for it",
         "extend the file first",
         errno.EFAULT,
     ),
-    PinError.DEVICE_MAPPING: (
+    "device_mapping": (
         "is a device's or a secret mapping, whose pages cannot be pinned",
         "register ordinary memory",
         errno.EFAULT,
     ),
-    PinError.OUT_OF_MEMORY: (
-        "cannot be given pages, because the machine is out of memory",
-        "register less",
-        errno.ENOMEM,
-    ),
+    "out_of_memory": ("cannot be given pages, because the machine is out of memory", "register less", errno.ENOMEM),
 }
 
 
@@ -91,7 +88,7 @@ def _keys(session: Session, keyed: Keyed) -> Reply:
     return Reply(session.adopt(keyed, lkey=keyed.lkey, rkey=keyed.rkey))
 
 
-def _refuse_fault(what: str, address: int, error: PinError) -> Refusal:
+def _refuse_fault(what: str, address: int, error: str) -> Refusal:
     why, fix, code = _PIN_ERRORS[error]
     return Refusal(what, f"the memory at {address:#x} {why}", fix, errno=code)
 
@@ -104,10 +101,10 @@ def reg_mr(
     length: int,
     iova: int,
     access: int,
-    pin_error: PinError,
+    pin_error: str,
     fault_address: int,
 ) -> Reply:
-    if pin_error:
+    if pin_error != "ok":
         what = f"register {length} bytes at {address:#x}"
         pd.require_open(what)
         check_access(what, access)
@@ -125,10 +122,10 @@ def rereg_mr(
     length: int,
     changes_access: bool,
     access: int,
-    pin_error: PinError,
+    pin_error: str,
     fault_address: int,
 ) -> Reply:
-    if pin_error:
+    if pin_error != "ok":
         raise _refuse_fault(f"re-register {mr}", fault_address, pin_error)
     mr.rereg(Range(address, length) if moves else None, access=access if changes_access else None, pd=pd)
     return _keys(session, mr)

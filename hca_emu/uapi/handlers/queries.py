@@ -2,7 +2,7 @@
 
 import enum
 
-from ..._engine import lib
+from ..._engine import PORT_CAPABILITIES_2
 from ..._engine.enums import MTU_BY_BYTES
 from ...device import Profile
 from ...device.profile import LANE_SPEEDS
@@ -95,7 +95,7 @@ def query_port(session: Session, context: Context, port_num: int) -> Reply:
         "gid_tbl_len": device.profile.gid_tbl_len,
         "pkey_tbl_len": device.profile.max_pkeys,
         "port_cap_flags": info.capabilities,
-        "port_cap_flags2": 0 if is_roce else lib.HCA_PORT_CAPABILITIES_2,
+        "port_cap_flags2": 0 if is_roce else PORT_CAPABILITIES_2,
         "max_vl_num": _ONE_DATA_VL,
         "active_width": info.width,
         "active_speed": min(info.speed, LANE_SPEEDS["NDR"][1]),  # XDR's code does not fit in its byte

@@ -2,8 +2,7 @@
 
 import os
 
-from ..._engine import lib
-from ..._engine.enums import Access, Opcode, QPType
+from ..._engine.enums import MASK_BITS, Access, Opcode, QPType
 from ...errors import Refusal, UnsupportedError
 from ...errors.causes import listed
 from ...verbs import (
@@ -19,7 +18,7 @@ from ...verbs import (
     SharedReceiveQueue,
     XRCDomain,
 )
-from ..schema import Fields, Reply, new_qp_attr
+from ..schema import FD_CHANNEL, Fields, Reply, new_qp_attr
 from ..session import Session, handles
 
 _WC_STANDARD_FIELDS = 0x7F
@@ -38,8 +37,8 @@ _UNRELIABLE_OPS = {
 }
 # The kernel's uverbs layer drops these before the transition table sees them, and perftest counts on that.
 _IGNORED_ATTRIBUTES = {
-    QPType.XRC_SEND: lib.HCA_QP_MAX_DEST_RD_ATOMIC | lib.HCA_QP_MIN_RNR_TIMER,
-    QPType.XRC_RECV: lib.HCA_QP_MAX_QP_RD_ATOMIC | lib.HCA_QP_RETRY_CNT | lib.HCA_QP_RNR_RETRY,
+    QPType.XRC_SEND: MASK_BITS["max_dest_rd_atomic"] | MASK_BITS["min_rnr_timer"],
+    QPType.XRC_RECV: MASK_BITS["max_rd_atomic"] | MASK_BITS["retry_cnt"] | MASK_BITS["rnr_retry"],
 }
 
 
@@ -62,7 +61,7 @@ def create_comp_channel(session: Session, context: Context, fd: int) -> Reply:
     except Refusal:
         os.close(kept)
         raise
-    session.kernel.lend_fd(lib.HCA_FD_CHANNEL, channel.id, kept)
+    session.kernel.lend_fd(FD_CHANNEL, channel.id, kept)
     return Reply(session.adopt(channel, fd=kept))
 
 
@@ -196,7 +195,7 @@ def _address(av: Fields) -> AddressVector:
 
 @handles
 def modify_qp(session: Session, qp: BaseQP, mask: int, attr: Fields) -> Reply:
-    for name, bit in ("av", lib.HCA_QP_AV), ("alt_av", lib.HCA_QP_ALT_PATH):
+    for name, bit in ("av", MASK_BITS["av"]), ("alt_av", MASK_BITS["alt_path"]):
         attr[name] = _address(attr[name]).to_fields(f"modify {qp}") if mask & bit else {}
     attr["access"] &= int(Access.ALL)  # drivers pick out these bits, so programs pass their MR's flags
     qp.modify_struct(new_qp_attr(attr), mask & ~_IGNORED_ATTRIBUTES.get(qp.type, 0))

@@ -21,7 +21,7 @@ _HEADER_BYTES = ctypes.sizeof(abi.Header)
 
 
 @dataclasses.dataclass(eq=False)
-class Held:
+class Handle:
     """An id or, with a `group`, one of its multicast memberships."""
 
     id: CMID
@@ -29,20 +29,20 @@ class Held:
     group: Address | None = None
     number: int = 0
     events_reported: int = 0
-    groups: list["Held"] = dataclasses.field(default_factory=list)
+    groups: list["Handle"] = dataclasses.field(default_factory=list)
 
 
 class Numbers:
     """Numbers are reused, since librdmacm's own table of them is small."""
 
     def __init__(self) -> None:
-        self.named: dict[int, Held] = {}
+        self.named: dict[int, Handle] = {}
         self._free: list[int] = []
         self._fresh = itertools.count()
 
-    def add(self, held: Held) -> int:
+    def add(self, handle: Handle) -> int:
         number = self._free.pop() if self._free else next(self._fresh)
-        self.named[number] = held
+        self.named[number] = handle
         return number
 
     def remove(self, number: int) -> None:
@@ -56,7 +56,7 @@ class UcmaCommand(NamedTuple):
     given: Any  # its struct
     room: int  # for the answer
 
-    def held(self) -> Held:
+    def handle(self) -> Handle:
         return self.file.find(self.given.id)
 
     def answer(self, data: bytes) -> None:
@@ -67,21 +67,20 @@ class UcmaCommand(NamedTuple):
         return self.file.call(self.caller, name, target, run)
 
 
-class _Known(NamedTuple):
+class _CommandEntry(NamedTuple):
     run: Callable[[UcmaCommand], object]
     struct: Any
     least_room: int
 
 
-_COMMANDS: dict[int, _Known] = {}
-_NUMBERS: weakref.WeakKeyDictionary[KernelHost, Numbers] = (
-    weakref.WeakKeyDictionary()
-)  # an id keeps its own as it migrates
+_COMMANDS: dict[int, _CommandEntry] = {}
+# By host and not by file, since an id keeps its number when it migrates.
+_NUMBERS: weakref.WeakKeyDictionary[KernelHost, Numbers] = weakref.WeakKeyDictionary()
 
 
 def command(number: int, struct: Any, answer: Any = None) -> Callable[[Callable[[UcmaCommand], object]], None]:
     def register(run: Callable[[UcmaCommand], object]) -> None:
-        _COMMANDS[number] = _Known(run, struct, ctypes.sizeof(answer) if answer else 0)
+        _COMMANDS[number] = _CommandEntry(run, struct, ctypes.sizeof(answer) if answer else 0)
 
     return register
 
@@ -93,8 +92,8 @@ class _UcmaChannel(EventChannel):
 
     def put(self, event: CMEvent) -> None:
         """Until it is accepted a new id has no name to report under, and the accept will fail instead."""
-        held: Held = event.id.context  # a new id has its listener's at first
-        if event.type is CMEventType.CONNECT_REQUEST or (held.id is event.id and held.uid):
+        handle: Handle = event.id.context  # a new id has its listener's at first
+        if event.type is CMEventType.CONNECT_REQUEST or (handle.id is event.id and handle.uid):
             super().put(event)
             self._file.wake()
 
@@ -110,29 +109,29 @@ class ChannelFile(DeviceFile):
         call = Call(f"rdma_{name}", caller.session.process_on(self.host), target)
         return call.make(self.host.fabric.hooks.calls, run)
 
-    def hold(self, cm_id: CMID, uid: int, group: Address | None = None) -> Held:
-        held = Held(cm_id, uid, group)
-        held.number = self._numbers.add(held)
+    def add_handle(self, cm_id: CMID, uid: int, group: Address | None = None) -> Handle:
+        handle = Handle(cm_id, uid, group)
+        handle.number = self._numbers.add(handle)
         if group is None:
-            cm_id.context = held
+            cm_id.context = handle
         else:
-            cm_id.context.groups.append(held)
-        return held
+            cm_id.context.groups.append(handle)
+        return handle
 
-    def release(self, held: Held) -> None:
-        for gone in (held, *held.groups):
+    def release(self, handle: Handle) -> None:
+        for gone in (handle, *handle.groups):
             self._numbers.remove(gone.number)
-        if held.group is not None:
-            held.id.context.groups.remove(held)
+        if handle.group is not None:
+            handle.id.context.groups.remove(handle)
 
-    def find(self, number: int, *, is_group: bool = False) -> Held:
-        held = self._numbers.named.get(number)
+    def find(self, number: int, *, is_group: bool = False) -> Handle:
+        handle = self._numbers.named.get(number)
         what = f"use {'multicast group' if is_group else 'rdma_cm id'} {number}"
-        if held is None or (held.group is not None) != is_group:
+        if handle is None or (handle.group is not None) != is_group:
             raise Refusal(what, "there is none of that number", errno=errno.ENOENT)
-        if held.id.channel is not self.channel:
+        if handle.id.channel is not self.channel:
             raise Refusal(what, "it is on another event channel")
-        return held
+        return handle
 
     @property
     def readable(self) -> bool:

@@ -1,4 +1,4 @@
-"""The commands of rdma/rdma_user_cm.h, by their numbers there. The rules are all in subnet/rdmacm."""
+"""The commands of rdma/rdma_user_cm.h, by their numbers there. The rules are all in core/rdmacm."""
 
 import ctypes
 import errno
@@ -12,7 +12,7 @@ from ...core.sa import PathRecord
 from ...errors import Refusal, UnsupportedError
 from ..files import MustWait
 from . import abi, convert
-from .channel import ChannelFile, Held, UcmaCommand, command
+from .channel import ChannelFile, Handle, UcmaCommand, command
 
 _QUERY_ADDR, _QUERY_PATH, _QUERY_GID = range(3)
 _FULL_MEMBER, _SEND_ONLY = range(2)
@@ -39,15 +39,15 @@ def create_id(cmd: UcmaCommand) -> None:
     qp_type = _member(what, QPType, given.qp_type) if space is PortSpace.IB and given.qp_type else None
     cmd.answer(bytes(abi.Number()))  # a bad address must not leave an id behind
     cm_id = cmd.call("create_id", stack, lambda: stack.create_id(cmd.file.channel, space, qp_type=qp_type))
-    cmd.answer(bytes(abi.Number(cmd.file.hold(cm_id, given.uid).number)))
+    cmd.answer(bytes(abi.Number(cmd.file.add_handle(cm_id, given.uid).number)))
 
 
 @command(1, abi.Request, abi.Number)
 def destroy_id(cmd: UcmaCommand) -> None:
-    held = cmd.held()
-    cmd.call("destroy_id", held.id, held.id.close)
-    cmd.file.release(held)
-    cmd.answer(bytes(abi.Number(held.events_reported)))
+    handle = cmd.handle()
+    cmd.call("destroy_id", handle.id, handle.id.close)
+    cmd.file.release(handle)
+    cmd.answer(bytes(abi.Number(handle.events_reported)))
 
 
 @command(12, abi.Request, abi.UDParam)
@@ -58,11 +58,11 @@ def get_event(cmd: UcmaCommand) -> None:
     cmd.answer(bytes(cmd.room))  # nor may it lose an event
     event = cmd.call("get_cm_event", channel, channel.take)
     assert event is not None
-    owner: Held = event.owner.context
-    named = event.context if isinstance(event.context, Held) else owner
-    for held in {owner, named}:
-        held.events_reported += 1
-    subject = named if event.listen_id is None else cmd.file.hold(event.id, 0)
+    owner: Handle = event.owner.context
+    named = event.context if isinstance(event.context, Handle) else owner
+    for handle in {owner, named}:
+        handle.events_reported += 1
+    subject = named if event.listen_id is None else cmd.file.add_handle(event.id, 0)
     cmd.answer(convert.event(event, named.uid, subject.number))
 
 
@@ -71,9 +71,9 @@ def migrate_id(cmd: UcmaCommand) -> None:
     old = cmd.caller.other_file(cmd.given.option)
     if not isinstance(old, ChannelFile):
         raise Refusal("migrate an id", f"descriptor {cmd.given.option} is no event channel")
-    held = old.find(cmd.given.id)
-    cmd.call("migrate_id", held.id, lambda: held.id.migrate(cmd.file.channel))
-    cmd.answer(bytes(abi.Number(held.events_reported)))
+    handle = old.find(cmd.given.id)
+    cmd.call("migrate_id", handle.id, lambda: handle.id.migrate(cmd.file.channel))
+    cmd.answer(bytes(abi.Number(handle.events_reported)))
 
 
 # Addresses and routes
@@ -85,7 +85,7 @@ def _choose_port_space(cm_id: CMID, raw: Any) -> None:
 
 
 def _bind(cmd: UcmaCommand, size: int | None) -> None:
-    cm_id, address = cmd.held().id, convert.address_from(cmd.given.address, size)
+    cm_id, address = cmd.handle().id, convert.address_from(cmd.given.address, size)
     _choose_port_space(cm_id, cmd.given.address)
     cmd.call("bind_addr", cm_id, lambda: cm_id.bind(address))
 
@@ -101,7 +101,7 @@ def bind(cmd: UcmaCommand) -> None:
 
 
 def _resolve(cmd: UcmaCommand, source: Address | None, destination: Address) -> None:
-    cm_id, timeout = cmd.held().id, cmd.given.timeout_ms / 1000
+    cm_id, timeout = cmd.handle().id, cmd.given.timeout_ms / 1000
     _choose_port_space(cm_id, cmd.given.destination)
     cmd.call("resolve_addr", cm_id, lambda: cm_id.resolve_addr(destination, source=source, timeout=timeout))
 
@@ -121,18 +121,18 @@ def resolve_addr(cmd: UcmaCommand) -> None:
 
 @command(4, abi.Order)
 def resolve_route(cmd: UcmaCommand) -> None:
-    cm_id = cmd.held().id
+    cm_id = cmd.handle().id
     cmd.call("resolve_route", cm_id, lambda: cm_id.resolve_route(cmd.given.value / 1000))
 
 
 @command(5, abi.Request, abi.Route)
 def query_route(cmd: UcmaCommand) -> None:
-    cmd.answer(convert.route(cmd.held().id))
+    cmd.answer(convert.route(cmd.handle().id))
 
 
 @command(19, abi.Request, abi.Paths)
 def query(cmd: UcmaCommand) -> None:
-    cm_id, option = cmd.held().id, cmd.given.option
+    cm_id, option = cmd.handle().id, cmd.given.option
     if option not in (_QUERY_ADDR, _QUERY_PATH, _QUERY_GID):
         raise UnsupportedError("query an id", f"there is no query {option}", errno=errno.ENOSYS)
     is_path = option == _QUERY_PATH
@@ -141,7 +141,7 @@ def query(cmd: UcmaCommand) -> None:
 
 @command(14, abi.SetOption)
 def set_option(cmd: UcmaCommand) -> None:
-    what, given, cm_id = "set an option", cmd.given, cmd.held().id
+    what, given, cm_id = "set an option", cmd.given, cmd.handle().id
     if (given.level, given.name) == _IB_PATH:
         path = _given_path(cmd)
         cmd.call("set_option", cm_id, lambda: cm_id.set_path(path))
@@ -169,19 +169,19 @@ def _given_path(cmd: UcmaCommand) -> PathRecord:
 
 @command(7, abi.Order)
 def listen(cmd: UcmaCommand) -> None:
-    cm_id = cmd.held().id
+    cm_id = cmd.handle().id
     cmd.call("listen", cm_id, lambda: cm_id.listen(cmd.given.value))
 
 
 @command(11, abi.Request, abi.QPAttr)
 def init_qp_attr(cmd: UcmaCommand) -> None:
     state = _member("give a QP's attributes", QPState, cmd.given.option)
-    cmd.answer(convert.qp_attr(cmd.held().id.init_qp_attr(state)))
+    cmd.answer(convert.qp_attr(cmd.handle().id.init_qp_attr(state)))
 
 
 @command(6, abi.Connect)
 def connect(cmd: UcmaCommand) -> None:
-    cm_id, param = cmd.held().id, cmd.given.param
+    cm_id, param = cmd.handle().id, cmd.given.param
     if not param.valid:
         raise Refusal("connect", "conn_param is missing")
     cmd.call("connect", cm_id, lambda: cm_id.connect(convert.private_data(param), **convert.offer(param)))
@@ -189,19 +189,19 @@ def connect(cmd: UcmaCommand) -> None:
 
 @command(8, abi.Accept)
 def accept(cmd: UcmaCommand) -> None:
-    held, param = cmd.held(), cmd.given.param
-    cm_id = held.id
+    handle, param = cmd.handle(), cmd.given.param
+    cm_id = handle.id
     if not param.valid:
         cmd.call("establish", cm_id, cm_id.establish)
         return
     qkey = param.qkey if cm_id.local and cm_id.local.is_gid else 0
     cmd.call("accept", cm_id, lambda: cm_id.accept(convert.private_data(param), qkey=qkey, **convert.offer(param)))
-    held.uid = cmd.given.uid
+    handle.uid = cmd.given.uid
 
 
 @command(9, abi.Reject)
 def reject(cmd: UcmaCommand) -> None:
-    cm_id, reason = cmd.held().id, cmd.given.reason or RejectReason.CONSUMER_DEFINED
+    cm_id, reason = cmd.handle().id, cmd.given.reason or RejectReason.CONSUMER_DEFINED
     if reason not in (RejectReason.CONSUMER_DEFINED, _VENDOR_OPTION_NOT_SUPPORTED):
         raise Refusal("reject", f"a program cannot give the reason {reason}")
     cmd.call("reject", cm_id, lambda: cm_id.reject(convert.private_data(cmd.given), reason))
@@ -209,13 +209,13 @@ def reject(cmd: UcmaCommand) -> None:
 
 @command(10, abi.Order)
 def disconnect(cmd: UcmaCommand) -> None:
-    cm_id = cmd.held().id
+    cm_id = cmd.handle().id
     cmd.call("disconnect", cm_id, cm_id.disconnect)
 
 
 @command(15, abi.Order)
 def notify(cmd: UcmaCommand) -> None:
-    cm_id = cmd.held().id
+    cm_id = cmd.handle().id
     if cmd.given.value != EventType.COMM_EST:
         raise Refusal("notify", f"event {cmd.given.value} is not IBV_EVENT_COMM_EST")
     cmd.call("notify", cm_id, cm_id.notify)
@@ -225,13 +225,13 @@ def notify(cmd: UcmaCommand) -> None:
 
 
 def _join(cmd: UcmaCommand, group: Address, *, send_only: bool) -> None:
-    cm_id = cmd.held().id
-    held = cmd.file.hold(cm_id, cmd.given.uid, group)
+    cm_id = cmd.handle().id
+    handle = cmd.file.add_handle(cm_id, cmd.given.uid, group)
     try:
-        cmd.answer(bytes(abi.Number(held.number)))
-        cmd.call("join_multicast", cm_id, lambda: cm_id.join_multicast(group, send_only=send_only, context=held))
+        cmd.answer(bytes(abi.Number(handle.number)))
+        cmd.call("join_multicast", cm_id, lambda: cm_id.join_multicast(group, send_only=send_only, context=handle))
     except BaseException:
-        cmd.file.release(held)
+        cmd.file.release(handle)
         raise
 
 
@@ -250,9 +250,9 @@ def join(cmd: UcmaCommand) -> None:
 
 @command(17, abi.Request, abi.Number)
 def leave(cmd: UcmaCommand) -> None:
-    held = cmd.file.find(cmd.given.id, is_group=True)
-    group = held.group
+    handle = cmd.file.find(cmd.given.id, is_group=True)
+    group = handle.group
     assert group is not None
-    cmd.call("leave_multicast", held.id, lambda: held.id.leave_multicast(group))
-    cmd.file.release(held)
-    cmd.answer(bytes(abi.Number(held.events_reported)))
+    cmd.call("leave_multicast", handle.id, lambda: handle.id.leave_multicast(group))
+    cmd.file.release(handle)
+    cmd.answer(bytes(abi.Number(handle.events_reported)))

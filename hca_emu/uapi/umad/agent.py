@@ -18,7 +18,7 @@ _MAX_CLASS_VERSION = 0x82
 _LATE_RESPONSES_KEPT = 256
 
 
-def _objection(asked: Registration) -> str:
+def _why_invalid(asked: Registration) -> str:
     mgmt_class = asked.mgmt_class
     if asked.qpn > QPType.GSI:
         return f"MADs use QP 0 or 1, not {asked.qpn}"
@@ -46,7 +46,7 @@ class UserAgent:
         self, port: MadPort, number: int, asked: Registration, deliver: Callable[[UmadHeader, bytes, bool], None]
     ) -> None:
         what, mgmt_class = f"register an agent on {port.port}", asked.mgmt_class
-        if why := _objection(asked):
+        if why := _why_invalid(asked):
             raise Refusal(what, why)
         self._number, self._deliver = number, deliver
         self._late: deque[tuple[int, Mad]] = deque(maxlen=_LATE_RESPONSES_KEPT)
@@ -77,7 +77,7 @@ class UserAgent:
             header.peer,
             timeout=timeout,
             retries=min(header.retries, 1 << 31),
-            on_done=lambda send: self._conclude(header, send),
+            on_done=lambda send: self._send_done(header, send),
             keep_tid=True,
             is_sent=sent_ns is not None,
         )
@@ -85,7 +85,7 @@ class UserAgent:
             if came_ns >= (sent_ns or 0) and agent.awaiting(response) is send:
                 send.finish(response)
 
-    def _conclude(self, header: UmadHeader, send: Send) -> None:
+    def _send_done(self, header: UmadHeader, send: Send) -> None:
         if send.response is not None:
             self._receive(send.response)
         elif isinstance(send.error, Timeout):

@@ -4,8 +4,8 @@ import errno
 import itertools
 import socket
 
-from ..._engine import lib
 from ..._engine.enums import EventType
+from ..._engine.raw import lib
 from ...core.host import KernelHost
 from ...core.mad.datagram import MAD_SIZE, RMPPHeader
 from ...device import Device, Port

@@ -4,9 +4,9 @@ import errno
 import os
 import weakref
 
-from ..._engine import lib
 from ...core.host import KernelHost
 from ...device import Port
+from ...device.node import write_is_sm
 from ...errors import Refusal
 from ..files import DeviceFile
 
@@ -27,8 +27,7 @@ class IssmFile(DeviceFile):
     def _announce(self) -> None:
         port, sm = self._port, self.host.fabric.sm
         has_sm = self._queue or (sm.running and port.link is not None and sm.port is port)
-        bits = (lib.HCA_PORT_CAP_IS_SM, 0) if has_sm else (0, lib.HCA_PORT_CAP_IS_SM)
-        lib.hca_port_set_capabilities(port.node.engine.actor, port.node.ref, port.number, *bits)
+        write_is_sm(port, bool(has_sm))
 
     @property
     def is_opening(self) -> bool:

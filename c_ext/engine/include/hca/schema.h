@@ -27,23 +27,13 @@ enum hca_request_flag {
     HCA_PRINT_ENODEV = 32,   /* the shim prints why, since no errno could tell the user that HCA_EMU_HOST is wrong */
 };
 
+/* HCA_COUNT counts its arguments after the first, and HCA_MEMBERS makes each a member. Either takes up to 13. */
 #define HCA_COUNT(...) HCA_COUNT_(__VA_ARGS__, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)
 #define HCA_COUNT_(first, a, b, c, d, e, f, g, h, i, j, k, l, m, count, ...) count
 #define HCA_MEMBERS(...) HCA_MEMBERS_(__VA_ARGS__, , , , , , , , , , , , , )
-#define HCA_MEMBERS_(a, b, c, d, e, f, g, h, i, j, k, l, m, ...)                                                       \
-    a;                                                                                                                 \
-    b;                                                                                                                 \
-    c;                                                                                                                 \
-    d;                                                                                                                 \
-    e;                                                                                                                 \
-    f;                                                                                                                 \
-    g;                                                                                                                 \
-    h;                                                                                                                 \
-    i;                                                                                                                 \
-    j;                                                                                                                 \
-    k;                                                                                                                 \
-    l;                                                                                                                 \
-    m;
+/* clang-format off */
+#define HCA_MEMBERS_(a, b, c, d, e, f, g, h, i, j, k, l, m, ...) a; b; c; d; e; f; g; h; i; j; k; l; m;
+/* clang-format on */
 
 /* Each declares a struct hca_NAME_* of what is in the message, and the sender's NAME_*, which has what goes with it. */
 #define HCA_REPLY(name, ...)                                                                                           \
