@@ -129,7 +129,7 @@ def rc_pair(fabric: "Fabric") -> "Pair":
 def live_fabric(request: pytest.FixtureRequest) -> Iterator["LiveFabric"]:
     """A fabric for real processes. Programs that fail unnoticed, and faults that never fired, fail the test."""
     from hca_emu.testing.live import LiveFabric
-    from hca_emu.testing.timelines import page_path
+    from hca_emu.testing.plugin import page_path
 
     __tracebackhide__ = True
     marker, failed_before = request.node.get_closest_marker("live_fabric"), request.session.testsfailed

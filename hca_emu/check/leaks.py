@@ -31,15 +31,15 @@ class LeakError(AssertionError):
     """Something was left open, or left running."""
 
 
-class _Held(NamedTuple):
+class _Leaked(NamedTuple):
     thing: Any
     name: str
     origin: str  # a clause that says where it was created, or nothing
     place: CallSite | None = None
 
 
-def _findings(leaked: Iterable[_Held], opening: str = "") -> list[Finding]:
-    by_site: dict[str, list[_Held]] = {}
+def _findings(leaked: Iterable[_Leaked], opening: str = "") -> list[Finding]:
+    by_site: dict[str, list[_Leaked]] = {}
     for held in leaked:
         by_site.setdefault(f"leak {type(held.thing).__name__}{held.origin}", []).append(held)
     findings = []
@@ -95,7 +95,7 @@ def leaks(fabric: CoreFabric, *, ulps: bool = False) -> list[Finding]:
     for host in fabric.hosts.values():
         names |= {cm_id: str(cm_id) for cm_id in host.rdma_cm_ids if ulps or cm_id.is_users}
     return _findings(
-        _Held(thing, name, f", created at {thing.origin}" if thing.origin else "", thing.origin)
+        _Leaked(thing, name, f", created at {thing.origin}" if thing.origin else "", thing.origin)
         for thing, name in names.items()
         if thing.origin is not _EXCUSED
     )
@@ -157,7 +157,7 @@ class Ledger:
         """List what was left in a context as that was closed and, if `at_exit`, what is still held."""
         leaked = self._abandoned | self._held if at_exit else self._abandoned
         held = (
-            _Held(thing, name, f", made by {verb} at {describe(stack)}")
+            _Leaked(thing, name, f", made by {verb} at {describe(stack)}")
             for thing, (name, verb, stack) in leaked.items()
         )
         return _findings(held, f"{who} left ")

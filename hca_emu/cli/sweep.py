@@ -1,13 +1,14 @@
 """hca-emu sweep"""
 
 import sys
+from functools import partial
 from typing import Any
 
 import click
 
 from ..errors.causes import counted
 from ..explore.sweep import Sweep
-from ..explore.sweep_command import CommandTrials
+from ..explore.sweep_command import run_trial
 from ..faults.calls import errno_from
 from ..faults.names import swept_calls
 from .rerun import clear_progress, rerunning_command, show_progress, trials_of
@@ -30,7 +31,7 @@ def sweep(also: tuple[str, ...], errno: str, per_site: int, persistent: bool, jo
     errno_from("sweep", errno)
     calls = swept_calls(also)
     with trials_of(given["command"], given["timeout"]) as reruns:
-        swept = Sweep(CommandTrials(reruns, calls, per_site), show_progress)
+        swept = Sweep(partial(run_trial, reruns, calls, per_site), show_progress)
         for report in swept.fail_all(errno, persistent, jobs):
             clear_progress()
             click.echo(report + "\n")

@@ -34,7 +34,6 @@ class Tally(NamedTuple):
 class Rerun(NamedTuple):
     """How one run of the command went."""
 
-    faults: Sequence[str]
     exit_code: int
     output: str  # the end of it
     findings: list[Finding]
@@ -88,7 +87,7 @@ class Reruns:
         if all(finding.kind != "sanitizer" for finding in findings):
             findings += filter(None, [sanitizer_finding("a process", output)])  # one may ignore log_path
         tallies = {text: Tally(*tally) for text, tally in seen["faults"].items()}
-        return Rerun(faults, exit_code, output, findings, tallies, {FaultPoint(*one): at for one, at in seen["points"]})
+        return Rerun(exit_code, output, findings, tallies, {FaultPoint(*one): at for one, at in seen["points"]})
 
     def run_with(self, options: Sequence[str]) -> tuple[int, str]:
         """In a session of its own, so that a script's `kill 0` spares us."""

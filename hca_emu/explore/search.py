@@ -71,25 +71,12 @@ class Coverage(NamedTuple):
         return f"{total}: {nearest}{self.by_pct:,} by PCT"
 
 
-class Progress:
-    """A line on stderr now and then, so that a long search is seen to be alive."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._started = self._shown = time.monotonic()
-
-    def __call__(self, done: int, total: int) -> None:
-        if (now := time.monotonic()) - self._shown >= _PROGRESS_SECONDS:
-            self._shown = now
-            left = (now - self._started) * (total - done) / done
-            print(f"{self._name}: {done:,} of {total:,} schedules, {left:.0f} s to go", file=sys.stderr, flush=True)
-
-
 class Search:
-    """`fails` runs the test once, on a fresh fabric that follows the given schedule."""
+    """`attempt` runs the test once, on a fresh fabric that follows the given schedule, and returns what it raised."""
 
-    def __init__(self, fails: Callable[[Schedule], bool], settings: Settings) -> None:
-        self._run_once, self._settings = fails, settings
+    def __init__(self, attempt: Callable[[Schedule], BaseException | None], settings: Settings) -> None:
+        self._attempt, self._settings = attempt, settings
+        self.error: BaseException | None = None  # of the latest schedule that failed
         self._already_warned: set[object] = set()
         index, shards = settings.shard
         self._total = len(range(index, settings.schedules - 1, shards)) + 1
@@ -108,19 +95,23 @@ class Search:
         method = "PCT" if self._by_pct else "exhaustive search"
         return f"Found at schedule {self._done:,}, by {method}.\n" if self._done > 1 else ""
 
-    def run(self, progress: Callable[[int, int], object] | None = None) -> Schedule | None:
-        """The shrunk schedule of the first failure."""
+    def run(self, name: str) -> Schedule | None:
+        """The shrunk schedule of the first failure. A long search shows its progress on stderr, under `name`."""
+        started = shown = time.monotonic()
         for schedule in self._schedules():
             self._done += 1
             if self._fails(schedule):
                 return self._fewest(schedule)
-            if progress is not None:
-                progress(self._done, self._total)
+            if (now := time.monotonic()) - shown >= _PROGRESS_SECONDS:
+                shown, left = now, (now - started) * (self._total - self._done) / self._done
+                print(f"{name}: {self._done:,} of {self._total:,} schedules, {left:.0f} s to go", file=sys.stderr)
         return None
 
     def _fails(self, schedule: Schedule) -> bool:
         schedule.already_warned = self._already_warned
-        return self._run_once(schedule)
+        if (error := self._attempt(schedule)) is not None:
+            self.error = error
+        return error is not None
 
     def _fewest(self, failing: Schedule) -> Schedule:
         """Shrink, then look for a shorter failure elsewhere: shrinking can only remove deviations, not move them."""

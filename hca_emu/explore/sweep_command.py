@@ -1,34 +1,23 @@
 """One trial of `hca-emu sweep`: the command under its own `hca-emu run`."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
-from ..faults.census import FaultPoint
 from ..runner.supervisor import TIMED_OUT
 from ..trace.backtraces import describe
-from .reruns import Rerun, Reruns, fails_by_itself
-from .sweep import Outcome
+from .reruns import Reruns, fails_by_itself
+from .sweep import TrialResult
 
 
-class CommandTrials(NamedTuple):
-    reruns: Reruns
-    calls: Collection[str]
-    per_site: int
-
-    def census(self) -> tuple[Outcome, list[FaultPoint]]:
-        """A command that crashes or hangs by itself gets that reported, and none of its calls failed."""
-        first = self.reruns.first(self.calls, self.per_site)
-        if first.exit_code and all(finding.kind == "leak" for finding in first.findings):
-            raise fails_by_itself(first)
-        return self._outcome(first, None), [] if first.exit_code else list(first.points)
-
-    def run(self, fault: str) -> Outcome:
-        rerun = self.reruns.run([fault])
-        tally = rerun.tallies[fault]
-        return self._outcome(rerun, describe(tally.stack) if tally.fired else None, "--fault", fault)
-
-    def _outcome(self, rerun: Rerun, failed_at: str | None, *fault: str) -> Outcome:
-        options = [*self.reruns.options, "--check"]
-        if self.reruns.timeout and rerun.exit_code == TIMED_OUT:
-            options += ["--timeout", f"{self.reruns.timeout:g}"]
-        return Outcome(rerun.findings, failed_at, self.reruns.command_line(*options, *fault), f"exit {rerun.exit_code}")
+def run_trial(reruns: Reruns, calls: Collection[str], per_site: int, fault: str | None) -> TrialResult:
+    """A command that crashes or hangs by itself gets that reported, and none of its calls failed."""
+    rerun = reruns.run([fault]) if fault else reruns.first(calls, per_site)
+    if not fault and rerun.exit_code and all(finding.kind == "leak" for finding in rerun.findings):
+        raise fails_by_itself(rerun)
+    options, failed_at = [*reruns.options, "--check"], None
+    if reruns.timeout and rerun.exit_code == TIMED_OUT:
+        options += ["--timeout", f"{reruns.timeout:g}"]
+    if fault:
+        options += ["--fault", fault]
+        failed_at = describe(rerun.tallies[fault].stack) if rerun.tallies[fault].fired else None
+    points = [] if rerun.exit_code else list(rerun.points)
+    return TrialResult(rerun.findings, failed_at, reruns.command_line(*options), points, f"exit {rerun.exit_code}")

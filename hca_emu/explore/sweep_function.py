@@ -16,7 +16,7 @@ from ..faults.census import Census, FaultPoint
 from ..faults.names import swept_calls
 from ..faults.text import parse
 from ..trace.callsites import CallSite, caller, is_users
-from .sweep import Outcome, Sweep
+from .sweep import Sweep, TrialResult
 
 _MOST_SHOWN = 10
 
@@ -71,70 +71,37 @@ def _add_before_hosts(fabric: Fabric, text: str) -> Fault:
     return fault
 
 
-class _FunctionTrials(NamedTuple):
-    function: Callable[[Fabric], object]
-    make_fabric: Callable[[], Fabric]
-    calls: Census
-    expected: tuple[type[BaseException], ...]
-    timeout: float
+def _judge(error: BaseException, expected: tuple[type[BaseException], ...]) -> Iterator[Finding]:
+    if isinstance(error, Deadlock | _Overdue):
+        yield Finding("hang", str(error), "hang " + str(error).partition("\n")[2])
+    elif not any(isinstance(cause, expected) for cause in _causes(error)):
+        frames = traceback.extract_tb(error.__traceback__)
+        where = next((frame for frame in reversed(frames) if is_users(frame.filename)), frames[-1])
+        raised = f"{type(error).__name__} at {where.filename}:{where.lineno}"
+        yield Finding("crash", f"{raised}: {error}".replace("\n", "\n  "), f"crash {raised}")
 
-    def census(self) -> tuple[Outcome, list[FaultPoint]]:
-        fabric = self.make_fabric()
-        fabric.faults.calls.listen(self.calls, self.calls.names)
-        return Outcome(self._call(fabric, None), None, ""), list(self.calls.points)
 
-    def run(self, fault: str) -> Outcome:
-        fabric = self.make_fabric()
-        added = _add_before_hosts(fabric, fault)
-        sites: list[CallSite | None] = []  # of the call that was failed
+def _errors_of(function: Callable[[Fabric], object], fabric: Fabric, timeout: float) -> Iterator[BaseException]:
+    """Call the function, then cancel the tasks that it left and let them unwind. Yields whatever is raised."""
+    scheduler = fabric.scheduler
 
-        def note_site(call: object) -> None:
-            if added.fired and not sites:
-                sites.append(caller())
+    def give_up() -> None:
+        headline = f"it was still running after {timeout:g} s."
+        scheduler.fail(_Overdue("\n  ".join([headline, *scheduler.describe_waits()])))
 
-        fabric.hooks.calls.insert(0, lambda call: call.on_end.append(note_site))
-        findings, site = self._call(fabric, added), next(iter(sites), None)
-        failed_at = str(site or "a task of the library") if added.fired else None
-        return Outcome([finding._replace(place=site) for finding in findings], failed_at, f"only={fault!r}")
-
-    def _call(self, fabric: Fabric, fault: Fault | None) -> list[Finding]:
-        scheduler = fabric.scheduler
-        findings: list[Finding] = []
-
-        def give_up() -> None:
-            headline = f"it was still running after {self.timeout:g} s."
-            scheduler.fail(_Overdue("\n  ".join([headline, *scheduler.describe_waits()])))
-
-        def returns(step: Callable[[], object]) -> bool:
-            try:
-                step()
-            except (Exception, _Overdue) as error:
-                if fault is not None and fault.fired:
-                    findings.extend(self._judge(error))
-                    return False
-                if isinstance(error, _Overdue):
-                    raise TimeoutError(str(error)) from None
-                raise
-            return True
-
-        note_origins(fabric)
-        scheduler.call_later(self.timeout, give_up, background=True)
-        with contextlib.closing(fabric):
-            returns(lambda: self.function(fabric))
-            for task in scheduler.tasks:
-                task.cancel()
-            while scheduler.tasks and not findings and not returns(fabric.run_until_idle):
-                pass  # A task raised what is expected as it unwound, and others have yet to.
-            return findings or leaks(fabric, ulps=True)
-
-    def _judge(self, error: BaseException) -> Iterator[Finding]:
-        if isinstance(error, Deadlock | _Overdue):
-            yield Finding("hang", str(error), "hang " + str(error).partition("\n")[2])
-        elif not any(isinstance(cause, self.expected) for cause in _causes(error)):
-            frames = traceback.extract_tb(error.__traceback__)
-            where = next((frame for frame in reversed(frames) if is_users(frame.filename)), frames[-1])
-            raised = f"{type(error).__name__} at {where.filename}:{where.lineno}"
-            yield Finding("crash", f"{raised}: {error}".replace("\n", "\n  "), f"crash {raised}")
+    scheduler.call_later(timeout, give_up, background=True)
+    try:
+        function(fabric)
+    except (Exception, _Overdue) as error:
+        yield error
+    for task in scheduler.tasks:
+        task.cancel()
+    while scheduler.tasks:
+        try:
+            fabric.run_until_idle()
+            return
+        except (Exception, _Overdue) as error:
+            yield error
 
 
 def sweep(
@@ -172,7 +139,32 @@ def sweep(
     """
     __tracebackhide__ = True
     census = Census(swept_calls(also), per_site, _stack)
-    swept = Sweep(_FunctionTrials(function, make_fabric, census, expected, timeout))
+
+    def run_trial(text: str | None) -> TrialResult:
+        findings: list[Finding] = []
+        failed: list[CallSite | None] = []  # the site of the call that was failed, once there is one
+
+        def note_site(call: object) -> None:
+            if fault and fault.fired and not failed:
+                failed.append(caller())
+
+        with contextlib.closing(make_fabric()) as fabric:
+            note_origins(fabric)
+            fabric.faults.calls.listen(lambda call: call.on_end.append(note_site), ())
+            fault = _add_before_hosts(fabric, text) if text else None
+            if fault is None:
+                fabric.faults.calls.listen(census, census.names)
+            for error in _errors_of(function, fabric, timeout):
+                if not (fault and fault.fired):
+                    raise TimeoutError(str(error)) if isinstance(error, _Overdue) else error
+                if findings := list(_judge(error, expected)):
+                    break
+            site = next(iter(failed), None)
+            findings = [finding._replace(place=site) for finding in findings or leaks(fabric, ulps=True)]
+        failed_at = str(site or "a task of the library") if fault and fault.fired else None
+        return TrialResult(findings, failed_at, f"only={text!r}" if text else "", list(census.points))
+
+    swept = Sweep(run_trial, lambda progress: None)
     reports = list(swept.fail({only: f"`{only}`"}) if only else swept.fail_all(errno, persistent))
     if swept.missed:
         raise RuntimeError(f"{swept.missed[0]} never fired: the function must do the same each time that it is called")

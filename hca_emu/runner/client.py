@@ -3,7 +3,7 @@
 import json
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import SOCKET_VARIABLE
@@ -19,15 +19,21 @@ class RunEnded(OSError):
 
 
 class Client:
-    """By default, of the run that this process is in."""
+    """By default, of the run that this process is in. `on_end` may raise something more telling than RunEnded."""
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(self, path: str | None = None, on_end: Callable[[], None] = lambda: None) -> None:
+        self._on_end = on_end
         self._path = path or os.environ.get(SOCKET_VARIABLE, "")
         if not self._path:
             raise OSError("`hca-emu ctl` works only inside a run; try `hca-emu run -- bash`")
 
     def ask(self, command: str, **arguments: object) -> Any:
-        return _exchange(self._path, command, arguments)
+        __tracebackhide__ = True
+        try:
+            return _exchange(self._path, command, arguments)
+        except RunEnded:
+            self._on_end()
+            raise
 
     def change(self, command: str, **arguments: object) -> Any:
         """Returns once the subnet manager has caught up, which takes it a fraction of a millisecond."""

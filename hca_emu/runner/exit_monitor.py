@@ -8,6 +8,7 @@ import re
 import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..check import Finding
@@ -158,10 +159,6 @@ class ExitMonitor:
 
     def conclude(self, command: ChildProcess) -> list[str]:
         """Once every process has ended, a complaint for each finding."""
-        self._found = self._findings(command)
-        return [] if self._trial_file else list(map(str, self._found))
-
-    def _findings(self, command: ChildProcess) -> list[Finding]:
         exits, told_to_stop, ubsan_reports = self._read_notes()
         for pid, code in command.exit_codes.items():
             exits[pid] = exits.get(pid, _Exit(code))._replace(code=code)
@@ -180,7 +177,8 @@ class ExitMonitor:
             # A process that was told to stop need not clean up. If it starts to, though, it must finish.
             excused = not process.ledger.has_cleaned_up and told_to_stop.includes(session.pid)
             leaks += process.ledger.leaks(process.who, at_exit=exited and not excused)
-        return [*crashes, *reports.values(), *self._hangs, *leaks]
+        self._found = [*crashes, *reports.values(), *self._hangs, *leaks]
+        return [] if self._trial_file else list(map(str, self._found))
 
     def _read_notes(self) -> tuple[dict[int, _Exit], _StopRequests, dict[int, str]]:
         exits: dict[int, _Exit] = {}
@@ -200,15 +198,9 @@ class ExitMonitor:
         return exits, told_to_stop, ubsan_reports
 
     def _sanitizer_reports(self, names: Mapping[int, str], noted: Mapping[int, str]) -> Iterator[tuple[int, Finding]]:
-        """A process's log has the fuller report, so it goes before what was noted."""
-        outputs = dict(noted)
-        for path in sorted(glob.glob(f"{glob.escape(self._logs)}.*")):
-            pid = int(path.rpartition(".")[2])
-            with open(path, errors="replace") as log:
-                text = log.read()
-            if sanitizer_finding("", text):
-                outputs[pid] = text
-        for pid, output in outputs.items():
+        """A process's log has the fuller report, so it comes later, to replace what was noted."""
+        logs = map(Path, sorted(glob.glob(f"{glob.escape(self._logs)}.*")))
+        for pid, output in (*noted.items(), *((int(log.suffix[1:]), log.read_text(errors="replace")) for log in logs)):
             if finding := sanitizer_finding(names.get(pid, f"process {pid}"), output):
                 yield pid, finding
 

@@ -34,11 +34,13 @@ class Loop:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wakeup_fd)
 
-    def run_until(self, condition: Callable[[], object]) -> None:
+    def run_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        """Or for at most `seconds`."""
+        limit = None if seconds is None else self._scheduler.call_later(seconds, lambda: None)
         while True:
             self._scheduler.run_due()
             self._each_turn()
-            if condition():
+            if condition() or (limit is not None and limit.callback is None):
                 return
             ready = self._wait()
             # Endings go first: whoever has seen a process die may count on its objects being gone.

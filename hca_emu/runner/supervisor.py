@@ -122,12 +122,12 @@ def supervise(argv: Sequence[str], options: RunOptions, on_start: Callable[[], o
             on_start()
             _raise_descriptor_limit()
             _collect_garbage_promptly()
-            exit_code = _await_command(command, loop, fabric, options.timeout, monitor)
+            exit_code = _await_command(command, loop, options.timeout, monitor)
             if exit_code:
                 explanations.print_latest()
-            if monitor:
-                _await_leftovers(command, loop, fabric)
-            _terminate_leftovers(command, loop, fabric)
+            if monitor:  # A server that is on its way out gets to finish, so that what it leaks is seen.
+                loop.run_until(lambda: not command.leftovers(), _LINGER_SECONDS)
+            _terminate_leftovers(command, loop)
         finally:
             command.kill_leftovers()
         complaints = monitor.conclude(command) if monitor else []
@@ -175,17 +175,10 @@ def _start_exit_monitor(kernel: ControlledKernel, directory: str, options: RunOp
     return ExitMonitor(kernel, directory, options.trial_file)
 
 
-def _await_command(
-    command: ChildProcess, loop: Loop, fabric: Fabric, seconds: float | None, monitor: "ExitMonitor | None"
-) -> int:
-    limit = None if seconds is None else fabric.call_later(seconds, lambda: None)
+def _await_command(command: ChildProcess, loop: Loop, seconds: float | None, monitor: "ExitMonitor | None") -> int:
     if monitor:
         monitor.watch_for_idle_servers(command)
-
-    def is_overdue() -> bool:
-        return (limit is not None and limit.callback is None) or (monitor is not None and monitor.gave_up)
-
-    loop.run_until(lambda: command.exit_code is not None or is_overdue())
+    loop.run_until(lambda: command.exit_code is not None or (monitor and monitor.gave_up), seconds)
     if command.exit_code is not None:
         return command.exit_code
     overdue = f"the command was still running after {seconds or 0:g} s"
@@ -208,15 +201,8 @@ def _collect_garbage_promptly() -> None:
     gc.set_threshold(700, 2, 2)
 
 
-def _await_leftovers(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
-    """A server that is on its way out gets to finish, so that what it leaks is seen."""
-    limit = fabric.call_later(_LINGER_SECONDS, lambda: None)
-    loop.run_until(lambda: limit.callback is None or not command.leftovers())
-
-
-def _terminate_leftovers(command: ChildProcess, loop: Loop, fabric: Fabric) -> None:
+def _terminate_leftovers(command: ChildProcess, loop: Loop) -> None:
     """Their devices work on while they clean up."""
-    grace = fabric.call_later(_GRACE_SECONDS, lambda: None)
     asked: set[int] = set()
 
     def ended() -> bool:
@@ -226,6 +212,6 @@ def _terminate_leftovers(command: ChildProcess, loop: Loop, fabric: Fabric) -> N
             send_signal(pid, signal.SIGCONT)
         asked.update(leftovers)
         command.told_to_stop.update(leftovers)
-        return not leftovers or grace.callback is None
+        return not leftovers
 
-    loop.run_until(ended)
+    loop.run_until(ended, _GRACE_SECONDS)

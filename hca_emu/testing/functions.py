@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..explore.replays import Replay, unrepeatable
-from ..explore.schedule import Schedule
-from ..explore.search import Coverage, Progress, Search, Settings
+from ..explore.search import Coverage, Search, Settings
 from ..explore.story import last_activity, story
 from ..explore.tokens import Token
 from ..explore.trial import Trial
@@ -81,19 +80,13 @@ def explore(
     if not callable(test):
         raise TypeError(f"cannot explore: the test must be a function that takes a fabric, not {test!r}")
     name, options = getattr(test, "__name__", "test"), fabric or {}
-    errors: list[BaseException] = []
-
-    def fails(schedule: Schedule) -> bool:
-        if (error := _attempt(test, Trial(schedule, **options))) is not None:
-            errors[:] = [error]
-        return error is not None
-
-    search = Search(fails, Settings(schedules, seed, max_delay, max_steps, shard))
-    if (failing := search.run(Progress(name))) is None:
+    settings = Settings(schedules, seed, max_delay, max_steps, shard)
+    search = Search(lambda schedule: _attempt(test, Trial(schedule, **options)), settings)
+    if (failing := search.run(name)) is None:
         return search.coverage
     trial = Trial(run := Replay(Token.of(name, failing)), **options)
     if (error := _attempt(test, trial)) is None:
-        raise unrepeatable(repr(errors[0])) from errors[0]
+        raise unrepeatable(repr(search.error)) from search.error
     failure = ScheduleFailed(run, trial.fabric, error, search.discovery)
     failure.coverage = search.coverage
     raise failure from error

@@ -32,20 +32,6 @@ def _option_words(name: str, value: object) -> list[str]:
     return [f"{option}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
 
 
-class _NotifyingClient(Client):
-    def __init__(self, path: str, on_end: Callable[[], None]) -> None:
-        super().__init__(path)
-        self._on_end = on_end
-
-    def ask(self, command: str, **arguments: object) -> Any:
-        __tracebackhide__ = True
-        try:
-            return super().ask(command, **arguments)
-        except RunEnded:
-            self._on_end()
-            raise
-
-
 class LiveFault:
     """A fault on a `LiveFabric`. Leaving its `with` block releases it."""
 
@@ -107,7 +93,7 @@ class LiveFabric:
             start_new_session=True,
         )
         self._variables = self._read_variables(cast(IO[bytes], self._run.stdout))
-        self.client = _NotifyingClient(self._variables[SOCKET_VARIABLE], self._await_end)
+        self.client = Client(self._variables[SOCKET_VARIABLE], self._await_end)
         self.launcher = entering(self._run.pid)  # words to put before a command, for a private network
 
     def _read_variables(self, pipe: IO[bytes]) -> dict[str, str]:

@@ -8,6 +8,7 @@ import dataclasses
 import os
 import re
 import shlex
+import zlib
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -17,14 +18,14 @@ import pytest
 from ..check.report import FindingsError, paragraphs, parse_names
 from ..explore.replays import Diverged, Replay, unrepeatable
 from ..explore.schedule import Schedule
-from ..explore.search import Coverage, Progress, Search, Settings
+from ..explore.search import Coverage, Search, Settings
 from ..explore.story import last_activity, story
 from ..explore.tokens import Token, TokenError, name_code
 from ..explore.trial import Trial
 from ..fabric import Fabric
-from .timelines import page_path
 
 _SCHEDULES_PER_SHARD = 250  # at least
+_PAGE_NAME_CHARS = 120
 _SHARD_ID = re.compile(r"\[shard\d+of\d+\]$|(?<=\[)shard\d+of\d+-|-shard\d+of\d+")
 
 
@@ -181,28 +182,24 @@ def _run_unreported(item: pytest.Item, run: _TestRun) -> None:
 
 
 def _search(item: pytest.Item, settings: Settings) -> _TestRun:
-    failures: list[BaseException] = []
-
     class Skipped(Exception):
         pass
 
-    def fails(schedule: Schedule) -> bool:
+    def attempt(schedule: Schedule) -> BaseException | None:
         _run_unreported(item, run := _TestRun(schedule, is_hidden=True))
         if run.trial is None or (run.skipped and not schedule.deviations):
             raise Skipped
-        if run.failure is not None:
-            failures[:] = [run.failure]
-        return run.failure is not None
+        return run.failure
 
     part = getattr(item, "callspec", None) and item.callspec.params.get("hca_shard")  # type: ignore[attr-defined]
-    search = Search(fails, dataclasses.replace(settings, shard=part or settings.shard))
+    search = Search(attempt, dataclasses.replace(settings, shard=part or settings.shard))
     try:
-        failing = search.run(Progress(item.nodeid))
+        failing = search.run(item.nodeid)
     except Skipped:
         return _TestRun()
     if failing is None:
         return _TestRun(search=search)
-    return _TestRun(Replay(Token.of(_name_in_tokens(item), failing)), search=search, expected=repr(failures[0]))
+    return _TestRun(Replay(Token.of(_name_in_tokens(item), failing)), search=search, expected=repr(search.error))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -245,6 +242,15 @@ def _command(item: pytest.Item, run: _TestRun) -> str:
     if isinstance(run.schedule, Replay):
         words.append(f"--hca-replay={run.schedule.token}")
     return shlex.join(words)
+
+
+def page_path(item: pytest.Item) -> Path | None:
+    """The page for --hca-timeline, if that is given. Tests whose names differ only in punctuation get a page each."""
+    if item.config.option.hca_timeline is None:
+        return None
+    directory: Path = item.config.invocation_params.dir / item.config.option.hca_timeline
+    name = re.sub(r"[^\w.-]+", "-", f"{item.path.stem}-{item.name}", flags=re.ASCII).strip("-.")[:_PAGE_NAME_CHARS]
+    return directory / f"{name}-{zlib.crc32(item.nodeid.encode(errors='replace')):08x}.html"
 
 
 def _draw_timeline(item: pytest.Item, trial: Trial, path: Path, summary: str) -> str:
