@@ -6,11 +6,12 @@ import subprocess
 import pytest
 
 import hca_emu as hca
+from hca_emu.runner.control import ControlledKernel
 from hca_emu.runner.environment import find_shim, program_environment, run_directory
 from hca_emu.runner.loop import Loop
 from hca_emu.runner.server import Server
 from hca_emu.uapi.explanations import Explanations
-from hca_emu.uapi.session import Kernel, Session
+from hca_emu.uapi.session import Session
 
 LATENCY = 0.001
 ACK_TIMEOUT = 4.096e-6 * 2**12  # the rig's
@@ -23,9 +24,9 @@ def run_in_steps(build):
     def run_in_steps(case):
         with hca.Fabric(live=True, virtual_time=True, latency=LATENCY) as fabric, run_directory() as directory:
             fabric.add_host(), fabric.add_host()
-            kernel = Kernel(fabric, Explanations(streaming=False))
+            kernel = ControlledKernel(fabric, Explanations(streaming=False))
             loop = Loop(fabric.scheduler, kernel.waits.review)
-            kernel.home = loop, directory
+            kernel.poller, kernel.directory = loop, directory
             socket_path = os.path.join(directory, "socket")
             Server(loop, socket_path, lambda pid: Session(kernel, pid))
             environment = program_environment(find_shim(), directory, socket_path)
