@@ -1,4 +1,4 @@
-"""The binding to the C engine. Its cffi objects stay inside hca_emu."""
+"""The typed binding to the C engine: its constants, and the calls that concern a whole fabric."""
 
 import _thread
 import functools
@@ -6,25 +6,25 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
-from .raw import ffi as ffi
-from .raw import lib as lib
+from .raw import ffi as _ffi
+from .raw import lib as _lib
 
-ARENA_GIB: int = lib.HCA_ARENA_GIB
-AUDITED_SENDS: int = lib.HCA_AUDITED_SENDS
-CHANNEL_HANG_UP: int = lib.HCA_CHANNEL_HANG_UP
-DATA_CALLS_COUNTED: int = lib.HCA_DATA_CALLS_COUNTED
-FIRST_MULTICAST_LID: int = lib.HCA_FIRST_MULTICAST_LID
-GRH_SIZE: int = lib.HCA_GRH_SIZE
-GUEST_SPACE: int = lib.HCA_GUEST_SPACE
-MAX_PORTS: int = lib.HCA_MAX_PORTS
-MAX_SPACES: int = lib.HCA_MAX_SPACES
-MULTICAST_QPN: int = lib.HCA_MULTICAST_QPN
-NUMBERED_CALLSITE: int = lib.HCA_NUMBERED_CALLSITE
-PERMISSIVE_LID: int = lib.HCA_PERMISSIVE_LID
-NEVER: int = lib.HCA_NEVER
-PAGE_SIZE: int = lib.HCA_PAGE_SIZE
-PORT_CAPABILITIES_2: int = lib.HCA_PORT_CAPABILITIES_2
-SUPERVISOR_SPACE: int = lib.HCA_SUPERVISOR_SPACE
+ARENA_GIB: int = _lib.HCA_ARENA_GIB
+AUDITED_SENDS: int = _lib.HCA_AUDITED_SENDS
+CHANNEL_HANG_UP: int = _lib.HCA_CHANNEL_HANG_UP
+DATA_CALLS_COUNTED: int = _lib.HCA_DATA_CALLS_COUNTED
+FIRST_MULTICAST_LID: int = _lib.HCA_FIRST_MULTICAST_LID
+GRH_SIZE: int = _lib.HCA_GRH_SIZE
+GUEST_SPACE: int = _lib.HCA_GUEST_SPACE
+MAX_PORTS: int = _lib.HCA_MAX_PORTS
+MAX_SPACES: int = _lib.HCA_MAX_SPACES
+MULTICAST_QPN: int = _lib.HCA_MULTICAST_QPN
+NUMBERED_CALLSITE: int = _lib.HCA_NUMBERED_CALLSITE
+PERMISSIVE_LID: int = _lib.HCA_PERMISSIVE_LID
+NEVER: int = _lib.HCA_NEVER
+PAGE_SIZE: int = _lib.HCA_PAGE_SIZE
+PORT_CAPABILITIES_2: int = _lib.HCA_PORT_CAPABILITIES_2
+SUPERVISOR_SPACE: int = _lib.HCA_SUPERVISOR_SPACE
 
 
 class ClosedError(ValueError):
@@ -55,19 +55,19 @@ class Engine:
     """One open arena."""
 
     def __init__(self, seed: int, *, shared: bool, virtual_time: bool, latency_ns: int, is_ethernet: bool) -> None:
-        actor = lib.hca_open(ffi.new("struct hca_fabric_attr *", (seed, shared, virtual_time, latency_ns)))
-        if actor == ffi.NULL:
-            hint = f"It needs {lib.HCA_ARENA_GIB} GiB of address space; `hca-emu doctor` checks the limits"
-            raise OSError(ffi.errno, f"cannot make a fabric: {os.strerror(ffi.errno)}. {hint}")
-        self.actor = ffi.gc(actor, lib.hca_close)
+        actor = _lib.hca_open(_ffi.new("struct hca_fabric_attr *", (seed, shared, virtual_time, latency_ns)))
+        if actor == _ffi.NULL:
+            hint = f"It needs {_lib.HCA_ARENA_GIB} GiB of address space; `hca-emu doctor` checks the limits"
+            raise OSError(_ffi.errno, f"cannot make a fabric: {os.strerror(_ffi.errno)}. {hint}")
+        self.actor = _ffi.gc(actor, _lib.hca_close)
         self.shared = shared  # other processes may map the arena and act on it
         self.virtual_time = virtual_time  # the clock jumps from one deadline to the next, and packets take time
         self.is_ethernet = is_ethernet
         self.closed = False
         self.thread = 0
         self.claim()
-        self.why = ffi.new("struct hca_cause *")
-        self.caller = ffi.cast("struct hca_caller *", actor)  # who makes the next data verb from Python
+        self.why = _ffi.new("struct hca_cause *")
+        self.caller = _ffi.cast("struct hca_caller *", actor)  # who makes the next data verb from Python
         # What the numbers in a cause or a trace record are called: str() of each value.
         self.node_names: dict[int, object] = {}
         self.rule_names: list[object] = []
@@ -82,12 +82,12 @@ class Engine:
         """In virtual time, refuse the calls of every thread but this one from now on."""
         self.thread = _thread.get_ident()
         if self.virtual_time:
-            lib.hca_claim(self.actor)
+            _lib.hca_claim(self.actor)
 
     def require_own_thread(self) -> None:
         """Fail early on another thread, before a step that must not be left half done by a refused call."""
         if not self.closed:
-            lib.hca_now(self.actor)
+            _lib.hca_now(self.actor)
 
     def require_open(self, what: str) -> None:
         if self.closed:
@@ -96,64 +96,64 @@ class Engine:
     # Ports and routes
 
     def ports_left(self) -> int:
-        return int(lib.hca_ports_left(self.actor))
+        return int(_lib.hca_ports_left(self.actor))
 
     def route(self, switches: list[int], destinations: list[tuple[int, int, int, int]]) -> None:
         """Fill these switches' forwarding tables with shortest paths. A destination is a struct hca_destination."""
-        if not lib.hca_route(self.actor, switches, len(switches), destinations, len(destinations)):
+        if not _lib.hca_route(self.actor, switches, len(switches), destinations, len(destinations)):
             raise MemoryError(f"no memory to route {len(switches)} switches")
 
     def route_generation(self) -> int:
-        return int(lib.hca_route_generation(self.actor))
+        return int(_lib.hca_route_generation(self.actor))
 
     def invalidate_routes(self) -> None:
-        lib.hca_invalidate_routes(self.actor)
+        _lib.hca_invalidate_routes(self.actor)
 
     def impair(self, loss: float, duplication: float, delay: float, max_delay_ns: int) -> None:
-        lib.hca_impair(self.actor, [(loss, duplication, delay, max_delay_ns)])
+        _lib.hca_impair(self.actor, [(loss, duplication, delay, max_delay_ns)])
 
     def send_singly(self, singly: bool) -> None:
-        lib.hca_send_singly(self.actor, singly)
+        _lib.hca_send_singly(self.actor, singly)
 
     # Programs
 
     def supervise(self) -> int:
         """Make the calling thread the supervisor. Returns the eventfd that wakes it."""
-        lib.hca_live_supervise(self.actor)
-        return int(lib.hca_live_wakeup_fd(self.actor))
+        _lib.hca_live_supervise(self.actor)
+        return int(_lib.hca_live_wakeup_fd(self.actor))
 
     def shared_fds(self) -> tuple[int, int]:
         """The arena's, and the eventfd that wakes the supervisor."""
-        return lib.hca_live_arena_fd(self.actor), lib.hca_live_wakeup_fd(self.actor)
+        return _lib.hca_live_arena_fd(self.actor), _lib.hca_live_wakeup_fd(self.actor)
 
     def set_fd(self, kind: int, number: int, fd: int) -> None:
-        lib.hca_live_set_fd(self.actor, kind, number, fd)
+        _lib.hca_live_set_fd(self.actor, kind, number, fd)
 
     def create_space(self, pid: int, guard: int) -> int:
         """The number of a process's address space, or 0 if there is no room for it."""
-        return int(lib.hca_space_create(self.actor, pid, guard))
+        return int(_lib.hca_space_create(self.actor, pid, guard))
 
     def destroy_space(self, space: int) -> None:
-        lib.hca_space_destroy(self.actor, space)
+        _lib.hca_space_destroy(self.actor, space)
 
     def has_exited(self, space: int) -> bool:
         """Whether that process ended of its own accord."""
-        return bool(lib.hca_space_has_exited(self.actor, space))
+        return bool(_lib.hca_space_has_exited(self.actor, space))
 
     def watch_data_calls(self, calls: Iterable[int]) -> None:
         """Have programs ask the supervisor before each of these data verbs."""
-        lib.hca_watch_data_calls(self.actor, sum(1 << call for call in calls))
+        _lib.hca_watch_data_calls(self.actor, sum(1 << call for call in calls))
 
     def data_call_counts(self, space: int) -> list[int]:
-        return [lib.hca_data_calls_counted(self.actor, space, call) for call in range(lib.HCA_DATA_CALLS)]
+        return [_lib.hca_data_calls_counted(self.actor, space, call) for call in range(_lib.HCA_DATA_CALLS)]
 
     def callsite_text(self, number: int) -> bytes:
-        return bytes(ffi.string(lib.hca_callsite_text(self.actor, number)))
+        return bytes(_ffi.string(_lib.hca_callsite_text(self.actor, number)))
 
     def audit_everything(self, everything: bool) -> None:
-        lib.hca_audit_everything(self.actor, everything)
+        _lib.hca_audit_everything(self.actor, everything)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            (ffi.release if self.shared else lib.hca_shut)(vars(self).pop("actor"))
+            (_ffi.release if self.shared else _lib.hca_shut)(vars(self).pop("actor"))
