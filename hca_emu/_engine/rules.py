@@ -3,6 +3,8 @@
 from .enums import MASK_BITS, QPState, QPType
 from .raw import lib
 
+WAY_UP = (QPState.RESET, QPState.INIT, QPState.RTR, QPState.RTS)
+
 
 def transition_keywords(qp_type: QPType, start: QPState, end: QPState) -> tuple[list[str], list[str]] | None:
     """The attributes that a move needs, and those that it accepts besides. None if there is no such move."""

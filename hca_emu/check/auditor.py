@@ -11,7 +11,7 @@ from ..errors import word
 from ..errors.causes import counted
 from ..trace.callers import Site, place_of
 from ..trace.callsites import is_test_runners
-from ..verbs import BaseQP, CompletionQueue, Keyed, QueuePair, Resource, SharedReceiveQueue
+from ..verbs import BaseQP, CompletionQueue, Context, Keyed, QueuePair, Resource, SharedReceiveQueue
 from ..verbs.cq import finish_audit
 from ..verbs.qp import KeyUse, find_key_use
 from .paths import PathAudit
@@ -56,6 +56,10 @@ class Auditor:
         for queue in list(self._sites):
             self._check_acknowledgements(queue)
         self._sites.clear()
+
+    def destroy_blocked(self, context: Context | None, program: str, events: int) -> None:
+        text = f"a destroy in {program} is blocked by {counted('event', events)} that nothing has acknowledged"
+        self.findings.add("events-unacknowledged", context, self.findings.callers.here(), text)
 
     def _check_acknowledgements(self, queue: Resource) -> None:
         """Completion events may be acknowledged in batches, so they count only if none ever was."""

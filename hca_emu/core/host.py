@@ -117,9 +117,7 @@ class KernelHost(BaseHost):
     def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
         self.fabric.engine.require_open("open a device")
         owner, found = self.own_process("open a device", process), self.find_device(device)
-        context = Call("open_device", owner, found).make(
-            self.fabric.hooks.calls, lambda: Context(found, owner, self.fabric.registry)
-        )
+        context = Call("open_device", owner, found).make(lambda: Context(found, owner, self.fabric.registry))
         context.is_users |= is_users(sys._getframe(1).f_code.co_filename)
         return context
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from .._engine import ARENA_GIB, MAX_SPACES
 from ..explore.reruns import HCA_EMU
 from ..runner import HOST_VARIABLE
-from ..runner.environment import find_shim
+from ..uapi.shim import find_shim
 from .result import Result, Severity
 
 _PROBE = (sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py")))

@@ -2,9 +2,11 @@
 
 import errno
 import functools
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from .._engine.enums import MTU, Access, PortState, QPState, QPType
+from .._engine.rules import WAY_UP
 from ..device import Port
 from ..errors import Refusal
 from ..verbs import AddressVector, BaseQP, QPChanges, transition_keywords
@@ -22,8 +24,7 @@ _SET_BY_CONNECT = {"state", "cur_state", "dest_qp_num", "av"}
 @functools.cache
 def _ladder(qp_type: QPType) -> list[tuple[QPState, list[str], list[str]]]:
     """Each state on the way up, with the attributes that the move to it needs and accepts."""
-    moves = [(QPState.RESET, QPState.INIT), (QPState.INIT, QPState.RTR), (QPState.RTR, QPState.RTS)]
-    return [(end, *rule) for start, end in moves if (rule := transition_keywords(qp_type, start, end))]
+    return [(end, *rule) for start, end in pairwise(WAY_UP) if (rule := transition_keywords(qp_type, start, end))]
 
 
 def _port_of(qp: BaseQP, overrides: QPChanges) -> Port:

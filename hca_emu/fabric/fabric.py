@@ -120,8 +120,6 @@ class Fabric(CoreFabric):
         self.wiring = Wiring(self)
         self.switches = self.wiring.switches
         self.links = self.wiring.links
-        self.closers: list[Callable[[], object]] = []  # called at close(), once the tasks have ended
-        self.patience = 10.0  # real seconds for which a task from Host.spawn may keep the others waiting
 
     def _record(self, trace: Path | None, pcap: Path | None, timeline: Path | None) -> None:
         require_distinct({"trace": trace, "pcap": pcap, "timeline": timeline})

@@ -25,7 +25,7 @@ class Host(KernelHost):
         from ..inprocess import spawn
 
         name = name or getattr(function, "__name__", None) or "task"
-        return spawn(self.fabric, self, functools.partial(function, *args), name, daemon)
+        return spawn(self, functools.partial(function, *args), name, daemon)
 
     def run(self, function: Callable[..., T], *args: object) -> T:
         """spawn, and wait for the result. Other tasks run meanwhile."""

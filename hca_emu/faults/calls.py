@@ -163,4 +163,4 @@ class CallWatch:
 
     def _see_allocation(self, kind: str, process: Process, what: str, amount: int) -> None:
         call = Call(f"alloc.{kind}", process, process.host, lambda: {"what": what, "amount": amount})
-        call.make([*self._listeners, self._see], lambda: None)
+        call.make(lambda: None, [*self._listeners, self._see])

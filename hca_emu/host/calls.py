@@ -33,10 +33,12 @@ class Call:
         """Those that were given, by name."""
         return self._bind()
 
-    def make(self, hooks: list[Callable[["Call"], object]], run: Callable[[], T]) -> T:
-        recorder = None if self.name in TRACED_BY_ENGINE else self.process.host.fabric.trace.recorder
+    def make(self, run: Callable[[], T], hooks: list[Callable[["Call"], object]] | None = None) -> T:
+        """Run it after the hooks, which by default are the fabric's, and trace it."""
+        fabric = self.process.host.fabric
+        recorder = None if self.name in TRACED_BY_ENGINE else fabric.trace.recorder
         try:
-            for hook in list(hooks):
+            for hook in hooks or list(fabric.hooks.calls):
                 hook(self)
             if recorder:
                 trace_begin(recorder, self)

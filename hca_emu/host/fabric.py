@@ -22,6 +22,8 @@ class BaseFabric:
         self.hooks = Hooks([preempt_around] if scheduler.exploring else [])
         # Called with the words for each error event and, live, each failed or refused request.
         self.on_explanation: Callable[[str], object] | None = None
+        self.closers: list[Callable[[], object]] = []  # called at close(), once the tasks have ended
+        self.patience = 10.0  # real seconds for which a task from Host.spawn may keep the others waiting
 
     def explain(self, words: Callable[[], str]) -> None:
         if self.on_explanation is not None:

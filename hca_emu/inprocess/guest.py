@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import ClassVar, NoReturn, TypeVar
 
 from .._engine.raw import lib
+from ..core.fabric import CoreFabric
 from ..core.host import KernelHost
 from ..errors import Refusal, Timeout
-from ..fabric import Fabric
 from ..sim import Task
 from ..sim.baton import Baton
 from ..uapi.explanations import Explanations
@@ -69,7 +69,7 @@ class Guest(Session):
     _numbers = itertools.count(1)
     _gc_was_enabled: ClassVar[bool] = False
 
-    def __init__(self, fabric: Fabric) -> None:
+    def __init__(self, fabric: CoreFabric) -> None:
         self.explanations = _RecentExplanations()
         super().__init__(_InProcessKernel(fabric, self.explanations), os.getpid())
         self.fabric, self.scheduler = fabric, fabric.scheduler
@@ -93,7 +93,7 @@ class Guest(Session):
         return self.scheduler.current.name
 
     @classmethod
-    def of(cls, fabric: Fabric) -> "Guest":
+    def of(cls, fabric: CoreFabric) -> "Guest":
         return next((guest for guest in cls.open.values() if guest.fabric is fabric), None) or cls(fabric)
 
     @classmethod

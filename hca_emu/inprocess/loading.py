@@ -11,9 +11,8 @@ from typing import TypeVar
 from .._engine.raw import ffi
 from ..core.host import KernelHost
 from ..errors import NeedsLiveFabric
-from ..fabric import Fabric
-from ..runner.environment import find_shim
 from ..sim import Task
+from ..uapi.shim import find_shim
 from . import callbacks
 from .guest import Guest
 
@@ -53,10 +52,10 @@ def _is_loaded(soname: str) -> bool:
     return True
 
 
-def spawn(fabric: Fabric, host: KernelHost, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
-    engine = fabric.engine
+def spawn(host: KernelHost, function: Callable[[], T], name: str, daemon: bool) -> Task[T]:
+    engine = host.fabric.engine
     engine.require_open(f"start {name}")
     engine.require_own_thread()
     if engine.shared or not _embed():
         raise NeedsLiveFabric(f"run {name} in virtual time", "this process is part of a live run, whose fabric it uses")
-    return Guest.of(fabric).spawn(host, function, name, daemon)
+    return Guest.of(host.fabric).spawn(host, function, name, daemon)

@@ -28,19 +28,21 @@ _STATUS_FORMAT = 1
 class ControlledKernel(Kernel):
     """The kernel of a run, which answers `hca-emu ctl` as well as programs."""
 
+    fabric: Fabric
+
     def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
         super().__init__(fabric, explanations)
         self.waits = Waits(self)
 
 
-def _link(kernel: Kernel, name: str, up: bool, to: str | None = None) -> None:
+def _link(kernel: ControlledKernel, name: str, up: bool, to: str | None = None) -> None:
     links = kernel.fabric.find_links(name, to=to)
     # A switch may have a dead HCA among its neighbours, and that link is no reason to leave the rest down.
     for link in [link for link in links if not link.is_dead] or links:
         (link.up if up else link.down)()
 
 
-def _sm(kernel: Kernel, action: str, on: str | None = None, reassign_lids: bool = False) -> None:
+def _sm(kernel: ControlledKernel, action: str, on: str | None = None, reassign_lids: bool = False) -> None:
     sm = kernel.fabric.sm
     port = None if on is None else kernel.fabric.wiring.find_place(on)
     if action == "stop":
@@ -53,28 +55,28 @@ def _sm(kernel: Kernel, action: str, on: str | None = None, reassign_lids: bool 
         sm.start(port=port)
 
 
-def _netdev(kernel: Kernel, name: str, what: str) -> "NetDevice":
+def _netdev(kernel: ControlledKernel, name: str, what: str) -> "NetDevice":
     netdev = next((port.netdev for port in ports_at(kernel.fabric.wiring.find_place(name))), None)
     if netdev is None:
         raise Refusal(what, f"{name} has no Ethernet interface", "name a host or one of its ports, under --link roce")
     return netdev
 
 
-def _address(kernel: Kernel, name: str, add: bool, address: str) -> None:
+def _address(kernel: ControlledKernel, name: str, add: bool, address: str) -> None:
     netdev = _netdev(kernel, name, "change an address")
     (netdev.add_address if add else netdev.remove_address)(address)
 
 
-def _mtu(kernel: Kernel, name: str, mtu: int) -> None:
+def _mtu(kernel: ControlledKernel, name: str, mtu: int) -> None:
     _netdev(kernel, name, "set an MTU").mtu = mtu
 
 
-def _device(kernel: Kernel, host: str, remove: bool) -> None:
+def _device(kernel: ControlledKernel, host: str, remove: bool) -> None:
     device = kernel.host(host).device
     (device.remove if remove else device.fail)()
 
 
-def _is_busy(kernel: Kernel) -> bool:
+def _is_busy(kernel: ControlledKernel) -> bool:
     """Whether a port is still being brought up."""
     return kernel.fabric.network.busy
 
@@ -117,14 +119,14 @@ def _describe_process(process: Process) -> dict[str, Any]:
     }
 
 
-def _sm_state(kernel: Kernel) -> str:
+def _sm_state(kernel: ControlledKernel) -> str:
     if kernel.fabric.engine.is_ethernet:
         return "none"
     sm = kernel.fabric.sm
     return "running" if sm.running else "starting" if sm.on_its_way else "stopped"
 
 
-def _status(kernel: Kernel) -> dict[str, Any]:
+def _status(kernel: ControlledKernel) -> dict[str, Any]:
     processes = [process for session in kernel.sessions for process in session.processes.values()]
     return {
         "format": _STATUS_FORMAT,
@@ -141,18 +143,20 @@ def _status(kernel: Kernel) -> dict[str, Any]:
     }
 
 
-def _add_fault(kernel: Kernel, text: str) -> int:
+def _add_fault(kernel: ControlledKernel, text: str) -> int:
     return kernel.fabric.faults.add(text).id
 
 
-def _faults(kernel: Kernel) -> list[dict[str, Any]]:
+def _faults(kernel: ControlledKernel) -> list[dict[str, Any]]:
     return [
         {"id": fault.id, "text": str(fault), "state": fault.state, "matched": fault.matched, "fired": fault.fired}
         for fault in kernel.fabric.faults
     ]
 
 
-def _remove_fault(kernel: Kernel, number: int | None, count: int | None = None, discard: bool = False) -> None:
+def _remove_fault(
+    kernel: ControlledKernel, number: int | None, count: int | None = None, discard: bool = False
+) -> None:
     """With a count, a hold only lets that many packets go. With no number, all faults are removed."""
     from ..faults import Hold
 

@@ -6,36 +6,13 @@ import os
 import zlib
 from collections.abc import Iterator
 
-from .._engine import _binding
 from ..uapi.libc import remove_tree
+from ..uapi.shim import SHIM
 from . import SOCKET_VARIABLE
 
-_SHIM = "libhca_verbs.so"
 _LONGEST_TMPDIR = 70  # leaves room for our names in the 107 bytes of a socket's path
 _NAME_BYTES = 6
 _PRELOAD_SEPARATORS = frozenset(" :$")  # LD_PRELOAD has no way to quote them
-_MISSING_SHIM = """\
-this copy of hca-emu was built without libibverbs' headers, so it cannot run programs. To mend that:
-  sudo apt-get install libibverbs-dev
-  pip install --force-reinstall --no-cache-dir --no-deps {source}"""
-
-
-def find_shim() -> str:
-    path = os.path.join(os.path.dirname(_binding.__file__), _SHIM)
-    if not os.path.exists(path):
-        raise OSError(_MISSING_SHIM.format(source=_installed_from()))
-    return path
-
-
-def _installed_from() -> str:
-    import importlib.metadata
-    import json
-    import shlex
-
-    origin = json.loads(importlib.metadata.distribution("hca-emu").read_text("direct_url.json") or "{}")
-    prefix = f"{origin['vcs_info']['vcs']}+" if "vcs_info" in origin else ""
-    editable = "--editable " if origin.get("dir_info", {}).get("editable") else ""
-    return editable + shlex.quote(prefix + origin.get("url", "hca-emu"))
 
 
 @contextlib.contextmanager
@@ -87,10 +64,10 @@ def program_environment(shim: str, directory: str, socket_path: str) -> dict[str
     if not _PRELOAD_SEPARATORS.isdisjoint(shim):
         # The link is to the directory, so that the shim still finds the engine beside it.
         os.symlink(os.path.dirname(shim), os.path.join(directory, "lib"))
-        shim = os.path.join(directory, "lib", _SHIM)
+        shim = os.path.join(directory, "lib", SHIM)
     # The user's own libraries stay in front, to wrap ours as they would libibverbs. An outer run's shim goes.
     theirs = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-    preloads = [*(path for path in theirs if os.path.basename(path) != _SHIM), shim]
+    preloads = [*(path for path in theirs if os.path.basename(path) != SHIM), shim]
     asan_options = ["verify_asan_link_order=0", *filter(None, [os.environ.get("ASAN_OPTIONS")])]
     return {
         **os.environ,

@@ -18,9 +18,10 @@ from ..faults.census import Census
 from ..faults.names import CLOSING_VERBS, DATA_CALLS
 from ..trace.backtraces import describe, user_frames
 from ..uapi.explanations import say
-from ..uapi.session import Kernel, Session
+from ..uapi.session import Session
 from ..verbs import Call
 from .command import ChildProcess
+from .control import ControlledKernel
 from .listeners import awaits_a_client
 
 EXIT_MONITOR_VARIABLE = "HCA_EMU_EXIT_MONITOR"
@@ -76,7 +77,7 @@ def _read_trial_file(path: str) -> dict[str, Any]:
 class ExitMonitor:
     """In a trial of `sweep` or `explore`, `trial_file` says which calls to list, and later gets all that was seen."""
 
-    def __init__(self, kernel: Kernel, directory: str, trial_file: str | None) -> None:
+    def __init__(self, kernel: ControlledKernel, directory: str, trial_file: str | None) -> None:
         self._kernel, self._trial_file = kernel, trial_file
         self._notes, self._logs = os.path.join(directory, "exits"), os.path.join(directory, "sanitizer")
         self._watched: dict[Session, _Watched] = {}

@@ -18,11 +18,12 @@ from ..errors.internal import InternalError
 from ..fabric import Fabric
 from ..fabric.topology import Topology
 from ..uapi.explanations import Explanations, say
-from ..uapi.session import Kernel, Session
+from ..uapi.session import Session
+from ..uapi.shim import find_shim
 from . import HOST_VARIABLE
 from .command import ChildProcess, send_signal
 from .control import ControlledKernel
-from .environment import find_shim, program_environment, run_directory
+from .environment import program_environment, run_directory
 from .loop import Loop
 from .server import Server
 
@@ -152,7 +153,7 @@ def _errors_are_ours() -> Iterator[None]:
         raise InternalError from error
 
 
-def _report_findings(kernel: Kernel, options: RunOptions, used_ip: bool) -> list[str]:
+def _report_findings(kernel: ControlledKernel, options: RunOptions, used_ip: bool) -> list[str]:
     """Returns a complaint if they are to fail the run."""
     findings = kernel.fabric.findings
     kernel.fabric.auditor.conclude()

@@ -20,7 +20,8 @@ from .arguments import call_with
 from .listeners import rdma_cm_listeners, tcp_listeners
 
 if TYPE_CHECKING:
-    from ..uapi.session import Kernel, Session
+    from ..uapi.session import Session
+    from .control import ControlledKernel
 
 _CONDITIONS = ("call", "qp", "port", "listener", "fault")
 _LONGEST_SECONDS = 1e9
@@ -32,7 +33,7 @@ class NotYet(Exception):
 
 
 class Waits:
-    def __init__(self, kernel: "Kernel") -> None:
+    def __init__(self, kernel: "ControlledKernel") -> None:
         self._kernel = kernel
         self._pending: dict[int, Callable[[], dict[str, object] | None]] = {}  # by the pipe that takes the answer
         self._polling = False

@@ -5,14 +5,12 @@ import errno
 from collections.abc import Callable, Iterator
 
 from .._engine.enums import QPState, QPType, WCStatus
-from .._engine.rules import transition_keywords
+from .._engine.rules import WAY_UP, transition_keywords
 from ..errors import PostError
 from ..fabric import Fabric
 from ..fabric.connect import DEFAULT_QKEY, PEER_TYPES
 from ..render.states import DiagramState, Machine, Move, qp_machine
 from ..verbs import SGE, BaseQP, Context, Destination, QueuePair
-
-_WAY_UP = (QPState.INIT, QPState.RTR, QPState.RTS)
 
 
 class _ProbedQP:
@@ -65,7 +63,7 @@ class _QPProbe:
         qp = self.near.qp
         attributes = qp.query()
         qp.modify(state=QPState.RESET)
-        for state in _WAY_UP[:goal]:
+        for state in WAY_UP[1 : goal + 1]:
             needs, _ = transition_keywords(qp.type, qp.state, state) or ([], [])
             qp.modify(state=state, **{name: getattr(attributes, name) for name in needs})
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeGuard, TypeVar
 
+from ..core.fabric import CoreFabric
 from ..core.host import KernelHost
 from ..errors import Postponed, Refusal, Timeout
 from ..errors.causes import listed
-from ..fabric import Fabric
 from ..host import Process
 from ..trace.callers import Site
 from ..trace.callsites import CallSite
@@ -86,7 +86,7 @@ class Kernel:
     poller: Poller
     directory: str
 
-    def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
+    def __init__(self, fabric: CoreFabric, explanations: Explanations) -> None:
         self.fabric = fabric
         self.explanations = explanations
         self.sessions: dict[Session, None] = {}  # those that have joined the fabric

@@ -23,15 +23,14 @@ def verb(name: str | None = None) -> Callable[[Callable[Concatenate[S, P], T]], 
 
         @functools.wraps(method)
         def observed(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            hooks = self.registry.call_hooks
-            if not hooks and not (is_traced_here and self.registry.trace.recorder):
+            if not self.registry.call_hooks and not (is_traced_here and self.registry.trace.recorder):
                 return method(self, *args, **kwargs)
             context: Context = getattr(self, "context", self)
             if context.from_boot:
                 return method(self, *args, **kwargs)
             called = self.closing_verb if method.__name__ == "close" else name or method.__name__
             call = Call(called, context.process, self, lambda: dict(zip(positional, args, strict=False), **kwargs))
-            return call.make(hooks, lambda: method(self, *args, **kwargs))
+            return call.make(lambda: method(self, *args, **kwargs))
 
         return observed
 

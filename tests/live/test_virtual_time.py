@@ -7,11 +7,12 @@ import pytest
 
 import hca_emu as hca
 from hca_emu.runner.control import ControlledKernel
-from hca_emu.runner.environment import find_shim, program_environment, run_directory
+from hca_emu.runner.environment import program_environment, run_directory
 from hca_emu.runner.loop import Loop
 from hca_emu.runner.server import Server
 from hca_emu.uapi.explanations import Explanations
 from hca_emu.uapi.session import Session
+from hca_emu.uapi.shim import find_shim
 
 LATENCY = 0.001
 ACK_TIMEOUT = 4.096e-6 * 2**12  # the rig's

@@ -22,7 +22,7 @@ def rdma_call(name: str) -> Callable[[Callable[Concatenate[S, P], T]], Callable[
                 return method(self, *args, **kwargs)
             channel = getattr(self, "channel", None) or kwargs.get("channel") or next(iter(args), None)
             process: Any = getattr(channel, "process", None) or kwargs.get("process") or self.host.process
-            return Call(f"rdma_{name}", process, self).make(fabric.hooks.calls, lambda: method(self, *args, **kwargs))
+            return Call(f"rdma_{name}", process, self).make(lambda: method(self, *args, **kwargs))
 
         return observed
 

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 from ..._engine.enums import QPState, QPType
-from ..._engine.rules import transition_keywords
+from ..._engine.rules import WAY_UP, transition_keywords
 
 ANY = "any"
-_WAY_UP = (QPState.RESET, QPState.INIT, QPState.RTR, QPState.RTS)
 
 
 class DiagramState(NamedTuple):
@@ -57,6 +56,4 @@ def qp_machine(qp_type: QPType) -> Machine:
         if end not in exits
     ]
     moves += [Move(ANY, end.name, but=tuple(s.name for s in states if (s, end) not in rules)) for end in exits]
-    return Machine(
-        f"{qp_type.name} QP", tuple(DiagramState(state.name) for state in states), tuple(moves), len(_WAY_UP)
-    )
+    return Machine(f"{qp_type.name} QP", tuple(DiagramState(state.name) for state in states), tuple(moves), len(WAY_UP))

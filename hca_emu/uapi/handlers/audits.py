@@ -1,6 +1,5 @@
 """What a program tells the findings. `number` is the id of an object that may have gone."""
 
-from ...errors.causes import counted
 from ...verbs import Resource
 from ..schema import Reply
 from ..session import Session, handles
@@ -15,9 +14,5 @@ def ack_async_event(session: Session, number: int) -> Reply:
 
 @handles
 def awaiting_acks(session: Session, count: int) -> Reply:
-    fabric = session.kernel.fabric
-    text = f"a destroy in {session.name} is blocked by {counted('event', count)} that nothing has acknowledged"
-    fabric.findings.add(
-        "events-unacknowledged", next(iter(session.event_files), None), fabric.trace.callers.here(), text
-    )
+    session.kernel.fabric.registry.auditor.destroy_blocked(next(iter(session.event_files), None), session.name, count)
     return Reply()

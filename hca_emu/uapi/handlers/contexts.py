@@ -95,7 +95,7 @@ def get_async_event(session: Session, context: Context) -> Reply:
         reply.update(found=True, event_type=taken[0].type, element=taken[1])
         return taken[0]
 
-    Call("get_async_event", context.process, context).make(context.registry.call_hooks, take)
+    Call("get_async_event", context.process, context).make(take)
     return Reply(reply)
 
 

@@ -12,5 +12,5 @@ def data_call(session: Session, kind: int, target: Resource) -> Reply:
 
     if not 0 <= kind < len(DATA_CALLS):
         raise malformed(f"there is no data call {kind}")
-    Call(DATA_CALLS[kind], target.context.process, target).make(target.registry.call_hooks, lambda: None)
+    Call(DATA_CALLS[kind], target.context.process, target).make(lambda: None)
     return Reply()

@@ -204,7 +204,7 @@ def modify_qp(session: Session, qp: BaseQP, mask: int, attr: Fields) -> Reply:
 
 @handles
 def query_qp(session: Session, qp: BaseQP) -> Reply:
-    attr = Call("query_qp", qp.context.process, qp).make(qp.registry.call_hooks, qp.query_struct)
+    attr = Call("query_qp", qp.context.process, qp).make(qp.query_struct)
     attr.cur_state = attr.state
     return Reply({"attr": attr[0]})
 

@@ -107,7 +107,7 @@ class ChannelFile(DeviceFile):
 
     def call(self, caller: CallingProcess, name: str, target: object, run: Callable[[], T]) -> T:
         call = Call(f"rdma_{name}", caller.session.process_on(self.host), target)
-        return call.make(self.host.fabric.hooks.calls, run)
+        return call.make(run)
 
     def add_handle(self, cm_id: CMID, uid: int, group: Address | None = None) -> Handle:
         handle = Handle(cm_id, uid, group)
