@@ -10,14 +10,16 @@ from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus, Why
 from ..errors import DeviceError, UnsupportedError, check_range
 from ..host import AddressSpace, Buffer, KernelLog, Pin
 from ..host.base import BaseHost
-from .driver import DRIVERS
 from .keys import KeyFormat
 from .node import Identity, Node, NodeTable, Port, map_iommu, node_config, require_room
 from .pools import Pools
 from .profile import LANE_SPEEDS, LINK_WIDTH_CODES, Profile
+from .quirks import Quirks
+from .quirks.ehca import EhcaQuirks
 from .sizing import power_of_two
 
 _MELLANOX_VENDOR_ERRORS = {WCStatus.RETRY_EXC_ERR: 0x81, WCStatus.RNR_RETRY_EXC_ERR: 0x87}
+_QUIRKS = {"generic": Quirks, "ehca": EhcaQuirks}  # by a profile's `driver`
 _QUIRK_FLAGS = (
     "poisons_failed_wc",
     "notifies_for_old",
@@ -110,7 +112,7 @@ class Device(Node):
         self.opcodes: int = config.opcodes  # a bit for each Opcode that it knows
         self.ports = {number: Port(self, number) for number in range(1, profile.phys_port_cnt + 1)}
         self.key_format: KeyFormat = KeyFormat(profile)
-        self.driver = DRIVERS[profile.driver](self)
+        self.quirks = _QUIRKS[profile.driver](self)
         self.failed = self.removed = False
         self.contexts: list[DeviceClient] = []  # verbs.contexts_of gives them with their type
         # Kernel code that hears of port events and of DEVICE_FATAL. It must not block.
@@ -174,7 +176,7 @@ class Device(Node):
             recorder.device_event(self, event, port)
         if event is EventType.LID_CHANGE:
             self.table.on_lid_change(port)
-        self.driver.port_event(event, port)
+        self.quirks.port_event(event, port)
         for context in self.contexts:
             context.queue_event(event, port)
         for observer in self.observers:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from .._engine.enums import QPType
 from .profile import Profile
+from .quirks.kernel import QUEUE_QUIRKS
 
 _CQE_BYTES = 32
 _SGE_BYTES = 16
 _SEND_HEADER_BYTES = 48
-_MTHCA_WQE_BYTES = 64  # the least, and its receives have a header too
 _PREFETCH_BYTES = 2048  # mlx4 reads this far ahead in a send queue
 _INLINE_HEADER_BYTES = 4
 _WQE_BLOCK_BYTES = 64
@@ -60,7 +60,8 @@ def _blocks(size: int) -> int:
 
 
 def receive_ring(profile: Profile, requests: int, sges: int) -> QueueSize:
-    size = max(_SGE_BYTES * (sges + 1), _MTHCA_WQE_BYTES) if profile.kernel_queues == "mthca" else _SGE_BYTES * sges
+    quirks = QUEUE_QUIRKS[profile.kernel_queues]
+    size = max(quirks.recv_header_bytes + _SGE_BYTES * sges, quirks.min_recv_bytes)
     return _ring(profile, requests, 0, power_of_two(size), profile.max_qp_wr)
 
 

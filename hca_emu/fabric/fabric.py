@@ -20,7 +20,7 @@ from ..trace.output import Path, require_distinct
 from ..verbs import BaseQP, QPChanges, Registry
 from .connect import connect
 from .host import Host
-from .notices import NoticeDispatcher
+from .reports import ReportDispatcher
 from .switch import Switch
 from .topology import Topology
 from .wiring import Wiring, latency_ns
@@ -96,7 +96,7 @@ class Fabric(CoreFabric):
         delay_ns = latency_ns(latency) if virtual_time else 0
         engine = Engine(self.seed, shared=live, virtual_time=virtual_time, latency_ns=delay_ns, is_ethernet=is_roce)
         make_scheduler = Scheduler if chooser is None else chooser.scheduler
-        super().__init__(make_scheduler(engine, NoticeDispatcher(self, engine), self.seed), _read_mad)
+        super().__init__(make_scheduler(engine, ReportDispatcher(self, engine), self.seed), _read_mad)
         self.network: SubnetManager | Ethernet  # whichever brings ports up and sets routes
         self.ethernet: Ethernet | None = None
         if is_roce:
@@ -131,7 +131,7 @@ class Fabric(CoreFabric):
             self.trace.record_to(trace=trace, pcap=pcap)
 
     def __repr__(self) -> str:
-        return f"<Fabric of {len(self.hosts)} hosts at {self.now:.9g} s{', closed' * self.engine.closed}>"
+        return f"<Fabric of {len(self.hosts)} hosts at {self.now:.9g} s{', closed' if self.engine.closed else ''}>"
 
     def _repr_html_(self) -> str:
         return port_table(self, self.hosts.values())

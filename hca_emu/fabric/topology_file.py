@@ -35,7 +35,7 @@ _OWN_LID = _pattern(r"lid (\d+) lmc (\d+)")
 _RATE = _pattern(r"(?<!\w)(\d+|\?\?)x (\w+|\?\?\?)")
 _INCLUDE = _pattern(r'include (?:"([^"]+)"|\s*([^\s"#]+)) (?:#.*)?')
 _COMMAND = _pattern(r"do\s (\w+) (.*)")
-_PLACE = _pattern(r'"([^"]+)" (?:\[ (\d+) \])?')
+_NODE_AND_PORT = _pattern(r'"([^"]+)" (?:\[ (\d+) \])?')
 # The headings of `ibnetdiscover -g`, and its complaints when they were saved with the rest.
 _CHATTER = _pattern(r"#|non-chassis\s nodes|chassis \d|hostname:|ibwarn:|\S+\.c:\d+[;:]|DR\s path\s|-[WIE]-\s")
 _IDLE_COMMANDS = ("start", "dump", "route", "verbose", "wait", "attached", "help")
@@ -48,16 +48,16 @@ _OPTION_NAMES = {"w": "width", "s": "speed", "e": "extspeed"}
 def read_topology(path: str) -> Topology:
     reader = _TopologyParser()
     reader.read(path)
-    if not reader.survey.records:
+    if not reader.checker.records:
         raise TopologyError(
             f'{path} describes no node: no line is like `Switch 36 "name"` or `Ca 2 "name"`.'
             " Give it the output of ibnetdiscover, without --ports or --list"
         )
-    return reader.survey.plan()
+    return reader.checker.plan()
 
 
 class _BadLine(Exception):
-    """The reader adds the place."""
+    """The reader adds the file name and line number."""
 
 
 def _number(name: str, text: str, bits: int) -> int:
@@ -112,10 +112,10 @@ def _note_lid(record: NodeEntry, port: int, remarks: str) -> None:
 
 class _TopologyParser:
     def __init__(self) -> None:
-        self.survey = TopologyChecker()
+        self.checker = TopologyChecker()
         self._open_files: list[str] = []
         self._files_read = self._lines_read = self._characters_read = 0
-        self._place = ""
+        self._location = ""
         self._record: NodeEntry | None = None  # the one that port lines belong to
         self._fields: dict[str, int] = {}  # for the next node
         self._masks: dict[str, int] = {}  # for all later links
@@ -130,7 +130,7 @@ class _TopologyParser:
         text = read_text(path, _MAX_BYTES, TopologyError, errors="replace")
         self._count_file(path, text)
         for number, line in enumerate(split_lines(text), 1):
-            self._place = f"{path}:{number}"
+            self._location = f"{path}:{number}"
             try:
                 self._take(" ".join(line.split()) if not line.isascii() else line.strip())
             except _BadLine as fault:
@@ -167,7 +167,7 @@ class _TopologyParser:
             raise _BadLine('an alias line is `@[PORT] "NAME"`, with no # or @ in the name')
         if kind := re.fullmatch(r'(\w+)\s+\d+\s+"[^"]+"\s*(#.*)?', line):
             raise _BadLine(f"a node is a Switch, Ca, Hca or Rt, not a {kind[1]}")
-        if self.survey.records:  # Above the first node, it is a title or the command that made the file.
+        if self.checker.records:  # Above the first node, it is a title or the command that made the file.
             raise _BadLine("this is not a node, a port or a setting. If it is a remark, put # before it")
 
     def _node(self, line: re.Match[str]) -> None:
@@ -186,12 +186,12 @@ class _TopologyParser:
             raise _BadLine("its GUIDs do not fit in 64 bits")
         fields = self._fields
         identity = Identity(guid, fields.get("sysimgguid", 0), fields.get("vendid", 0), fields.get("devid", 0))
-        self._record = record = NodeEntry(self._qualified(node_id), kind, ports, description, identity, self._place)
+        self._record = record = NodeEntry(self._qualified(node_id), kind, ports, description, identity, self._location)
         if kind == "switch":
             _note_lid(record, 0, remarks)
             record.port_guids = {0: self._switch_port_guid} if self._switch_port_guid else {}
         self._fields, self._switch_port_guid = {}, 0
-        self.survey.add_node(record)
+        self.checker.add_node(record)
 
     def _qualified(self, name: str) -> str:
         return f"{self._module}#{name}" if self._module and "#" not in name else name
@@ -225,7 +225,7 @@ class _TopologyParser:
                 raise _BadLine(f"the options of a link are w, s and e, not {letter}")
             masks[name] = _mask(name, value)
         mode = _mode_from_comment(comment.rpartition('"')[2]) or _mode_from_masks(masks)
-        self.survey.add_cable((record.id, int(number)), _end(*self._find(peer, peer_port)), mode, self._place)
+        self.checker.add_cable((record.id, int(number)), _end(*self._find(peer, peer_port)), mode, self._location)
         if record.kind != "switch":
             _note_lid(record, int(number), comment.partition('"')[0])
             if guid:
@@ -270,18 +270,18 @@ class _TopologyParser:
 
     def _command(self, line: re.Match[str]) -> None:
         command = line[1].lower()
-        places = [self._find(name, port) for name, port in _PLACE.findall(line[2])]
-        values = _PLACE.sub("", line[2]).partition("#")[0].split()
-        match command, places, values:
+        targets = [self._find(name, port) for name, port in _NODE_AND_PORT.findall(line[2])]
+        values = _NODE_AND_PORT.sub("", line[2]).partition("#")[0].split()
+        match command, targets, values:
             case "link", [one, other], _:
-                self.survey.add_cable(_end(*one), _end(*other), _mode_from_masks(self._masks), self._place)
-            case "unlink" | "clear" | "relink", [place], _:
-                self.survey.set_plugged(*place, command == "relink", self._place)
-            case "guid", [place], [guid]:
-                self.survey.set_guid(*place, _number("the GUID", guid, 64), self._place)
+                self.checker.add_cable(_end(*one), _end(*other), _mode_from_masks(self._masks), self._location)
+            case "unlink" | "clear" | "relink", [target], _:
+                self.checker.set_plugged(*target, command == "relink", self._location)
+            case "guid", [target], [guid]:
+                self.checker.set_guid(*target, _number("the GUID", guid, 64), self._location)
             case "baselid", [(name, int() as port)], [lid, *lmc] if len(lmc) < 2:
                 numbers = _number("the LID", lid, 16), _number("the LMC", lmc[0], MAX_LMC.bit_length()) if lmc else None
-                self.survey.set_lid((name, port), *numbers, self._place)
+                self.checker.set_lid((name, port), *numbers, self._location)
             case _ if instead := _SIMULATING_COMMANDS.get(command):
                 raise _BadLine(f"{line[1]} acts on a running ibsim. Remove the line, and use {instead}")
             case _ if command not in _IDLE_COMMANDS:

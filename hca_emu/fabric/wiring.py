@@ -30,7 +30,7 @@ class Wiring:
         self.switches: dict[str, Switch] = {}
         self.links: list[Link] = []
         self._fabric = fabric
-        self._default: Switch | None = None  # where the next host goes if it is given no place
+        self._default: Switch | None = None  # the switch that the next host is cabled to
         self._spine: Switch | None = None  # joins the default switches, once there are two
 
     def require_name(self, what: str, name: str) -> None:
@@ -86,18 +86,18 @@ class Wiring:
             link.plug(True)
         return link
 
-    def _free_port(self, what: str, place: PortLike, taken: Port | None) -> Port:
-        ports = ports_at(place)
+    def _free_port(self, what: str, target: PortLike, taken: Port | None) -> Port:
+        ports = ports_at(target)
         if any(port.node.engine is not self._fabric.engine for port in ports):
-            raise Refusal(what, f"{place} belongs to another fabric")
-        if isinstance(place, Switch):
-            ports = [place.port(number) for number in range(1, place.num_ports + 1)]
+            raise Refusal(what, f"{target} belongs to another fabric")
+        if isinstance(target, Switch):
+            ports = [target.port(number) for number in range(1, target.num_ports + 1)]
         for port in ports:
             if port.number and port.peer is None and port is not taken:
                 if isinstance(port.node, Device):
                     port.node.require_working(what)
                 return port
-        why = f"{place} {'cannot take another cable' if isinstance(place, Port) else 'has no free port'}"
+        why = f"{target} {'cannot take another cable' if isinstance(target, Port) else 'has no free port'}"
         raise BusyError(what, why, "name another, or add hosts with cabled=False")
 
     def make_default_room(self, what: str, ports: int) -> None:
@@ -122,18 +122,18 @@ class Wiring:
     # Names
 
     def find_links(self, name: str, to: str | None) -> list[Link]:
-        ports = ports_at(self.find_place(name))
+        ports = ports_at(self.find_target(name))
         if to is not None:
-            peers = set(ports_at(self.find_place(to)))
+            peers = set(ports_at(self.find_target(to)))
             ports = [port for port in ports if port.peer in peers]
         if links := dict.fromkeys(port.link for port in ports if port.link is not None):
             return list(links)
         why = f"{name} has no cable" + ("" if to is None else f" to {to}")
         raise Refusal("find a link", why, errno=errno.ENOLINK)
 
-    def find_place(self, name: str) -> PortLike:
+    def find_target(self, name: str) -> PortLike:
         """HOST, HOST/DEVICE or SWITCH, and then perhaps :PORT. A name may itself hold those signs."""
-        check_type("find a place", "name", name, str)
+        check_type("find a host, switch or port", "name", name, str)
         stem, _, number = name.rpartition(":")
         if not (stem and number.isdecimal()) or name in self.switches or name in self._fabric.hosts:
             return self._find_node(name)

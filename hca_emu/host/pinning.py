@@ -56,8 +56,8 @@ class _RangeUnion:
         return index
 
 
-class Residence:
-    """Keeps as many of the host's pages as the process has pinned."""
+class ResidentSet:
+    """Takes from the host's page allocator as many pages as the process has pinned, overlaps counted once."""
 
     def __init__(self, process: "Process", allocator: "PageAllocator") -> None:
         from .pages import GFP
@@ -65,7 +65,7 @@ class Residence:
         self._page_size = allocator.page_size
         self._pages: Consumer = allocator.add_consumer(process.name, GFP.HIGHUSER, pid=process.pid)
         self._ranges = _RangeUnion()
-        self._unplaced = 0
+        self._unplaced = 0  # bytes with no address of their own, such as a queue's ring
 
     def add(self, what: str, address: int | None, length: int) -> None:
         self._change(address, length, 1)
@@ -92,24 +92,24 @@ class Residence:
 class PinnedPages:
     """One charge, until close(). Overlapping charges each count in full against the limit, as in Linux."""
 
-    __slots__ = ("_address", "_length", "_pages", "_process", "_residence")
+    __slots__ = ("_address", "_length", "_pages", "_process", "_resident_set")
 
     def __init__(self, process: "Process", what: str, pages: int, address: int | None, length: int) -> None:
         self._process, self._pages, self._address, self._length = process, pages, address, length
         if process.memlock is not None:
             _check_limit(process, process.memlock, what, pages)
         allocator = process.host.page_allocator
-        if allocator is not None and process.residence is None:
-            process.residence = Residence(process, allocator)
-        self._residence = process.residence
-        if self._residence is not None:
-            self._residence.add(what, address, length)
+        if allocator is not None and process.resident_set is None:
+            process.resident_set = ResidentSet(process, allocator)
+        self._resident_set = process.resident_set
+        if self._resident_set is not None:
+            self._resident_set.add(what, address, length)
         process.pinned_pages += pages
 
     def close(self) -> None:
         self._process.pinned_pages -= self._pages
-        if self._residence is not None:
-            self._residence.remove(self._address, self._length)
+        if self._resident_set is not None:
+            self._resident_set.remove(self._address, self._length)
 
 
 def _check_limit(process: "Process", limit: int, what: str, pages: int) -> None:

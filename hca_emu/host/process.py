@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from .._engine import SUPERVISOR_SPACE
 from .memory import AddressSpace
-from .pinning import Residence
+from .pinning import ResidentSet
 
 if TYPE_CHECKING:
     from .base import BaseHost
@@ -36,7 +36,7 @@ class Process:
         self.in_kernel = in_kernel  # a kernel thread: drivers allocate its queues, and it pins nothing
         self.memlock: int | None = host.memlock  # RLIMIT_MEMLOCK in bytes; None as with CAP_IPC_LOCK
         self.pinned_pages: int = 0
-        self.residence: Residence | None = None
+        self.resident_set: ResidentSet | None = None
         self.contexts: list[Closeable] = []  # verbs.contexts_of gives them with their type
         self.files: dict[Closeable, None] = {}  # what else closes with it, such as rdma_cm channels
         self.iovas = AddressSpace(0x7F00_0000_0000, 1 << 63)

@@ -44,7 +44,7 @@ def _link(kernel: ControlledKernel, name: str, up: bool, to: str | None = None) 
 
 def _sm(kernel: ControlledKernel, action: str, on: str | None = None, reassign_lids: bool = False) -> None:
     sm = kernel.fabric.sm
-    port = None if on is None else kernel.fabric.wiring.find_place(on)
+    port = None if on is None else kernel.fabric.wiring.find_target(on)
     if action == "stop":
         sm.stop()
     elif action == "reregister":
@@ -56,7 +56,7 @@ def _sm(kernel: ControlledKernel, action: str, on: str | None = None, reassign_l
 
 
 def _netdev(kernel: ControlledKernel, name: str, what: str) -> "NetDevice":
-    netdev = next((port.netdev for port in ports_at(kernel.fabric.wiring.find_place(name))), None)
+    netdev = next((port.netdev for port in ports_at(kernel.fabric.wiring.find_target(name))), None)
     if netdev is None:
         raise Refusal(what, f"{name} has no Ethernet interface", "name a host or one of its ports, under --link roce")
     return netdev

@@ -10,6 +10,7 @@ from .._engine.enums import Access
 from .._engine.raw import ffi, lib
 from ..device import Lease
 from ..device.node import require_room
+from ..device.quirks.kernel import FMR_MAP_FUNCTION
 from ..errors import BusyError, ExhaustedError, Oops, Refusal, check_range, refusal_from
 from .address import SGE, RemoteAddress
 from .resource import Resource
@@ -224,7 +225,7 @@ class FMR(_PageListRegion):
     def map(self, pages: Sequence[int], iova: int) -> None:
         what = f"map {self}"
         if not (self.ref or self.closed):
-            raise Oops("mthca_arbel_map_phys_fmr", "a pointer to MTT entries that was never set")
+            raise Oops(FMR_MAP_FUNCTION, "a pointer to MTT entries that was never set")
         iova = check_range(what, "iova", iova, 0, U64_MAX - len(pages) * self.page_size)
         if iova % self.page_size:
             raise Refusal(what, f"iova {iova:#x} is not a multiple of the page size, {self.page_size}", "align it")

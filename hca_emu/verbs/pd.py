@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .._engine.enums import Access, QPType
+from ..device.quirks.kernel import QUEUE_QUIRKS
 from ..errors import Refusal, check_type
 from ..host import Buffer
 from .address import SGE, AddressHandle, AddressVector, as_vector
@@ -50,8 +51,8 @@ class ProtectionDomain(Resource):
         if parent is None:
             with self._begin("allocate a PD") as lease:
                 self.number = lease.take(self.device.pools.pd)
-                if context.process.in_kernel and self.device.profile.kernel_queues == "mthca":
-                    lease.take(self.device.pools.mpt)  # the driver's own DMA MR
+                if context.process.in_kernel and QUEUE_QUIRKS[self.device.profile.kernel_queues].pd_takes_mpt:
+                    lease.take(self.device.pools.mpt)
         else:
             what = "allocate a parent domain"
             self.device.require_feature(what, "parent_domains")

@@ -120,7 +120,7 @@ class QueuePair(BaseQP):
         device.special_qps.add((port_num, qp_num))
         try:
             if self.type is QPType.GSI and not self.context.from_boot:
-                device.driver.define_qp1(port)
+                device.quirks.define_qp1(port)
                 self._check(lease.what, request)  # other tasks may have run
             self._create(lease, request)
         except BaseException:
@@ -130,7 +130,7 @@ class QueuePair(BaseQP):
     def _vacate(self, port_num: int, qp_num: int) -> None:
         self.device.special_qps.remove((port_num, qp_num))
         if qp_num == QPType.GSI:
-            self.device.driver.forget_qp1(self.device.ports[port_num])
+            self.device.quirks.forget_qp1(self.device.ports[port_num])
 
     def slots_on(self, cq: Resource) -> int:
         receives = self.srq.max_wr if self.srq else self.cap.max_recv_wr

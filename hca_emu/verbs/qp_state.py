@@ -167,14 +167,14 @@ class BaseQP(Resource):
         if engine.is_ethernet and mask & (lib.HCA_QP_AV | lib.HCA_QP_ALT_PATH):
             attributes = self._resolved(start, end, attributes, mask)
         if (
-            self.device.driver.checks_modifies
+            self.device.quirks.checks_modifies
             and end not in (QPState.RESET, QPState.ERR)
             and not self.context.from_boot
         ):
             code = lib.hca_qp_check(engine.actor, self.ref, attributes, mask, engine.why)
             if not code:
                 port_num = attributes.port_num if mask & lib.HCA_QP_PORT else self.query_struct().port_num
-                self.device.driver.check_modify(self._move(start, end), self.qp_num, port_num)
+                self.device.quirks.check_modify(self._move(start, end), self.qp_num, port_num)
         if code := code or lib.hca_qp_modify(engine.actor, self.ref, attributes, mask, engine.why):
             note = f"Nothing changed: the QP is still in {start}"
             raise refusal_from(TransitionError, engine, self._move(start, end), code, Cause.read(engine.why), note)

@@ -144,7 +144,7 @@ def _diagnose(dump: Dump) -> Diagnosis:
         notes.append(f"The mode has flags that are not known: {', '.join(dump.unknown_flags)}. It is judged as {gfp}.")
     limit = retry_limit(order, gfp)
     if gaps := list(_gaps(dump, gfp)):
-        notes += [f"From the mode alone: {limit}."] * bool(limit)
+        notes += [f"From the mode alone: {limit}."] if limit else []
         return Diagnosis(dump, Verdict.INCOMPLETE, f"The dump is cut short: {'; '.join(gaps)}.", zones, tuple(notes))
     passing = [zone for zone in zones if not zone.refused]
     if GFP.THISNODE in gfp and (short := {zone.zone.node for zone in zones} - {zone.zone.node for zone in passing}):

@@ -58,7 +58,7 @@ class Zone:
     def reserves(self) -> list[int]:
         """What it keeps from requests that could use one populated zone above it, two, and so on.
 
-        Places in the printed array depend on the kernel's build. Each populated zone raises the value, so count rises.
+        Positions in the printed array depend on the kernel's build. Each populated zone raises the value, so count rises.
         """
         return [pages for pages in dict.fromkeys(self.lowmem_reserve) if pages]
 
@@ -83,8 +83,8 @@ def zonelist(zones: Sequence[Zone], gfp: GFP, node: int = 0) -> list[tuple[int, 
     usable = [(index, zone) for index, zone in enumerate(zones) if zone.rank <= highest]
     usable.sort(key=lambda entry: (entry[1].node != node, entry[1].node, -entry[1].rank))
     tried, above = [], 0
-    for place, (index, zone) in enumerate(usable):
-        above = above + 1 if place and usable[place - 1][1].node == zone.node else 0
+    for position, (index, zone) in enumerate(usable):
+        above = above + 1 if position and usable[position - 1][1].node == zone.node else 0
         tried.append((index, [0, *zone.reserves][: above + 1][-1]))
     return tried
 

@@ -45,7 +45,7 @@ class Rights(NamedTuple):
         hurried = GFP.DIRECT_RECLAIM not in gfp and may_dip
         harder = hurried and (high or not kernel.has_highatomic)
         counts_highatomic = high or hurried if kernel >= (6, 3) else harder
-        return cls(high, harder, counts_highatomic, types + "H" * harder, GFP.MEMALLOC in gfp and may_dip)
+        return cls(high, harder, counts_highatomic, f"{types}H" if harder else types, GFP.MEMALLOC in gfp and may_dip)
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,19 @@
-"""Where a driver or its firmware has rules that no table of limits can express."""
+"""IBM's eHCA, whose driver and firmware tie a port's use to its QP1."""
 
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from .._engine.enums import EventType, PortState
-from ..errors import Refusal, TransitionError
-from .node import Port
+from ..._engine.enums import EventType, PortState
+from ...errors import Refusal, TransitionError
+from ..node import Port
+from . import Quirks
 
 if TYPE_CHECKING:
-    from .device import Device
+    from ..device import Device
 
 
-class Driver:
-    """A driver with no such rules."""
-
-    checks_modifies = False
-
-    def __init__(self, device: "Device") -> None:
-        self.device = device
-
-    def define_qp1(self, port: Port) -> None:
-        """May block, and may refuse."""
-
-    def forget_qp1(self, port: Port) -> None:
-        pass
-
-    def check_modify(self, what: str, qp_num: int, port_num: int) -> None:
-        """May refuse a modify that the transition table allows."""
-
-    def port_event(self, event: EventType, port: Port) -> None:
-        pass
-
-
-class EhcaDriver(Driver):
-    """IBM's eHCA. Firmware counts a port as usable once the SM has activated it and while it has a QP1.
+class EhcaQuirks(Quirks):
+    """Firmware counts a port as usable once the SM has activated it and while it has a QP1.
 
     A host is taken to have booted with a QP1 on each port, until code creates its own in that one's place.
     """
@@ -109,6 +89,3 @@ class EhcaDriver(Driver):
             self._log(f"ehca_parse_ec EHCA port {port.number} is available.", "info")
         elif event is EventType.PORT_ERR:
             self._log(f"ehca_parse_ec EHCA port {port.number} is unavailable.")
-
-
-DRIVERS = {"generic": Driver, "ehca": EhcaDriver}

@@ -1,4 +1,4 @@
-"""Pass the engine's notices to the objects they concern, and tell the scheduler what the hardware is waiting for."""
+"""Pass the engine's reports to the objects they concern, and tell the scheduler what the hardware is waiting for."""
 
 import itertools
 from collections.abc import Iterator
@@ -32,52 +32,52 @@ _PORT_EVENTS = frozenset(
 )
 
 
-class NoticeDispatcher:
+class ReportDispatcher:
     def __init__(self, fabric: "Fabric", engine: Engine) -> None:
         self._fabric = fabric
         self._engine = engine
         self._backlogs: dict[BaseQP, tuple[int, int, bool]] = {}
 
-    def dispatch(self, notice: Any) -> None:
-        kind = notice.kind
+    def dispatch(self, report: Any) -> None:
+        kind = report.kind
         if kind == _CQ_READY:
-            if isinstance(cq := self._fabric.registry.objects.get(notice.cookie), CompletionQueue):
+            if isinstance(cq := self._fabric.registry.objects.get(report.cookie), CompletionQueue):
                 cq.wake()
         elif kind == _CHANNEL:
-            if channel := self._fabric.registry.channels.get(notice.object & 0xFFFF):
+            if channel := self._fabric.registry.channels.get(report.object & 0xFFFF):
                 channel.arrived.notify_all()
         elif kind == _PORT_STATE:
-            if port := self._fabric.nodes[notice.node].ports.get(notice.object):
+            if port := self._fabric.nodes[report.node].ports.get(report.object):
                 port.wake_waiters()
-                if notice.code <= _INIT or self._engine.is_ethernet:
+                if report.code <= _INIT or self._engine.is_ethernet:
                     self._fabric.network.link_changed(port)
         elif ReportKind.HELD <= kind <= ReportKind.TRIPPED:
-            self._fabric.faults.rules[notice.cookie].take_notice(notice)
+            self._fabric.faults.rules[report.cookie].take_notice(report)
         elif kind == ReportKind.FINDING:
-            self._fabric.auditor.take_notice(notice, self._fabric.registry.objects.get(notice.cookie))
+            self._fabric.auditor.take_notice(report, self._fabric.registry.objects.get(report.cookie))
         elif kind == ReportKind.TRACE:
             self._fabric.trace.read_soon()
         elif kind == ReportKind.EVENT:
-            self._raise_event(notice)
+            self._raise_event(report)
         else:
-            self._fabric.explain(lambda: self._word(notice))
+            self._fabric.explain(lambda: self._explanation(report))
 
-    def _raise_event(self, notice: Any) -> None:
-        event, node = _EVENTS[notice.code], self._fabric.nodes[notice.node]
+    def _raise_event(self, report: Any) -> None:
+        event, node = _EVENTS[report.code], self._fabric.nodes[report.node]
         if event not in _PORT_EVENTS:
-            if element := self._fabric.registry.objects.get(notice.cookie):
-                element.raise_event(event, Cause.read(notice.cause))
+            if element := self._fabric.registry.objects.get(report.cookie):
+                element.raise_event(event, Cause.read(report.cause))
         elif isinstance(node, Device) and not node.failed:
-            node.raise_port_event(event, node.ports[notice.object])
+            node.raise_port_event(event, node.ports[report.object])
 
-    def _word(self, notice: Any) -> str:
-        engine, cause = self._engine, Cause.read(notice.cause)
-        unnamed = f"{'SRQ' if notice.kind == ReportKind.SRQ_REFUSED else 'QP'} {notice.object:#x}"
-        queue = f"{self._fabric.registry.objects.get(notice.cookie, unnamed)} at {engine.node_names[notice.node]}"
-        if notice.kind in _FAILURES:
-            return explain_completion(engine, f"{_FAILURES[notice.kind]} {notice.wr_id} on {queue}", notice.code, cause)
-        noun = "send" if notice.kind == ReportKind.SEND_REFUSED else "receive"
-        return str(refusal_from(PostError, engine, f"post a {noun} to {queue}", notice.code, cause))
+    def _explanation(self, report: Any) -> str:
+        engine, cause = self._engine, Cause.read(report.cause)
+        unnamed = f"{'SRQ' if report.kind == ReportKind.SRQ_REFUSED else 'QP'} {report.object:#x}"
+        queue = f"{self._fabric.registry.objects.get(report.cookie, unnamed)} at {engine.node_names[report.node]}"
+        if report.kind in _FAILURES:
+            return explain_completion(engine, f"{_FAILURES[report.kind]} {report.wr_id} on {queue}", report.code, cause)
+        noun = "send" if report.kind == ReportKind.SEND_REFUSED else "receive"
+        return str(refusal_from(PostError, engine, f"post a {noun} to {queue}", report.code, cause))
 
     def _qps(self) -> Iterator[BaseQP]:
         return (qp for qp in self._fabric.registry.objects.values() if isinstance(qp, BaseQP) and not qp.device.failed)
