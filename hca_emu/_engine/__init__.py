@@ -119,15 +119,15 @@ class Engine:
 
     def supervise(self) -> int:
         """Make the calling thread the supervisor. Returns the eventfd that wakes it."""
-        _lib.hca_live_supervise(self.actor)
-        return int(_lib.hca_live_wakeup_fd(self.actor))
+        _lib.hca_supervise(self.actor)
+        return int(_lib.hca_wakeup_fd(self.actor))
 
     def shared_fds(self) -> tuple[int, int]:
         """The arena's, and the eventfd that wakes the supervisor."""
-        return _lib.hca_live_arena_fd(self.actor), _lib.hca_live_wakeup_fd(self.actor)
+        return _lib.hca_arena_fd(self.actor), _lib.hca_wakeup_fd(self.actor)
 
     def set_fd(self, kind: int, number: int, fd: int) -> None:
-        _lib.hca_live_set_fd(self.actor, kind, number, fd)
+        _lib.hca_lend_fd(self.actor, kind, number, fd)
 
     def create_space(self, pid: int, guard: int) -> int:
         """The number of a process's address space, or 0 if there is no room for it."""

@@ -39,7 +39,7 @@ void fd_put(struct hca_process *process)
     pthread_rwlock_unlock(&process->fds_lock);
 }
 
-void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd)
+void hca_lend_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd)
 {
     process_of(actor)->fds[id % FD_SLOTS][kind] = (struct known_fd){ fd < 0 ? 0 : id + 1, fd };
 }
@@ -209,7 +209,7 @@ struct hca_actor *open_shared(const struct hca_fabric_attr *attr)
 }
 
 /* The kernel clears the owner of a robust mutex when it dies, so a polling loop need make no call to find out. */
-void hca_live_supervise(struct hca_actor *actor)
+void hca_supervise(struct hca_actor *actor)
 {
     actor->fabric->supervisor_mutex = arena_alloc(actor, sizeof(pthread_mutex_t));
     pthread_mutex_t *supervisor_mutex = at(actor, actor->fabric->supervisor_mutex);
@@ -227,12 +227,12 @@ const int *hca_supervisor_word(struct hca_process *process)
     return &((pthread_mutex_t *)at(&reader, reader.fabric->supervisor_mutex))->__data.__lock;
 }
 
-int hca_live_arena_fd(struct hca_actor *actor)
+int hca_arena_fd(struct hca_actor *actor)
 {
     return process_of(actor)->arena_fd;
 }
 
-int hca_live_wakeup_fd(struct hca_actor *actor)
+int hca_wakeup_fd(struct hca_actor *actor)
 {
     return process_of(actor)->wakeup_fd;
 }

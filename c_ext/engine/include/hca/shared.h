@@ -11,13 +11,13 @@
 /* ---- The supervisor ---- */
 
 /* From now on, programs can tell when the calling thread ends, even by a kill, or closes the fabric. */
-void hca_live_supervise(struct hca_actor *actor);
+void hca_supervise(struct hca_actor *actor);
 
 /* What a program needs to join. */
-int hca_live_arena_fd(struct hca_actor *actor);
+int hca_arena_fd(struct hca_actor *actor);
 
 /* An eventfd that turns readable when there are reports or an earlier deadline. The supervisor reads it empty. */
-int hca_live_wakeup_fd(struct hca_actor *actor);
+int hca_wakeup_fd(struct hca_actor *actor);
 
 /*
  * Admit a process, and return its space, or 0 past HCA_MAX_SPACES. `guard` is from its hca_guard_page().
@@ -32,7 +32,7 @@ enum hca_fd_kind {
 };
 
 /* Lend the engine a descriptor, for the supervisor's own copies and wake-ups. Pass -1 before closing it. */
-void hca_live_set_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd);
+void hca_lend_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd);
 
 /*
  * A counter, above 0. Call hca_invalidate_routes to advance it after changing anything that decides where a packet goes
