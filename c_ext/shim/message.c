@@ -10,7 +10,7 @@
 
 #include "stack.h"
 
-bool locates_all_requests;
+bool all_requests_have_stack;
 
 /* What does not fit is cut off. */
 static void append_string(struct message *message, const char *string)
@@ -90,7 +90,7 @@ int call_using(struct message *message, const struct request *request, bool with
 NOINLINE int call(const struct request *request)
 {
     struct message message;
-    bool is_wanted = request->flags & HCA_WITH_STACK || locates_all_requests || is_traced_in_process() ||
+    bool is_wanted = request->flags & HCA_WITH_STACK || all_requests_have_stack || is_traced_in_process() ||
                      getenv(EXIT_MONITOR_VARIABLE);
     return call_using(&message, request, is_wanted && !(request->flags & HCA_OWN_CONNECTION));
 }

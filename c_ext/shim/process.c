@@ -88,7 +88,7 @@ static int join(void)
     }
     supervisor_word = hca_supervisor_word(process);
     observe_from_start();
-    locates_all_requests = reply.is_traced;
+    all_requests_have_stack = reply.is_traced;
     first_own_id = reply.first_id;
     return 0;
 }

@@ -79,10 +79,9 @@ const char *ibv_get_device_name(struct ibv_device *device)
 __be64 ibv_get_device_guid(struct ibv_device *device)
 {
     static atomic_flag is_told = ATOMIC_FLAG_INIT;
-    int saved = errno;
+    PRESERVE_ERRNO;
     if (!embedder && !atomic_flag_test_and_set(&is_told))
         ASK(device_inspected, NULL);
-    errno = saved;
     return htobe64(((struct device *)device)->guid);
 }
 
