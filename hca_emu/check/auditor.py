@@ -66,7 +66,7 @@ class Auditor:
         owed = self.events_owed.pop(queue, 0) + queue.unacknowledged
         if isinstance(queue, CompletionQueue):
             owed += finish_audit(queue) - queue.events_to_ack
-        queue.context.scheduler.take_notices()
+        queue.context.scheduler.take_reports()
         if owed > 0 and queue is not self.awaits_own_acks and not self._was_killed(queue.context.process.space):
             text = f"{counted('event', owed)} of {queue} at {queue.device}, created here, never got acknowledged"
             self.findings.add("events-unacknowledged", queue.context, self._sites[queue], text)
@@ -127,35 +127,35 @@ class Auditor:
     def _numbered(self, wr_id: int) -> str:
         return "" if self.findings.callers.may_be_address(wr_id) else f" with wr_id {wr_id}"
 
-    def take_notice(self, notice: Any, queue: object) -> None:
+    def take_report(self, report: Any, queue: object) -> None:
         """Word misuse that the engine has seen on the data path."""
         if not isinstance(queue, Resource) or queue not in self._sites:
             return
-        cause, add = Cause.read(notice.cause), self.findings.add
-        site = self.findings.callers.site(notice.object)
+        cause, add = Cause.read(report.cause), self.findings.add
+        site = self.findings.callers.site(report.object)
         site = site or (isinstance(queue, BaseQP) and self.paths.site_of(queue)) or self._sites[queue]
-        where, send = f"{queue} at {queue.device}", f"the send{self._numbered(notice.wr_id)}"
-        if notice.code == FindingKind.BUFFER_CHANGED:
+        where, send = f"{queue} at {queue.device}", f"the send{self._numbered(report.wr_id)}"
+        if report.code == FindingKind.BUFFER_CHANGED:
             moment = "the device had read it" if cause.a else "its completion was polled"
             add("buffer-changed", queue.context, site, f"the buffer of {send} on {where} changed before {moment}")
-        elif notice.code == FindingKind.SENT_EARLY:
+        elif report.code == FindingKind.SENT_EARLY:
             text = f"{send} on {where} was dropped, because {word(self._engine, cause)[0]}"
             add("send-before-rtr", queue.context, site, text)
-        elif notice.code == FindingKind.LID_UNKNOWN:
+        elif report.code == FindingKind.LID_UNKNOWN:
             self.paths.sent_to_unknown_lid(queue, cause.a, cause.b, site)
-        elif notice.code == FindingKind.POLLED_LATE:
+        elif report.code == FindingKind.POLLED_LATE:
             text = (
-                f"the receive{self._numbered(notice.wr_id)} on {where} was polled after its region was deregistered, "
+                f"the receive{self._numbered(report.wr_id)} on {where} was polled after its region was deregistered, "
                 f"so the {counted('byte', cause.a)} that came in its CQE never reached the buffer"
             )
             add("buffer-deregistered", queue.context, site, text)
-        elif notice.code == FindingKind.STALE_REGION:
+        elif report.code == FindingKind.STALE_REGION:
             text = (
                 f"{where} {'wrote to' if cause.d else 'read'} MR {cause.a:#x} after its memory was freed or unmapped"
                 "{}. The region still has the pages that were there when it was registered{}"
             )
             add("region-unmapped", queue.context, site, text, *map(self.findings.callers.site, (cause.c, cause.b)))
-        elif notice.code == FindingKind.CQ_TOO_SMALL and isinstance(queue, CompletionQueue):
+        elif report.code == FindingKind.CQ_TOO_SMALL and isinstance(queue, CompletionQueue):
             posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
             text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"
             add("cq-too-small", queue.context, site, text)

@@ -109,7 +109,7 @@ class Findings:
     def flush(self) -> None:
         """Take in what the engine has yet to report, and make provisional findings final."""
         if not self._engine.closed:
-            self._scheduler.take_notices()
+            self._scheduler.take_reports()
         while self.provisional:
             self.provisional.pop(next(iter(self.provisional)))()
 

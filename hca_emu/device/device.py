@@ -199,7 +199,7 @@ class Device(Node):
         for port in self.ports.values():
             if port.link is not None:
                 port.link.down()
-        self.scheduler.take_notices()
+        self.scheduler.take_reports()
         for observer in self.observers:
             observer(EventType.DEVICE_FATAL, self)
 

@@ -66,4 +66,4 @@ class Link:
             self._training.cancel()
         port, self._training = self.ends[0], None
         write_link_state(port, plugged)
-        port.node.scheduler.take_notices()
+        port.node.scheduler.take_reports()

@@ -245,10 +245,10 @@ class Port:
         table = [check_range(what, "a P_Key", pkey, 0, 0xFFFF) for pkey in pkeys]
         self.node.before_use()
         self.write_pkeys(table + [0] * (size - len(table)))
-        self.node.scheduler.take_notices()
+        self.node.scheduler.take_reports()
 
     def write_pkeys(self, table: list[int]) -> None:
-        """The event waits for the next take_notices()."""
+        """The event waits for the next take_reports()."""
         lib.hca_port_set_pkeys(self.node.engine.actor, self.node.ref, self.number, 0, table, len(table))
 
     def wait_active(self, timeout: float | None = None) -> None:
@@ -256,7 +256,7 @@ class Port:
 
 
 # Commands for hca_emu's own drivers, links and subnet managers. They check nothing, so they are not methods of the
-# objects that users hold. Their events wait for the next take_notices().
+# objects that users hold. Their events wait for the next take_reports().
 
 
 def embed(node: Node, processor: Node) -> None:

@@ -16,6 +16,7 @@ from ..errors import InputError, Refusal, check_range, check_type, require_infin
 from ..host.base import MemorySource
 from ..sim import Scheduler, to_ns
 from ..subnet import SubnetManager
+from ..subnet.sm import PortLike
 from ..trace.output import Path, require_distinct
 from ..verbs import BaseQP, QPChanges, Registry
 from .connect import connect
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from ..sim.explored import Chooser
     from ..subnet.ethernet import Ethernet
     from ..subnet.sa_server import SubnetAdministrator
-    from ..subnet.sm import PortLike
 
 _watchers: list[Callable[["Fabric"], object]] = []
 
@@ -99,6 +99,7 @@ class Fabric(CoreFabric):
         super().__init__(make_scheduler(engine, ReportDispatcher(self, engine), self.seed), _read_mad)
         self.network: SubnetManager | Ethernet  # whichever brings ports up and sets routes
         self.ethernet: Ethernet | None = None
+        self.has_faults = False  # `faults` has been used, so its package is loaded
         if is_roce:
             from ..subnet import ethernet
 
@@ -203,8 +204,8 @@ class Fabric(CoreFabric):
 
     def add_link(
         self,
-        one: "PortLike",
-        other: "PortLike",
+        one: PortLike,
+        other: PortLike,
         *,
         width: int | None = None,
         speed: str | None = None,
@@ -253,6 +254,7 @@ class Fabric(CoreFabric):
         """Failed calls, mistreated packets and broken things, on demand."""
         from ..faults import Faults
 
+        self.has_faults = True
         return Faults(self)
 
     @functools.cached_property
@@ -289,7 +291,7 @@ class Fabric(CoreFabric):
 
     def _release(self) -> None:
         self.scheduler.stop_clock()
-        if "faults" in vars(self):
+        if self.has_faults:
             self.faults.freeze()
         self.engine.close()
         for device in self.nodes.values():
@@ -303,7 +305,7 @@ class Fabric(CoreFabric):
 
     def __exit__(self, error_type: object, *rest: object) -> None:
         self.close()
-        if error_type is None and "faults" in vars(self):
-            self.faults.check()
         if error_type is None:
+            if self.has_faults:
+                self.faults.check()
             self.findings.conclude()

@@ -1,5 +1,6 @@
 """Pass the engine's reports to the objects they concern, and tell the scheduler what the hardware is waiting for."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,8 @@ from .._engine import Cause, Engine
 from .._engine.enums import EventType, PortState, ReportKind
 from ..device import Device
 from ..errors import PostError, explain_completion, refusal_from
-from ..verbs import BaseQP, CompletionQueue
+from ..verbs import BaseQP, CompletionQueue, Resource
+from ..verbs.xrc import XRCTarget
 
 if TYPE_CHECKING:
     from .fabric import Fabric
@@ -38,10 +40,14 @@ class ReportDispatcher:
         self._engine = engine
         self._backlogs: dict[BaseQP, tuple[int, int, bool]] = {}
 
+    @functools.cached_property
+    def _objects(self) -> dict[int, Resource | XRCTarget]:
+        return self._fabric.registry.objects
+
     def dispatch(self, report: Any) -> None:
         kind = report.kind
         if kind == _CQ_READY:
-            if isinstance(cq := self._fabric.registry.objects.get(report.cookie), CompletionQueue):
+            if isinstance(cq := self._objects.get(report.cookie), CompletionQueue):
                 cq.wake()
         elif kind == _CHANNEL:
             if channel := self._fabric.registry.channels.get(report.object & 0xFFFF):
@@ -52,9 +58,9 @@ class ReportDispatcher:
                 if report.code <= _INIT or self._engine.is_ethernet:
                     self._fabric.network.link_changed(port)
         elif ReportKind.HELD <= kind <= ReportKind.TRIPPED:
-            self._fabric.faults.rules[report.cookie].take_notice(report)
+            self._fabric.faults.rules[report.cookie].take_report(report)
         elif kind == ReportKind.FINDING:
-            self._fabric.auditor.take_notice(report, self._fabric.registry.objects.get(report.cookie))
+            self._fabric.auditor.take_report(report, self._objects.get(report.cookie))
         elif kind == ReportKind.TRACE:
             self._fabric.trace.read_soon()
         elif kind == ReportKind.EVENT:
@@ -65,7 +71,7 @@ class ReportDispatcher:
     def _raise_event(self, report: Any) -> None:
         event, node = _EVENTS[report.code], self._fabric.nodes[report.node]
         if event not in _PORT_EVENTS:
-            if element := self._fabric.registry.objects.get(report.cookie):
+            if element := self._objects.get(report.cookie):
                 element.raise_event(event, Cause.read(report.cause))
         elif isinstance(node, Device) and not node.failed:
             node.raise_port_event(event, node.ports[report.object])
@@ -73,14 +79,14 @@ class ReportDispatcher:
     def _explanation(self, report: Any) -> str:
         engine, cause = self._engine, Cause.read(report.cause)
         unnamed = f"{'SRQ' if report.kind == ReportKind.SRQ_REFUSED else 'QP'} {report.object:#x}"
-        queue = f"{self._fabric.registry.objects.get(report.cookie, unnamed)} at {engine.node_names[report.node]}"
+        queue = f"{self._objects.get(report.cookie, unnamed)} at {engine.node_names[report.node]}"
         if report.kind in _FAILURES:
             return explain_completion(engine, f"{_FAILURES[report.kind]} {report.wr_id} on {queue}", report.code, cause)
         noun = "send" if report.kind == ReportKind.SEND_REFUSED else "receive"
         return str(refusal_from(PostError, engine, f"post a {noun} to {queue}", report.code, cause))
 
     def _qps(self) -> Iterator[BaseQP]:
-        return (qp for qp in self._fabric.registry.objects.values() if isinstance(qp, BaseQP) and not qp.device.failed)
+        return (qp for qp in self._objects.values() if isinstance(qp, BaseQP) and not qp.device.failed)
 
     def only_retrying(self, afresh: bool) -> bool:
         """True once every busy QP has had further RNR NAKs, which it retries for ever, and has finished nothing."""

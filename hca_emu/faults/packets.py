@@ -152,9 +152,9 @@ class PacketFault(Fault):
         noun = packet.mad if self.options.get("mad") else packet.kind.upper()
         return self.fired < self._times and self.is_chosen(f"the {noun} from {packet.src}")
 
-    def take_notice(self, notice: Any) -> None:
+    def take_report(self, report: Any) -> None:
         """Deal with a packet that one of its rules has stopped."""
-        self._take(notice.kind, notice.cookie, notice.object)
+        self._take(report.kind, report.cookie, report.object)
 
     def _take(self, kind: int, rule_id: int, held: int) -> None:
         agreed = False
@@ -191,7 +191,7 @@ class Hold(PacketFault):
 
     @property
     def packets(self) -> list[Packet]:
-        self.plan.scheduler.take_notices()
+        self.plan.scheduler.take_reports()
         return [self._describe(held) for _, held in self._held]
 
     def wait(self, count: int = 1, timeout: float | None = None) -> list[Packet]:
@@ -201,14 +201,14 @@ class Hold(PacketFault):
 
     def release(self, count: int | None = None) -> None:
         """Let the oldest `count` go and go on holding; or, with no count, let all go and stop."""
-        self.plan.scheduler.take_notices()
+        self.plan.scheduler.take_reports()
         if count is None:
             self.remove()
         self._resume(len(self._held) if count is None else count)
 
     def discard(self) -> None:
         """Lose what it holds now."""
-        self.plan.scheduler.take_notices()
+        self.plan.scheduler.take_reports()
         while self._held:
             lib.hca_held_discard(self.plan.engine.actor, self._held.popleft()[1])
 

@@ -82,7 +82,7 @@ class Program:
         return error
 
     def _explain(self, error: Exception) -> None:
-        self.guest.scheduler.take_notices()
+        self.guest.scheduler.take_reports()
         for text in self.guest.explanations.latest:
             error.add_note(f"Earlier: {text}")
 

@@ -59,7 +59,7 @@ def await_cq_event(session: Session, channel: CompletionChannel, blocking: bool)
 
 @handles
 def await_async_event(session: Session, context: Context, blocking: bool) -> Reply:
-    context.scheduler.take_notices()
+    context.scheduler.take_reports()
     if not context.events and not context.device.removed:
         if not blocking:
             return _nothing_yet(context.scheduler, f"an async event on {context.device}")

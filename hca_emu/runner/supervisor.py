@@ -133,7 +133,7 @@ def supervise(argv: Sequence[str], options: RunOptions, on_start: Callable[[], o
             command.kill_leftovers()
         complaints = monitor.conclude(command) if monitor else []
         used_ip = os.path.exists(f"{socket_path}.ip")  # which the shim's socket() makes
-        if "faults" in vars(fabric):
+        if fabric.has_faults:
             complaints += [f"the fault {complaint}" for complaint in fabric.faults.complaints()]
         complaints += _report_findings(kernel, options, used_ip)
         exit_code = exit_code or int(bool(complaints))

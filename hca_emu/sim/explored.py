@@ -114,7 +114,7 @@ class ExploredScheduler(Scheduler):
                 self._offers.pop(fault)()
             finally:
                 self.in_callback = False
-            self.take_notices()
+            self.take_reports()
         return bool(taken)
 
     # Tasks

@@ -38,7 +38,7 @@ _RETRYING_PATIENCE_NS = 60 * SECOND
 class Hardware(Protocol):
     """What the scheduler needs from the layers above it."""
 
-    def dispatch(self, notice: Any) -> None: ...
+    def dispatch(self, report: Any) -> None: ...
 
     def only_retrying(self, afresh: bool) -> bool:
         """Whether the engine has done nothing but endless retries since the last call with `afresh`."""
@@ -80,7 +80,7 @@ class Scheduler:
         self._essential_tasks = 0
         self._order = itertools.count()
         self._pending_timers = self._foreground_timers = 0
-        self._notice = ffi.new("struct hca_report *")
+        self._report = ffi.new("struct hca_report *")
         self._closing = False
         self._main_awaits_idle = self._main_awaits_tasks = False
         self._progressed = True  # since the loop last looked
@@ -224,7 +224,7 @@ class Scheduler:
             while True:
                 while not ready:
                     try:
-                        self.take_notices()
+                        self.take_reports()
                         if not ready and not self._advance(_BATCH):
                             self._stand_still()
                     except BaseException as error:
@@ -279,13 +279,13 @@ class Scheduler:
 
     # The loop
 
-    def take_notices(self) -> None:
-        actor, notice = self.engine.actor, self._notice
+    def take_reports(self) -> None:
+        actor, report = self.engine.actor, self._report
         if not self.in_callback:
             self.in_callback = True
             try:
-                while _next_report(actor, notice):
-                    self._hardware.dispatch(notice)
+                while _next_report(actor, report):
+                    self._hardware.dispatch(report)
             finally:
                 self.in_callback = False
 
@@ -311,7 +311,7 @@ class Scheduler:
         if engine_first and stop == lib.HCA_STOP_TIME:
             stop = lib.HCA_STOP_STEPS  # a single step must not go on to a timer
         if stop == _STOP_REPORT:
-            self.take_notices()
+            self.take_reports()
             return True
         if not self._foreground_timers and self._hopeless(steps, until, stop == lib.HCA_STOP_STEPS):
             return False
@@ -423,10 +423,10 @@ class Scheduler:
         while True:
             now_ns = self.now_ns
             stop = lib.hca_advance(self.engine.actor, now_ns, _BATCH)
-            self.take_notices()
+            self.take_reports()
             while self.timers and self.timers[0][0] <= now_ns:
                 self._fire_timer()
-                self.take_notices()
+                self.take_reports()
             if self.ready:
                 self._run_ready(len(self.ready))
             elif stop != _STOP_REPORT:

@@ -190,7 +190,7 @@ class SubnetManager:
         for port in ends or known:
             if port in known:
                 self._sweeper.reregister(port)
-        self._scheduler.take_notices()
+        self._scheduler.take_reports()
 
     # What it knows
 
@@ -293,7 +293,7 @@ class SubnetManager:
             self._cancel()
             while self._sweeper.has_work:
                 self._sweeper.step()
-            self._scheduler.take_notices()
+            self._scheduler.take_reports()
 
     def link_changed(self, port: Port) -> None:
         """The port went to DOWN or INIT, though it may have moved on since."""
@@ -320,7 +320,7 @@ class SubnetManager:
         if self.running:
             self._sweeper.sweep(ports)
             self._plan_step()
-            self._scheduler.take_notices()
+            self._scheduler.take_reports()
 
     def _plan_step(self) -> None:
         if self._timer is None and self._sweeper.has_work:

@@ -37,7 +37,7 @@ class Context:
         self.engine = device.engine
         self.registry = registry
         self.scheduler = device.scheduler
-        self.scheduler.take_notices()
+        self.scheduler.take_reports()
         self.handle = next(self.registry.handles)
         # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or pool refuses them.
         self.from_boot = False
@@ -144,7 +144,7 @@ class Context:
 
     def await_event(self, timeout: float | None = None) -> None:
         """Block until there is an event, and leave it unread."""
-        self.scheduler.take_notices()
+        self.scheduler.take_reports()
         what = f"an async event on {self.device}"
         self._event_arrived.wait_for(lambda: self.events or self.closed, what, timeout)
         if self.closed:
@@ -152,7 +152,7 @@ class Context:
 
     def take_async_events(self) -> list[AsyncEvent]:
         """All the unread events, already acknowledged. Never blocks."""
-        self.scheduler.take_notices()
+        self.scheduler.take_reports()
         events = list(self.events)
         self.events.clear()
         return events

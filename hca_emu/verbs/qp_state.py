@@ -183,7 +183,7 @@ class BaseQP(Resource):
             self.gid_slot = self.device.ports[attributes.av.port_num], attributes.av.sgid_index
         if end == QPState.RESET:
             self._discard_completions()
-        self.context.scheduler.take_notices()
+        self.context.scheduler.take_reports()
 
     def _resolved(self, start: QPState, end: int, attributes: Any, mask: int) -> Any:
         """A copy whose address leads to an Ethernet id. A port that does not exist is left for the engine to refuse."""

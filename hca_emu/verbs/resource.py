@@ -151,8 +151,8 @@ class Resource:
     def _forget(self) -> None:
         """Safe to repeat."""
         self.closed = True
-        # Notices that name it are still to be read, and then purged.
-        self.context.scheduler.take_notices()
+        # Reports that name it are still to be read, and then purged.
+        self.context.scheduler.take_reports()
         self._use()
         if self._lease is not None:
             self._lease.release()

@@ -95,7 +95,7 @@ class SharedReceiveQueue(Resource):
         for qp in self.users:
             if isinstance(qp, BaseQP):
                 enter_error(qp, cause, raise_fatal=True)
-        self.context.scheduler.take_notices()
+        self.context.scheduler.take_reports()
 
     def _destroy(self) -> None:
         lib.hca_srq_destroy(self.engine.actor, self._hand_over())
