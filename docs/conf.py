@@ -38,10 +38,18 @@ autodoc_default_options = {
     "inherited-members": "BaseException, Exception, OSError, Enum, Flag, int, str, tuple",
 }
 
+
+def public_names(module):
+    """Its __all__, or else what it defines without a leading underscore."""
+    defined = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+    return getattr(module, "__all__", [name for name in defined if not name.startswith("_")])
+
+
 # hca.cm and its like are attributes of the package. autodoc must be able to import them by those names.
 for name in hca_emu.__all__:
     if isinstance(module := getattr(hca_emu, name), ModuleType):
         sys.modules[f"hca_emu.{name}"] = module
+        module.__all__ = public_names(module)
 
 
 def add_menu(app, page, source):
@@ -61,10 +69,10 @@ def leave_builtins_unlinked(app, doctree):
 
 
 def check_api_is_complete(app, env):
-    """Warn of each name in the __all__ of a documented module that got no entry."""
+    """Warn of each public name of a documented module that got no entry."""
     python = env.get_domain("py")
     for module in python.modules:
-        for name in getattr(sys.modules[module], "__all__", ()):
+        for name in public_names(sys.modules[module]):
             if f"{module}.{name}" not in python.objects:
                 logging.getLogger(__name__).warning("%s.%s is missing from the API reference", module, name)
 

@@ -54,7 +54,7 @@ def test_a_program_prints_the_output_that_follows_it(program, output, capsys):
 
 
 def modules_in_the_api_reference():
-    """`make docs` fails if a name in the __all__ of one of these gets no entry."""
+    """`make docs` fails if a public name of one of these gets no entry."""
     return set(re.findall(r"automodule:: (\S+)", (ROOT / "docs" / "api.md").read_text()))
 
 
@@ -76,3 +76,10 @@ def test_the_api_reference_has_each_name_that_the_manual_or_an_example_imports()
         documented |= {f"{name}.{member}" for member in getattr(module, "__all__", vars(module))}
     assert imported
     assert imported - documented == set()
+
+
+def test_the_files_that_the_internals_name_exist():
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", prose(ROOT / "docs" / "internals.md"))
+    bases = [ROOT, ROOT / "c_ext", ROOT / "c_ext" / "engine"]
+    assert paths
+    assert [path for path in paths if not any((base / path).exists() for base in bases)] == []
