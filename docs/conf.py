@@ -1,6 +1,7 @@
 """Sphinx's configuration, for `make docs`."""
 
 import builtins
+import inspect
 import re
 import shutil
 import sys
@@ -40,8 +41,9 @@ autodoc_default_options = {
 
 
 def public_names(module):
-    """Its __all__, or else what it defines without a leading underscore."""
-    defined = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+    """Its __all__, or else the classes and functions that it defines without a leading underscore."""
+    members = inspect.getmembers(module, lambda value: inspect.isclass(value) or inspect.isfunction(value))
+    defined = [name for name, value in members if value.__module__ == module.__name__]
     return getattr(module, "__all__", [name for name in defined if not name.startswith("_")])
 
 
