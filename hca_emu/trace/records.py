@@ -99,7 +99,7 @@ class Decoder:
         request = record.request
         queue, bits, offset = request.queue, request.flags, request.offset
         opcode = "RECV" if queue else _OPCODES[request.opcode]
-        flags = [name for bit, name in _FLAGS.items() if bit & bits]
+        flags = [name for bit, name in reversed(_FLAGS.items()) if bit & bits]
         memory = request.lkey or None, None if offset < 0 else offset, request.rkey or None
         what = self._wr_id(request.wr_id), opcode, request.length, flags
         return events.Posted(time_ns, host, _QUEUES[queue], record.qp, *what, *memory, self._callsite(record))
