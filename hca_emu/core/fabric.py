@@ -46,6 +46,10 @@ class CoreFabric(BaseFabric, abc.ABC):
 
     @functools.cached_property
     def directory(self) -> "AddressDirectory":
+        """The table of which port has which LID, GID and IP address.
+
+        :meta private:
+        """
         from .directory import AddressDirectory
 
         return AddressDirectory(self)

@@ -47,6 +47,7 @@ class KernelHost(BaseHost):
 
     @functools.cached_property
     def devices(self) -> list[Device]:
+        """Its devices, in the order in which they were added."""
         return []
 
     def __repr__(self) -> str:
@@ -57,15 +58,30 @@ class KernelHost(BaseHost):
 
     @property
     def device(self) -> Device:
+        """Its first device.
+
+        Raises:
+            Refusal: It has none (ENODEV).
+        """
         return self.find_device(None)
 
     @property
     def port(self) -> Port:
+        """The first cabled port of its first device, or port 1 if none is cabled.
+
+        Raises:
+            Refusal: It has no device (ENODEV).
+        """
         ports = self.device.ports
         return ports[1] if ports[1].link else next((port for port in ports.values() if port.link), ports[1])
 
     @property
     def link(self) -> Link:
+        """The cable of `port`.
+
+        Raises:
+            Refusal: That port has none (ENOLINK).
+        """
         if (link := self.port.link) is None:
             raise Refusal("find a link", f"{self.port} has no cable", "call fabric.add_link", errno=errno.ENOLINK)
         return link
@@ -74,12 +90,18 @@ class KernelHost(BaseHost):
 
     @functools.cached_property
     def mad(self) -> "MadLayer":
+        """Its MAD layer, the kernel's ib_mad."""
         from .mad import MadLayer
 
         return MadLayer(self)
 
     @functools.cached_property
     def sa(self) -> "SAClient":
+        """Its SA client, the kernel's ib_sa.
+
+        Raises:
+            UnsupportedError: The fabric is RoCE, which has no SA.
+        """
         from .sa import SAClient
 
         require_infiniband(self.fabric.engine, "query the SA", "subnet administrator", "rdma_cm finds paths and groups")
@@ -87,27 +109,41 @@ class KernelHost(BaseHost):
 
     @functools.cached_property
     def cm(self) -> "ConnectionManager":
+        """Its InfiniBand communication manager, the kernel's ib_cm."""
         from .cm import ConnectionManager
 
         return ConnectionManager(self)
 
     @functools.cached_property
     def rdma_cm(self) -> "RdmaCM":
+        """Its rdma_cm, which connects by IP address and port."""
         from .rdmacm import RdmaCM
 
         return RdmaCM(self)
 
     @property
     def rdma_cm_ids(self) -> "Iterable[CMID]":
-        """The open ones. Asking does not start rdma_cm."""
+        """The open ids. Reading this does not start rdma_cm.
+
+        :meta private:
+        """
         return self.rdma_cm.ids if "rdma_cm" in vars(self) else ()
 
     @property
     def address(self) -> str:
-        """Its IP address, for rdma_cm."""
+        """Its IPv4 address, for rdma_cm.
+
+        Host n has `127.0.10.(n+1)`, its second port `127.1.10.(n+1)`, and so on. On RoCE it is the first IPv4 address
+        that the port has now.
+        """
         return str(self.fabric.directory.address(self))
 
     def find_device(self, name: str | Device | None) -> Device:
+        """Return the device of that name or, given None, the first.
+
+        Raises:
+            Refusal: There is no such device (ENODEV).
+        """
         for device in self.devices:
             if name in (None, device, device.name):
                 return device
@@ -115,6 +151,16 @@ class KernelHost(BaseHost):
         raise Refusal(f"find {name or 'a device'}", f"{self.name} has {present}", errno=errno.ENODEV)
 
     def open(self, device: str | Device | None = None, *, process: Process | None = None) -> Context:
+        """Open a device, like `ibv_open_device`.
+
+        Args:
+            device: A device of this host, or its name. The default is the first.
+            process: The process that owns the context, and closes it when it ends. The default is `host.process`.
+
+        Raises:
+            Refusal: There is no such device (ENODEV), or it cannot be opened.
+            ClosedError: The fabric is closed.
+        """
         self.fabric.engine.require_open("open a device")
         owner, found = self.own_process("open a device", process), self.find_device(device)
         context = Call("open_device", owner, found).make(lambda: Context(found, owner, self.fabric.registry))
@@ -122,5 +168,11 @@ class KernelHost(BaseHost):
         return context
 
     def dma_map(self, buffer: Buffer, device: str | Device | None = None) -> DMAMapping:
-        """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs."""
+        """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs.
+
+        The buffer is not copied. The device can read and write it until the mapping is closed.
+
+        Raises:
+            Refusal: There is no such device (ENODEV).
+        """
         return self.find_device(device).dma_map(buffer)

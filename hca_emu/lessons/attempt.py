@@ -46,7 +46,15 @@ def _worded(error: BaseException) -> str:
 
 
 class Attempt:
-    """Takes the learner's statements one at a time, and prints what comes of each."""
+    """One learner's run of a lesson, on a fabric of its own. Use it as a context manager.
+
+    It takes statements one at a time, and prints what comes of each. With `hints=False`, it gives no hints or answers.
+
+    Attributes:
+        steps_done: How many steps are done.
+        has_quit: Whether the learner has asked to leave.
+        variables: The namespace in which the statements run.
+    """
 
     def __init__(self, lesson: Lesson, *, hints: bool = True) -> None:
         self.lesson = lesson
@@ -78,17 +86,18 @@ class Attempt:
 
     @property
     def step(self) -> Step | None:
-        """The one to do next."""
+        """The step to do next, or None when all are done."""
         return None if self.steps_done == len(self.lesson.steps) else self.lesson.steps[self.steps_done]
 
     def introduce(self) -> None:
+        """Print the title, the introduction, the ports and QPs, and the first task."""
         click.secho(self.lesson.title, bold=True)
         click.echo(f"\n{view.prose(self.lesson.introduction)}\n")
         click.echo(view.prose(f"You have {', '.join(self.variables)}. Type Python, or `help` for the commands.\n"))
         self._show()
 
     def perform(self, statement: ast.stmt) -> str | None:
-        """Returns the words for the mistake, if it was one."""
+        """Run one statement or command, and check the steps. If it raised an error, return that error's message."""
         command = _command_in(statement)
         if command and command not in ("step", "run"):
             getattr(self, f"_{command}")()

@@ -17,10 +17,16 @@ def _course() -> dict[str, Path]:
 
 
 def lesson_names() -> list[str]:
+    """Return the names of the built-in lessons, in their order."""
     return list(_course())
 
 
 def find_lesson(name: str) -> Lesson:
+    """Load a built-in lesson by its name or number, or run a Python file and return its `LESSON`.
+
+    Raises:
+        InputError: There is no such lesson or file, the file raises an error, or it sets no `LESSON`.
+    """
     course = _course()
     numbered = {str(number): path for number, path in enumerate(course.values(), 1)}
     path = (course | numbered).get(name.lower(), Path(name))

@@ -19,7 +19,14 @@ class _OutOfTime(BaseException):
 
 
 class Grade(NamedTuple):
-    """Mistakes are the lines that were refused or raised. They do not count against a step that was done."""
+    """The result of `grade`.
+
+    Attributes:
+        lesson: The lesson that was graded.
+        steps_done: How many of its steps were done.
+        mistakes: The line number and message of each statement that raised. They do not count against a step that was
+            done.
+    """
 
     lesson: Lesson
     steps_done: int
@@ -27,9 +34,11 @@ class Grade(NamedTuple):
 
     @property
     def passed(self) -> bool:
+        """Whether every step was done."""
         return self.steps_done == len(self.lesson.steps)
 
     def to_json(self) -> dict[str, object]:
+        """Return it as a dictionary for `json.dumps`, with `version`, `lesson`, `passed`, `steps` and `mistakes`."""
         steps = [
             {"task": " ".join(inspect.cleandoc(step.task).split()), "done": number < self.steps_done}
             for number, step in enumerate(self.lesson.steps)
@@ -53,7 +62,11 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
 
 def grade(lesson: Lesson, answers: str | bytes, timeout: float = 30) -> Grade:
-    """The answers are Python, and run with the caller's rights. Call it from the main thread."""
+    """Run the source of a file of answers, without hints, and see which steps it does.
+
+    The answers are Python, and run with the caller's rights. A syntax error counts as a mistake, and so does running
+    for more than `timeout` real seconds. It uses SIGALRM, so call it from the main thread.
+    """
     try:
         statements = ast.parse(answers).body
     except (SyntaxError, ValueError) as error:

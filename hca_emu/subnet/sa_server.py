@@ -41,12 +41,20 @@ def _from_sma(port: Port, layout: type[Record], modifier: int = 0) -> bytes:
 
 
 class SubnetAdministrator:
-    """`fabric.sa`. Its attributes may be changed at any time."""
+    """`fabric.sa`, which answers queries while the built-in SM runs. Its attributes may be changed at any time.
+
+    Attributes:
+        silent: If true, it drops every query.
+        busy: If true, it answers every query with the status BUSY.
+        queries: How many queries have arrived, by name.
+        groups: Its multicast groups. `groups.members(mgid)` gives each member port's `JoinState`. Set
+            `groups.ipoib_partitions` to a list of P_Keys, and only those have an IPoIB broadcast group.
+    """
 
     def __init__(self, sm: SubnetManager, scheduler: Scheduler) -> None:
-        self.silent = False  # it drops every query
-        self.busy = False  # it answers every query with the status BUSY
-        self.queries: Counter[str] = Counter()  # those that have arrived, by name
+        self.silent = False
+        self.busy = False
+        self.queries: Counter[str] = Counter()
         self.groups = GroupTable(sm)
         self._sm, self._scheduler = sm, scheduler
         self._delay: Delay = 0
@@ -62,11 +70,15 @@ class SubnetAdministrator:
         sm.on_stop.append(self._lose_queue)
 
     def slow(self, delay: Delay = 0, *, each: float = 0) -> None:
-        """Answer `delay` seconds late. With `each`, work that long on one query at a time, so that a crowd queues."""
+        """Answer each query `delay` seconds late. `slow()` restores its speed.
+
+        With `each`, it works that many seconds on one query at a time, so that many at once queue and time out
+        together.
+        """
         self._delay, self._service_ns = check_delay(delay), to_ns(each)
 
     def trouble(self) -> str:
-        """Why a query may have gone unanswered."""
+        """Say why a query may have gone unanswered, or return an empty string."""
         if not self._sm.running:
             return "The built-in SM is not running."
         if self.silent:
@@ -79,6 +91,10 @@ class SubnetAdministrator:
         self._free_ns = self._waiting = 0
 
     def receive(self, port: "MadPort", request: Mad) -> None:
+        """Take a query that has arrived on a port.
+
+        :meta private:
+        """
         if not self._sm.running or port.port is not self._sm.port:
             return
         self.queries[str(request).removeprefix("SA ")] += 1

@@ -46,7 +46,17 @@ def _outer(port: Port) -> Port:
 
 
 class SubnetManager:
-    """`fabric.sm`. A running SM applies a change before the call returns. A stopped one applies it when it starts."""
+    """`fabric.sm`, the built-in subnet manager.
+
+    A running SM applies a change before the call returns, and a stopped one when it starts. A host, device or switch
+    may stand for its ports, and one that has no cable raises `Refusal`. Some profiles do not raise SM_CHANGE.
+
+    Attributes:
+        running: Whether it is running.
+        multicast_lids: How many multicast groups there can be.
+        on_start: Functions that are called when it has started.
+        on_stop: Functions that are called when it stops.
+    """
 
     def __init__(self, scheduler: Scheduler, trace: Trace, *, running: bool) -> None:
         self._trace = trace
@@ -71,7 +81,10 @@ class SubnetManager:
 
     @property
     def on_its_way(self) -> bool:
-        """Whether it is running, or will start if left alone."""
+        """Whether it is running, or is due to start.
+
+        :meta private:
+        """
         return self.running or self._timer is not None
 
     @property
@@ -82,7 +95,14 @@ class SubnetManager:
     # Starting and stopping
 
     def start(self, after: Delay = 0, *, port: "PortLike | None" = None) -> None:
-        """Start in `after` seconds, on `port` or where it last ran. Until then, new ports stay in INIT with LID 0."""
+        """Start in `after` seconds, on `port` or where it last ran.
+
+        Until then, new ports stay in INIT with LID 0. It brings ports up, and keeps the LIDs that another SM gave them.
+        They get CLIENT_REREGISTER, LID_CHANGE and PORT_ACTIVE.
+
+        Raises:
+            Refusal: A delay is given, and it has already brought ports up (EALREADY).
+        """
         delay_ns = self._delay_ns(after)
         if delay_ns and self.running and self._sweeper.known:
             fix = (
@@ -93,7 +113,7 @@ class SubnetManager:
             self._start(delay_ns, port)
 
     def stop(self) -> None:
-        """Ports, routes and multicast forwarding stay as they are."""
+        """Stop. Ports, routes and multicast forwarding stay as they are, and the SA falls silent."""
         for hook in self.on_stop if self.running else ():
             hook()
         self._sweeper.forget()
@@ -102,7 +122,11 @@ class SubnetManager:
         self._enter("stopped")
 
     def restart(self, after: Delay = 0, *, port: "PortLike | None" = None, reassign_lids: bool = False) -> None:
-        """Stop now and start again. The new SM knows no multicast groups, and asks every client to re-register."""
+        """Stop now, and start again in `after` seconds, on `port` or where it last ran.
+
+        It forgets every multicast group. Ports get CLIENT_REREGISTER, and SM_CHANGE if it has moved. With
+        `reassign_lids`, each gets another LID.
+        """
         self.catch_up()
         self._start(self._delay_ns(after), port)
         if reassign_lids:
@@ -135,7 +159,14 @@ class SubnetManager:
     # Changes
 
     def set_lid(self, port: PortLike, lid: int, lmc: int = 0) -> None:
-        """Give a port, or the first of a host or device, 2**lmc LIDs from `lid` on."""
+        """Give a port, or the first of a host or device, the `2**lmc` LIDs from `lid` on.
+
+        The port gets LID_CHANGE, and connections to its old LIDs fail. If it is the SM's own, ports get SM_CHANGE.
+
+        Raises:
+            Refusal: A LID is out of range or belongs to another port, or `lid` is not a multiple of `2**lmc`.
+            ExhaustedError: Too few LIDs would be left for the other ports (ENOSPC).
+        """
         what, lids = "set a LID", self._sweeper.lids
         end = self._ends(what, [port])[0]
         lid, lmc = check_range(what, "lid", lid, 1, UNICAST_LIDS), check_range(what, "lmc", lmc, 0, MAX_LMC)
@@ -147,20 +178,32 @@ class SubnetManager:
         self._apply(self._sweeper.ends if end is self._sweeper.home else [end])
 
     def reassign_lids(self) -> None:
-        """Give every port another LID than it has."""
+        """Give every port a new LID. Ports get LID_CHANGE and SM_CHANGE, and connections to the old LIDs fail."""
         self.catch_up()
         for port in list(self._sweeper.lids.of):
             self._sweeper.lids.renew(port)
         self._apply(self._sweeper.ends)
 
     def set_prefix(self, prefix: int) -> None:
-        """Change the subnet prefix, which is the upper half of every GID."""
+        """Change the subnet prefix, which is the upper half of every GID. Ports get GID_CHANGE.
+
+        Raises:
+            Refusal: It does not fit into 64 bits.
+        """
         self.catch_up()
         self._sweeper.prefix = check_range("set the subnet prefix", "prefix", prefix, 0, 2**64 - 1)
         self._apply(self._sweeper.ends)
 
     def set_partition(self, pkey: int, *, full: Iterable[PortLike] = (), limited: Iterable[PortLike] = ()) -> None:
-        """Say who is in a partition from now on. Those left out of the default one, 0x7fff, are limited members."""
+        """Replace the members of a partition. Keys keep their indexes, and changed ports get PKEY_CHANGE.
+
+        Ports that are left out of the default partition, 0x7fff, stay limited members of it, so that they can still
+        reach the SA.
+
+        Raises:
+            Refusal: `pkey` is not a valid P_Key.
+            ExhaustedError: A member's P_Key table is full (ENOSPC). Nothing is changed.
+        """
         what, sweeper = "set a partition", self._sweeper
         number = check_range(what, "pkey", pkey, 1, 0xFFFF) & ~FULL_MEMBER
         if not number:
@@ -177,13 +220,21 @@ class SubnetManager:
         self._apply(concerned)
 
     def remove_partition(self, pkey: int) -> None:
-        """Its slot in each P_Key table is emptied, and the other keys keep their indexes."""
+        """Empty a partition's slot in each P_Key table. Other keys keep their indexes, and members get PKEY_CHANGE.
+
+        Raises:
+            Refusal: It is the default partition.
+        """
         if pkey in (DEFAULT_PARTITION, DEFAULT_PARTITION | FULL_MEMBER):
             raise Refusal("remove a partition", "every port needs the default one to reach the SA")
         self.set_partition(pkey)
 
     def reregister(self, *ports: PortLike) -> None:
-        """Raise CLIENT_REREGISTER on these ports, or on all. The SA keeps what it has."""
+        """Raise CLIENT_REREGISTER on these ports, or on all if none is named. The SA keeps what it has.
+
+        Raises:
+            Refusal: The SM is not running (ENETDOWN).
+        """
         what, known = "ask clients to re-register", self._sweeper.known
         ends = self._ends(what, ports)
         self._require_running(what)
@@ -196,22 +247,30 @@ class SubnetManager:
 
     @property
     def port(self) -> Port:
-        """Where it runs, and the SA with it. On a switch, that is a port of the switch's own processor."""
+        """The port on which it and the SA run. On a switch, that is a port of the switch's own processor.
+
+        By default it runs on the first switch that was cabled, or with no switch on the first port.
+
+        Raises:
+            Refusal: The fabric has no link yet (ENODEV).
+        """
         self.catch_up()
         if (home := self._sweeper.find_home()) is None:
             raise Refusal("find the SM's port", "the fabric has no link yet", "add a host", errno=errno.ENODEV)
         return home.node.management_port() if home.node.is_switch else home
 
     def ports(self) -> list[Port]:
-        """The HCA ports that it can reach, and port 0 of each such switch."""
+        """Return the HCA ports that it can reach, and port 0 of each switch that it can reach."""
         self.catch_up()
         return list(self._sweeper.known)
 
     def port_by_lid(self, lid: int) -> Port | None:
+        """Return the reachable port that has this LID, or None."""
         self.catch_up()
         return self._if_known(self._sweeper.lids.owners.get(lid))
 
     def port_by_guid(self, guid: int) -> Port | None:
+        """Return the reachable port that has this GUID, or None."""
         self.catch_up()
         if len(self._by_guid) != len(self._sweeper.ends):
             self._by_guid = {port.guid: port for port in self._sweeper.ends}
@@ -221,7 +280,12 @@ class SubnetManager:
         return port if port in self._sweeper.known else None
 
     def path(self, source: Port, destination: Port) -> Path | None:
-        """The way that the forwarding tables lead, or None if there is none."""
+        """Follow the forwarding tables as they are now from one port to another.
+
+        Returns:
+            The path's `mtu`, `rate_mbps`, usable `pkeys`, `hops` in links and `latency` in seconds. It is None if there
+            is no route, or if either port is not ACTIVE.
+        """
         check_type("find a path", "source", source, Port)
         check_type("find a path", "destination", destination, Port)
         if source.state is not PortState.ACTIVE or destination.state is not PortState.ACTIVE:
@@ -235,16 +299,33 @@ class SubnetManager:
     # Multicast
 
     def create_group(self, mgid: bytes) -> int:
-        """Make a group that lasts without members. Returns its MLID."""
+        """Make a multicast group that lasts without members, and return its MLID.
+
+        Raises:
+            ExhaustedError: All of `multicast_lids` are in use.
+        """
         group = self._multicast.find_or_create(mgid, self.multicast_lids)
         group.is_kept = True
         return group.mlid
 
     def delete_group(self, mgid: bytes) -> None:
+        """Delete a multicast group, and stop forwarding it.
+
+        Raises:
+            KeyError: There is no such group.
+        """
         self._multicast.delete(mgid)
 
     def join(self, port: Port, mgid: bytes) -> int:
-        """Have the switches forward a multicast group to the port, until it goes down. Returns the group's MLID."""
+        """Have the switches forward a multicast group to a port, without the SA, and return its MLID.
+
+        The membership ends when the port goes down.
+
+        Raises:
+            Refusal: `mgid` is not a multicast GID, the SM is not running or the port is not ACTIVE (ENETDOWN), or the
+                SM cannot reach the port (ENETUNREACH).
+            ExhaustedError: All of `multicast_lids` are in use.
+        """
         what = "join a multicast group"
         port = self._ends(what, [port])[0]
         if check_gid(what, "mgid", mgid)[0] != 0xFF:
@@ -259,7 +340,11 @@ class SubnetManager:
         return group.mlid
 
     def leave(self, port: Port, mgid: bytes) -> None:
-        """Undo one join."""
+        """Undo one `join`.
+
+        Raises:
+            Refusal: The port has not joined the group, or has been down since.
+        """
         if mgid not in self.groups or _outer(port) not in self.groups[mgid].members:
             raise Refusal("leave a multicast group", f"{port} has not joined it, or has been down since")
         self._multicast.leave(mgid, _outer(port))
@@ -267,13 +352,20 @@ class SubnetManager:
     # What the fabric tells it
 
     def require_lids(self, what: str, count: int) -> None:
+        """Refuse unless `count` LIDs are free.
+
+        :meta private:
+        """
         free = UNICAST_LIDS - len(self._sweeper.ends) - self._sweeper.lids.extra
         if count > free:
             why = f"that takes {count} of a subnet's {UNICAST_LIDS} LIDs, and {free} are left"
             raise ExhaustedError(what, why, errno=errno.ENOSPC)
 
     def adopt(self, one: Port, other: Port) -> None:
-        """Manage the ends of a new cable."""
+        """Manage the two ends of a new cable.
+
+        :meta private:
+        """
         self._sweeper.adopt(one, other)
         self._sweeper.adopt(other, one)
         if self._unmentioned and not self._is_behind:
@@ -282,12 +374,18 @@ class SubnetManager:
             self._timer = self._scheduler.call_at(self._scheduler.now_ns, self.catch_up)
 
     def suggest_lid(self, port: Port, lid: int, lmc: int) -> None:
-        """The port had these LIDs in the cluster that it was copied from."""
+        """Give a port the LIDs that a topology file names, if they are free.
+
+        :meta private:
+        """
         if port in self._sweeper.ends:
             self._sweeper.lids.offer(port, lid, lmc)
 
     def catch_up(self) -> None:
-        """Bring new ports up at once, if nobody has mentioned the SM."""
+        """Bring new ports up at once, unless the SM has been started or stopped by hand.
+
+        :meta private:
+        """
         if self._is_behind:
             self._is_behind = False
             self._cancel()
@@ -296,7 +394,10 @@ class SubnetManager:
             self._scheduler.take_reports()
 
     def link_changed(self, port: Port) -> None:
-        """The port went to DOWN or INIT, though it may have moved on since."""
+        """Note that a port went to DOWN or INIT, though it may have moved on since.
+
+        :meta private:
+        """
         if self.running and not self._sweeper.has_noted(port) and port.raw_info.state <= PortState.INIT:
             self._sweeper.note_change(port)
             self._plan_step()

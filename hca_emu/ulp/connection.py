@@ -45,9 +45,17 @@ class Service(Module):
                 event.id.context.hear(event)
 
     def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, greeting: bytes) -> None:
+        """Accept or reject an incoming connection.
+
+        :meta private:
+        """
         raise NotImplementedError
 
     def peer_address(self, what: str, address: IPv4Address | str) -> IPv4Address:
+        """Return `address`, unless it is not another host's IPv4 address.
+
+        :meta private:
+        """
         ip = rdmacm.Address.of(address).ip
         if not isinstance(ip, IPv4Address) or ip == self.address:
             raise Refusal(what, f"{ip} is not another host's IPv4 address", "use the peer's host.address")

@@ -12,9 +12,14 @@ _Mapping = tuple[tuple[int, ...], int]
 
 
 class FMRPool:
-    """`size` FMRs of `max_pages` each. With `cache`, mapping the same pages again shares the FMR that has them.
+    """A pool of `size` FMRs of `max_pages` each, like `ib_fmr_pool`.
 
-    An FMR that has used up its remaps goes to the dirty list, and `dirty_watermark` of those are unmapped together.
+    With `cache`, mapping the same pages again shares the FMR that has them. An FMR that has used up its `max_remaps`,
+    by default the device's limit, goes to the dirty list, and `dirty_watermark` of those are unmapped together.
+    `close()`, or the end of a `with` block, frees them all.
+
+    Raises:
+        Refusal: `size` or `dirty_watermark` is below 1, or the device refuses an FMR. None stays allocated.
     """
 
     def __init__(
@@ -51,17 +56,26 @@ class FMRPool:
 
     @property
     def free(self) -> int:
+        """How many FMRs can be mapped now."""
         return len(self._free)
 
     @property
     def in_use(self) -> int:
+        """How many FMRs are handed out."""
         return len(self._users)
 
     @property
     def dirty(self) -> int:
+        """How many FMRs must be flushed before they can be mapped again."""
         return len(self._dirty)
 
     def map(self, pages: Sequence[int], iova: int) -> FMR:
+        """Map bus pages at `iova`, like `ib_fmr_pool_map_phys`. The FMR stays the pool's: give it back with `release`.
+
+        Raises:
+            ExhaustedError: No FMR is free (EAGAIN).
+            Refusal: The FMR refuses these pages.
+        """
         mapping = (tuple(pages), iova)
         fmr = self._cache.get(mapping) if self._cache else None
         if fmr is None:
@@ -80,7 +94,13 @@ class FMRPool:
         return fmr
 
     def release(self, fmr: FMR) -> None:
-        """Its keys go on working until it is mapped again or flushed."""
+        """Give back one mapping, like `ib_fmr_pool_unmap`.
+
+        Its keys still reach the pages until the FMR is mapped again or flushed.
+
+        Raises:
+            Refusal: The pool has not handed this FMR out.
+        """
         if fmr not in self._users:
             raise Refusal(f"release {fmr}", "this pool has not handed it out", "release each mapping once")
         self._users[fmr] -= 1
@@ -91,7 +111,7 @@ class FMRPool:
                 self._unmap(list(self._dirty))
 
     def flush(self) -> None:
-        """Invalidate the keys of every released FMR."""
+        """Invalidate the keys of every released FMR, like `ib_flush_fmr_pool`."""
         self._unmap([fmr for fmr in (*self._free, *self._dirty) if fmr.maps])
 
     def _unmap(self, fmrs: list[FMR]) -> None:

@@ -68,7 +68,7 @@ class DelayedWork:
 
 
 class Module:
-    """A driver loaded on one port. `held` has all that it must give back when it is closed."""
+    """A ULP that is loaded on one port. `held` has all that it must give back when it is closed."""
 
     def __init__(self, host: Host, name: str, port: Port | None = None, process: Process | None = None) -> None:
         if not isinstance(host, Host):
@@ -91,14 +91,22 @@ class Module:
 
     @property
     def closed(self) -> bool:
+        """Whether it has been closed, or its device context has."""
         return self.work.closed or self.context.closed
 
     def log(self, text: str, level: str = "error") -> None:
+        """Write a line to the host's kernel log.
+
+        :meta private:
+        """
         self.host.log.write(f"{self.name}: {text}", level)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """A failure in the block unloads the driver."""
+        """Unload the ULP if the block fails.
+
+        :meta private:
+        """
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             with self.work.lock:
@@ -107,17 +115,27 @@ class Module:
 
     @contextlib.contextmanager
     def entered(self, what: str) -> Iterator[None]:
-        """For a call from outside, which takes turns with the handlers."""
+        """Hold the work queue's lock for a user's call, so that no handler runs meanwhile.
+
+        :meta private:
+        """
         with self.work.lock:
             self.require_open(what)
             yield
 
     def require_open(self, what: str) -> None:
+        """Raise ClosedError if it is closed.
+
+        :meta private:
+        """
         if self.closed:
             raise ClosedError(f"cannot {what}: {self} is closed")
 
     def wait(self, event: Event, seconds: float) -> bool:
-        """Whether the event is set within that time. The Timeout of a `with fabric.timeout` passes through."""
+        """Say whether the event is set within that time. The Timeout of a `with fabric.timeout` passes through.
+
+        :meta private:
+        """
         started_ns = self.fabric.now_ns
         try:
             event.wait(seconds)
@@ -130,10 +148,16 @@ class Module:
         self.handle_events(self.context.take_async_events())
 
     def handle_events(self, events: list[AsyncEvent]) -> None:
-        pass
+        """Handle the device's asynchronous events.
+
+        :meta private:
+        """
 
     def listen(self, service_id: int, take: Callable[[cm.Notification], object]) -> cm.Listener:
-        """`take` gets each request for a connection that still stands when its turn comes."""
+        """Listen on a service id. `take` gets each request that is still pending when its work item runs.
+
+        :meta private:
+        """
 
         def offer(request: cm.Notification) -> None:
             source = self._requests.popleft()
@@ -150,7 +174,10 @@ class Module:
         return self.host.cm.listen(service_id, hear, port=self.port)
 
     def close_with_module(self, channels: Collection["Channel"]) -> None:
-        """Whichever of them are there at that time."""
+        """Have `close` also close whatever the collection holds at that time.
+
+        :meta private:
+        """
 
         def close_all() -> None:
             for channel in list(channels):
@@ -159,6 +186,7 @@ class Module:
         self.held.callback(close_all)
 
     def close(self) -> None:
+        """Unload it: end its connections, and free all that it holds. Closing again does nothing."""
         with self.work.lock:
             self.work.closed = True
             self.held.close()

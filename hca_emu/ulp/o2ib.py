@@ -34,7 +34,12 @@ MAX_PAYLOAD = _MESSAGE_SIZE - _HEADER.size
 
 
 class Network(Service):
-    """A host's o2ib network. `refusals` has the time and the reason of each connection that it could not build."""
+    """A host's o2ib network. `concurrent_sends`, from 1 to 16, sizes each connection's queues.
+
+    Attributes:
+        address: Its IPv4 address.
+        refusals: The time and the reason of each connection that it could not build.
+    """
 
     def __init__(self, host: Host, *, concurrent_sends: int = 8) -> None:
         self.concurrent_sends = check_range("load o2iblnd", "concurrent_sends", concurrent_sends, 1, _RECEIVES)
@@ -44,7 +49,13 @@ class Network(Service):
         self.peers: dict[IPv4Address, _LNetConnection] = {}  # the connection that sends to each
 
     def send(self, payload: bytes, address: IPv4Address | str) -> None:
-        """Queue a message, and block until there is a connection for it. Trying again is up to the caller."""
+        """Queue a copy of a message, and block until there is a connection for it. Trying again is up to the caller.
+
+        Raises:
+            Refusal: The connection failed or was rejected (EHOSTUNREACH), there are more than 4048 bytes (EMSGSIZE), or
+                `address` is not another host's.
+            ClosedError: The network is closed.
+        """
         what = "send an LNet message"
         peer = self.peer_address(what, address)
         if len(payload) > MAX_PAYLOAD:
@@ -61,13 +72,27 @@ class Network(Service):
             raise Refusal(what, f"{peer}@o2ib {connection.trouble}", errno=errno.EHOSTUNREACH)
 
     def receive(self, timeout: float | None = None) -> tuple[bytes, IPv4Address]:
+        """Block until a message arrives, and return it with its sender's address.
+
+        Raises:
+            Timeout: None came within `timeout` seconds.
+            ClosedError: The network is closed.
+        """
         self.require_open("receive an LNet message")
         return self.arrivals.get(timeout=timeout)
 
     def complain(self, function: str, text: str) -> None:
+        """Write a LustreError to the kernel log.
+
+        :meta private:
+        """
         self.host.log.write(f"LustreError: {self.context.process.pid}:0:(o2iblnd.c:{function}()) {text}")
 
     def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, greeting: bytes) -> None:
+        """Accept an incoming connection if its parameters are ours.
+
+        :meta private:
+        """
         connection = _LNetConnection(self, peer, cm_id)
         if _HEADER.unpack_from(greeting)[:3] == (_MAGIC, _VERSION, _CONNREQ) and greeting.startswith(
             _PARAMETERS, _HEADER.size

@@ -24,7 +24,17 @@ _SETTING_UP = (State.REQ_SENT, State.REQ_RECEIVED, State.REP_SENT, State.REP_REC
 
 
 class Connection(Exchange):
-    """It never touches a QP: qp_attributes() gives the keywords for each move."""
+    """One end of a connection, like the kernel's `ib_cm_id`.
+
+    `ConnectionManager.connect` makes the active end, and a listener's handler gets the passive one. It never touches a
+    QP: `qp_attributes` gives the keywords for each transition. No method blocks. A call in the wrong state, or after
+    `close`, raises `Refusal` with EINVAL.
+
+    Attributes:
+        state: The `State` that it is in.
+        handler: The function that gets each `Notification`. It may be replaced, and must not block.
+        port: The local port.
+    """
 
     def __init__(self, cm: "ConnectionManager", terms: NegotiatedParameters, handler: Handler) -> None:
         super().__init__(cm, terms.port, MadAddress(terms.av, pkey_index=terms.pkey_index), handler)
@@ -36,9 +46,17 @@ class Connection(Exchange):
 
     @property
     def peer(self) -> ConnParam | None:
+        """The peer's parameters, or None until its REQ or REP has come."""
         return self.terms.peer
 
     def qp_attributes(self, state: QPState) -> QPChanges:
+        """Return the keywords of `qp.modify` for INIT, RTR or RTS, like `ib_cm_init_qp_attr`.
+
+        It is valid from the REQ until the connection begins to end.
+
+        Raises:
+            Refusal: `state` is not one of those three, or is RTR or RTS and the peer's REP has not come.
+        """
         self._require(f"give the attributes for {state}", *_SETTING_UP, State.ESTABLISHED)
         return self.terms.qp_attributes(state)
 
@@ -68,6 +86,10 @@ class Connection(Exchange):
     # What the user does
 
     def start(self, req: REQ) -> None:
+        """Send the REQ.
+
+        :meta private:
+        """
         self._timeout = 2 * seconds(self.terms.path.packet_life) + seconds(req.remote_response_timeout)
         self._retries = req.max_cm_retries
         self._new_transaction()
@@ -77,27 +99,62 @@ class Connection(Exchange):
         self.state = State.REQ_SENT
 
     def accept(self, offer: ConnParam) -> None:
-        """Send the REP. The QP should be in RTR by now."""
+        """Send the REP, like `ib_send_cm_rep`. The QP should be in RTR by now.
+
+        It is valid in REQ_RECEIVED, and leads to REP_SENT. The REP is repeated until the RTU comes or the retries run
+        out.
+
+        Raises:
+            Refusal: The state is wrong, or `offer` has more than 196 bytes of private data.
+        """
         self._require("accept", State.REQ_RECEIVED)
         rep = self.terms.reply(offer).replace(local_comm_id=self.local_id, remote_comm_id=self.remote_id)
         self._repeat(rep, self._timeout, self._retries, IBCMEventType.REP_UNANSWERED)
         self.state, self._last_answer = State.REP_SENT, None
 
     def confirm(self, private_data: bytes = b"") -> None:
-        """Send the RTU."""
+        """Send the RTU, like `ib_send_cm_rtu`.
+
+        It is valid in REP_RECEIVED, and leads to ESTABLISHED.
+
+        Raises:
+            Refusal: The state is wrong, or there are more than 224 bytes of private data.
+        """
         self._require("confirm the connection", State.REP_RECEIVED)
         rtu = self._message(RTU, private_data=private_data)
         self._enter(State.ESTABLISHED)
         self._answer(rtu)
 
     def ask_for_time(self, service_timeout: int = _SERVICE_TIMEOUT, *, at_once: bool = True) -> None:
-        """Send an MRA, or only have one ready for when the peer repeats itself."""
+        """Send an MRA, like `ib_send_cm_mra`, so that the peer waits longer for an answer.
+
+        It is valid in REQ_RECEIVED and REP_RECEIVED, and changes no state.
+
+        Args:
+            service_timeout: A time code for how much longer. The default is 66 s.
+            at_once: If false, the MRA is sent only if the peer repeats its message.
+
+        Raises:
+            Refusal: The state is wrong.
+        """
         self._require("send an MRA", *_ANSWERS)
         self._last_answer = self._message(MRA, answers=_ANSWERS[self.state], service_timeout=service_timeout)
         if at_once:
             self._send(self._last_answer)
 
     def reject(self, reason: int = RejectReason.CONSUMER_DEFINED, private_data: bytes = b"", info: bytes = b"") -> None:
+        """Send a REJ, like `ib_send_cm_rej`.
+
+        It is valid while the connection is being set up. It leads to IDLE or, from REP_SENT, to TIMEWAIT.
+
+        Args:
+            reason: A `RejectReason`.
+            private_data: Up to 148 bytes.
+            info: Up to 72 bytes of additional reject information.
+
+        Raises:
+            Refusal: The state is wrong, or the data is too long.
+        """
         self._require("reject", *_SETTING_UP)
         answers = _ANSWERS.get(self.state, Answered.OTHER)
         self._send(
@@ -108,14 +165,27 @@ class Connection(Exchange):
         self._enter(State.TIMEWAIT if self.state is State.REP_SENT else State.IDLE)
 
     def notify_established(self) -> None:
-        """A packet has arrived on the QP, which is as good as the RTU. For the handler of COMM_EST."""
+        """Enter ESTABLISHED without the RTU, like `ib_cm_notify`. Call it on COMM_EST or a first completion.
+
+        In REP_SENT the handler gets ESTABLISHED. In ESTABLISHED nothing happens.
+
+        Raises:
+            Refusal: It is in any other state.
+        """
         self._require("establish the connection", State.REP_SENT, State.ESTABLISHED)
         if self.state is State.REP_SENT:
             self._enter(State.ESTABLISHED)
             self._tell(IBCMEventType.ESTABLISHED)
 
     def disconnect(self, private_data: bytes = b"") -> None:
-        """Send a DREQ or, if the peer's has come, the DREP."""
+        """Send a DREQ or, if the peer's has come, the DREP, like `ib_send_cm_dreq` and `ib_send_cm_drep`.
+
+        It is valid in ESTABLISHED and DREQ_RECEIVED. After the DREP, timewait lasts for the path's ACK timeout, which
+        is 2 s by default on InfiniBand, and then the handler gets TIMEWAIT_EXIT.
+
+        Raises:
+            Refusal: The state is wrong, or the private data is longer than a DREQ's 220 bytes or a DREP's 224.
+        """
         self._require("disconnect", State.ESTABLISHED, State.DREQ_RECEIVED)
         if self.state is State.DREQ_RECEIVED:
             drep = self._message(DREP, private_data=private_data)
@@ -149,18 +219,30 @@ class Connection(Exchange):
         self.cm.record_peer(self)
 
     def on_req(self, req: REQ, tid: int) -> None:
+        """Take the REQ that created this passive end.
+
+        :meta private:
+        """
         self._tid, self._timeout, self._retries = tid, seconds(req.local_response_timeout), req.max_cm_retries
         self._learn(req)
         self.state = State.REQ_RECEIVED
         self._tell(IBCMEventType.REQ_RECEIVED, req)
 
     def on_repeated_req(self) -> None:
+        """Answer a duplicate of that REQ.
+
+        :meta private:
+        """
         if self.state is State.TIMEWAIT:
             self._send(self._message(REJ, answers=Answered.REQ, reason=RejectReason.STALE_CONNECTION))
         elif self.state is State.REQ_RECEIVED and self._last_answer is not None:
             self._send(self._last_answer)
 
     def on_rep(self, rep: REP) -> None:
+        """Take a REP, or answer a duplicate of it.
+
+        :meta private:
+        """
         if self.state is State.REQ_SENT:
             self._enter(State.REP_RECEIVED)
             self._learn(rep)
@@ -169,6 +251,10 @@ class Connection(Exchange):
             self._send(self._last_answer)
 
     def on_message(self, message: Addressed, tid: int) -> None:
+        """Take an RTU, MRA, REJ, DREQ or DREP.
+
+        :meta private:
+        """
         state = self.state
         match message:
             case RTU() if state is State.REP_SENT:

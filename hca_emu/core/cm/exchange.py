@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class State(enum.Enum):
+    """The state of a connection or a SIDR exchange, like the kernel's `ib_cm_state`."""
+
     IDLE = enum.auto()
     REQ_SENT = enum.auto()
     REQ_RECEIVED = enum.auto()
@@ -29,11 +31,17 @@ class State(enum.Enum):
 
 
 class IBCMEventType(enum.Enum):
-    REQ_RECEIVED = enum.auto()  # or a SIDR_REQ
-    REP_RECEIVED = enum.auto()  # or a SIDR_REP
+    """What a `Notification` reports, like the kernel's `ib_cm_event_type`.
+
+    REQ_RECEIVED and REP_RECEIVED also stand for SIDR's messages. ESTABLISHED follows the RTU or `notify_established`.
+    The three UNANSWERED types are the kernel's REQ_ERROR, REP_ERROR and DREQ_ERROR.
+    """
+
+    REQ_RECEIVED = enum.auto()
+    REP_RECEIVED = enum.auto()
     MRA_RECEIVED = enum.auto()
     REJ_RECEIVED = enum.auto()
-    ESTABLISHED = enum.auto()  # by the RTU, or by a first packet
+    ESTABLISHED = enum.auto()
     DREQ_RECEIVED = enum.auto()
     DREP_RECEIVED = enum.auto()
     REQ_UNANSWERED = enum.auto()
@@ -43,7 +51,14 @@ class IBCMEventType(enum.Enum):
 
 
 class Notification(NamedTuple):
-    """`source` is the Connection or the Lookup. `message` is what arrived, and `error` what went unanswered."""
+    """What a CM handler gets, like the kernel's `ib_cm_event`.
+
+    Attributes:
+        type: What happened.
+        source: The `Connection` or `SIDRExchange` that it happened to.
+        message: The message that arrived, if one did. Its private data is padded with zeros.
+        error: Why a message went unanswered, if one did.
+    """
 
     type: IBCMEventType
     source: Any
@@ -55,7 +70,7 @@ Handler = Callable[[Notification], object]
 
 
 class Exchange:
-    """A passive one starts with its listener's `handler`, which must not block."""
+    """What the kernel calls an `ib_cm_id`. A passive one starts with its listener's `handler`."""
 
     def __init__(self, cm: "ConnectionManager", port: Port, to: MadAddress, handler: Handler) -> None:
         self.cm, self.port, self.handler = cm, port, handler
@@ -104,7 +119,7 @@ class Exchange:
             self.handler(Notification(happening, self, message, error))
 
     def ignore(self) -> None:
-        """Drop a request without a word, so that the peer's next try is taken as new."""
+        """Close it and send nothing, as a crash would. If the peer repeats its request, that counts as a new one."""
         self._enter(State.IDLE)
         self.closed = True
 
@@ -112,7 +127,11 @@ class Exchange:
         raise NotImplementedError
 
     def close(self) -> None:
-        """The peer is told once, by whichever message suits the state."""
+        """Destroy it in any state, like `ib_destroy_cm_id`. Closing again does nothing.
+
+        The peer is told once, by the message that suits the state: a REJ, DREQ, DREP or SIDR_REP. The handler is not
+        called again.
+        """
         if not (self.closed or self.port.node.engine.closed):
             with contextlib.suppress(Refusal):
                 self._take_leave()

@@ -37,11 +37,14 @@ def _is_own(port: Port, gid: bytes) -> bool:
 
 
 class Listener:
+    """The registration of a service id, made by `ConnectionManager.listen`. It is a context manager."""
+
     def __init__(self, cm: "ConnectionManager", key: tuple[int, Port | None], handler: Handler) -> None:
         self.handler = handler
         self._cm, self._key = cm, key
 
     def close(self) -> None:
+        """Stop listening. Existing connections stay, and closing again does nothing."""
         if self._cm.listeners.get(self._key) is self:
             del self._cm.listeners[self._key]
 
@@ -53,7 +56,11 @@ class Listener:
 
 
 class ConnectionManager:
-    """`host.cm`, the kernel's ib_cm. Nothing here blocks."""
+    """`host.cm`, the kernel's ib_cm. It works in service ids and paths, and never touches a QP.
+
+    No method blocks, and no handler may. A REQ or REP that offers a QP which is still connected is rejected as stale,
+    with reason 10, and the old connection is ended.
+    """
 
     def __init__(self, host: KernelHost) -> None:
         self.host = host
@@ -66,10 +73,21 @@ class ConnectionManager:
         self._ids = itertools.count(self._random.getrandbits(31) + 1)
 
     def new_id(self) -> int:
+        """Return an unused communication id.
+
+        :meta private:
+        """
         return next(self._ids)
 
     def listen(self, service_id: int, handler: Handler, *, port: Port | None = None) -> Listener:
-        """On one port, or on all. `handler` gets a new Connection or Lookup as the source of each request."""
+        """Serve a service id on one port, or by default on all, like `ib_cm_listen`.
+
+        For each request, `handler` gets a `Notification` whose `source` is a new `Connection` or `SIDRExchange`. The
+        caller must close that in the end.
+
+        Raises:
+            Refusal: The service id is already served there (EADDRINUSE), or `port` is another host's.
+        """
         what = "listen"
         check_function(what, "handler", handler)
         key = check_range(what, "service_id", service_id, 0, 2**64 - 1), port and self.host.mad.choose(port)
@@ -101,7 +119,21 @@ class ConnectionManager:
         response_timeout: int = RESPONSE_TIMEOUT,
         retries: int = CM_RETRIES,
     ) -> Connection:
-        """Send a REQ. `response_timeout` is a time code."""
+        """Send a REQ, like `ib_send_cm_req`, and return the connection in REQ_SENT.
+
+        Args:
+            path: A path from a port of this host, as `host.sa.path` gives.
+            service_id: What the peer listens on.
+            offer: This end's QP number and parameters, with up to 92 bytes of private data.
+            handler: Gets each `Notification`.
+            qp_type: RC, UC or XRC_SEND.
+            response_timeout: A time code for how long either end waits for an answer. The default is 4 s.
+            retries: How often a message is repeated, up to 15.
+
+        Raises:
+            Refusal: The path does not start at this host, its port is not in the path's partition, the QP type is
+                another, or a value does not fit into the REQ.
+        """
         check_type("send a REQ", "offer", offer, ConnParam)
         check_function("send a REQ", "handler", handler)
         terms = self._terms(self._source(path), path, qp_type)
@@ -111,7 +143,13 @@ class ConnectionManager:
         return connection
 
     def look_up(self, path: PathRecord, service_id: int, handler: Handler, private_data: bytes = b"") -> SIDRExchange:
-        """Send a SIDR_REQ."""
+        """Ask a datagram service for its QP number and Q_Key, like `ib_send_cm_sidr_req`.
+
+        The listener calls `source.answer(qp_num, qkey)`. `handler` gets REP_RECEIVED or REQ_UNANSWERED.
+
+        Raises:
+            Refusal: The path is unusable, as for `connect`, or there are more than 216 bytes of private data.
+        """
         check_function("send a SIDR_REQ", "handler", handler)
         terms = self._terms(self._source(path), path, QPType.UD)
         lookup = SIDRExchange(self, terms.port, MadAddress(terms.av, pkey_index=terms.pkey_index), handler)
@@ -121,6 +159,10 @@ class ConnectionManager:
         return lookup
 
     def send(self, port: Port, message: Record, to: MadAddress, tid: int) -> None:
+        """Send one message, once.
+
+        :meta private:
+        """
         mad = Mad.of(Method.SEND, message)
         mad.tid = tid
         if port in self.host.mad.ports:
@@ -129,22 +171,38 @@ class ConnectionManager:
     # The tables
 
     def record_peer(self, connection: Connection) -> None:
+        """Index a connection by its peer's communication id and QP.
+
+        :meta private:
+        """
         assert connection.peer is not None
         self._by_remote_id[connection.remote_guid, connection.remote_id] = connection
         self._by_remote_qp[connection.remote_guid, connection.peer.qp_num] = connection
 
     def release_qp(self, connection: Connection) -> None:
+        """Let the peer use its QP for another connection.
+
+        :meta private:
+        """
         key = connection.remote_guid, connection.peer.qp_num if connection.peer else 0
         if self._by_remote_qp.get(key) is connection:
             del self._by_remote_qp[key]
 
     def forget(self, connection: Connection) -> None:
+        """Remove a connection from every table.
+
+        :meta private:
+        """
         self.release_qp(connection)
         self.connections.pop(connection.local_id, None)
         if self._by_remote_id.get(key := (connection.remote_guid, connection.remote_id)) is connection:
             del self._by_remote_id[key]
 
     def forget_lookup(self, lookup: SIDRExchange) -> None:
+        """Remove a SIDR exchange from the table.
+
+        :meta private:
+        """
         for key in (lookup.local_id, lookup.key):
             if self.lookups.get(key) is lookup:
                 del self.lookups[key]
@@ -152,6 +210,10 @@ class ConnectionManager:
     # What arrives
 
     def receive(self, port: Port, mad: Mad) -> None:
+        """Pass an arriving MAD to its connection or listener.
+
+        :meta private:
+        """
         if mad.method != Method.SEND or mad.class_version != 2 or mad.layout is None:
             return
         match message := mad.read(mad.layout):

@@ -7,6 +7,8 @@ from ..mad.record import Bits, Octets, Record, Reserved
 
 
 class RejectReason(enum.IntEnum):
+    """The reason in a REJ, like the kernel's `ib_cm_rej_reason`."""
+
     NO_QP = 1
     NO_EEC = 2
     NO_RESOURCES = 3
@@ -43,6 +45,8 @@ class RejectReason(enum.IntEnum):
 
 
 class SIDRStatus(enum.IntEnum):
+    """The status in a SIDR_REP, like the kernel's `ib_cm_sidr_status`."""
+
     SUCCESS = 0
     UNSUPPORTED = 1
     REJECTED = 2
@@ -70,6 +74,8 @@ class Addressed(Record):
 
 
 class REQ(Record, mgmt_class=MgmtClass.CM, attribute=0x10):
+    """A request for a connection. In every CM message, "local" means the sender."""
+
     local_comm_id = Bits(32)
     _1 = Reserved(8)
     vendor_id = Bits(24)
@@ -127,6 +133,8 @@ class REQ(Record, mgmt_class=MgmtClass.CM, attribute=0x10):
 
 
 class MRA(Addressed, mgmt_class=MgmtClass.CM, attribute=0x11):
+    """A message receipt acknowledgement, which asks the peer to wait longer."""
+
     answers = Bits(2)
     _1 = Reserved(6)
     service_timeout = Bits(5)
@@ -135,6 +143,8 @@ class MRA(Addressed, mgmt_class=MgmtClass.CM, attribute=0x11):
 
 
 class REJ(Addressed, mgmt_class=MgmtClass.CM, attribute=0x12):
+    """A rejection of a connection."""
+
     answers = Bits(2)
     _1 = Reserved(6)
     info_length = Bits(7)
@@ -145,6 +155,8 @@ class REJ(Addressed, mgmt_class=MgmtClass.CM, attribute=0x12):
 
 
 class REP(Addressed, mgmt_class=MgmtClass.CM, attribute=0x13):
+    """The reply that accepts a REQ."""
+
     qkey = Bits(32)
     qp_num = Bits(24)
     _1 = Reserved(8)
@@ -165,20 +177,28 @@ class REP(Addressed, mgmt_class=MgmtClass.CM, attribute=0x13):
 
 
 class RTU(Addressed, mgmt_class=MgmtClass.CM, attribute=0x14):
+    """Ready to use: the answer to a REP."""
+
     private_data = Octets(224)
 
 
 class DREQ(Addressed, mgmt_class=MgmtClass.CM, attribute=0x15):
+    """A request to disconnect."""
+
     remote_qp_num = Bits(24)
     _1 = Reserved(8)
     private_data = Octets(220)
 
 
 class DREP(Addressed, mgmt_class=MgmtClass.CM, attribute=0x16):
+    """The reply to a DREQ."""
+
     private_data = Octets(224)
 
 
 class SIDR_REQ(Record, mgmt_class=MgmtClass.CM, attribute=0x17):
+    """A service id resolution request, which asks for a datagram service's QP number and Q_Key."""
+
     request_id = Bits(32)
     pkey = Bits(16)
     _1 = Reserved(16)
@@ -187,6 +207,8 @@ class SIDR_REQ(Record, mgmt_class=MgmtClass.CM, attribute=0x17):
 
 
 class SIDR_REP(Record, mgmt_class=MgmtClass.CM, attribute=0x18):
+    """The reply to a SIDR_REQ."""
+
     request_id = Bits(32)
     status = Bits(8)
     info_length = Bits(8)

@@ -19,7 +19,20 @@ _PASSIVE_TYPES = {code: QPType.XRC_RECV if kind is QPType.XRC_SEND else kind for
 
 
 class ConnParam(NamedTuple):
-    """One end's offer. In an event it is the peer's, with the two depths turned round to suit this end."""
+    """The parameters that one end offers, like `rdma_conn_param`.
+
+    In an event they are the peer's, with the two depths swapped so that they apply to this end.
+
+    Attributes:
+        qp_num: The QP to connect.
+        private_data: Bytes for the peer, which are copied into the message and arrive padded with zeros.
+        responder_resources: How many READs and atomics this end serves at once.
+        initiator_depth: How many it has outstanding at once.
+        flow_control: Whether it supports end-to-end credits.
+        retry_count: The `retry_cnt` of both QPs. Only the active end's counts.
+        rnr_retry_count: The `rnr_retry` of the peer's QP.
+        srq: Whether the QP has an SRQ.
+    """
 
     qp_num: int = 0
     private_data: bytes = b""
@@ -27,11 +40,15 @@ class ConnParam(NamedTuple):
     initiator_depth: int = 0
     flow_control: int = 1
     retry_count: int = 7
-    rnr_retry_count: int = 7  # for the peer's sends
+    rnr_retry_count: int = 7
     srq: int = 0
 
     @classmethod
     def offered_by(cls, message: REQ | REP, qp_num: int) -> Self:
+        """Read the peer's parameters from its REQ or REP.
+
+        :meta private:
+        """
         retry_count = message.retry_count if isinstance(message, REQ) else 0
         depths = message.initiator_depth, message.responder_resources
         return cls(
@@ -45,6 +62,10 @@ class ConnParam(NamedTuple):
         )
 
     def common_fields(self) -> dict[str, int | bytes]:
+        """Return the fields that a REQ and a REP both have.
+
+        :meta private:
+        """
         return {name: value for name, value in self._asdict().items() if name != "retry_count"}
 
 

@@ -25,19 +25,34 @@ _LOW_HALF = 0xFFFF_FFFF
 
 
 class MadError(Refusal):
-    """The answer came, with an error in its `status`."""
+    """A response came with an error status.
+
+    Attributes:
+        status: The response's status, which is usually a `Status`.
+    """
 
     status: int = 0
 
     @classmethod
     def from_response(cls, what: str, response: Mad, hint: str = "") -> Self:
+        """Make the error for a response.
+
+        :meta private:
+        """
         error = cls(what, f"the answer has status {name_of(Status, response.error)}{hint}")
         error.status = response.error
         return error
 
 
 class Send:
-    """A MAD under way. It ends with a `response`, with an `error`, or with neither if it had no timeout."""
+    """A MAD that is under way, made by `Agent.send`.
+
+    Attributes:
+        done: Whether it has ended. One that had no timeout ends with neither a response nor an error.
+        response: The response, once it has come.
+        error: Why it failed, if it did.
+        tries: How often the MAD has been sent.
+    """
 
     def __init__(
         self,
@@ -64,6 +79,10 @@ class Send:
         return f"{self.mad} from {self.agent.port.port} to {self.to.av.destination}"
 
     def transmit(self) -> None:
+        """Make one try.
+
+        :meta private:
+        """
         self.tries += 1
         mad, port = self.mad, self.agent.port
         if self.agent.rmpp and (mad.uses_rmpp or len(mad.data) > mad.capacity):
@@ -80,7 +99,7 @@ class Send:
             self.finish(error=Timeout(f"{self} failed: {failure}."))
 
     def wait_longer(self, timeout: float | None = None) -> None:
-        """Restart the timer. A new `timeout` holds for the remaining retries too."""
+        """Restart the timer, like `ib_modify_mad`. A new `timeout` holds for the remaining retries too."""
         if self._timer is not None:
             self._timer.cancel()
         self._timeout = timeout or self._timeout
@@ -100,6 +119,10 @@ class Send:
             )
 
     def finish(self, response: Mad | None = None, error: OSError | None = None) -> None:
+        """End it, and call `on_done`.
+
+        :meta private:
+        """
         if self.done:
             return
         self.done, self.response, self.error = True, response, error
@@ -112,13 +135,18 @@ class Send:
             self._on_done(self)
 
     def cancel(self) -> None:
-        """End it with ECANCELED, without calling back. A response that still comes is late."""
+        """End it with ECANCELED, without calling `on_done`. A response that still comes counts as late."""
         self._on_done = None
         if not self.done:
             self.finish(error=Refusal(f"finish {self}", "it was cancelled", errno=errno.ECANCELED))
 
     def wait(self) -> Mad | None:
-        """Block until it ends. Returns the response, or raises the error."""
+        """Block until it ends, and return the response, or None if it expected none.
+
+        Raises:
+            Timeout: Every try went unanswered, or an RMPP transfer failed.
+            Refusal: It was cancelled (ECANCELED), or its device has failed or been closed.
+        """
         self._ended.wait_for(lambda: self.done, self)
         if self.error is not None:
             raise self.error
@@ -126,7 +154,14 @@ class Send:
 
 
 class Agent:
-    """Made by `host.mad.register`. Requests go to its handler or, without one, wait for receive()."""
+    """Sends and receives the MADs of one class on one port, like `ib_mad_agent`.
+
+    `host.mad.register` makes it. Requests go to its handler or, if it has none, wait for `receive`.
+
+    Attributes:
+        late_responses: How many responses were dropped because their requests had ended.
+        on_late: A function that is shown each of those, or None.
+    """
 
     def __init__(
         self,
@@ -140,8 +175,8 @@ class Agent:
         self.port, self.number, self.mgmt_class, self.oui, self.rmpp = port, number, mgmt_class, oui, rmpp
         self.handler = handler
         self.closed = False
-        self.late_responses = 0  # dropped, because their requests had ended
-        self.on_late: Callable[[Mad], object] | None = None  # is shown each of those
+        self.late_responses = 0
+        self.on_late: Callable[[Mad], object] | None = None
         self.sends: dict[Send, None] = {}
         self._expecting: dict[int, Send] = {}
         self._tids = itertools.count(1)
@@ -157,7 +192,10 @@ class Agent:
             raise ClosedError(f"cannot {what}: the agent is closed")
 
     def new_tid(self, low: int = 0) -> int:
-        """The upper half names the agent, and leads the response back to it."""
+        """Return a transaction id. Its upper half is the agent's number, by which the response finds it.
+
+        :meta private:
+        """
         return self.number << 32 | (low or next(self._tids)) & _LOW_HALF
 
     def send(
@@ -171,9 +209,23 @@ class Agent:
         keep_tid: bool = False,
         is_sent: bool = False,
     ) -> Send:
-        """Never blocks. With a `timeout`, the MAD is repeated until it is answered, cancelled or out of retries.
+        """Send a MAD without blocking, like `ib_post_send_mad`.
 
-        `is_sent` says that the first try has been made by other means.
+        Retries read `mad` again, so leave it and its data unchanged until the `Send` is done.
+
+        Args:
+            mad: What to send. Data that is too long for one datagram travels by RMPP.
+            to: A LID, an `AddressVector` or a `MadAddress`.
+            timeout: The seconds to wait for a response to each try. With None, it is sent once and expects no response.
+            retries: How often it is repeated.
+            on_done: Gets the `Send` when that ends, and must not block.
+            keep_tid: Use the MAD's transaction id as it is. Otherwise a request gets one of this agent's.
+            is_sent: The first try has already been made by other means.
+
+        Raises:
+            Refusal: The data is too long for a class without RMPP, a field is out of range, the transaction is still
+                under way, or the device has failed.
+            ClosedError: The agent is closed.
         """
         what = "send a MAD"
         self._require_open(what)
@@ -218,7 +270,13 @@ class Agent:
         self.port.queues.handle_for(to.av)
 
     def request(self, mad: Mad, to: Target = PERMISSIVE_LID, *, timeout: float = 1, retries: int = 3) -> Mad:
-        """Block until the response comes. Raises Timeout, or MadError if its status is not 0."""
+        """Send a request, and block until its response comes. `timeout` is in seconds, for each try.
+
+        Raises:
+            Timeout: Every try went unanswered.
+            MadError: The response's status is not 0.
+            Refusal: The method has no response, or `send` refuses the MAD.
+        """
         check_type("send a MAD", "mad", mad, Mad)
         if mad.is_response or mad.method == Method.SEND:
             raise Refusal(f"wait for an answer to {mad}", "that method has no response", "use send")
@@ -233,23 +291,41 @@ class Agent:
         return response
 
     def reply(self, request: Mad, data: Record | bytes = b"", status: int = Status.OK) -> Send:
+        """Send the response to a request that was received. It does not block.
+
+        Raises:
+            Refusal: `request` was not received from anywhere, or `send` refuses the response.
+        """
         check_type("reply", "request", request, Mad)
         if request.sender is None:
             raise Refusal(f"reply to {request}", "it did not arrive from anywhere", "pass a MAD that was received")
         return self.send(request.response(data, status), request.sender)
 
     def receive(self, timeout: float | None = None) -> Mad:
-        """Block until a request arrives."""
+        """Block until a request arrives, and return it. An agent with a handler gets none this way.
+
+        Raises:
+            Timeout: None came within `timeout` seconds.
+            ClosedError: The agent is closed.
+        """
         what = f"a MAD of class {self.mgmt_class:#x} on {self.port.port}"
         self._arrived.wait_for(lambda: self._inbox or self.closed, what, timeout)
         self._require_open("receive a MAD")
         return self._inbox.popleft()
 
     def awaiting(self, response: Mad) -> Send | None:
+        """Return the send that a response answers, if it is still under way.
+
+        :meta private:
+        """
         send = self._expecting.get(response.tid)
         return send if send is not None and send.mad.mgmt_class == response.mgmt_class else None
 
     def deliver(self, mad: Mad) -> None:
+        """Pass an arriving MAD to its send, the handler or the inbox.
+
+        :meta private:
+        """
         if mad.is_response and (send := self.awaiting(mad)):
             send.finish(mad)
         elif mad.is_response and (self.rmpp or not mad.uses_rmpp):
@@ -263,12 +339,16 @@ class Agent:
             self._arrived.notify_all()
 
     def forget(self, send: Send) -> None:
+        """Drop a send that has ended.
+
+        :meta private:
+        """
         del self.sends[send]
         if self._expecting.get(send.mad.tid) is send:
             del self._expecting[send.mad.tid]
 
     def close(self, error: OSError | None = None) -> None:
-        """Its sends are cancelled or, given an `error`, end with that."""
+        """Unregister it. Its sends are cancelled or, given an `error`, end with that. Closing again does nothing."""
         if self.closed:
             return
         self.closed = True

@@ -5,6 +5,8 @@ from .record import Bits, Octets, Record, Reserved
 
 
 class Notice(Record, mgmt_class=MgmtClass.SMP, attribute=0x02):
+    """The attribute that a trap or a report carries."""
+
     is_generic = Bits(1)
     type = Bits(7)
     producer_type = Bits(24)
@@ -16,10 +18,14 @@ class Notice(Record, mgmt_class=MgmtClass.SMP, attribute=0x02):
 
 
 class NodeDescription(Record, mgmt_class=MgmtClass.SMP, attribute=0x10):
+    """A node's name, as text padded with zeros."""
+
     description = Octets(64)
 
 
 class NodeInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x11):
+    """A node's type, GUIDs and number of ports."""
+
     base_version = Bits(8)
     class_version = Bits(8)
     node_type = Bits(8)
@@ -35,6 +41,8 @@ class NodeInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x11):
 
 
 class SwitchInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x12):
+    """A switch's table sizes and settings."""
+
     linear_fdb_cap = Bits(16)
     random_fdb_cap = Bits(16)
     multicast_fdb_cap = Bits(16)
@@ -57,11 +65,13 @@ class SwitchInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x12):
 
 
 class GUIDInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x14):
+    """Eight of a port's GUIDs. The modifier is the block's number."""
+
     guids = Octets(64)
 
 
 class PortInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x15):
-    """The modifier is the port's number."""
+    """A port's addresses, state and link settings. The modifier is the port's number."""
 
     m_key = Bits(64)
     gid_prefix = Bits(64)
@@ -124,18 +134,26 @@ class PortInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x15):
 
 
 class PKeyTable(Record, mgmt_class=MgmtClass.SMP, attribute=0x16):
+    """A block of 32 P_Keys. The modifier is the block's number."""
+
     pkeys = Octets(64)
 
 
 class LinearForwardingTable(Record, mgmt_class=MgmtClass.SMP, attribute=0x19):
+    """A switch's output port for each of 64 LIDs. The modifier is the block's number."""
+
     ports = Octets(64)
 
 
 class MulticastForwardingTable(Record, mgmt_class=MgmtClass.SMP, attribute=0x1B):
+    """A switch's mask of 16 output ports for each of 32 multicast LIDs."""
+
     port_masks = Octets(64)
 
 
 class SMInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x20):
+    """A subnet manager's GUID, priority and state."""
+
     guid = Bits(64)
     sm_key = Bits(64)
     activity_count = Bits(32)
@@ -144,7 +162,7 @@ class SMInfo(Record, mgmt_class=MgmtClass.SMP, attribute=0x20):
 
 
 class ClassPortInfo(Record, attribute=0x01):
-    """Every general service has one, under its own class."""
+    """The capabilities of a general service. Each class has this attribute."""
 
     base_version = Bits(8)
     class_version = Bits(8)
@@ -172,11 +190,11 @@ class ClassPortInfo(Record, attribute=0x01):
 
 
 class PerfClassPortInfo(ClassPortInfo, mgmt_class=MgmtClass.PERFORMANCE, attribute=0x01):
-    pass
+    """The ClassPortInfo of performance management."""
 
 
 class PortCounters(Record, mgmt_class=MgmtClass.PERFORMANCE, attribute=0x12):
-    """Data is counted in units of 4 bytes."""
+    """A port's error and traffic counters. Data is counted in units of 4 bytes."""
 
     _1 = Reserved(8)
     port_select = Bits(8)
@@ -203,6 +221,8 @@ class PortCounters(Record, mgmt_class=MgmtClass.PERFORMANCE, attribute=0x12):
 
 
 class PortCountersExtended(Record, mgmt_class=MgmtClass.PERFORMANCE, attribute=0x1D):
+    """A port's 64-bit traffic counters. Data is counted in units of 4 bytes."""
+
     _1 = Reserved(8)
     port_select = Bits(8)
     counter_select = Bits(16)

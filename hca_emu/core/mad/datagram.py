@@ -23,6 +23,8 @@ _INBOUND = 0x8000  # the direction bit of a directed-route SMP
 
 
 class MgmtClass(enum.IntEnum):
+    """The management classes that have names here. Any other may be given as a number."""
+
     SMP = 0x01
     SA = 0x03
     PERFORMANCE = 0x04
@@ -34,6 +36,8 @@ class MgmtClass(enum.IntEnum):
 
 
 class Method(enum.IntEnum):
+    """The method in a MAD's header. A response has the top bit set."""
+
     GET = 0x01
     SET = 0x02
     SEND = 0x03
@@ -49,7 +53,7 @@ class Method(enum.IntEnum):
 
 
 class Status(enum.IntEnum):
-    """The codes from NO_RESOURCES on are the SA's."""
+    """The status in a response. The codes from NO_RESOURCES on are the SA's."""
 
     OK = 0
     BUSY = 0x01
@@ -130,7 +134,14 @@ class MadAddress(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Mad:
-    """`data` follows `class_header`. It may outgrow one datagram in the classes that have RMPP."""
+    """A management datagram. Make one with `Mad(mgmt_class, method, attribute, data)` or `Mad.of`.
+
+    Attributes:
+        data: What follows `class_header`. It may outgrow one datagram in the classes that have RMPP, such as the SA's
+            and the vendor classes 0x30 to 0x4f.
+        class_version: By default 2 for the SA and the CM, and otherwise 1.
+        sender: Where it came from, if it was received.
+    """
 
     mgmt_class: int
     method: int
@@ -143,11 +154,11 @@ class Mad:
     tid: int = 0
     class_version: int | None = None
     base_version: int = 1
-    sender: MadAddress | None = None  # set on arrival
+    sender: MadAddress | None = None
 
     @classmethod
     def of(cls, method: int, record: Record | type[Record], modifier: int = 0) -> Self:
-        """A MAD of the record's own class. To the SA, the fields that the record was given are the component mask."""
+        """Make a MAD of a record's class and attribute. For the SA, the record's given fields are the component mask."""
         record = record if isinstance(record, Record) else record()
         header = b""
         if record.mgmt_class == MgmtClass.SA:
@@ -155,7 +166,13 @@ class Mad:
         return cls(record.mgmt_class, method, record.attribute, bytes(record), modifier, header)
 
     def along(self, path: Sequence[int]) -> "Mad":
-        """This SMP, directed out through each port of `path` in turn. An empty path leads to the local port."""
+        """Return this SMP with a directed route, out through each port of `path` in turn.
+
+        An empty path leads to the local port.
+
+        Raises:
+            Refusal: The path has more than 63 hops.
+        """
         if len(path) >= _SMP_DATA:
             raise Refusal("direct an SMP", f"the path has {len(path)} hops, and the most is {_SMP_DATA - 1}")
         return dataclasses.replace(
@@ -168,6 +185,11 @@ class Mad:
 
     @classmethod
     def unpack(cls, raw: bytes) -> Self:
+        """Read a MAD from its bytes.
+
+        Raises:
+            Refusal: They are fewer than the 24 of the common header.
+        """
         if len(raw) < _COMMON.size:
             raise Refusal("read a MAD", f"it has {len(raw)} bytes, and the common header alone has {_COMMON.size}")
         base, mgmt_class, version, method, status, specific, tid, attribute, modifier = _COMMON.unpack_from(raw)
@@ -198,11 +220,12 @@ class Mad:
 
     @property
     def capacity(self) -> int:
-        """How much data one datagram of its class holds."""
+        """How many bytes of data one datagram of its class holds."""
         return MAD_SIZE - _COMMON.size - _CLASS_HEADER_SIZES.get(self.mgmt_class, 0)
 
     @property
     def is_response(self) -> bool:
+        """Whether its method is a response or TrapRepress."""
         return bool(self.method & RESPONSE) or self.method == Method.TRAP_REPRESS
 
     @property
@@ -212,29 +235,37 @@ class Mad:
 
     @property
     def uses_rmpp(self) -> bool:
+        """Whether it has an RMPP header that is marked active."""
         return self.mgmt_class in RMPP_CLASSES and bool(RMPPHeader.unpack(self.class_header).active)
 
     @property
     def oui(self) -> int:
+        """The vendor's OUI in the classes 0x30 to 0x4f, and otherwise 0."""
         return VendorHeader.unpack(self.class_header).oui if self.mgmt_class in VENDOR_CLASSES_WITH_OUI else 0
 
     @property
     def layout(self) -> type[Record] | None:
+        """The `Record` subclass that is declared for its class and attribute, or None."""
         return Record.known.get((MgmtClass.SMP if self.mgmt_class in SMP_CLASSES else self.mgmt_class, self.attribute))
 
     @property
     def record(self) -> Any:
-        """The data with its fields by name, in the layout that was declared for its class and attribute."""
+        """The data with its fields by name, as `layout` has them.
+
+        Raises:
+            Refusal: No `Record` is declared for its class and attribute.
+        """
         if self.layout is None:
             raise Refusal(f"read {self}", "no Record is declared for it", "declare one, or use data")
         return self.read(self.layout)
 
     def read(self, layout: type[R]) -> R:
+        """Return the data as a record of the given type."""
         given = SAHeader.unpack(self.class_header).component_mask if self.mgmt_class == MgmtClass.SA else 0
         return layout.unpack(self.data, given)
 
     def read_table(self, layout: type[R]) -> list[R]:
-        """The records in a response of the SA."""
+        """Return the records in a response of the SA."""
         if self.method != Method.GET_TABLE_RESP:
             return [layout.unpack(self.data)]
         step = 8 * SAHeader.unpack(self.class_header).attribute_offset
@@ -242,6 +273,7 @@ class Mad:
         return [layout.unpack(self.data[start : start + step]) for start in starts]
 
     def response(self, data: Record | bytes = b"", status: int = Status.OK) -> "Mad":
+        """Make the response to this request, with the same transaction id. It is not sent."""
         methods: dict[int, int] = {Method.SET: Method.GET_RESP, Method.TRAP: Method.TRAP_REPRESS}
         header, content = self.class_header, bytes(data)
         if self.mgmt_class in RMPP_CLASSES:

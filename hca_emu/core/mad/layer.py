@@ -19,7 +19,10 @@ R = TypeVar("R", bound=Record)
 
 
 class MadLayer:
-    """`host.mad`. Wherever `port` is left out, it is the host's first."""
+    """`host.mad`, the kernel's ib_mad. Wherever `port` is left out, it is `host.port`.
+
+    It creates a port's QP0 or QP1 when something first needs that QP.
+    """
 
     def __init__(self, host: KernelHost) -> None:
         self.host = host
@@ -29,6 +32,10 @@ class MadLayer:
         self._closed: dict[Device, str] = {}  # with the reason
 
     def choose(self, port: Port | None) -> Port:
+        """Return the port that a call should use, which must be one of this host's.
+
+        :meta private:
+        """
         if port is None:
             return self.host.port
         if not isinstance(port, Port):
@@ -38,7 +45,10 @@ class MadLayer:
         return port
 
     def watch(self, port: Port) -> Device:
-        """Have the events of a port's device passed to the observers."""
+        """Have the events of a port's device passed to the observers.
+
+        :meta private:
+        """
         device = port.node
         assert isinstance(device, Device)
         if device.engine.closed:
@@ -56,6 +66,10 @@ class MadLayer:
             self._close_ports(element, element.failure("send a MAD"))
 
     def port(self, port: Port | None = None) -> MadPort:
+        """Return the layer's state for a port, which is made on first use.
+
+        :meta private:
+        """
         port = self.choose(port)
         if port not in self.ports or port.node.engine.closed:
             device = self.watch(port)
@@ -65,12 +79,20 @@ class MadLayer:
         return self.ports[port]
 
     def prepare(self, port: Port, kind: QPType = QPType.GSI) -> None:
-        """Have QP0 or QP1 ready to receive, unless the port is closed or a user has made that QP."""
+        """Have QP0 or QP1 ready to receive, unless the port is closed or a user has made that QP.
+
+        :meta private:
+        """
         with contextlib.suppress(Refusal):
             self.port(port).queues.open([kind])
 
     def open(self, device: Device | str | None = None) -> None:
-        """Open QP0 and QP1 of each port, as loading ib_mad does. A failure closes them all, and is raised."""
+        """Open QP0 and QP1 on each port of a device, as loading ib_mad does. The default is the first device.
+
+        Raises:
+            Refusal: A QP could not be created or started. The whole open is undone, and MADs then give ENODEV until
+                another succeeds.
+        """
         device = self.host.find_device(device)
         self._closed[device] = "ib_mad is still opening the device"
         for port in device.ports.values():
@@ -86,7 +108,10 @@ class MadLayer:
         del self._closed[device]
 
     def close(self, device: Device | str | None = None) -> None:
-        """Give a device's QP0 and QP1 back, closing its agents, until open()."""
+        """Give back a device's QP0 and QP1, as unloading ib_mad does. The default is the first device.
+
+        Its agents are closed. Their sends, and all MADs until the next `open`, fail with ENODEV.
+        """
         device = self.host.find_device(device)
         self._closed[device] = why = f"ib_mad has closed {device}"
         self._close_ports(device, Refusal("send a MAD", why, errno=errno.ENODEV))
@@ -106,9 +131,19 @@ class MadLayer:
         oui: int = 0,
         rmpp: bool = True,
     ) -> Agent:
-        """An agent that gets the requests with these methods, and the responses to its own. `handler` must not block.
+        """Make an agent, like `ib_register_mad_agent`. The caller closes it.
 
-        With rmpp=False, segments pass as they are.
+        Args:
+            mgmt_class: Its management class.
+            methods: The requests that it serves. It always gets the responses to its own.
+            handler: Gets each request, and must not block. Without one, use `Agent.receive`.
+            port: Its port.
+            oui: The vendor's OUI, in the classes 0x30 to 0x4f.
+            rmpp: If false, RMPP segments pass as they are.
+
+        Raises:
+            BusyError: Another agent serves one of the methods.
+            Refusal: The class has no OUI and one was given, or ib_mad has closed the device (ENODEV).
         """
         return self.port(port).register(mgmt_class, methods, handler, oui, rmpp)
 
@@ -121,7 +156,15 @@ class MadLayer:
         modifier: int = 0,
         port: Port | None = None,
     ) -> R:
-        """Get an attribute and wait for it. With no LID, an SMP is directed along `path`, or to the local port."""
+        """Get an attribute, such as `PortInfo`, and block until it comes.
+
+        With a `path`, an SMP goes by directed route, out through each of those ports in turn. With neither a path nor a
+        LID, it goes to the local port.
+
+        Raises:
+            Timeout: Four tries, a second apart, went unanswered.
+            MadError: The response's status is not 0.
+        """
         mad = Mad.of(Method.GET, query, modifier)
         if mad.mgmt_class == MgmtClass.SMP and (path is not None or to == PERMISSIVE_LID):
             mad = mad.along(path or ())

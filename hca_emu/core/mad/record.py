@@ -29,21 +29,27 @@ class Field(Generic[T]):
 
 
 class Bits(Field[int]):
+    """An unsigned big-endian field of `width` bits. `components` is how many bits of an SA component mask it takes."""
+
     def __get__(self, record: "Record", owner: type) -> int:
         return record._bits >> self.shift & self.mask
 
     def encode(self, what: str, value: Any) -> int:
+        """Check a value, and return its bits.
+
+        :meta private:
+        """
         if isinstance(value, int) and 0 <= value <= self.mask:
             return value
         return check_range(what, self.name, value, 0, self.mask)
 
 
 class Reserved(Bits):
-    pass
+    """Reserved bits, which `Record.fields` leaves out."""
 
 
 class Octets(Field[bytes]):
-    """Shorter values are padded with zeros."""
+    """A field of `size` bytes. Shorter values are padded with zeros."""
 
     def __init__(self, size: int) -> None:
         super().__init__(8 * size)
@@ -53,6 +59,10 @@ class Octets(Field[bytes]):
         return (record._bits >> self.shift & self.mask).to_bytes(self.size)
 
     def encode(self, what: str, value: Any) -> int:
+        """Check a value, and return its bits.
+
+        :meta private:
+        """
         if not isinstance(value, bytes | bytearray | memoryview):
             raise TypeError(f"cannot {what}: {self.name} must be bytes, not {type(value).__name__}")
         if (length := len(bytes(value))) > self.size:
@@ -65,6 +75,13 @@ class Record:
 
     A subclass lays out the fields of its bases, in order, and then its own. `given` is the SA component mask of the
     fields that were named in making it, so a record is also a query.
+
+    Declare an attribute of your own as a subclass with `Bits`, `Octets` and `Reserved` fields, and the class keywords
+    `mgmt_class` and `attribute`.
+
+    Raises:
+        TypeError: A keyword is no field, or its value has the wrong type.
+        Refusal: A value does not fit into its field.
     """
 
     __slots__ = ("_bits", "given")
@@ -107,6 +124,7 @@ class Record:
 
     @classmethod
     def unpack(cls, data: bytes, given: int = 0) -> Self:
+        """Read a record from the start of `data`. Missing bytes count as zeros, and `given` is its component mask."""
         record = cls.__new__(cls)
         record._bits, record.given = int.from_bytes(data[: cls.size].ljust(cls.size, b"\0")), given
         return record
@@ -115,19 +133,23 @@ class Record:
         return self._bits.to_bytes(self.size)
 
     def replace(self, **fields: int | bytes) -> Self:
+        """Return a copy with these fields changed, and added to the component mask. It raises as the constructor does."""
         record = type(self).__new__(type(self))
         record._bits, record.given = self._bits, self.given
         record._fill(fields)
         return record
 
     def fields(self) -> dict[str, Any]:
+        """Return the value of each field that is not reserved, by name."""
         return {name: getattr(self, name) for name, field in self.layout.items() if not isinstance(field, Reserved)}
 
     def given_fields(self) -> list[str]:
+        """Return the names of the fields in the component mask."""
         return [name for name, field in self.layout.items() if field.component_mask & self.given]
 
     @classmethod
     def components(cls, names: Iterable[str]) -> int:
+        """Return the component mask that selects these fields."""
         return sum(cls.layout[name].component_mask for name in names)
 
     def __eq__(self, other: object) -> bool:

@@ -14,6 +14,8 @@ LOCALHOST = ipaddress.IPv4Address("127.0.0.1")
 
 
 class PortSpace(enum.IntEnum):
+    """A space of port numbers, like `rdma_port_space`. By default TCP has RC QPs, and UDP and IPOIB have UD QPs."""
+
     IPOIB = 0x0002
     TCP = 0x0106
     UDP = 0x0111
@@ -29,7 +31,11 @@ class Address(NamedTuple):
 
     @classmethod
     def of(cls, where: "Address | IP | str | bytes", port: int = 0) -> Self:
-        """From an IP address, or from the 16 bytes of a GID."""
+        """Make one from an IP address, from its text, or from the 16 bytes of a GID.
+
+        Raises:
+            Refusal: `where` is none of those, or `port` is out of range.
+        """
         if isinstance(where, Address):
             return cls(where.ip, check_range("use an address", "port", port or where.port, 0, 0xFFFF), where.pkey)
         if not isinstance(where, IP | str | bytes):
@@ -47,23 +53,25 @@ class Address(NamedTuple):
 
     @property
     def is_gid(self) -> bool:
+        """Whether it is an AF_IB address."""
         return self.pkey is not None
 
     @property
     def plain_ip(self) -> IP:
-        """An IPv4-mapped address as IPv4."""
+        """`ip`, with an IPv4-mapped address turned into IPv4."""
         return self.ip if isinstance(self.ip, ipaddress.IPv4Address) else self.ip.ipv4_mapped or self.ip
 
     @property
     def is_any(self) -> bool:
-        """Whether it names the host as a whole, and no one port."""
+        """Whether it is a wildcard or the loopback address, which name a host and not one of its ports."""
         return int(self.plain_ip) in (0, 1) or self.plain_ip == LOCALHOST
 
     def wildcard(self) -> Self:
+        """Return the wildcard address of the same family, with port 0."""
         return self._replace(ip=type(self.ip)(0), port=0)
 
     def mgid(self, space: PortSpace, pkey: int) -> bytes:
-        """The group that a multicast address stands for. Zeros let the SA choose."""
+        """Return the MGID of this multicast address. A wildcard gives zeros, which let the SA choose."""
         packed = self.ip.packed
         if self.is_any:
             return bytes(16)

@@ -33,6 +33,8 @@ _DEFAULT_SLOTS = 128
 
 
 class RdmaCMState(enum.Enum):
+    """The state of an id, like the kernel's `rdma_cm_state`. Each value is the state's wording in messages."""
+
     IDLE = "new"
     BOUND = "bound"
     ADDR_QUERY = "resolving its address"
@@ -72,7 +74,7 @@ class BaseID:
         self.channel = channel
         self.stage = RdmaCMState.IDLE
         self.closed = False
-        self.context: Any = None  # the user's own
+        self.context: Any = None
         self.is_users = not channel.process.in_kernel  # as for a Context: the leak checker skips our own ULPs' ids
         self.origin: object = None  # where it was created, if the leak checker has asked for that
         self.options = IDOptions()
@@ -83,7 +85,7 @@ class BaseID:
         self.qkey = 0
         self.dgid = bytes(16)
         self.path: PathRecord | None = None
-        self.event: CMEvent | None = None  # the last that expect() took
+        self.event: CMEvent | None = None
         self._stack = stack
         self._id = cast("CMID", self)
         self._qp: BaseQP | None = None
@@ -101,10 +103,12 @@ class BaseID:
 
     @property
     def device(self) -> Device | None:
+        """The device that the id is bound to, or None."""
         return cast(Device, self.port.node) if self.port else None
 
     @property
     def sgid(self) -> bytes:
+        """The GID that it sends from, or zeros while it has no device."""
         if self.port is None or self.port.netdev is None or self.local is None:
             return self.port.gid if self.port else bytes(16)
         if not self.local.is_any:
@@ -128,6 +132,10 @@ class BaseID:
     # Events
 
     def report(self, kind: CMEventType, status: int = 0, why: str = "", **details: Any) -> None:
+        """Queue an event of this id on its channel.
+
+        :meta private:
+        """
         if self.closed or (self.stage is RdmaCMState.REMOVED and kind is not CMEventType.DEVICE_REMOVAL):
             return
         event = CMEvent(kind, self._id, status, why, **details)
@@ -136,11 +144,21 @@ class BaseID:
         self.channel.put(event)
 
     def report_error(self, kind: CMEventType, error: OSError, **details: Any) -> None:
+        """Queue an event whose status and reason come from an exception.
+
+        :meta private:
+        """
         why = f"cannot {error.what}: {error.why}" if isinstance(error, Refusal) else error.args[0]
         self.report(kind, -(error.errno or errno.EIO), why, **details)
 
     def expect(self, kind: CMEventType, timeout: float | None = None) -> CMEvent:
-        """Block until this id's next event. Raises CMError if it is of another kind."""
+        """Block until this id's next event, and return it. It is also kept in `event`.
+
+        Raises:
+            CMError: The event is of another type.
+            Timeout: None came within `timeout` seconds.
+            ClosedError: The id is closed.
+        """
         self.event = event = self.channel.get_event(timeout, owner=self._id)
         if event.type is not kind:
             raise CMError.instead_of(kind, event)
@@ -151,7 +169,11 @@ class BaseID:
             self.expect(kind)
 
     def migrate(self, channel: EventChannel | None) -> None:
-        """Move to another channel, with the unread events. None makes the id's calls block."""
+        """Move to another channel with the unread events, like `rdma_migrate_id`. None makes the id's calls block.
+
+        Raises:
+            Refusal: The channel is closed, or is on another host.
+        """
         self._require("migrate an id")
         self._stack.check_channel("migrate an id", channel)
         if channel is not self.channel:
@@ -174,7 +196,14 @@ class BaseID:
 
     @rdma_call("bind_addr")
     def bind(self, address: Where = "0.0.0.0", port: int = 0) -> None:
-        """Port 0 takes a free one. A wildcard or 127.0.0.1 stands for all the host's devices."""
+        """Bind a new id to a local address, like `rdma_bind_addr`.
+
+        Port 0 takes a free one. A wildcard or 127.0.0.1 stands for all the host's devices, and 16 bytes are a GID.
+
+        Raises:
+            Refusal: The address is not this host's (EADDRNOTAVAIL), or the port is taken (EADDRINUSE or, if either
+                address is a wildcard, EADDRNOTAVAIL).
+        """
         self._bind(address, port)
 
     def _bind(self, address: Where = "0.0.0.0", port: int = 0) -> None:
@@ -194,7 +223,15 @@ class BaseID:
 
     @rdma_call("resolve_addr")
     def resolve_addr(self, address: Where, port: int = 0, *, source: Where | None = None, timeout: float = 2) -> None:
-        """Choose the local device and find the peer's GID. As with ARP, both ports must be ACTIVE within `timeout`."""
+        """Choose the local device and find the peer's GID, like `rdma_resolve_addr`.
+
+        The id must be new or bound. A new one is bound to `source`. 127.0.0.1 is the caller's own host, and 16 bytes
+        are a GID. The outcome is ADDR_RESOLVED, or ADDR_ERROR with ETIMEDOUT unless the peer exists and both ports are
+        ACTIVE within `timeout` seconds.
+
+        Raises:
+            Refusal: The two addresses are of different families, or the host has no device (ENODEV).
+        """
         what = "resolve an address"
         self._require(what, RdmaCMState.BOUND, RdmaCMState.IDLE)
         remote, deadline_ns = Address.of(address, port), self.host.fabric.now_ns + to_ns(timeout)
@@ -240,7 +277,11 @@ class BaseID:
 
     @rdma_call("resolve_route")
     def resolve_route(self, timeout: float = 2) -> None:
-        """Ask the SA for a path. On RoCE there is nobody to ask, and it cannot fail."""
+        """Ask the SA for a path, like `rdma_resolve_route`. It is valid after ADDR_RESOLVED.
+
+        The outcome is ROUTE_RESOLVED, or ROUTE_ERROR: with ETIMEDOUT if the SA is silent for `timeout` seconds, and
+        with EINVAL if it refuses. RoCE has no SA, so there it cannot fail.
+        """
         self._require("resolve a route", RdmaCMState.ADDR_RESOLVED)
         assert self.port is not None
         assert self.remote is not None
@@ -270,7 +311,7 @@ class BaseID:
             self.report_error(CMEventType.ROUTE_ERROR, query.error)
 
     def set_path(self, path: PathRecord) -> None:
-        """Use this path instead of asking the SA."""
+        """Use this path instead of asking the SA. It is valid after ADDR_RESOLVED, and its outcome is ROUTE_RESOLVED."""
         self._require("set a path", RdmaCMState.ADDR_RESOLVED)
         check_type("set a path", "path", path, PathRecord)
         self._take_path(path)
@@ -281,7 +322,17 @@ class BaseID:
         self.report(CMEventType.ROUTE_RESOLVED)
 
     def set_option(self, **options: int) -> None:
-        """reuse_address and af_only, which come before binding and listening; tos; ack_timeout and min_rnr_timer."""
+        """Set options, like `rdma_set_option`. If one is refused, none is changed.
+
+        `reuse_address` lets ids share a port until one listens: set it before binding. `af_only` confines an id to its
+        address family: set it before listening or resolving. `tos` is up to 255. `ack_timeout` and `min_rnr_timer` are
+        up to 31, and replace the QP's attributes.
+
+        Raises:
+            Refusal: A value is out of range or comes too late, or `ack_timeout` is given for an id that is not RC or
+                XRC_SEND.
+            TypeError: There is no such option.
+        """
         what = "set an option"
         self._require(what)
         changed = dataclasses.replace(self.options, **options)  # type: ignore[arg-type]
@@ -304,7 +355,7 @@ class BaseID:
         return self.qkey
 
     def init_qp_attr(self, state: QPState) -> QPChanges:
-        """The keywords of modify that take a QP to `state`."""
+        """Return the keywords of `qp.modify` that need no connection."""
         what = f"give the attributes for {state}"
         port = self._bound_port(what)
         if self.qp_type is QPType.UD and state is not QPState.INIT:
@@ -320,15 +371,23 @@ class BaseID:
 
     @property
     def qp(self) -> QueuePair:
-        """The QP that create_qp made."""
+        """The QP that `create_qp` made.
+
+        Raises:
+            Refusal: It has made none.
+        """
         if not isinstance(self._qp, QueuePair):
             raise Refusal(f"use the QP of {self}", "it has none", "call create_qp")
         return self._qp
 
     def create_qp(self, pd: ProtectionDomain | None = None, **keywords: Any) -> QueuePair:
-        """A QP that the id moves through its states, and closes. Keywords are those of pd.create_qp.
+        """Create a QP that the id moves through its states and closes, like `rdma_create_qp`.
 
-        Without a PD or a send_cq, the id makes its own: see qp.pd and qp.send_cq.
+        The id must have a device. The QP is left in INIT, or for UD in RTS. Keywords are those of `pd.create_qp`.
+        Without a PD or a `send_cq`, the id makes its own, and closes those too: see `qp.pd` and `qp.send_cq`.
+
+        Raises:
+            Refusal: The id has no device or already has a QP, the PD is on another device, or the device refuses.
         """
         what = "create a QP"
         port, kind = self._bound_port(what), self.qp_type or QPType.RC
@@ -360,6 +419,10 @@ class BaseID:
         return qp
 
     def managed_qp(self) -> BaseQP | None:
+        """Return the QP that `create_qp` made, if it is still open.
+
+        :meta private:
+        """
         return None if self._qp is None or self._qp.closed else self._qp
 
     # The end
@@ -369,6 +432,10 @@ class BaseID:
             self._resolving.cancel()
 
     def device_gone(self) -> None:
+        """Report DEVICE_REMOVAL.
+
+        :meta private:
+        """
         device = self.device
         assert device is not None
         self._stop_resolving()
@@ -382,7 +449,10 @@ class BaseID:
         self._stop_resolving()
 
     def close(self) -> None:
-        """Tell the peer, leave groups, drop unread events, and close what create_qp made."""
+        """Destroy the id in any state, like `rdma_destroy_id`. Closing again does nothing.
+
+        It tells the peer, leaves its groups, drops its unread events, and closes what `create_qp` made.
+        """
         if self.closed:
             return
         self.closed = True

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class CMEventType(enum.IntEnum):
+    """The type of a `CMEvent`, with the numbers of `rdma_cm_event_type`."""
+
     ADDR_RESOLVED = 0
     ADDR_ERROR = 1
     ROUTE_RESOLVED = 2
@@ -41,9 +43,20 @@ class CMEventType(enum.IntEnum):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class CMEvent:
-    """`status` is a negative errno, a reject reason or a SIDR status. Private data arrives padded with zeros.
+    """An event of an id, like `rdma_cm_event`. It needs no acknowledgement, and stays valid.
 
-    A connection's events have `param`. Those of a datagram service or a multicast group have `av`, `qp_num` and `qkey`.
+    Attributes:
+        type: What happened.
+        id: The id that it happened to. For CONNECT_REQUEST that is a new one, which the reader must close.
+        status: 0, a negative errno, a reject reason or a SIDR status.
+        why: The reason for a failure, in words.
+        private_data: The peer's, padded with zeros.
+        param: The peer's parameters, for a connection.
+        listen_id: The listener, for CONNECT_REQUEST.
+        av: The address of a datagram service or a multicast group.
+        qp_num: The QP number to send to there.
+        qkey: The Q_Key to send with.
+        context: What `join_multicast` was given.
     """
 
     type: CMEventType
@@ -56,7 +69,7 @@ class CMEvent:
     av: AddressVector | None = None
     qp_num: int = 0
     qkey: int = 0
-    context: object = None  # what join_multicast was given
+    context: object = None
     origin: object = None  # the membership behind it
 
     def __repr__(self) -> str:
@@ -64,10 +77,14 @@ class CMEvent:
 
     @property
     def owner(self) -> "CMID":
-        """Whose event it is: until it is read, a request belongs to its listener."""
+        """The id whose event it is. Until it is read, a request belongs to its listener.
+
+        :meta private:
+        """
         return self.listen_id or self.id
 
     def explain(self) -> str:
+        """Say what happened and, for a failure, why."""
         status = f" with status {self.status}" * bool(self.status)
         return f"{self.type} on {self.id}{status}." + (self.why and f"\n  Why: {self.why.rstrip('.')}.")
 
@@ -80,12 +97,20 @@ _ERRNOS = {
 
 
 class CMError(Refusal):
-    """A wait for one event got another, which is `event`."""
+    """A wait for one event got another.
+
+    `errno` comes from a negative status. Otherwise it is ECONNREFUSED for REJECTED and UNREACHABLE, ENODEV for
+    DEVICE_REMOVAL, and EPROTO for the rest.
+
+    Attributes:
+        event: The event that came.
+    """
 
     event: CMEvent
 
     @classmethod
     def instead_of(cls, wanted: CMEventType, event: CMEvent) -> Self:
+        """Make the error for getting `event` while waiting for `wanted`."""
         code = -event.status if event.status < 0 else _ERRNOS.get(event.type, errno.EPROTO)
         came = f"{event.type} came" + f" with status {event.status}" * bool(event.status)
         error = cls(f"get {wanted} on {event.id}", came + (event.why and f": {event.why.rstrip('.')}"), errno=code)
@@ -94,7 +119,7 @@ class CMError(Refusal):
 
 
 class EventChannel:
-    """Closing it closes its ids."""
+    """The queue of some ids' events, like `rdma_event_channel`. `host.rdma_cm.create_event_channel` makes it."""
 
     def __init__(self, process: Process) -> None:
         self.process = process
@@ -108,6 +133,10 @@ class EventChannel:
         return f"<EventChannel of {self.process} on {self.process.host}: {len(self.events)} unread>"
 
     def add(self, cm_id: "CMID") -> None:
+        """Make this the channel of an id.
+
+        :meta private:
+        """
         cm_id.channel, self.ids[cm_id] = self, OrderedDict()
 
     def _queues(self, event: CMEvent) -> list[OrderedDict[CMEvent, None]]:
@@ -118,15 +147,23 @@ class EventChannel:
             del queue[event]
 
     def put(self, event: CMEvent) -> None:
+        """Queue an event.
+
+        :meta private:
+        """
         for queue in self._queues(event):
             queue[event] = None
         self.changed()
 
     def changed(self) -> None:
+        """Wake those who wait for an event.
+
+        :meta private:
+        """
         self._changed.notify_all()
 
     def take(self, owner: "CMID | None" = None) -> CMEvent | None:
-        """The oldest event, or the oldest of one id. Never blocks."""
+        """Remove and return the oldest event, or the oldest of the id `owner`. With none, return None at once."""
         event = self._oldest(owner)
         if event is not None:
             self._remove(event)
@@ -139,7 +176,12 @@ class EventChannel:
         return next((event for event in queue if owner in (None, event.owner)), None)
 
     def get_event(self, timeout: float | None = None, *, owner: "CMID | None" = None) -> CMEvent:
-        """Block until there is an event. None needs acknowledging."""
+        """Block until there is an event, or one of the id `owner`, and return it, like `rdma_get_cm_event`.
+
+        Raises:
+            Timeout: None came within `timeout` seconds.
+            ClosedError: The channel, or `owner`, is closed.
+        """
         what = f"an rdma_cm event on {owner or self.process.host}"
         self._changed.wait_for(lambda: self._oldest(owner) or (owner or self).closed, what, timeout)
         if event := self.take(owner):
@@ -147,7 +189,10 @@ class EventChannel:
         raise ClosedError(f"cannot wait for {what}: the {'id' if owner else 'channel'} is closed")
 
     def withdraw(self, cm_id: "CMID", origin: object = None) -> list[CMEvent]:
-        """Take back the unread events that name an id, or only those of one origin."""
+        """Take back the unread events that name an id, or only those of one origin.
+
+        :meta private:
+        """
         withdrawn = [event for event in self.ids[cm_id] if origin in (None, event.origin)]
         for event in withdrawn:
             self._remove(event)
@@ -155,6 +200,7 @@ class EventChannel:
         return withdrawn
 
     def close(self) -> None:
+        """Close the channel and its ids. Closing again does nothing."""
         if not self.closed:
             self.closed = True
             del self.process.files[self]

@@ -41,7 +41,24 @@ def _check_room(what: str, private_data: bytes, message: type[Record], header: i
 
 
 class CMID(BaseID):
-    """With a channel, no call blocks, and outcomes arrive as events. Without, each call waits for its own event."""
+    """An `rdma_cm_id`. `host.rdma_cm.create_id` makes it.
+
+    With a channel, outcomes arrive as events. Without one, each call waits for its own event, leaves it in `event`, and
+    raises `CMError` for any other. Private data is copied, and arrives padded with zeros.
+
+    A call in the wrong state raises `Refusal` with EINVAL, or with ENODEV once the device is gone. After `close` it
+    raises `ClosedError`.
+
+    Attributes:
+        stage: Its `RdmaCMState`.
+        local: Its own `Address`, once it is bound.
+        remote: The peer's.
+        port: The local port, once it has a device.
+        path: The `PathRecord`, once it has a route.
+        event: The last event that `expect` or a blocking call took.
+        context: Anything that the user cares to keep here. A request's id starts with its listener's.
+        exchange: The `Connection` or `SIDRExchange` beneath it, which the kernel calls its `ib_cm_id`.
+    """
 
     def __init__(self, stack: "RdmaCM", channel: EventChannel, space: PortSpace, qp_type: QPType | None) -> None:
         super().__init__(stack, channel, space, qp_type)
@@ -54,7 +71,14 @@ class CMID(BaseID):
 
     @rdma_call("listen")
     def listen(self, backlog: int = 0) -> None:
-        """Requests beyond `backlog` unread ones are dropped, and their senders try again."""
+        """Listen for requests, like `rdma_listen`.
+
+        The id must be new, bound or listening. A new one is bound to a free port. Requests beyond `backlog` unread ones
+        are dropped, and their senders try again. 0 stands for the most, which is 1024.
+
+        Raises:
+            Refusal: Another id shares the port (EADDRINUSE or, with a wildcard, EADDRNOTAVAIL).
+        """
         self._require("listen", RdmaCMState.IDLE, RdmaCMState.BOUND, RdmaCMState.LISTEN)
         if self.stage is RdmaCMState.IDLE:
             self._bind()
@@ -63,6 +87,10 @@ class CMID(BaseID):
         self.backlog, self.stage = backlog if 0 < backlog < _MAX_BACKLOG else _MAX_BACKLOG, RdmaCMState.LISTEN
 
     def take_request(self, request: Notification, local: Address, remote: Address, private_data: bytes) -> None:
+        """Make the id of an incoming request, and report CONNECT_REQUEST.
+
+        :meta private:
+        """
         exchange: Connection | SIDRExchange = request.source
         if not self.backlog:
             exchange.ignore()
@@ -83,7 +111,10 @@ class CMID(BaseID):
         child.report(CMEventType.CONNECT_REQUEST, private_data=private_data, param=param, listen_id=self)
 
     def announced(self) -> None:
-        """Its CONNECT_REQUEST was read."""
+        """Give the listener its backlog slot back, since this id's CONNECT_REQUEST has been read.
+
+        :meta private:
+        """
         listener, self._listener = self._listener, None
         if listener is not None:
             listener.backlog += 1
@@ -91,7 +122,14 @@ class CMID(BaseID):
                 self._move(None)
 
     def get_request(self, timeout: float | None = None, **qp_keywords: Any) -> "CMID":
-        """Block until a peer asks, and return its id, which has a QP. Post receives, then accept() or reject()."""
+        """Block until a peer asks this listener, and return a new id with a QP, like `rdma_get_request`.
+
+        Keywords are those of `create_qp`. Post receives, then call `accept` or `reject`. The caller closes the new id.
+
+        Raises:
+            Timeout: No request came within `timeout` seconds.
+            Refusal: The id is not listening, or the QP could not be created, in which case the peer is rejected.
+        """
         self._require("wait for a request", RdmaCMState.LISTEN)
         event = self.expect(CMEventType.CONNECT_REQUEST, timeout)
         with contextlib.ExitStack() as undo:
@@ -104,6 +142,12 @@ class CMID(BaseID):
     # Connecting
 
     def init_qp_attr(self, state: QPState) -> QPChanges:
+        """Return the keywords of `qp.modify` that take a QP of your own to `state`, like `rdma_init_qp_attr`.
+
+        Raises:
+            Refusal: The id has no device, its port is not in the partition (ENOENT), or it is not a datagram id and RTR
+                or RTS is asked for before CONNECT_REQUEST or CONNECT_RESPONSE.
+        """
         if not isinstance(self.exchange, Connection):
             return super().init_qp_attr(state)
         self._require(f"give the attributes for {state}")
@@ -133,8 +177,19 @@ class CMID(BaseID):
 
     @rdma_call("connect")
     def connect(self, /, private_data: bytes = b"", **fields: int) -> None:
-        """Keywords are the fields of ConnParam. An id with no QP of its own needs `qp_num`, gets CONNECT_RESPONSE,
-        moves that QP as init_qp_attr says, and calls establish(). A datagram id looks the service up."""
+        """Connect, like `rdma_connect`. It is valid after ROUTE_RESOLVED.
+
+        Keywords are the fields of `ConnParam`, such as `responder_resources`, `initiator_depth`, `retry_count` and
+        `rnr_retry_count`. The two depths default to the most that the device allows.
+
+        The outcome is ESTABLISHED, REJECTED, UNREACHABLE or CONNECT_ERROR. An id that has not made its QP needs
+        `qp_num`, and gets CONNECT_RESPONSE instead of ESTABLISHED: move the QP as `init_qp_attr` says, and call
+        `establish`. A datagram id looks the service up, and its ESTABLISHED has the peer's `av`, `qp_num` and `qkey`.
+
+        Raises:
+            Refusal: There is no QP, a depth is beyond the device's limit, or the private data is too long. There is
+                room for 56 bytes, or 180 for a datagram id, and for 36 more with a GID as the address.
+        """
         what = "connect"
         self._require(what, RdmaCMState.ROUTE_RESOLVED)
         local, remote, path = self.local, self.remote, self.path
@@ -178,7 +233,15 @@ class CMID(BaseID):
 
     @rdma_call("accept")
     def accept(self, /, private_data: bytes = b"", *, qkey: int = 0, **fields: int) -> None:
-        """Keywords are the fields of ConnParam. A datagram id gets no event, and may give a `qkey`."""
+        """Accept the request that made this id, like `rdma_accept`, and take its QP to RTS.
+
+        Keywords are the fields of `ConnParam`. The two depths default to the most that the device and the peer allow.
+        The outcome is ESTABLISHED, REJECTED or UNREACHABLE. A datagram id gets no event, and may give a `qkey`.
+
+        Raises:
+            Refusal: The request no longer awaits an answer, there is no QP and no `qp_num`, or there are more than 196
+                bytes of private data (136 for a datagram id). If the QP cannot be moved, the peer is rejected too.
+        """
         what = "accept"
         exchange = self._exchange_in(what, State.REQ_RECEIVED)
         if isinstance(exchange, SIDRExchange):
@@ -197,11 +260,17 @@ class CMID(BaseID):
         self._complete(CMEventType.ESTABLISHED)
 
     def establish(self) -> None:
-        """After CONNECT_RESPONSE: send the RTU."""
+        """Send the RTU, like `rdma_establish`. It is valid after CONNECT_RESPONSE, and no event follows."""
         self._connection("establish").confirm()
 
     def notify(self) -> None:
-        """After COMM_EST or a first completion: count the connection as ESTABLISHED without waiting for the RTU."""
+        """Establish an accepted connection without waiting for the RTU, like `rdma_notify`.
+
+        Call it after COMM_EST or a first completion. The outcome is ESTABLISHED.
+
+        Raises:
+            Refusal: The connection is already established (EISCONN), or has not been accepted.
+        """
         connection = self._connection("notify")
         if connection.state is State.ESTABLISHED:
             raise Refusal("notify", f"{self} is already established", errno=errno.EISCONN)
@@ -209,6 +278,13 @@ class CMID(BaseID):
 
     @rdma_call("reject")
     def reject(self, private_data: bytes = b"", reason: int = RejectReason.CONSUMER_DEFINED) -> None:
+        """Reject a connection that is being set up, like `rdma_reject`.
+
+        The peer gets REJECTED with `reason` as its status or, if it is a datagram id, UNREACHABLE with status 2.
+
+        Raises:
+            Refusal: It is too late, or there are more than 148 bytes of private data (136 for a datagram id).
+        """
         exchange = self._exchange_in("reject")
         if isinstance(exchange, SIDRExchange):
             exchange.answer(private_data=private_data, status=SIDRStatus.REJECTED)
@@ -217,7 +293,11 @@ class CMID(BaseID):
 
     @rdma_call("disconnect")
     def disconnect(self) -> None:
-        """Flush the QP, and send the DREQ or the DREP. Never blocks. DISCONNECTED comes once both have called."""
+        """Flush the id's QP, and send the DREQ or the DREP, like `rdma_disconnect`. It never blocks.
+
+        It is valid from `connect` or CONNECT_REQUEST on. The peer gets DISCONNECTED now, and this end gets it when the
+        peer disconnects or closes its id. If the DREQ goes unanswered, the event has ETIMEDOUT.
+        """
         exchange = self._exchange_in("disconnect")
         self._fail_qp()
         if isinstance(exchange, Connection) and exchange.state in (State.ESTABLISHED, State.DREQ_RECEIVED):
@@ -282,7 +362,15 @@ class CMID(BaseID):
 
     @rdma_call("join_multicast")
     def join_multicast(self, address: Where, *, send_only: bool = False, context: object = None) -> None:
-        """Join, and attach the id's QP. With an SA, MULTICAST_ERROR may also come later, after a port event."""
+        """Join a group, like `rdma_join_multicast`, and unless `send_only` attach the id's QP.
+
+        It is valid for a datagram id that is bound to a device or has resolved an address. The outcome is
+        MULTICAST_JOIN or MULTICAST_ERROR, and carries `context`. With an SA, a later port event also brings
+        MULTICAST_ERROR, with ENETRESET.
+
+        Raises:
+            Refusal: It is not a datagram id, or it has already joined the group (EADDRINUSE).
+        """
         what, group_address = "join a multicast group", Address.of(address)
         self._require(what, RdmaCMState.ADDR_RESOLVED, RdmaCMState.BOUND)
         port = self._bound_port(what)
@@ -306,7 +394,11 @@ class CMID(BaseID):
         self._complete(CMEventType.MULTICAST_JOIN)
 
     def leave_multicast(self, address: Where) -> None:
-        """The group's unread events go too."""
+        """Leave a group, detach the QP and drop the group's unread events, like `rdma_leave_multicast`.
+
+        Raises:
+            Refusal: The id has not joined it (EADDRNOTAVAIL).
+        """
         group = self._groups.pop(Address.of(address), None)
         if group is None:
             raise Refusal("leave a multicast group", f"{self} has not joined {address!s}", errno=errno.EADDRNOTAVAIL)

@@ -44,7 +44,7 @@ def _is_called_by_user() -> bool:
 
 
 class RdmaCM:
-    """`host.rdma_cm`."""
+    """`host.rdma_cm`, which makes ids and event channels. The caller closes each id that it is given."""
 
     def __init__(self, host: KernelHost) -> None:
         self.host = host
@@ -55,10 +55,14 @@ class RdmaCM:
         host.mad.observers.append(self._observe)
 
     def create_event_channel(self, process: Process | None = None) -> EventChannel:
-        """When `process` closes, so do the channel and its ids."""
+        """Make a channel, like `rdma_create_event_channel`. It and its ids close with `process`."""
         return EventChannel(self.host.own_process("create an event channel", process))
 
     def check_channel(self, what: str, channel: EventChannel | None) -> None:
+        """Refuse a channel that this host's ids cannot use.
+
+        :meta private:
+        """
         if channel is None:
             return
         check_type(what, "channel", channel, EventChannel)
@@ -74,7 +78,17 @@ class RdmaCM:
         qp_type: QPType | None = None,
         process: Process | None = None,
     ) -> CMID:
-        """Without a channel, its calls block. In the IB port space, a listener with no `qp_type` takes every type."""
+        """Make an id, like `rdma_create_id`.
+
+        Args:
+            channel: Where its events go. Without one, its calls block.
+            space: Its port space.
+            qp_type: The default is the port space's. In the IB port space, a listener with none takes every type.
+            process: The owner of an id that has no channel.
+
+        Raises:
+            Refusal: The channel is closed, or is on another host.
+        """
         self.check_channel("create an id", channel)
         space = PortSpace(space)
         cm_id = CMID(self, channel or self.create_event_channel(process), space, qp_type or _DEFAULT_TYPES.get(space))
@@ -91,7 +105,13 @@ class RdmaCM:
         space: PortSpace = PortSpace.TCP,
         process: Process | None = None,
     ) -> CMID:
-        """A blocking id that listens, by default on all IPv4 and IPv6 addresses. Its get_request() waits for a peer."""
+        """Return a blocking id that listens, by default on all IPv4 and IPv6 addresses.
+
+        Its `get_request` waits for a peer.
+
+        Raises:
+            Refusal: The port is taken, or the address is not this host's, as for `CMID.bind`.
+        """
         with contextlib.ExitStack() as undo:
             cm_id = undo.enter_context(self.create_id(space=space, process=process))
             if address is None:
@@ -110,7 +130,14 @@ class RdmaCM:
         process: Process | None = None,
         **qp_keywords: Any,
     ) -> CMID:
-        """A blocking id with a route and a QP, ready for post_recv and connect."""
+        """Block until a new id has a route and a QP, and return it, so that you can post receives before `connect`.
+
+        Keywords are those of `CMID.create_qp`. After a failure nothing stays open.
+
+        Raises:
+            CMError: The address or the route could not be resolved.
+            Refusal: The QP could not be created.
+        """
         with contextlib.ExitStack() as undo:
             cm_id = undo.enter_context(self.create_id(space=space, process=process))
             cm_id.resolve_addr(address, port)
@@ -120,7 +147,14 @@ class RdmaCM:
         return cm_id
 
     def connect(self, address: Where, port: int, private_data: bytes = b"", **keywords: Any) -> CMID:
-        """resolve, then connect. The peer's private data is in the id's `event`."""
+        """Call `resolve` with these keywords, connect, and return the blocking id.
+
+        The peer's private data is in the id's `event`. After a failure nothing stays open.
+
+        Raises:
+            CMError: Resolving failed, or the peer rejected the request or did not answer.
+            Refusal: The QP could not be created, or the private data is too long, as for `CMID.connect`.
+        """
         with contextlib.ExitStack() as undo:
             cm_id = undo.enter_context(self.resolve(address, port, **keywords))
             cm_id.connect(private_data)
@@ -138,6 +172,10 @@ class RdmaCM:
         )
 
     def own_port(self, address: Address) -> Port:
+        """Return the local port that has an address.
+
+        :meta private:
+        """
         port = self.route(None, address)[0] if address.is_any else self._port_at(address)
         if port is None or port not in ports_of(self.host):
             fix = f"use {self.host.address} or a wildcard"
@@ -147,7 +185,10 @@ class RdmaCM:
         return port
 
     def route(self, bound: Port | None, remote: Address) -> tuple[Port, Port | None]:
-        """The local port for a destination, and the port that has that address. A group is reached at the local one."""
+        """Return the local port for a destination, and the port that has that address. For a group they are the same.
+
+        :meta private:
+        """
         ports, peer = ports_of(self.host), self._port_at(remote)
         if not ports:
             raise Refusal(f"reach {remote.ip}", f"{self.host} has no device", errno=errno.ENODEV)
@@ -156,7 +197,10 @@ class RdmaCM:
         return port, port if remote.is_any or remote.plain_ip.is_multicast else peer
 
     def source_ip(self, port: Port, remote: Address) -> IP:
-        """An InfiniBand port's IPv6 address is its GID."""
+        """Return the address from which a port reaches `remote`. An InfiniBand port's IPv6 address is its GID.
+
+        :meta private:
+        """
         if remote.is_any and not remote.is_gid:
             return (
                 remote.ip if int(remote.ip) else ipaddress.ip_address("127.0.0.1" if remote.ip.version == 4 else "::1")
@@ -172,6 +216,10 @@ class RdmaCM:
     # Port numbers
 
     def claim(self, cm_id: CMID, address: Address) -> Address:
+        """Reserve a port number for an id, like `cma_get_port`.
+
+        :meta private:
+        """
         if not address.port:
             start = self.host.fabric.scheduler.random.randrange(len(_EPHEMERAL_PORTS))
             ports = (_EPHEMERAL_PORTS[start - step] for step in range(len(_EPHEMERAL_PORTS)))
@@ -194,6 +242,10 @@ class RdmaCM:
                 raise Refusal(f"{what} at {address}", f"{other} holds that port", "use another", errno=code)
 
     def release(self, cm_id: CMID) -> None:
+        """Forget an id, and free its port number.
+
+        :meta private:
+        """
         del self.ids[cm_id]
         service = service_id(cm_id.port_space, cm_id.local.port if cm_id.local else 0)
         holders = self._bound.get(service, [])
@@ -207,6 +259,10 @@ class RdmaCM:
     # Requests
 
     def start_listening(self, cm_id: CMID) -> None:
+        """Have the CM pass on the requests for an id's port number.
+
+        :meta private:
+        """
         assert cm_id.local is not None
         self._check_free("listen", cm_id, cm_id.local, shared=False)
         service = service_id(cm_id.port_space, cm_id.local.port)

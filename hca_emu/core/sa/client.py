@@ -32,7 +32,12 @@ _HINTS: dict[tuple[int, int], str] = {
 
 
 class Query(Generic[R]):
-    """It ends with `records` or an `error`, whose errno is ETIMEDOUT for silence and EINVAL for any refusal."""
+    """A query that is under way, like `ib_sa_query`. `SAClient.query` makes it.
+
+    Attributes:
+        records: The answer, once it has come.
+        error: Why it failed, if it did: a `Timeout` for silence, and a `MadError` with EINVAL for any refusal.
+    """
 
     send: Send
 
@@ -43,6 +48,7 @@ class Query(Generic[R]):
 
     @property
     def done(self) -> bool:
+        """Whether it has been answered, has failed or has been cancelled."""
         return self.send.done
 
     def _subject(self) -> str:
@@ -57,6 +63,10 @@ class Query(Generic[R]):
         return f" for {gid_text(gid)}" if any(gid) else ""
 
     def conclude(self, send: Send) -> None:
+        """Take the outcome of the MAD, and call `on_done`.
+
+        :meta private:
+        """
         response, fabric = send.response, self._host.fabric
         if response is None:
             self.error = send.error
@@ -72,9 +82,17 @@ class Query(Generic[R]):
             self._on_done(self)
 
     def cancel(self) -> None:
+        """End it without calling `on_done`, like `ib_sa_cancel_query`."""
         self.send.cancel()
 
     def wait(self) -> list[R]:
+        """Block until it ends, and return the records.
+
+        Raises:
+            Timeout: The SA did not answer.
+            MadError: The SA refused, with the `status` that the error has.
+            Refusal: It was cancelled (ECANCELED).
+        """
         try:
             self.send.wait()
         except Timeout:
@@ -88,7 +106,11 @@ class Query(Generic[R]):
 
 
 class SAClient:
-    """`host.sa`. Wherever `port` is left out, it is the host's first."""
+    """`host.sa`, the kernel's ib_sa. It asks whoever has the port's SM LID.
+
+    Wherever `port` is left out, it is `host.port`. The fields that a record is made with are the query. A query is sent
+    up to ten times within its `timeout`, which is in seconds.
+    """
 
     def __init__(self, host: KernelHost) -> None:
         self.host = host
@@ -114,10 +136,13 @@ class SAClient:
         on_done: Callable[[Query[R]], object] | None = None,
         patient: bool = False,
     ) -> Query[R]:
-        """Never blocks. The fields that `record` was given are the component mask.
+        """Send a query without blocking. `on_done` gets it when it ends, and must not block.
 
-        A port event drops the client's handle to the SM, and queries get EAGAIN until a work item has rebuilt it.
-        A `patient` query rebuilds it at once.
+        A port event drops the client's address handle for the SM, as in Linux, and it is rebuilt later in the same
+        instant. A `patient` query rebuilds it at once.
+
+        Raises:
+            Refusal: The handle has just been dropped (EAGAIN), or `record` is not one of the SA's.
         """
         mad_port = self.host.mad.port(port)
         port = mad_port.port
@@ -141,14 +166,32 @@ class SAClient:
         return query
 
     def get(self, record: R | type[R], *, port: Port | None = None, timeout: float = 3) -> R:
-        """Block until the one matching record comes."""
+        """Block until the one matching record comes, and return it.
+
+        Raises:
+            Timeout: The SA did not answer.
+            MadError: The SA refused, as it does when no record matches or several do.
+        """
         return self.query(Method.GET, record, port=port, timeout=timeout, patient=True).wait()[0]
 
     def table(self, record: R | type[R], *, port: Port | None = None, timeout: float = 3) -> list[R]:
-        """Block until all the matching records come."""
+        """Block until all the matching records come, as in `table(NodeRecord(node_type=1))`. There may be none.
+
+        Raises:
+            Timeout: The SA did not answer.
+            MadError: The SA refused.
+        """
         return self.query(Method.GET_TABLE, record, port=port, timeout=timeout, patient=True).wait()
 
     def path(self, dgid: bytes, *, port: Port | None = None, timeout: float = 3, **fields: int) -> PathRecord:
+        """Block until a path to `dgid` comes, like `ib_sa_path_rec_get`. Keywords are further fields of the query.
+
+        The record's `av(port)` is for `create_ah` or `modify`.
+
+        Raises:
+            Timeout: The SA did not answer.
+            MadError: There is no such path.
+        """
         query = PathRecord(sgid=self.host.mad.choose(port).gid, dgid=dgid, num_paths=1, reversible=1, **fields)
         return self.get(query, port=port, timeout=timeout)
 
@@ -160,9 +203,16 @@ class SAClient:
         port: Port | None = None,
         rejoin: bool = False,
     ) -> Membership:
-        """Never blocks. The port joins once, however many of its users do. By default it is a full member.
+        """Join a multicast group without blocking, like `ib_sa_join_multicast`. The caller leaves it.
 
-        A port event ends the membership with ENETRESET or, with `rejoin`, has it joined again.
+        The port joins once, however many of its users do. Failures are reported through the `Membership`.
+
+        Args:
+            record: The group and the join state, which by default is that of a full member. Creating a group needs
+                `qkey`, `pkey`, `sl`, `flow_label` and `traffic_class`.
+            on_change: Gets the membership when it is joined and when it fails. It must not block.
+            port: The port that joins.
+            rejoin: Join again after a port event, which otherwise ends the membership with ENETRESET.
         """
         check_type("join a multicast group", "record", record, MCMemberRecord)
         if on_change is not None:

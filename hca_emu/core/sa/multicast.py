@@ -22,7 +22,12 @@ _RESETS = (EventType.PORT_ERR, EventType.LID_CHANGE, EventType.SM_CHANGE, EventT
 
 
 class Membership:
-    """While joined, `record` is the SA's answer. `error` ends it, and may come after a success. Either calls back."""
+    """One user's membership of a group, like `ib_sa_multicast`. `SAClient.join` makes it.
+
+    Attributes:
+        record: The SA's answer while it is joined, and otherwise None.
+        error: What ended it, if anything has. That may happen after a success.
+    """
 
     def __init__(
         self,
@@ -41,6 +46,10 @@ class Membership:
         return f"<Membership of {self._group}: {'ended' if self.error else 'joined' if self.record else 'joining'}>"
 
     def settle(self, record: MCMemberRecord | None, error: OSError | None) -> None:
+        """Take the outcome of a join, and call `on_change`.
+
+        :meta private:
+        """
         if self.error is None:
             self.record, self.error = record, error
             if error is not None:
@@ -50,6 +59,14 @@ class Membership:
                 self._on_change(self)
 
     def wait(self) -> MCMemberRecord:
+        """Block until it is joined, and return the SA's record.
+
+        Raises:
+            Timeout: The SA did not answer.
+            MadError: The SA refused.
+            Refusal: The group has other parameters, a port event ended the membership (ENETRESET), or it was left
+                (ECANCELED).
+        """
         self._changed.wait_for(lambda: self.record or self.error, f"the SA to join {self._group}")
         if self.error is not None:
             raise self.error
@@ -57,7 +74,7 @@ class Membership:
         return self.record
 
     def leave(self) -> None:
-        """There is no callback after this."""
+        """End it without blocking, like `ib_sa_free_multicast`. `on_change` is not called again."""
         self._on_change = None
         self.settle(None, Refusal(f"use {self._group}", "it was left", errno=errno.ECANCELED))
         self._group.work_soon()

@@ -36,6 +36,8 @@ def rate_code(data_mbps: int) -> int:
 
 
 class Selector(enum.IntEnum):
+    """How a query's MTU, rate or packet lifetime is compared, like `ib_sa_selector`."""
+
     GREATER_THAN = 0
     LESS_THAN = 1
     EXACTLY = 2
@@ -43,6 +45,8 @@ class Selector(enum.IntEnum):
 
 
 class JoinState(enum.IntFlag):
+    """The kinds of membership of a multicast group."""
+
     FULL_MEMBER = 1
     NON_MEMBER = 2
     SEND_ONLY_NON_MEMBER = 4
@@ -50,7 +54,7 @@ class JoinState(enum.IntFlag):
 
 
 def broadcast_mgid(pkey: int = 0xFFFF) -> bytes:
-    """The IPoIB broadcast group of a partition."""
+    """Return the MGID of a partition's IPoIB broadcast group, which by default exists already."""
     return b"\xff\x12\x40\x1b" + (pkey | FULL_MEMBER).to_bytes(2) + bytes(6) + b"\xff" * 4
 
 
@@ -62,7 +66,7 @@ def find_pkey(port: Port, pkey: int) -> int | None:
 
 
 class SAClassPortInfo(ClassPortInfo, mgmt_class=MgmtClass.SA, attribute=0x01):
-    pass
+    """The SA's ClassPortInfo."""
 
 
 class _NodeKey(Record):
@@ -71,6 +75,8 @@ class _NodeKey(Record):
 
 
 class NodeRecord(_NodeKey, NodeInfo, NodeDescription, mgmt_class=MgmtClass.SA, attribute=0x11):
+    """An end port's LID, with the fields of `NodeInfo` and `NodeDescription`."""
+
     _padding = Reserved(32)
 
 
@@ -81,10 +87,14 @@ class _PortKey(Record):
 
 
 class PortInfoRecord(_PortKey, PortInfo, mgmt_class=MgmtClass.SA, attribute=0x12):
+    """A port's LID and number, with the fields of `PortInfo`."""
+
     _padding = Reserved(32)
 
 
 class PathRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x35):
+    """A path from one port to another, like `sa_path_rec`."""
+
     service_id = Bits(64, components=2)
     dgid = Octets(16)
     sgid = Octets(16)
@@ -110,7 +120,11 @@ class PathRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x35):
     _2 = Reserved(48)
 
     def av(self, port: Port) -> AddressVector:
-        """A path that may cross a router needs a GRH."""
+        """Return the address vector for sending along it from `port`. It has a GRH on RoCE, or if `hop_limit` is set.
+
+        Raises:
+            Refusal: On RoCE, `sgid` is not in the port's GID table (EADDRNOTAVAIL).
+        """
         if port.netdev:
             return _with_grh(_from_gid(port, self.sgid), self.dgid, self)
         check_type("use a path", "port", port, Port)
@@ -122,6 +136,8 @@ class PathRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x35):
 
 
 class MCMemberRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x38):
+    """A multicast group, and one port's membership of it."""
+
     mgid = Octets(16)
     port_gid = Octets(16)
     qkey = Bits(32)
@@ -143,6 +159,11 @@ class MCMemberRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x38):
     _1 = Reserved(55)
 
     def av(self, port: Port) -> AddressVector:
+        """Return the address vector for sending to the group from `port`.
+
+        Raises:
+            Refusal: On RoCE, `port_gid` is not in the port's GID table (EADDRNOTAVAIL).
+        """
         if port.netdev:
             return _with_grh(_from_gid(port, self.port_gid), self.mgid, self)
         check_type("address a group", "port", port, Port)

@@ -74,7 +74,20 @@ class TimelineWriter(_Page):
 def write_timeline(
     trace: Iterable[events.TraceEvent], path: Path, *, title: str = _TITLE, story: str | Sequence[str] = ()
 ) -> None:
-    """Draw `fabric.trace`, `read_trace(file)` or any events. `story`, a text or a list of steps, heads the page."""
+    """Write a trace as one HTML page, which needs no other file.
+
+    Of a long trace it shows the latest 200,000 events, and up to 20,000 earlier ones that are not plain traffic.
+
+    Args:
+        trace: `fabric.trace`, `read_trace(file)` or any events.
+        path: The file to write.
+        title: The page's title.
+        story: A text, or a list of steps, to head the page.
+
+    Raises:
+        TypeError: `trace` holds something other than events.
+        OSError: The file cannot be written.
+    """
     excerpt = _Excerpt()
     for event in trace:
         if not isinstance(event, events.TraceEvent):

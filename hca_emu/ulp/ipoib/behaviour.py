@@ -8,13 +8,29 @@ from ... import EventType
 
 
 class Flush(enum.Enum):
-    LIGHT = enum.auto()  # paths become stale, and groups are joined afresh
-    NORMAL = enum.auto()  # carrier goes off, and paths and groups are dropped
-    HEAVY = enum.auto()  # the same with a restart of the QP, if the P_Key has moved
+    """How much a port event makes the interface drop, like `ipoib_flush_level`.
+
+    LIGHT marks paths as stale, and joins groups afresh. NORMAL turns the carrier off, and drops paths and groups. HEAVY
+    does that and restarts the QP, if the P_Key has moved.
+    """
+
+    LIGHT = enum.auto()
+    NORMAL = enum.auto()
+    HEAVY = enum.auto()
 
 
 class Behaviour(NamedTuple):
-    keeps_qp: bool  # a failed open resets the QP; otherwise it destroys it and leaves a NULL pointer
+    """What differs between versions of IPoIB.
+
+    Attributes:
+        keeps_qp: Whether a failed open resets the QP. Otherwise it destroys it, and leaves a NULL pointer.
+        send_slots: The size of the send queue.
+        receive_slots: The size of the receive queue.
+        has_connected_mode: Whether connected mode exists.
+        flushes: The flush that each port event causes. Other events are ignored.
+    """
+
+    keeps_qp: bool
     send_slots: int
     receive_slots: int
     has_connected_mode: bool

@@ -69,7 +69,31 @@ class _Datagrams(Channel):
 
 
 class Interface(Module):
-    """An IPoIB interface on one port and P_Key. It starts down. By default it has the port's rdma_cm address."""
+    """An IPoIB interface on one port and P_Key. It starts down.
+
+    Closing it also closes its sockets and children, and does not wait for the fabric. After that, calls raise
+    `ClosedError`.
+
+    Args:
+        host: Its host.
+        address: Such as "10.0.0.1/24". With no prefix length it is /24. The default is the port's rdma_cm address, /16.
+        port: The default is `host.port`.
+        pkey: The default is the one at index 0. It is looked up again at every start, with either membership.
+        name: Its name in the kernel log.
+        mode: "datagram" or "connected".
+        behaviour: `TODAY` or `LINUX_2005`.
+
+    Attributes:
+        ip: Its IPv4 address.
+        is_up: Whether it has been brought up.
+        stats: The counters that `ip -s link` shows: `tx_packets`, `tx_dropped`, `tx_errors`, `rx_packets`, `rx_errors`
+            and `carrier_changes`.
+        neighbours: Its ARP table. `neighbours.known()` gives what `ip neigh` shows.
+
+    Raises:
+        UnsupportedError: The fabric is RoCE, or `behaviour` has no connected mode.
+        Refusal: An argument is invalid, or the device refuses the CQ or the QP.
+    """
 
     def __init__(
         self,
@@ -127,42 +151,75 @@ class Interface(Module):
 
     @property
     def carrier(self) -> bool:
+        """Whether the carrier is on, as it is once the port is ACTIVE and the broadcast group is joined."""
         return self._carrier.is_set()
 
     @property
     def mtu(self) -> int:
+        """65520 in connected mode. Otherwise it is the broadcast group's MTU less 4, normally 2044."""
         return CONNECTED_MTU if self.mode == "connected" else self._group_mtu - Encapsulation.size
 
     @property
     def link_address(self) -> LinkAddress:
+        """Its hardware address, as `ip addr` shows it."""
         return LinkAddress(self._qp_num, self.port.gid, self.mode == "connected")
 
     def up(self) -> None:
-        """Returns at once. The carrier follows when the port is ACTIVE and the broadcast group has been joined."""
+        """Bring it up, without waiting for the carrier. If it is up, nothing happens.
+
+        Raises:
+            Refusal: The device refused to start the QP. The interface stays down.
+            Oops: With `LINUX_2005`, an earlier failure has left it with no QP.
+        """
         with self.entered("bring an interface up"):
             if not self.is_up:
                 self.ipoib_open()
 
     def down(self) -> None:
+        """Take it down, without waiting for the fabric. It drops its paths, groups and connections, and keeps its
+        sockets.
+        """
         with self.entered("take an interface down"):
             self.is_up = False
             self._stop()
 
     def wait_carrier(self, timeout: float = 120) -> None:
+        """Block until the carrier is on.
+
+        Raises:
+            Timeout: It was not within `timeout` seconds. The message includes `trouble()`.
+        """
         self.require_open("wait for the carrier")
         if not self.wait(self._carrier, timeout):
             raise Timeout(f"{self} had no carrier in {timeout:g} s: {self.trouble()}.")
 
     def ping(self, address: IPv4Address | str, *, size: int = 56, timeout: float = 10) -> float:
-        """Send an echo request each second until one is answered, and return that one's round trip in seconds."""
+        """Send an echo request each second until one is answered, and return that one's round trip in seconds.
+
+        Raises:
+            Timeout: No reply came within `timeout` seconds. The message includes `trouble()`.
+            Refusal: The interface is down (ENETDOWN), the address is outside its network (ENETUNREACH), or `size` is
+                too large (EMSGSIZE).
+        """
         return sockets.ping(self, address, size, timeout)
 
     def udp(self, port: int = 0) -> sockets.UDPSocket:
+        """Open a UDP socket. Port 0 takes a free one.
+
+        Raises:
+            Refusal: The port is in use (EADDRINUSE), or none is free (EADDRNOTAVAIL).
+        """
         with self.entered("open a UDP socket"):
             return sockets.UDPSocket(self, port)
 
     def add_child(self, pkey: int, address: IPv4Interface | str, *, mode: Mode | None = None) -> "Interface":
-        """An interface for another partition on the same port. It closes with this one."""
+        """Make an interface such as ib0.8001, for another partition on the same port.
+
+        It has its own `up`, and closes with this one. By default it has this one's mode.
+
+        Raises:
+            Refusal: This interface or one of its children already has that P_Key (ENOTUNIQ).
+        """
         what = "add a child interface"
         self.require_open(what)
         full = check_range(what, "pkey", pkey, 0, 0xFFFF) | FULL_MEMBER
@@ -175,7 +232,7 @@ class Interface(Module):
         return child
 
     def trouble(self, ip: IPv4Address | None = None) -> str:
-        """The first thing that stands between this interface and its carrier, or a peer."""
+        """Say what first stands between this interface and its carrier, or between it and the peer `ip`."""
         if not self.is_up:
             return "it is down"
         if self.port.state is not PortState.ACTIVE:
@@ -197,13 +254,25 @@ class Interface(Module):
 
     @property
     def is_running(self) -> bool:
+        """Whether the datagram QP has been started.
+
+        :meta private:
+        """
         return self._datagrams is not None
 
     def ipoib_open(self) -> None:
+        """Start the QP, and mark the interface as up.
+
+        :meta private:
+        """
         self.ipoib_ib_dev_open()
         self.is_up = True
 
     def ipoib_ib_dev_open(self) -> None:
+        """Start the QP if the port has the P_Key, and join the broadcast group.
+
+        :meta private:
+        """
         index = find_pkey(self.port, self.pkey)
         if index is None:
             self.log(f"P_Key {self.pkey:#06x} is not found")
@@ -231,7 +300,10 @@ class Interface(Module):
         self.broadcast.refresh()
 
     def ipoib_qp_create(self, pkey_index: int) -> None:
-        """Despite its name, it only brings the QP from RESET to RTS."""
+        """Bring the QP from RESET to RTS. Despite its name, the kernel's function creates nothing either.
+
+        :meta private:
+        """
         moves: dict[str, dict[str, int]] = {
             "init": {"state": QPState.INIT, "qkey": 0, "port_num": self.port.number, "pkey_index": pkey_index},
             "RTR": {"state": QPState.RTR},
@@ -270,7 +342,10 @@ class Interface(Module):
                 self._reopening = self.work.later(1, self._reopen, background=True)
 
     def recover(self, why: str) -> None:
-        """The datagram QP has failed."""
+        """Restart the datagram QP a second after it has failed.
+
+        :meta private:
+        """
         self.stats.tx_errors += 1
         self.log(f"restarting its QP: {why}")
         self._stop()
@@ -308,6 +383,10 @@ class Interface(Module):
     # Events
 
     def handle_events(self, events: list[AsyncEvent]) -> None:
+        """Flush as much as the port's events call for.
+
+        :meta private:
+        """
         if not self.is_up:
             return
         levels = {self.behaviour.flushes.get(event.type) for event in events if event.element is self.port}
@@ -326,6 +405,10 @@ class Interface(Module):
             self.broadcast.refresh()
 
     def broadcast_joined(self, record: sa.MCMemberRecord) -> None:
+        """Take the broadcast group's Q_Key and MTU, and turn the carrier on.
+
+        :meta private:
+        """
         ib_modify_qp(self.qp, state=QPState.RTS, qkey=record.qkey)
         self._qkey, self._group_mtu = record.qkey, min(MTU(record.mtu).bytes, self.device.profile.max_mtu)
         if self.port.state is PortState.ACTIVE and not self.carrier:
@@ -344,6 +427,10 @@ class Interface(Module):
     # Frames
 
     def group_address(self, ip: IPv4Address) -> LinkAddress:
+        """Return the link address of an IP multicast or broadcast address.
+
+        :meta private:
+        """
         if not ip.is_multicast:
             return self.broadcast_address
         return LinkAddress(MULTICAST_QPN, rdmacm.Address(ip).mgid(rdmacm.PortSpace.IPOIB, self.pkey))
@@ -352,6 +439,10 @@ class Interface(Module):
         return self.groups.get(mgid) or self.groups.setdefault(mgid, IPoIBGroup(self, mgid))
 
     def listen_to(self, ip: IPv4Address, change: int) -> None:
+        """Change the number of sockets that receive a group.
+
+        :meta private:
+        """
         group = self._group(self.group_address(ip).gid)
         group.listeners += change
         if not group.listeners:
@@ -360,15 +451,27 @@ class Interface(Module):
             group.rejoin()
 
     def connects_to(self, peer: LinkAddress) -> bool:
+        """Say whether both ends are in connected mode.
+
+        :meta private:
+        """
         return peer.connected and self.mode == "connected"
 
     def send_ip(self, datagram: Datagram, to: LinkAddress) -> None:
+        """Send a datagram, in fragments if need be.
+
+        :meta private:
+        """
         for packet in datagram.fragments(
             CONNECTED_MTU if self.connects_to(to) else self._group_mtu - Encapsulation.size
         ):
             self.transmit(EtherType.IPV4, packet, to)
 
     def transmit(self, ether_type: EtherType, packet: bytes, to: LinkAddress) -> None:
+        """Send a packet through its path or group.
+
+        :meta private:
+        """
         if not self.carrier:
             self.stats.tx_dropped += 1
             return
@@ -380,19 +483,35 @@ class Interface(Module):
         route.refresh()
 
     def send_datagram(self, frame: bytes, ah: AddressHandle, qp_num: int) -> None:
+        """Send a frame on the datagram QP.
+
+        :meta private:
+        """
         assert self._datagrams is not None
         self.send_through(self._datagrams, frame, ah.remote(qp_num, self._qkey))
 
     def send_through(self, channel: Channel, frame: bytes, to: Destination | None = None) -> None:
+        """Send a frame on a channel, and count it.
+
+        :meta private:
+        """
         self.stats.tx_packets += 1
         self._last_used = channel
         channel.send(frame, to)
 
     def wait_for_room(self) -> None:
+        """Block while the send queue that was used last is full.
+
+        :meta private:
+        """
         if self._last_used is not None and self._last_used.backlog:
             self._last_used.drained.wait()
 
     def receive(self, frame: bytes, slid: int | None) -> None:
+        """Pass an arriving frame to IP or ARP.
+
+        :meta private:
+        """
         self.stats.rx_packets += 1
         ether_type, packet = Encapsulation.unpack(frame).ether_type, frame[Encapsulation.size :]
         if ether_type == EtherType.IPV4:

@@ -38,10 +38,12 @@ class LinkAddress(NamedTuple):
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
+        """Read one from its 20 bytes."""
         return cls(int.from_bytes(data[1:4]), data[4:20], bool(data[0] & _CONNECTED_FLAG))
 
     @property
     def is_group(self) -> bool:
+        """Whether it is a multicast group's."""
         return self.qp_num == MULTICAST_QPN
 
     def __bytes__(self) -> bytes:

@@ -52,7 +52,12 @@ def ping(interface: "Interface", address: IPv4Address | str, size: int, timeout:
 
 
 class UDPSocket:
-    """Made by Interface.udp. `dropped` counts what arrived while 16 MiB were unread."""
+    """A UDP socket, made by `Interface.udp`. After `close`, sending, receiving and joining raise `ClosedError`.
+
+    Attributes:
+        port: Its port number.
+        dropped: How many datagrams were dropped because 16 MiB were unread.
+    """
 
     def __init__(self, interface: "Interface", port: int) -> None:
         what, taken = "open a UDP socket", interface.inet.sockets
@@ -77,7 +82,14 @@ class UDPSocket:
             raise ClosedError(f"cannot {what}: the socket is closed")
 
     def sendto(self, data: bytes | bytearray | memoryview, address: tuple[IPv4Address | str, int]) -> None:
-        """Blocks only while the send queue is full. As ever with UDP, the datagram may be lost."""
+        """Send a copy of `data` to a unicast, broadcast or multicast address and port.
+
+        It blocks only while the send queue is full. As ever with UDP, the datagram may be lost.
+
+        Raises:
+            Refusal: There are more than 65,507 bytes (EMSGSIZE), the interface is down (ENETDOWN), or the address is
+                outside its network (ENETUNREACH).
+        """
         what, interface = "send a datagram", self._interface
         if not isinstance(address, tuple) or len(address) != 2:
             raise TypeError(f"cannot {what}: the address must be a pair of an IP address and a port, not {address!r}")
@@ -91,7 +103,11 @@ class UDPSocket:
         interface.wait_for_room()
 
     def recvfrom(self, timeout: float | None = None) -> tuple[bytes, tuple[str, int]]:
-        """Block until there is a datagram. Returns it with its sender's address and port."""
+        """Block until there is a datagram, and return it with its sender's address and port.
+
+        Raises:
+            Timeout: None came within `timeout` seconds.
+        """
         while not self._unread:
             self._require_open("receive a datagram")
             self._readable.clear()
@@ -101,9 +117,14 @@ class UDPSocket:
 
     @property
     def pending(self) -> int:
+        """How many datagrams are unread."""
         return len(self._unread)
 
     def deliver(self, data: bytes, sender: tuple[str, int]) -> None:
+        """Queue a datagram that has arrived.
+
+        :meta private:
+        """
         if self._unread_bytes + len(data) > _RECEIVE_BUFFER:
             self.dropped += 1
             return
@@ -112,7 +133,11 @@ class UDPSocket:
         self._readable.set()
 
     def join(self, group: IPv4Address | str) -> None:
-        """Receive an IP multicast group. The interface joins it in the background, and keeps trying."""
+        """Receive an IP multicast group. The interface joins it in the background, and keeps trying.
+
+        Raises:
+            Refusal: `group` is not a multicast address.
+        """
         what = "join a multicast group"
         if not (ip := ip_address(what, group)).is_multicast:
             raise Refusal(what, f"{ip} is not a multicast address", "use one from 224.0.0.0 to 239.255.255.255")
@@ -123,6 +148,10 @@ class UDPSocket:
                 self._interface.listen_to(ip, +1)
 
     def shut(self) -> None:
+        """Close it, for a caller that holds the interface's lock.
+
+        :meta private:
+        """
         if not self.closed:
             self.closed = True
             del self._interface.inet.sockets[self.port]
@@ -132,6 +161,7 @@ class UDPSocket:
             self._readable.set()
 
     def close(self) -> None:
+        """Leave its groups, drop what is unread and free its port. Closing again does nothing."""
         with self._interface.work.lock:
             self.shut()
 

@@ -72,19 +72,34 @@ class _Partner:
 
 @dataclasses.dataclass
 class Stress:
-    """`unlent` counts the requests that went without RDMA because RDS had no FMR for them."""
+    """One side of an rds-stress run against the host at `peer`.
+
+    Attributes:
+        tasks: How many tasks each side has.
+        depth: How many requests are outstanding between two tasks.
+        requests: How many requests each task sends to each of the other side's.
+        rdma_size: The bytes of RDMA for each request, or 0 for none.
+        fence: Whether the message after a READ waits for it.
+        unlent: How many requests went without RDMA because RDS had no FMR for them.
+    """
 
     transport: Transport
     peer: IPv4Address
     tasks: int = 8
     depth: int = 4
-    requests: int = 16  # from each task to each
+    requests: int = 16
     rdma_size: int = 0
     fence: bool = True
     unlent: int = 0
 
     def run(self, start_delay: float = 0) -> None:
-        """Block until every request is answered. The first task to fail ends the others, and its error is raised."""
+        """Block until every request is answered. The first task to fail ends the others, and its error is raised.
+
+        Raises:
+            BogusHeader: A message was not the next one.
+            Timeout: A task heard nothing for 30 s.
+            Oops: The driver crashed in mapping an FMR.
+        """
         fabric = self.transport.fabric
         ended: Queue[Exception | None] = fabric.queue("the tasks of rds-stress")
 

@@ -17,7 +17,12 @@ _COMMAND_TIMEOUT = 30
 
 
 class LoginRejected(Refusal):
-    """`cm_reason` is the CM's. If that is 28, `reason` is the target's."""
+    """The target refused a login. Its errno is ECONNRESET.
+
+    Attributes:
+        cm_reason: The CM's reject reason.
+        reason: The target's own `Rejection` if `cm_reason` is 28, and otherwise 0.
+    """
 
     cm_reason = reason = 0
 
@@ -36,7 +41,13 @@ class Initiator(Module):
             self._session.close()
 
     def login(self) -> None:
-        """Block until the target answers. Raises LoginRejected."""
+        """Log in, and block until the target answers. An earlier session is ended.
+
+        Raises:
+            LoginRejected: The target refused.
+            Timeout: The SA or the target did not answer.
+            Refusal: There is no path, or the device refuses a queue.
+        """
         path = self.host.sa.path(self.target.gid, port=self.port)
         with self.entered("log in"):
             self._log_out()
@@ -51,11 +62,24 @@ class Initiator(Module):
             raise session.error
 
     def read(self, block: int, blocks: int = 1) -> bytes:
+        """Read `blocks` blocks from `block` on, and return them once the target has answered.
+
+        Raises:
+            Refusal: It has not logged in (ENOTCONN), or the connection is lost or the blocks are beyond the disk (EIO).
+            Timeout: The target did not answer within 30 s.
+        """
         buffer = bytearray(check_range("read a disk", "blocks", blocks, 1, 0xFFFF) * BLOCK_SIZE)
         self._execute("read a disk", SRPCommand(operation=units.READ_10, data_in_format=1), block, buffer)
         return bytes(buffer)
 
     def write(self, block: int, data: bytes) -> None:
+        """Write a copy of `data` from `block` on, and wait until the target has answered.
+
+        Raises:
+            Refusal: The data is not whole blocks, it has not logged in (ENOTCONN), or the connection is lost or the
+                blocks are beyond the disk (EIO).
+            Timeout: The target did not answer within 30 s.
+        """
         what = "write a disk"
         if not data or len(data) % BLOCK_SIZE:
             raise Refusal(what, f"the data has {len(data)} bytes", f"give whole blocks of {BLOCK_SIZE}")

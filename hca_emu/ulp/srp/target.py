@@ -20,7 +20,15 @@ def _id_text(port_id: bytes) -> str:
 
 
 class Target(Module):
-    """Serves `disk` to whoever logs in at `address`. `last_refusal` is why the latest channel could not be made."""
+    """An SRP target with a RAM disk of `blocks` blocks.
+
+    Each login gets a send queue of `sq_size` entries, and all share an SRQ of `srq_size`.
+
+    Attributes:
+        address: The `TargetAddress` to give an `Initiator`.
+        disk: The disk's bytes.
+        last_refusal: Why the latest channel could not be created, or None.
+    """
 
     def __init__(self, host: Host, *, blocks: int = 2048, sq_size: int = 4096, srq_size: int = 4095) -> None:
         what = "load the SRP target"
@@ -41,6 +49,10 @@ class Target(Module):
             self.held.enter_context(self.listen(guid, self._take_request))
 
     def complain(self, text: str) -> None:
+        """Write an error to the kernel log.
+
+        :meta private:
+        """
         self.log(f"***ERROR***: {text}")
 
     def _take_request(self, news: cm.Notification) -> None:

@@ -13,6 +13,8 @@ REQUEST_LIMIT = 63  # commands that an initiator may have outstanding
 
 
 class TargetAddress(NamedTuple):
+    """Where a target is: its port's GID, its service id and its target port identifier."""
+
     gid: bytes
     service_id: int
     port_id: bytes
@@ -27,6 +29,8 @@ class Unit(enum.IntEnum):
 
 
 class Rejection(enum.IntEnum):
+    """The reason in an SRP_LOGIN_REJ."""
+
     INSUFFICIENT_RESOURCES = 0x10001
     IU_LENGTH_TOO_LARGE = 0x10002
     UNABLE_TO_ASSOCIATE_CHANNEL = 0x10003
