@@ -55,7 +55,7 @@ def force_event(event: EventType, element: Element, rule_id: int) -> bool:
     else:
         cause = Cause(Why.FAILED_BY_RULE, node=element.device.id, a=rule_id)
         element.raise_event(event, cause)
-        for qp in element.users if event is EventType.CQ_ERR else [element] * (event in _BREAK_QP):
-            if isinstance(qp, BaseQP):
+        for qp in element.users if event is EventType.CQ_ERR else [element]:
+            if isinstance(qp, BaseQP) and event in (EventType.CQ_ERR, *_BREAK_QP):
                 enter_error(qp, cause, raise_fatal=qp is not element)
     return True

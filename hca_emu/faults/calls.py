@@ -47,7 +47,7 @@ class CallFault(Fault):
             return False
         if self._owner:
             return self._owner == owner_number(process.name)
-        # Whoever runs a program means its calls, and not those that the kernel makes for its MADs.
+        # In a live run a fault is meant for the programs' calls, and not for those that the kernel makes for MADs.
         return not (process.in_kernel and self.plan.engine.shared) or self.name == "alloc.pages"
 
     def hits(self, call: Call) -> bool:
@@ -103,29 +103,30 @@ class CallWatch:
 
     def add(self, fault: CallFault) -> None:
         self._faults.setdefault(fault.name, []).append(fault)
-        self._place_hooks()
+        self._update_hooks()
 
     def remove(self, fault: CallFault) -> None:
         self._faults[fault.name].remove(fault)
         if not self._faults[fault.name]:
             del self._faults[fault.name]
-        self._place_hooks()
+        self._update_hooks()
 
     def listen(self, hook: Callable[[Call], object], names: Iterable[str]) -> None:
         """Add a call hook that also sees the data verbs of programs, and the allocations, that are among `names`."""
         self._listeners.append(hook)
         self._hooks.calls.append(hook)
         self._wanted.update(names)
-        self._place_hooks()
+        self._update_hooks()
 
     def lose_interest(self, name: str) -> None:
         self._wanted.discard(name)
-        self._place_hooks()
+        self._update_hooks()
 
-    def _place_hooks(self) -> None:
+    def _update_hooks(self) -> None:
         engine, watching = self._engine, bool(self._faults)
         others = [hook for hook in self._hooks.calls if hook not in (self._pause, self._see)]
-        # A pause is over before anyone else sees the call, and everyone sees a call that fails.
+        # Pauses come first, so that other hooks see the call when it goes ahead. Failures come last, so that other
+        # hooks see even a call that fails.
         self._hooks.calls[:] = [self._pause, *others, self._see] if watching else others
         names = self._wanted | self._faults.keys()
         self._hooks.before_allocation = None if names.isdisjoint(ALLOCATIONS) else self._see_allocation

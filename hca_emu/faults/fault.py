@@ -21,7 +21,10 @@ def _keyword(name: str, value: object) -> str:
 
 
 class Fault:
-    """As a context manager, it is removed at the end of the block and must have fired by then."""
+    """One injected fault, from a method of `Faults`.
+
+    As a context manager it is removed at the end of the block, and raises `UnfiredFault` unless it has fired by then.
+    """
 
     def __init__(self, plan: "Faults", action: str, options: Mapping[str, Any]) -> None:
         self.plan = plan
@@ -43,10 +46,12 @@ class Fault:
 
     @property
     def state(self) -> str:
+        """One of `"waiting"` (to begin), `"active"` and `"ended"`."""
         return "ended" if self.removed else "active" if self.active else "waiting"
 
     @property
     def fired(self) -> int:
+        """How many calls, packets or objects it has hit."""
         return self._fired
 
     @property
@@ -56,13 +61,18 @@ class Fault:
 
     @property
     def label(self) -> str:
-        """Its name in the explorer's stories."""
+        """Its name in the explorer's reports.
+
+        :meta private:
+        """
         return f"fault {self.id} ({self.text})"
 
     def is_chosen(self, occasion: str) -> bool:
+        """:meta private:"""
         return not self.options.get("maybe") or self.plan.scheduler.allows(self.label, occasion)
 
     def schedule(self) -> None:
+        """:meta private:"""
         if "until" in self.options:
             self._call_at(self.options["until"], self.remove)
         if "at" in self.options:
@@ -82,12 +92,13 @@ class Fault:
             self._timers.append(scheduler.call_at(when_ns, callback))
 
     def begin(self) -> None:
+        """:meta private:"""
         if not self.removed:
             self.active = True
             self._begin()
 
     def remove(self) -> None:
-        """Stop it. If it has not fired, that still counts against the run."""
+        """Stop the fault. If it has not fired, that still fails the run."""
         was_active, self.active, self.removed = self.active, False, True
         for timer in self._timers:
             timer.cancel()
@@ -103,6 +114,7 @@ class Fault:
         pass
 
     def complaint(self) -> str | None:
+        """:meta private:"""
         if self.fired or self.options.get("optional") or self.options.get("maybe"):
             return None
         if self.trigger is not None and not self.trigger.fired:
@@ -121,22 +133,22 @@ class Fault:
             raise UnfiredFault(complaint)
 
 
-class Mishap(Fault):
-    """Something that happens once. `happen` says to how many things."""
+class OneShotFault(Fault):
+    """A fault that acts once, such as a link flap. `happen` does that, and returns how many objects it hit."""
 
-    def __init__(self, plan: "Faults", action: str, options: Mapping[str, Any], happen: Callable[[], int]) -> None:
+    def __init__(self, plan: "Faults", action: str, options: Mapping[str, Any], happen: Callable[[Fault], int]) -> None:
         super().__init__(plan, action, options)
         self._happen = happen
 
     def _begin(self) -> None:
         if self.options.get("maybe") and not self.options.keys() & STARTS:
-            self.plan.scheduler.offer(self.label, self._strike)
+            self.plan.scheduler.offer(self.label, self._fire)
         elif self.is_chosen("when it is due"):
-            self._strike()
+            self._fire()
 
-    def _strike(self) -> None:
+    def _fire(self) -> None:
         if self.removed:
             return
         if self.plan.trace.recorder:
             self.plan.trace.recorder.fault("", self)
-        self._matched = self._fired = self._happen()
+        self._matched = self._fired = self._happen(self)

@@ -39,7 +39,7 @@ CALLS = (
 )
 OBSERVABLE_CALLS = tuple(name for name in CALLS if name not in ALLOCATIONS)
 
-# Those that a program makes without the driver, in the order of their numbers in the engine.
+# Those that a program makes without the supervisor, in the order of their numbers in the engine.
 DATA_CALLS = tuple(name.lower() for name in c_names("hca_data_call", "HCA_CALL_").values() if name != "HCA_DATA_CALLS")
 
 

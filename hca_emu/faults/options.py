@@ -80,16 +80,16 @@ def check_options(what: str, options: Mapping[str, Any], allowed: type) -> None:
             check_delay(value)
         elif name == "until":
             to_ns(value)
-    for rivals in (
+    for exclusive in (
         STARTS,
         ("nth", "after"),
         ("maybe", "nth"),
         ("maybe", "after"),
         ("maybe", "chance"),
         ("nth", "times"),
-        ("host", "qp") * (not isinstance(options.get("qp", 0), int)),
+        () if isinstance(options.get("qp", 0), int) else ("host", "qp"),  # a QP object implies its host
     ):
-        if len(given := [name for name in rivals if name in options]) > 1:
+        if len(given := [name for name in exclusive if name in options]) > 1:
             raise Refusal(what, f"{listed(given)} contradict each other", "give only one")
     if not 0 < options.get("chance", 1) <= 1:
         raise Refusal(what, f"chance is {options['chance']}", "give a fraction above 0 and up to 1")

@@ -28,7 +28,7 @@ _TRANSPORTS["xrc"] = 1 << QPType.XRC_SEND | 1 << QPType.XRC_RECV
 
 
 class Packet(NamedTuple):
-    """What `when` is asked about, and what a hold holds. `mad` reads the payload as a MAD."""
+    """A packet, as a fault's `when` function is given it and as a `Hold` lists it. `payload` is a copy."""
 
     kind: str
     transport: QPType
@@ -44,6 +44,7 @@ class Packet(NamedTuple):
 
     @property
     def mad(self) -> "Mad":
+        """The payload, read as a management datagram."""
         from ..core.mad import Mad
 
         return Mad.unpack(self.payload)
@@ -80,7 +81,7 @@ def _matches(plan: "Faults", what: str, options: Mapping[str, Any]) -> Iterator[
         patterns = header_patterns(what, mad, options.get("method"))
     for pattern in patterns:
         bits = {
-            "mad_mask": [0xFF * (at in pattern) for at in header],
+            "mad_mask": [0xFF if at in pattern else 0 for at in header],
             "mad_bits": [pattern.get(at, 0) for at in header],
         }
         for refs in itertools.product(*ends.values()):
@@ -116,7 +117,10 @@ class PacketFault(Fault):
         return self._matched + sum(lib.hca_rule_matched(self.plan.engine.actor, ref) for ref in self._refs[:1])
 
     def complaint(self) -> str | None:
-        """A lossy link that happened to lose nothing has still done as it was asked."""
+        """Excuse a fault with a `chance` that had packets to hit: a lossy link may happen to lose nothing.
+
+        :meta private:
+        """
         had_its_chance = self.options.get("chance", 1) < 1 and self.matched > skip_and_times(self.options)[0]
         return None if had_its_chance else super().complaint()
 
@@ -131,6 +135,10 @@ class PacketFault(Fault):
         self.withdraw_rules()
 
     def withdraw_rules(self) -> None:
+        """Take its rules out of the engine, and keep their counts.
+
+        :meta private:
+        """
         self._fired, self._matched = self.fired, self.matched
         while self._refs:
             lib.hca_rule_remove(self.plan.engine.actor, self._refs.pop())
@@ -153,7 +161,10 @@ class PacketFault(Fault):
         return self.fired < self._times and self.is_chosen(f"the {noun} from {packet.src}")
 
     def take_report(self, report: Any) -> None:
-        """Deal with a packet that one of its rules has stopped."""
+        """Deal with a packet that one of its rules has stopped.
+
+        :meta private:
+        """
         self._take(report.kind, report.cookie, report.object)
 
     def _take(self, kind: int, rule_id: int, held: int) -> None:
@@ -182,7 +193,7 @@ def tripwire(plan: "Faults", options: Mapping[str, Any]) -> PacketFault:
 
 
 class Hold(PacketFault):
-    """Keeps packets until they are released, in the order in which they were sent."""
+    """A fault that keeps packets, in the order in which they were sent, until they are released. See `Faults.hold`."""
 
     def __init__(self, plan: "Faults", options: Mapping[str, Any]) -> None:
         super().__init__(plan, "hold", options, action=lib.HCA_ACTION_HOLD)
@@ -191,23 +202,28 @@ class Hold(PacketFault):
 
     @property
     def packets(self) -> list[Packet]:
+        """The packets that it holds now, oldest first."""
         self.plan.scheduler.take_reports()
         return [self._describe(held) for _, held in self._held]
 
     def wait(self, count: int = 1, timeout: float | None = None) -> list[Packet]:
-        """Block until it holds this many packets."""
+        """Block until it holds at least `count` packets, and return them all.
+
+        Raises:
+            Timeout: It holds fewer after `timeout` seconds.
+        """
         self._arrived.wait_for(lambda: len(self._held) >= count, f"`{self}` to hold {count} packet(s)", timeout)
         return self.packets
 
     def release(self, count: int | None = None) -> None:
-        """Let the oldest `count` go and go on holding; or, with no count, let all go and stop."""
+        """Let the oldest `count` packets go, and go on holding. With no count, let all go and stop holding."""
         self.plan.scheduler.take_reports()
         if count is None:
             self.remove()
         self._resume(len(self._held) if count is None else count)
 
     def discard(self) -> None:
-        """Lose what it holds now."""
+        """Lose the packets that it holds now, and go on holding."""
         self.plan.scheduler.take_reports()
         while self._held:
             lib.hca_held_discard(self.plan.engine.actor, self._held.popleft()[1])

@@ -8,7 +8,7 @@ SECOND = 10**9
 
 
 class Between:
-    """A delay of `low` to `high` seconds. The plain schedule takes `low`, and the explorer tries the rest."""
+    """A delay of `low` to `high` seconds. An ordinary run takes `low`, and the explorer tries the rest."""
 
     __slots__ = ("high", "low")
 
@@ -29,7 +29,7 @@ def to_ns(seconds: float) -> int:
         if 0 <= seconds <= 1e9:
             return round(seconds * SECOND)
     except TypeError:
-        fix = f": pass fabric.pick({seconds})" * isinstance(seconds, Between)
+        fix = f": pass fabric.pick({seconds})" if isinstance(seconds, Between) else ""
         raise TypeError(f"this takes a number of seconds, not {seconds!r}{fix}") from None
     raise InputError(f"a duration must be between 0 and 1e9 seconds, not {seconds}")
 

@@ -30,7 +30,7 @@ T = TypeVar("T")
 _next_report, _STOP_REPORT = lib.hca_next_report, lib.HCA_STOP_REPORT
 _LAST_INSTANT_NS = 1 << 62
 _BATCH = 1024  # engine steps between looks at whether it is getting anywhere
-# How long background timers alone may run before a wait is hopeless. Endless retries cost real time, so less then.
+# How long only background timers may run before a wait is a deadlock. Endless retries cost real time, so get less.
 _PATIENCE_NS = 3600 * SECOND
 _RETRYING_PATIENCE_NS = 60 * SECOND
 
@@ -48,6 +48,8 @@ class Hardware(Protocol):
 
 
 class Timer:
+    """A pending call, from `Fabric.call_later`."""
+
     __slots__ = ("_scheduler", "background", "callback")
 
     def __init__(self, scheduler: "Scheduler", callback: Callable[[], object], background: bool) -> None:
@@ -56,6 +58,7 @@ class Timer:
         self.background = background
 
     def cancel(self) -> None:
+        """Stop the call from being made. This does nothing if it has been made or cancelled."""
         if self.callback is not None:
             self.callback = None
             self._scheduler.forget(self)
@@ -86,7 +89,7 @@ class Scheduler:
         self._progressed = True  # since the loop last looked
         self._progress_ns = self._steps = self._next_look = 0
         self._retrying = False
-        self._in_aftermath = False  # whatever timers there are, a background timer has led to them
+        self._timers_from_background = False  # the pending timers were set by background timers
 
     @functools.cached_property
     def random(self) -> "random.Random":
@@ -226,7 +229,7 @@ class Scheduler:
                     try:
                         self.take_reports()
                         if not ready and not self._advance(_BATCH):
-                            self._stand_still()
+                            self._on_stall()
                     except BaseException as error:
                         self.fail(error)
                 self.current = chosen = ready.popleft()
@@ -294,8 +297,8 @@ class Scheduler:
         callback = timer.callback
         assert callback is not None
         timer.cancel()
-        self._in_aftermath |= timer.background and not self._foreground_timers
-        self._progressed |= not (timer.background or self._in_aftermath)
+        self._timers_from_background |= timer.background and not self._foreground_timers
+        self._progressed |= not (timer.background or self._timers_from_background)
         self.in_callback = True
         try:
             callback()
@@ -313,7 +316,7 @@ class Scheduler:
         if stop == _STOP_REPORT:
             self.take_reports()
             return True
-        if not self._foreground_timers and self._hopeless(steps, until, stop == lib.HCA_STOP_STEPS):
+        if not self._foreground_timers and self._is_stalled(steps, until, stop == lib.HCA_STOP_STEPS):
             return False
         if stop == lib.HCA_STOP_TIME:
             if not timers:
@@ -322,10 +325,10 @@ class Scheduler:
             self._fire_timer()
         return True
 
-    def _hopeless(self, steps: int, next_timer_ns: int, engine_has_more: bool) -> bool:
+    def _is_stalled(self, steps: int, next_timer_ns: int, engine_has_more: bool) -> bool:
         """With no foreground timer left: is all that remains endless retries and background timers?"""
         if self._progressed:
-            self._progressed = self._retrying = self._in_aftermath = False
+            self._progressed = self._retrying = self._timers_from_background = False
             self._progress_ns, self._steps, self._next_look = self.clock[0], 0, _BATCH
         if engine_has_more or lib.hca_next_deadline(self.engine.actor) != NEVER:
             self._steps += steps if engine_has_more else 1
@@ -338,7 +341,7 @@ class Scheduler:
             return True
         return next_timer_ns - self._progress_ns > (_RETRYING_PATIENCE_NS if self._retrying else _PATIENCE_NS)
 
-    def _stand_still(self) -> None:
+    def _on_stall(self) -> None:
         if not self._main_awaits_idle:
             raise self._deadlock()
         self.wake(self.main)
@@ -361,20 +364,20 @@ class Scheduler:
         if self.current is not self.main or self.in_callback:
             raise RuntimeError(f"{verb}() is for the main flow, not for a task or a callback")
 
-    def _require_driver(self, verb: str) -> None:
+    def _require_steppable(self, verb: str) -> None:
         self.require_main_flow(verb)
         if self._closing or self.clock is None:
             raise self._cannot_block(f"{verb}()")
 
     def step(self) -> bool:
-        self._require_driver("step")
+        self._require_steppable("step")
         if not self.ready:
             return self._advance(1)
         self._run_ready(1)
         return True
 
     def run_until(self, condition: Callable[[], T], timeout: float | None = None) -> T:
-        self._require_driver("run_until")
+        self._require_steppable("run_until")
         what = f"{getattr(condition, '__name__', 'a condition')}() to hold"
         timer = None if timeout is None else self.call_later(timeout, lambda: None)
         self._progressed = True
@@ -393,7 +396,7 @@ class Scheduler:
         return result
 
     def run_until_idle(self) -> None:
-        self._require_driver("run_until_idle")
+        self._require_steppable("run_until_idle")
         self._main_awaits_idle = True
         try:
             self.park("the fabric to fall idle")
@@ -401,7 +404,7 @@ class Scheduler:
             self._main_awaits_idle = False
 
     def run(self) -> None:
-        self._require_driver("run")
+        self._require_steppable("run")
         self._main_awaits_tasks = True
         try:
             while True:

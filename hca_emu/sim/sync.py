@@ -50,7 +50,7 @@ class Condition:
 
 
 class Event:
-    """A flag that tasks can wait for."""
+    """A flag that tasks can wait for, like `threading.Event`. `Fabric.event` makes one."""
 
     def __init__(self, scheduler: "Scheduler", name: str) -> None:
         self.name = name
@@ -58,21 +58,25 @@ class Event:
         self._changed = Condition(scheduler)
 
     def is_set(self) -> bool:
+        """Return whether the flag is set."""
         return self._set
 
     def set(self) -> None:
+        """Set the flag, and wake the tasks that wait for it."""
         self._set = True
         self._changed.notify_all()
 
     def clear(self) -> None:
+        """Clear the flag."""
         self._set = False
 
     def wait(self, timeout: float | None = None) -> None:
+        """Block until the flag is set. Unlike `threading.Event`, this raises `Timeout` after `timeout` seconds."""
         self._changed.wait_for(self.is_set, f"{self.name} to be set", timeout)
 
 
 class Lock:
-    """A mutex, granted in the order of asking."""
+    """A mutex for tasks, granted in the order of asking. `Fabric.lock` makes one. It is also a context manager."""
 
     def __init__(self, scheduler: "Scheduler", name: str) -> None:
         self.name = name
@@ -87,9 +91,16 @@ class Lock:
         return f"{self.name}, held by {self._holder.name}" if self._holder else self.name
 
     def locked(self) -> bool:
+        """Return whether a task holds the lock."""
         return bool(self._line)
 
     def acquire(self, timeout: float | None = None) -> None:
+        """Block until the calling task holds the lock.
+
+        Raises:
+            Timeout: It was not granted within `timeout` seconds.
+            RuntimeError: The task holds it already.
+        """
         task = self._scheduler.current
         if task in self._line:
             raise RuntimeError(f"{task.name} already holds {self.name}")
@@ -102,6 +113,11 @@ class Lock:
             raise
 
     def release(self) -> None:
+        """Pass the lock to the task that has waited longest.
+
+        Raises:
+            RuntimeError: The calling task does not hold it.
+        """
         task = self._scheduler.current
         if self._holder is not task:
             raise RuntimeError(f"{task.name} does not hold {self}")
@@ -128,7 +144,10 @@ class _StillFull(Timeout, queue.Full):
 
 
 class Queue(Generic[T]):
-    """queue.Queue in virtual time. A wait that times out raises an Empty or a Full that is also a Timeout."""
+    """A `queue.Queue` for tasks. `Fabric.queue` makes one.
+
+    A wait that times out raises a `queue.Empty` or a `queue.Full` that is also a `Timeout`.
+    """
 
     def __init__(self, scheduler: "Scheduler", name: str, maxsize: int = 0) -> None:
         self.name = name
@@ -139,6 +158,7 @@ class Queue(Generic[T]):
         self._finished = Condition(scheduler)
 
     def qsize(self) -> int:
+        """Return the number of items."""
         return len(self._items)
 
     __len__ = qsize
@@ -148,12 +168,15 @@ class Queue(Generic[T]):
         return True
 
     def empty(self) -> bool:
+        """Return whether there are no items."""
         return not self._items
 
     def full(self) -> bool:
+        """Return whether there are `maxsize` items. A queue whose `maxsize` is 0 is never full."""
         return 0 < self.maxsize <= len(self._items)
 
     def put(self, item: T, block: bool = True, timeout: float | None = None) -> None:
+        """Add an item, waiting for room unless `block` is false. If there is no room, raise `queue.Full`."""
         if _blocks(block):
             self._changed.wait_for(lambda: not self.full(), f"room in {self.name}", timeout, _StillFull)
         elif self.full():
@@ -163,6 +186,10 @@ class Queue(Generic[T]):
         self._changed.notify_all()
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
+        """Remove and return the oldest item, waiting for one unless `block` is false.
+
+        If there is none, raise `queue.Empty`.
+        """
         if _blocks(block):
             self._changed.wait_for(self.qsize, f"an item from {self.name}", timeout, _StillEmpty)
         elif self.empty():
@@ -171,12 +198,15 @@ class Queue(Generic[T]):
         return self._items.popleft()
 
     def put_nowait(self, item: T) -> None:
+        """Add an item, or raise `queue.Full`."""
         self.put(item, block=False)
 
     def get_nowait(self) -> T:
+        """Remove and return the oldest item, or raise `queue.Empty`."""
         return self.get(block=False)
 
     def task_done(self) -> None:
+        """Say that one item has been dealt with. More calls than there were items raise `ValueError`."""
         if not self._unfinished:
             raise ValueError(f"task_done() was called more often than items were put in {self.name}")
         self._unfinished -= 1
@@ -184,6 +214,7 @@ class Queue(Generic[T]):
             self._finished.notify_all()
 
     def join(self) -> None:
+        """Block until `task_done` has been called for every item."""
         self._finished.wait_for(lambda: not self._unfinished, f"task_done() for each item of {self.name}")
 
 

@@ -18,7 +18,15 @@ _POLL_COST_NS = 50
 
 
 class Task(Generic[T_co]):
-    """Made by Fabric.spawn. A daemon task is a service: nothing waits for it to end."""
+    """A plain blocking function that takes turns with the others, made by `Fabric.spawn`.
+
+    A task runs until it blocks. Its exception is raised in whoever is joining it, or else at once in the main flow.
+
+    Attributes:
+        name: What errors call it.
+        daemon: Whether it is a service, whose end `Fabric.run` does not wait for.
+        done: Whether it has ended.
+    """
 
     def __init__(self, scheduler: "Scheduler", function: Callable[[], T_co] | None, name: str, daemon: bool) -> None:
         self.name = name
@@ -40,14 +48,18 @@ class Task(Generic[T_co]):
         return f"<Task {self.name}: {state}>"
 
     def join(self, timeout: float | None = None) -> T_co:
-        """Wait for the task to end. Return its result, or raise its exception. A cancelled task gives None."""
+        """Block until the task ends, and return its result or raise its exception. A cancelled task gives None.
+
+        Raises:
+            Timeout: It has not ended within `timeout` seconds. It goes on running.
+        """
         self._ended.wait_for(lambda: self.done, f"task {self.name} to end", timeout)
         if self._error is not None:
             raise self._error
         return cast(T_co, self._result)
 
     def cancel(self) -> None:
-        """Raise Cancelled inside the task, at the place where it waits."""
+        """Raise `Cancelled` inside the task, where it waits. This does nothing if it has ended."""
         if not self.done:
             self._scheduler.interrupt(self, Cancelled(f"task {self.name} was cancelled"))
 
@@ -55,6 +67,8 @@ class Task(Generic[T_co]):
         """Count a poll that found nothing, and return when the next may be.
 
         After n polls n^3/3 ns have passed: a thousand take a third of a second, and 5,000 reach 45 s.
+
+        :meta private:
         """
         self.empty_polls += 1
         return self._scheduler.now_ns + _POLL_COST_NS + self.empty_polls**2
@@ -73,7 +87,10 @@ class Task(Generic[T_co]):
             self.end(None)
 
     def end(self, error: BaseException | None) -> None:
-        """Its function has returned or raised, or is stuck where it never will."""
+        """Its function has returned or raised, or is stuck where it never will.
+
+        :meta private:
+        """
         scheduler = self._scheduler
         if self.done:
             return

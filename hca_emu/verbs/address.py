@@ -33,7 +33,7 @@ _FIELD_LIMITS = {
 
 
 class SGE(NamedTuple):
-    """A piece of local memory. Slicing a region gives one."""
+    """A scatter/gather element: a piece of registered local memory. Slicing a region, as in `mr[8:16]`, gives one."""
 
     addr: int
     length: int
@@ -41,7 +41,7 @@ class SGE(NamedTuple):
 
 
 class RemoteAddress(NamedTuple):
-    """What a peer needs for a WRITE, READ or atomic."""
+    """The address and rkey that a peer needs for a WRITE, a READ or an atomic. `mr.remote()` gives one."""
 
     addr: int
     rkey: int
@@ -54,7 +54,11 @@ def check_gid(what: str, name: str, gid: bytes) -> bytes:
 
 
 class AddressVector(NamedTuple):
-    """A path to a port. With a `dgid`, packets carry a GRH. RoCE needs one, and ignores `dlid`."""
+    """A path to a port, as in `struct ibv_ah_attr`.
+
+    With a `dgid` of 16 bytes, packets carry a GRH whose source is the GID in slot `sgid_index` of the local port
+    `port_num`. RoCE needs a `dgid`, and ignores `dlid`.
+    """
 
     dlid: int = 0
     port_num: int = 1
@@ -68,7 +72,10 @@ class AddressVector(NamedTuple):
     static_rate: int = 0
 
     def to_fields(self, what: str) -> dict[str, Any]:
-        """The initialiser of a struct hca_av."""
+        """The initialiser of a struct hca_av.
+
+        :meta private:
+        """
         fields: dict[str, Any] = self._asdict()
         for name, limit in _FIELD_LIMITS.items():
             if type(fields[name]) is not int or not 0 <= fields[name] <= limit:
@@ -79,15 +86,20 @@ class AddressVector(NamedTuple):
 
     @classmethod
     def from_struct(cls, av: Any) -> Self:
+        """:meta private:"""
         return cls(dgid=bytes(av.dgid) if av.is_global else None, **{name: getattr(av, name) for name in _FIELD_LIMITS})
 
     @property
     def destination(self) -> str:
+        """The destination in words: its LID, or else its GID."""
         return f"LID {self.dlid}" if self.dlid or self.dgid is None else gid_text(self.dgid)
 
     @classmethod
     def between(cls, port: Port, peer: Port) -> Self:
-        """On either link layer. RoCE gets v2, over IPv4 if both ports have such an address."""
+        """Return the path from `port` to `peer` that `Fabric.connect` would use, on either link layer.
+
+        On RoCE it is version 2, over IPv4 if both ports have such an address.
+        """
         if port.netdev is None:
             return cls(peer.lid, port.number)
         own, theirs = ([entry for entry in end.gids if entry.type is GIDType.ROCE_V2] for end in (port, peer))
@@ -97,7 +109,10 @@ class AddressVector(NamedTuple):
 
     @classmethod
     def back_to(cls, wc: WorkCompletion, grh: Buffer, port: Port) -> Self:
-        """The way back to the sender of a datagram."""
+        """The way back to the sender of a datagram.
+
+        :meta private:
+        """
         if not wc.flag_bits & WCFlags.GRH:
             return cls(wc.slid, port.number, wc.sl, src_path_bits=wc.dlid_path_bits)
         header = b"" if grh is None else bytes(memoryview(grh)[:GRH_SIZE])
@@ -109,7 +124,10 @@ class AddressVector(NamedTuple):
 
     @classmethod
     def reversing(cls, header: bytes, port: Port, *, any_dgid: bool = False) -> Self:
-        """The global part of the way back, from the 40 bytes in front of a datagram."""
+        """The global part of the way back, from the 40 bytes in front of a datagram.
+
+        :meta private:
+        """
         if port.netdev is not None and header[0] >> 4 != _GRH_VERSION:
             kind, traffic_class, flow_label, hop_limit = GIDType.ROCE_V2, header[21], 0, header[28]
             sgid, dgid = IPV4_PREFIX + header[32:36], IPV4_PREFIX + header[36:40]
@@ -130,6 +148,8 @@ def as_vector(av: AddressVector | int) -> AddressVector:
 
 
 class AddressHandle(Resource):
+    """A resolved path for datagrams, made by `ProtectionDomain.create_ah`. `av` is its `AddressVector`."""
+
     closing_verb = "destroy_ah"
 
     def __init__(self, pd: "ProtectionDomain", av: AddressVector) -> None:
@@ -160,11 +180,12 @@ class AddressHandle(Resource):
         return f"AH to {self.av.destination}"
 
     def remote(self, qp_num: int, qkey: int) -> "Destination":
+        """Return the destination to pass as `to` in `QueuePair.post_send`. For a group, `qp_num` is `MULTICAST_QPN`."""
         return Destination(self, qp_num, qkey)
 
 
 class Destination(NamedTuple):
-    """Where a datagram goes. Only QP1 takes its P_Key from here."""
+    """Where a datagram goes. `ah.remote()` gives one. Only QP1 uses `pkey_index`; other QPs use their own."""
 
     ah: AddressHandle
     qp_num: int

@@ -35,36 +35,47 @@ STATUS_FIELD = _Fields._fields.index("status_code")
 
 
 class WorkCompletion(_Fields):
-    """When `status` is not SUCCESS, only wr_id, status, qp_num and vendor_err are defined."""
+    """The outcome of a work request, as in `struct ibv_wc`.
+
+    `ok`, `status`, `wr_id`, `qp_num` and `vendor_err` are always defined. Only a successful completion also has
+    `opcode`, `byte_len`, `flags`, `imm`, `invalidated_rkey`, `src_qp`, `slid`, `sl`, `pkey_index`, `dlid_path_bits`
+    and, on a CQ with timestamps, `timestamp_ns`.
+    """
 
     __slots__ = ()
 
     @property
     def ok(self) -> bool:
+        """Whether the status is SUCCESS."""
         return not self.status_code
 
     @property
     def status(self) -> WCStatus:
+        """How the request ended."""
         return _STATUSES[self.status_code]
 
     @property
     def opcode(self) -> WCOpcode:
+        """The kind of request. After a failure it is undefined, and some profiles make it POISONED."""
         return _OPCODES.get(self.opcode_code, WCOpcode.POISONED)
 
     @property
     def flags(self) -> WCFlags:
+        """Whether the message came with a GRH, with immediate data or with a key to invalidate."""
         return WCFlags(self.flag_bits)
 
     @property
     def imm(self) -> int | None:
+        """The immediate data that came with the message, or None."""
         return self.imm_data if self.flag_bits & WCFlags.WITH_IMM else None
 
     @property
     def invalidated_rkey(self) -> int | None:
+        """The rkey that the message invalidated, or None."""
         return self.imm_data if self.flag_bits & WCFlags.WITH_INV else None
 
     def explain(self) -> str:
-        """How the request ended and, if it failed, why and what to do."""
+        """Say how the request ended and, if it failed, why and what to do about it."""
         return f"request {self.wr_id} on QP {self.qp_num:#x} succeeded."
 
     def __repr__(self) -> str:
@@ -74,15 +85,15 @@ class WorkCompletion(_Fields):
 
 class _FailedCompletion(WorkCompletion):
     engine: Engine
-    place: str
+    device_name: str
     cause: Cause
 
     def explain(self) -> str:
-        subject = f"request {self.wr_id} on QP {self.qp_num:#x} at {self.place}"
+        subject = f"request {self.wr_id} on QP {self.qp_num:#x} at {self.device_name}"
         return explain_completion(self.engine, subject, self.status_code, self.cause)
 
 
-def failed_completion(fields: tuple[int, ...], engine: Engine, place: str, cause: Any) -> WorkCompletion:
+def failed_completion(fields: tuple[int, ...], engine: Engine, device_name: str, cause: Any) -> WorkCompletion:
     completion = _FailedCompletion(*fields)
-    completion.engine, completion.place, completion.cause = engine, place, Cause.read(cause)
+    completion.engine, completion.device_name, completion.cause = engine, device_name, Cause.read(cause)
     return completion

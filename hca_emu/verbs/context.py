@@ -25,7 +25,12 @@ _NO_CAUSE = Cause(Why.NOTHING)
 
 
 class Context:
-    """Made by Host.open. Closing it destroys everything made from it, newest first."""
+    """An open device, made by `Host.open`.
+
+    Objects that are used together must come from one context. A verb raises `ClosedError` once the context is closed,
+    and `DeviceError` once the device has failed. A verb that creates an object raises `ExhaustedError` if the device's
+    pool of them is empty.
+    """
 
     closing_verb = "close_device"
 
@@ -41,7 +46,7 @@ class Context:
         self.handle = next(self.registry.handles)
         # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or pool refuses them.
         self.from_boot = False
-        self.is_users = not process.in_kernel  # findings are about the user's code, and not the library's drivers
+        self.is_users = not process.in_kernel  # findings are about the user's code, and not the library's ULPs
         self.origin: object = self.registry.locate and self.registry.locate()
         self.closed = False
         self.resources: dict[Resource, None] = {}
@@ -54,7 +59,7 @@ class Context:
         process.contexts.append(self)
 
     def __repr__(self) -> str:
-        return f"<Context of {self.process} on {self.device}{', closed' * self.closed}>"
+        return f"<Context of {self.process} on {self.device}{', closed' if self.closed else ''}>"
 
     def _repr_html_(self) -> str:
         from ..render.notebook import table
@@ -62,17 +67,20 @@ class Context:
         return table(self, ([repr(resource).strip("<>")] for resource in self.resources))
 
     def require_open(self, what: str) -> None:
+        """:meta private:"""
         if self.closed:
             raise ClosedError(f"cannot {what}: the {'fabric' if self.engine.closed else 'context'} is closed")
         self.device.require_working(what)
 
     @verb()
     def query_device(self) -> Profile:
+        """Return the device's profile, which holds its limits and features."""
         self.require_open("query the device")
         return self.device.profile
 
     @verb()
     def query_port(self, port_num: int = 1) -> PortAttributes:
+        """Return a port's state, LID, SM LID, MTU, GID and counts of bad P_Keys and Q_Keys. Ports count from 1."""
         self.require_open("query a port")
         port = self.device.port(port_num)
         attributes = port.query()
@@ -82,7 +90,7 @@ class Context:
 
     @verb()
     def query_gid(self, port_num: int = 1, index: int = 0) -> bytes:
-        """An empty slot reads as zeros. On InfiniBand only slot 0 is filled."""
+        """Return the 16 bytes of a GID slot. An empty slot reads as zeros. On InfiniBand only slot 0 is filled."""
         self.require_open("query a GID")
         gids = self.device.port(port_num).gids
         index = check_range("query a GID", "index", index, 0, self.device.profile.gid_tbl_len - 1, "last GID slot")
@@ -90,27 +98,34 @@ class Context:
 
     @verb("query_gid")
     def query_gid_table(self, port_num: int = 1) -> list[GIDEntry]:
-        """The filled slots."""
+        """Return the filled slots of a port's GID table."""
         self.require_open("query the GID table")
         return self.device.port(port_num).gids
 
     @verb()
     def query_pkey(self, port_num: int = 1, index: int = 0) -> int:
+        """Return the P_Key in one slot of a port's table."""
         self.require_open("query a P_Key")
         pkeys = self.device.port(port_num).pkeys
         return pkeys[check_range("query a P_Key", "index", index, 0, len(pkeys) - 1, "last P_Key slot")]
 
     @verb()
     def alloc_pd(self) -> ProtectionDomain:
+        """Allocate a protection domain."""
         return ProtectionDomain(self, None)
 
     @verb()
     def alloc_parent_domain(self, pd: ProtectionDomain) -> ProtectionDomain:
-        """A second handle that protects the same as `pd`."""
+        """Allocate a second handle on the protection domain `pd`, which cannot be closed before it.
+
+        Raises:
+            UnsupportedError: The profile lacks `parent_domains`.
+        """
         return ProtectionDomain(self, pd)
 
     @verb()
     def create_comp_channel(self) -> CompletionChannel:
+        """Create a channel, on which a task can sleep until one of its CQs has a completion."""
         return CompletionChannel(self)
 
     @verb()
@@ -123,27 +138,59 @@ class Context:
         timestamps: bool = False,
         ignore_overrun: bool = False,
     ) -> CompletionQueue:
+        """Create a completion queue.
+
+        Args:
+            cqe: How many completions it must hold, up to the profile's `max_cqe`. `cq.cqe` is the size granted.
+            channel: Where its events go after `req_notify`.
+            comp_vector: A vector below the profile's `num_comp_vectors`. It is checked, and has no other effect.
+            timestamps: Whether completions have a `timestamp_ns`. The profile must offer `timestamps`.
+            ignore_overrun: Whether an overrun passes without CQ_ERR.
+        """
         return CompletionQueue(self, cqe, channel, comp_vector, timestamps, ignore_overrun)
 
     @verb()
     def alloc_dm(self, length: int) -> DeviceMemory:
+        """Allocate `length` bytes of memory on the device.
+
+        Raises:
+            UnsupportedError: The profile's `max_dm_size` is 0.
+        """
         return DeviceMemory(self, length)
 
     @verb()
     def open_xrcd(self, key: Hashable = None, *, create: bool = True, exclusive: bool = False) -> XRCDomain:
-        """Contexts of one device share a domain by giving the same `key`, as programs do by opening one file."""
+        """Open an XRC domain.
+
+        Contexts of one device share a domain by giving the same `key`, as programs do by opening one file. With no key
+        the domain is private.
+
+        Raises:
+            Refusal: No domain has the key and `create` is false (EAGAIN), or one has it and `exclusive` is true
+                (EINVAL).
+            UnsupportedError: The profile lacks `xrc`.
+        """
         return XRCDomain(self, key, create, exclusive)
 
     @verb()
     def get_async_event(self, timeout: float | None = None) -> AsyncEvent:
-        """Block until there is an event."""
+        """Block until there is an asynchronous event, and return the oldest.
+
+        Call its `ack` afterwards: until then, closing the QP, CQ or SRQ concerned blocks.
+
+        Raises:
+            Timeout: None came within `timeout` seconds.
+        """
         self.await_event(timeout)
         event = self.events.popleft()
         event.await_ack()
         return event
 
     def await_event(self, timeout: float | None = None) -> None:
-        """Block until there is an event, and leave it unread."""
+        """Block until there is an event, and leave it unread.
+
+        :meta private:
+        """
         self.scheduler.take_reports()
         what = f"an async event on {self.device}"
         self._event_arrived.wait_for(lambda: self.events or self.closed, what, timeout)
@@ -151,13 +198,14 @@ class Context:
             self.require_open("get an async event")
 
     def take_async_events(self) -> list[AsyncEvent]:
-        """All the unread events, already acknowledged. Never blocks."""
+        """Return all the unread events, already acknowledged. This never blocks."""
         self.scheduler.take_reports()
         events = list(self.events)
         self.events.clear()
         return events
 
     def queue_event(self, kind: EventType, element: Port | Device | Resource, cause: Cause = _NO_CAUSE) -> None:
+        """:meta private:"""
         event = AsyncEvent(self, kind, element, cause)
         self.events.append(event)
         if self.registry.trace.recorder and isinstance(element, Resource):
@@ -169,6 +217,7 @@ class Context:
             self.on_event(event)
 
     def forget(self, resource: Resource) -> None:
+        """:meta private:"""
         self.resources.pop(resource, None)
         for event in (purged := [event for event in self.events if event.element is resource]):
             self.events.remove(event)
@@ -178,6 +227,7 @@ class Context:
 
     @verb()
     def close(self) -> None:
+        """Destroy everything that was made from the context, and close it. Closing it again does nothing."""
         if self.closed:
             return
         newest_first = list(reversed(self.resources))
@@ -192,6 +242,7 @@ class Context:
         self.abandon()
 
     def abandon(self) -> None:
+        """:meta private:"""
         self.closed = True
         for resource in self.resources:
             resource.abandon()

@@ -27,6 +27,8 @@ _await_cq, _poll_cq, _watch = lib.hca_await_cq, lib.hca_poll_cq, lib.hca_cq_watc
 
 
 class CompletionChannel(Resource):
+    """Delivers the events of armed CQs. `Context.create_comp_channel` makes one."""
+
     closing_verb = "destroy_comp_channel"
 
     def __init__(self, context: "Context") -> None:
@@ -49,7 +51,14 @@ class CompletionChannel(Resource):
 
     @verb("get_cq_event")
     def get_event(self, timeout: float | None = None) -> "CompletionQueue":
-        """Block until an armed CQ gets a completion, and return that CQ. Acknowledge with its ack_events()."""
+        """Block until an armed CQ gets a completion, and return that CQ.
+
+        Then call the CQ's `ack_events`, arm it again and poll it.
+
+        Raises:
+            Timeout: No event came within `timeout` seconds.
+            DeviceError: The device was removed.
+        """
         cookie = ffi.new("uint64_t *")
 
         def taken() -> bool:
@@ -106,7 +115,12 @@ class _EventWait:
 
 
 class CompletionQueue(Resource):
-    """`cqe` is how many completions it holds. One more overruns it, which raises CQ_ERR and fails its QPs."""
+    """A queue of work completions, made by `Context.create_cq`.
+
+    Attributes:
+        cqe: How many completions it holds. One more overruns it, which raises CQ_ERR and fails its QPs.
+        channel: Its completion channel, or None.
+    """
 
     closing_verb = "destroy_cq"
 
@@ -162,19 +176,27 @@ class CompletionQueue(Resource):
         return ring.depth
 
     def load(self) -> str:
+        """:meta private:"""
         slots = sum(user.slots_on(self) for user in self.users)
         return f", and the queues that complete on it have {slots} slots"
 
     @property
     def pending(self) -> int:
-        """How many completions a poll could take now."""
+        """How many completions a poll could take now. Hardware has no such query."""
         if self.closed:
             raise self.closed_error("look into a CQ")
         return len(self._held) + int(lib.hca_cq_pending(self._actor, self.ref))
 
     @verb("poll_cq")
     def poll(self, limit: int | None = None) -> list[WorkCompletion]:
-        """Take up to `limit` completions, or all. Finding none lets others run for a moment, so that a spin ends."""
+        """Take up to `limit` completions, or all of them, oldest first.
+
+        A completion gives its request's buffers back to the caller. Polling a send's completion also frees its slot in
+        the send queue, and the slots of the unsignalled sends before it.
+
+        In virtual time an empty poll lets other tasks run and the clock advance, so that a spin loop works. The nth
+        empty poll in a row takes 50 + n² ns, or less if this CQ gets a completion.
+        """
         if self.closed:
             raise self.closed_error("poll")
         found: list[WorkCompletion] = []
@@ -188,11 +210,19 @@ class CompletionQueue(Resource):
         return found
 
     def idle(self, what: object, longer_ns: int = 0) -> None:
-        """Let others run after an empty poll, until there is a completion or it is time for the next."""
+        """Let others run after an empty poll, until there is a completion or it is time for the next.
+
+        :meta private:
+        """
         self._park(what, self._scheduler.current.back_off() + longer_ns, spinning=True)
 
     def wait(self, n: int = 1, timeout: float | None = None) -> list[WorkCompletion]:
-        """Block until there are `n` completions, and take them. After a Timeout, none is lost."""
+        """Block until there are `n` completions, and take exactly that many, as `poll` would. Failed ones count too.
+
+        Raises:
+            Timeout: Fewer came within `timeout` seconds. None is lost: the next poll or wait gets them.
+            Deadlock: In the main flow, if nothing that could complete is left.
+        """
         is_usual = n == 1 or (type(n) is int and 0 < n <= _BATCH)
         if not is_usual or self._held or self.closed or self.was_slept_on or self.registry.call_hooks:
             return self._wait_in_full(n, timeout)
@@ -269,24 +299,34 @@ class CompletionQueue(Resource):
 
     @verb("req_notify_cq")
     def req_notify(self, *, solicited_only: bool = False) -> None:
-        """Arm for one event on the channel, at the next completion."""
+        """Arm the CQ for one event on its channel, at the next completion.
+
+        Completions that are already queued raise no event, unless the profile has `notifies_for_old`, so poll again
+        after arming. With `solicited_only`, only a failure or the receive of a solicited message raises it.
+        """
         self.require_open("arm a CQ")
         if self.registry.trace.recorder:
             self.registry.callers.note()
         lib.hca_req_notify_cq(self._actor, self.ref, bool(solicited_only))
 
     def watch(self, callback: Callable[[], object]) -> None:
-        """Call back once, at the next completion, as the kernel calls a completion handler. It must not block."""
+        """Call `callback` once, at the next completion, as the kernel calls a completion handler. It must not block."""
         self._watcher = callback
         _watch(self._actor, self.ref, True)
 
     def wake(self) -> None:
+        """:meta private:"""
         self.arrived.notify_all()
         if (watcher := self._watcher) is not None:
             self._watcher = None
             watcher()
 
     def ack_events(self, count: int = 1) -> None:
+        """Acknowledge `count` events from `CompletionChannel.get_event`. `close` blocks until all are acknowledged.
+
+        Raises:
+            Refusal: Fewer than `count` are unacknowledged.
+        """
         count = check_range(f"acknowledge events of {self}", "count", count, 0, self.events_to_ack)
         if count and not self.closed:
             lib.hca_cq_note_ack(self._actor, self.ref)
@@ -296,6 +336,11 @@ class CompletionQueue(Resource):
 
     @verb("resize_cq")
     def resize(self, cqe: int) -> None:
+        """Make the CQ hold at least `cqe` completions. It keeps those that it has.
+
+        Raises:
+            Refusal: It holds more than would fit, or `cqe` is above the profile's `max_cqe` (EINVAL).
+        """
         what, engine = f"resize {self}", self.engine
         self.require_open(what)
         with Lease(self.context.process, what) as buffer:
@@ -306,7 +351,10 @@ class CompletionQueue(Resource):
         self._buffer, self.cqe = buffer, depth
 
     def discard_stale(self, qp_num: int) -> None:
-        """Drop the completions of a QP that was reset or destroyed. A live program does this for itself."""
+        """Drop the completions of a QP that was reset or destroyed. A live program does this for itself.
+
+        :meta private:
+        """
         if self.ref and not self.engine.shared:
             self._held[:] = [wc for wc in self._held if wc.qp_num != qp_num]
             lib.hca_cq_clean(self._actor, self.ref)

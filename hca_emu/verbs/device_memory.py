@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
 
 class DeviceMemory(Resource):
+    """`length` bytes of memory on the device, made by `Context.alloc_dm`.
+
+    Work requests reach it through `ProtectionDomain.reg_dm_mr`.
+    """
+
     closing_verb = "free_dm"
 
     def __init__(self, context: "Context", length: int) -> None:
@@ -32,6 +37,7 @@ class DeviceMemory(Resource):
         return f"device memory of {self.length} bytes"
 
     def check_part(self, what: str, offset: int, length: int | None) -> tuple[int, int]:
+        """:meta private:"""
         self.require_open(what)
         offset = check_range(what, "offset", offset, 0, self.length)
         room = self.length - offset
@@ -42,9 +48,11 @@ class DeviceMemory(Resource):
         return ffi.buffer(ffi.cast("char *", lib.hca_dm_address(self.engine.actor, self.ref)) + offset, length)
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """Return a copy of `length` bytes from `offset`, by default up to the end."""
         return bytes(self._part("read device memory", offset, length))
 
     def write(self, data: Buffer, offset: int = 0) -> None:
+        """Copy `data` in at `offset`. The caller keeps its buffer."""
         payload = bytes(memoryview(data))
         self._part("write device memory", offset, len(payload))[:] = payload
 
@@ -53,7 +61,7 @@ class DeviceMemory(Resource):
 
 
 class DeviceRegion(Keyed):
-    """Registered device memory. Its addresses start at 0."""
+    """Registered device memory, made by `ProtectionDomain.reg_dm_mr`. Its addresses start at 0."""
 
     def __init__(self, pd: "ProtectionDomain", dm: DeviceMemory, access: int, offset: int, length: int | None) -> None:
         super().__init__(pd)

@@ -14,7 +14,13 @@ if TYPE_CHECKING:
 
 
 class AsyncEvent:
-    """`element` is the Port, Device, QP, CQ or SRQ concerned. The last three cannot be closed until ack()."""
+    """An asynchronous event, from `Context.get_async_event`.
+
+    Attributes:
+        type: Its `EventType`.
+        element: The port, device, QP, CQ or SRQ concerned.
+        time: When it happened, in seconds on the fabric's clock.
+    """
 
     def __init__(self, context: "Context", kind: EventType, element: Port | Device | Resource, cause: Cause) -> None:
         self.type = kind
@@ -29,15 +35,18 @@ class AsyncEvent:
         return f"<AsyncEvent {self.type} on {self.element}>"
 
     def explain(self) -> str:
-        place = f" at {self._context.device}" if isinstance(self.element, Resource) else ""
-        return explain_event(self._context.engine, f"{self.type} on {self.element}{place}", self._cause, self._detail)
+        """Say what happened and, if it is an error, why."""
+        where = f" at {self._context.device}" if isinstance(self.element, Resource) else ""
+        return explain_event(self._context.engine, f"{self.type} on {self.element}{where}", self._cause, self._detail)
 
     def await_ack(self) -> None:
+        """:meta private:"""
         if isinstance(self.element, Resource):
             self._owed = self.element
             self._owed.unacknowledged += 1
 
     def ack(self) -> None:
+        """Acknowledge the event, so that its QP, CQ or SRQ can be closed. Acknowledging it again does nothing."""
         if self._owed is not None:
             self._owed.unacknowledged -= 1
             self._owed = None

@@ -34,7 +34,10 @@ def check_access(what: str, access: int) -> int:
 
 
 class Keyed(Resource):
-    """Something that keys lead to. `x[a:b]` is an SGE for part of it, and `x.remote(offset)` is for the peer."""
+    """An entry of the protection table: a region or a window, with its `lkey`, `rkey`, `iova` and `length`.
+
+    `x[a:b]` is an SGE for part of it, and `x.remote(offset)` is for the peer.
+    """
 
     kind = "MR"
     closing_verb = "dereg_mr"
@@ -77,6 +80,14 @@ class Keyed(Resource):
         return lib.hca_mr_walk(self.engine.actor, self.ref, offset)
 
     def close(self) -> None:
+        """Deregister it. Its keys stop working at once, and a request that still needs them fails.
+
+        A registered buffer is the caller's again. Closing again does nothing.
+
+        Raises:
+            Refusal: A window is bound to it, or it is an FMR that is still mapped (EBUSY).
+            DeviceError: The device was removed. The entry is freed all the same.
+        """
         self.registry.auditor.deregistering(self)
         super().close()
 
@@ -113,17 +124,21 @@ class Keyed(Resource):
         return SGE(self.iova + start, max(stop - start, 0), self.lkey)
 
     def remote(self, offset: int = 0) -> RemoteAddress:
+        """Return the address and rkey with which a peer reaches the byte at `offset`."""
         if self.closed:
             raise self.closed_error("take a remote address")
         return RemoteAddress(self.iova + offset, self.rkey)
 
     def next_key(self) -> int:
-        """The rkey with its low byte advanced, as ibv_inc_rkey gives it."""
+        """Return the rkey with its low byte advanced, as `ibv_inc_rkey` does."""
         return self.rkey & ~0xFF | self.rkey + 1 & 0xFF
 
 
 class MemoryWindow(Keyed):
-    """Grants remote access to part of a region, through QueuePair.post_bind. Its keys are those of the last bind."""
+    """Grants remote access to part of a region. `ProtectionDomain.alloc_mw` makes one.
+
+    Bind it with `QueuePair.post_bind`. Its `rkey`, `iova` and `length` are those of the last bind that was posted.
+    """
 
     kind = "MW"
     closing_verb = "dealloc_mw"
@@ -143,7 +158,11 @@ class MemoryWindow(Keyed):
 
 
 class BusRegion(Keyed):
-    """The DMA MR. Its addresses are those of Host.dma_map, as in `mr[m.address : m.address + m.length]`."""
+    """The DMA MR, which covers every open mapping of `Host.dma_map`. `ProtectionDomain.get_dma_mr` makes one.
+
+    Its addresses are bus addresses, as in `mr[m.address : m.address + m.length]`. An access outside the open mappings
+    fails.
+    """
 
     kind = "DMA MR"
 
@@ -180,7 +199,10 @@ class _PageListRegion(Keyed):
 
 
 class FastRegion(_PageListRegion):
-    """A region that a work request makes valid: map_pages(), then QueuePair.post_reg_mr."""
+    """A region that a work request makes valid. `ProtectionDomain.alloc_mr` makes one.
+
+    Call `map_pages` and then `QueuePair.post_reg_mr`. Invalidate the region before it is registered again.
+    """
 
     kind = "fast-registration MR"
 
@@ -189,7 +211,14 @@ class FastRegion(_PageListRegion):
         self._allocate("allocate a fast-registration MR", "max_fast_reg_pages", max_pages, 12, kind=lib.HCA_MR_FAST)
 
     def map_pages(self, pages: Sequence[int], *, iova: int | None = None, length: int | None = None) -> None:
-        """Load bus addresses. The region starts at `iova` modulo the page size into the first page."""
+        """Load the pages for the next `QueuePair.post_reg_mr`. Keep them mapped while the region is valid.
+
+        Args:
+            pages: Up to `max_pages` bus addresses, such as `DMAMapping.pages`.
+            iova: The region's address, by default that of the first page. Its offset in a page is where the region
+                starts in the first.
+            length: The region's size, by default up to the end of the last page.
+        """
         what = f"map pages into {self}"
         start = check_range(what, "iova", sum(pages[:1]) if iova is None else iova, 0, U64_MAX)
         room = max(len(pages) * PAGE_SIZE - start % PAGE_SIZE, 0)
@@ -199,7 +228,7 @@ class FastRegion(_PageListRegion):
 
 
 class FMR(_PageListRegion):
-    """A region that the driver remaps without a work request. Each map changes its keys."""
+    """A fast memory region, which the driver remaps without a work request. `ProtectionDomain.alloc_fmr` makes one."""
 
     kind = "FMR"
 
@@ -223,6 +252,13 @@ class FMR(_PageListRegion):
             lease.release()
 
     def map(self, pages: Sequence[int], iova: int) -> None:
+        """Point the region at the bus addresses `pages`, under new keys. Keep the pages mapped until `unmap`.
+
+        Raises:
+            Refusal: `iova` is not page-aligned, there are more than `max_pages` pages, or it has been mapped `max_maps`
+                times since the last `unmap`.
+            Oops: The profile has `fmr_alloc_loses_errors`, and this FMR got no MTT entries.
+        """
         what = f"map {self}"
         if not (self.ref or self.closed):
             raise Oops(FMR_MAP_FUNCTION, "a pointer to MTT entries that was never set")
@@ -238,6 +274,7 @@ class FMR(_PageListRegion):
         lib.hca_mr_map(self.engine.actor, self.ref, self.lkey, self.rkey, self.iova, self.length)
 
     def unmap(self) -> None:
+        """Invalidate the keys, and reset the count of maps. A mapped FMR cannot be closed."""
         if self.closed:
             raise self.closed_error("unmap an FMR")
         if self.ref:

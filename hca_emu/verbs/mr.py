@@ -40,7 +40,17 @@ class _Memory(NamedTuple):
 
 
 class MemoryRegion(Keyed):
-    """A registered buffer, which cannot be freed or resized until close(). As an SGE, it stands for all of it."""
+    """A registered buffer, made by `ProtectionDomain.reg_mr`.
+
+    `mr[a:b]` is an SGE for part of it, `mr` itself stands for all of it, and `mr.remote()` is what a peer needs.
+
+    Attributes:
+        buffer: The memory, which cannot be freed or resized until `close`.
+        lkey: The key for local access.
+        rkey: The key for remote access.
+        iova: The address of its first byte in work requests.
+        length: Its size in bytes.
+    """
 
     def __init__(self, pd: "ProtectionDomain", source: Buffer, access: int, iova: int | None) -> None:
         super().__init__(pd)
@@ -62,21 +72,26 @@ class MemoryRegion(Keyed):
 
     @property
     def access(self) -> Access:
+        """The access that it was registered with."""
         return Access(self._access)
 
     def _facts(self) -> dict[str, object]:
         return super()._facts() | {"access": self.access}
 
     def walk(self, iova: int) -> Walk:
-        """Follow one address through the MPT and the MTT."""
+        """Follow the address `iova` through the MPT and the MTT, as the device does. The result prints the steps.
+
+        Raises:
+            Refusal: The address is outside the region, or the region is on demand and so has no MTT entries.
+        """
         what = f"translate an address of {self}"
         self.require_open(what)
         if self._access & Access.ON_DEMAND:
             raise Refusal(what, "an on-demand region has no MTT entries")
         offset = check_range(what, "iova", iova, self.iova, self.iova + self.length - 1) - self.iova
         found = self._walk(offset)
-        place = (found.page, found.page_offset, found.mtt_index, found.address - self.address)
-        return Walk(self.lkey, iova, found.mpt_index, offset, *place)
+        entry = (found.page, found.page_offset, found.mtt_index, found.address - self.address)
+        return Walk(self.lkey, iova, found.mpt_index, offset, *entry)
 
     def _resolve(self, what: str, source: Buffer, access: int, iova: int | None) -> _Memory:
         process = self.context.process
@@ -136,7 +151,15 @@ class MemoryRegion(Keyed):
         pd: "ProtectionDomain | None" = None,
         iova: int | None = None,
     ) -> None:
-        """Change the memory, the access or the PD, and keep the keys. A refusal leaves the region as it was."""
+        """Change the region's memory, access or PD, and keep its keys. What is not given stays as it is.
+
+        A new `buffer` is held until `close`, and the old one is the caller's again. A refusal leaves the region as it
+        was.
+
+        Raises:
+            BusyError: A window is bound to it.
+            Refusal: Its addresses would change and no buffer was given, or `ProtectionDomain.reg_mr` would refuse.
+        """
         what = f"re-register {self}"
         self.require_open(what)
         pd = self.pd if pd is None else self.sibling(what, "pd", pd, type(self.pd))
@@ -164,6 +187,7 @@ class MemoryRegion(Keyed):
         self._install(what, memory, access, segment)
 
     def check_advice(self, what: str, address: int, length: int, write: bool) -> None:
+        """:meta private:"""
         if not self.iova <= address <= address + length <= self.iova + self.length:
             raise Refusal(what, f"{length} bytes at {address:#x} are not all inside {self}", errno=errno.EFAULT)
         if write and not self._access & Access.LOCAL_WRITE:

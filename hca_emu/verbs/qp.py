@@ -45,8 +45,29 @@ _post_send_one, _post_recv_one = lib.hca_post_send_one, lib.hca_post_recv_one
 
 
 class QueuePair(BaseQP):
-    """Requests are signalled unless they say otherwise. Bytes are copied inline; registered memory is the device's
-    until the request completes."""
+    """A send queue and a receive queue, made by `ProtectionDomain.create_qp`.
+
+    **States.** Receives may be posted from INIT onwards, and sends in RTS. A send that is posted in SQD waits for RTS.
+    In ERR every request is accepted and completes with WR_FLUSH_ERR, as a send does in SQE. The profile's
+    `early_send_errno` and `early_recv_errno` say what a post before its time gets.
+
+    **Buffers.** Data is a region, an SGE, a list of those, or None for no bytes. The device owns that memory until the
+    request's completion is polled, or for an unsignalled send, a later send's. A send or a WRITE may instead carry
+    `bytes`, a `bytearray` or a `memoryview` of up to `cap.max_inline_data` bytes, which is copied at once.
+
+    **Keywords.** `wr_id` comes back in the completion. Unlike in libibverbs, sends are signalled by default. With
+    `signaled=False` only a failure completes, and the slot is freed when a later completion is polled. `fence` holds a
+    request back until earlier READs and atomics have finished. `solicited` wakes a receiver that armed its CQ with
+    `solicited_only`. `srq_num` names the peer's SRQ, on XRC.
+
+    **Errors.** A post that is refused raises `PostError`: ENOMEM for a full queue, and usually EINVAL otherwise. A bad
+    key or address is not refused. The request completes with an error, and `WorkCompletion.explain` says why.
+
+    Attributes:
+        qp_num: Its number.
+        type: Its `QPType`.
+        cap: The `QPCaps` that it was granted.
+    """
 
     def __init__(self, pd: "ProtectionDomain", request: QPRequest) -> None:
         super().__init__(pd.context)
@@ -134,11 +155,19 @@ class QueuePair(BaseQP):
 
     def slots_on(self, cq: Resource) -> int:
         receives = self.srq.max_wr if self.srq else self.cap.max_recv_wr
-        return (cq is self.send_cq) * self.cap.max_send_wr + (cq is self.recv_cq) * receives
+        return (self.cap.max_send_wr if cq is self.send_cq else 0) + (receives if cq is self.recv_cq else 0)
 
     # Posting
 
     def post_recv(self, into: Memory = None, *, wr_id: int = 0) -> None:
+        """Post a receive, on an RC, UC or UD QP in any state but RESET.
+
+        The device owns `into` until the receive completes. A UD receive needs `GRH_SIZE` bytes in front of the payload.
+
+        Raises:
+            PostError: The QP is in RESET or has no receive queue of its own, the queue is full, or there are too many
+                pieces.
+        """
         scalar = self.ref and not self.registry.call_hooks
         if type(into) is MemoryRegion and into.engine is self.engine and into.ref and scalar:
             address, length, lkey = into.iova, into.length, into.lkey
@@ -169,7 +198,20 @@ class QueuePair(BaseQP):
         fence: bool = False,
         srq_num: int = 0,
     ) -> None:
-        """`to` is for UD, and `srq_num` for XRC. `invalidate` is an rkey that the receiver is to invalidate."""
+        """Post a SEND, on a QP of any type in RTS.
+
+        The device owns registered memory until the send completes. Bytes are copied at once. `QueuePair` describes the
+        other states and keywords.
+
+        Args:
+            data: The message.
+            to: On UD, the destination, from `AddressHandle.remote`.
+            imm: 32 bits of immediate data for the receiver's completion.
+            invalidate: An rkey that the receiver is to invalidate. It cannot go with `imm`.
+
+        Raises:
+            PostError: The QP is not yet in RTS, its queue is full, or the data exceeds one of `cap`'s limits.
+        """
         opcode = _SEND if imm is None else _SEND + _WITH_IMM
         if invalidate is not None:
             if imm is not None:
@@ -189,6 +231,14 @@ class QueuePair(BaseQP):
         fence: bool = False,
         srq_num: int = 0,
     ) -> None:
+        """Post an RDMA WRITE of `data` to the address `to`, on an RC, UC or XRC QP in RTS.
+
+        The device owns registered memory until the WRITE completes. Bytes are copied at once. The peer's region and QP
+        must allow REMOTE_WRITE. With `imm`, the WRITE also consumes one of the peer's receives, and completes it.
+
+        Raises:
+            PostError: As for `post_send`.
+        """
         opcode = _WRITE if imm is None else _WRITE + _WITH_IMM
         self._post(opcode, data, wr_id, to, signaled, solicited, fence, imm or 0, srq_num)
 
@@ -202,6 +252,14 @@ class QueuePair(BaseQP):
         fence: bool = False,
         srq_num: int = 0,
     ) -> None:
+        """Post an RDMA READ from the address `source`, on an RC or XRC QP in RTS.
+
+        It reads as many bytes as `into` holds. That memory needs LOCAL_WRITE, and is the device's until the READ
+        completes. The peer's region and QP must allow REMOTE_READ.
+
+        Raises:
+            PostError: As for `post_send`.
+        """
         self._post(_READ, into, wr_id, source, signaled, False, fence, 0, srq_num)
 
     def _post(
@@ -254,17 +312,33 @@ class QueuePair(BaseQP):
 
     @verb("post_send")
     def post(self, wrs: Iterable[SendWR]) -> None:
-        """Post a list in one call. If one is refused, those before it stay posted."""
+        """Post a list of `SendWR` in one call. The states and the ownership of buffers are those of `post_send`.
+
+        Raises:
+            PostError: A request was refused. Those before the error's `index` stay posted.
+        """
         post_sends(self, wrs)
 
     @verb("post_recv")
     def post_recvs(self, wrs: Iterable[RecvWR]) -> None:
+        """Post a list of `RecvWR` in one call. The states and the ownership of buffers are those of `post_recv`.
+
+        Raises:
+            PostError: A request was refused. Those before the error's `index` stay posted.
+        """
         post_receives(self, wrs, lib.hca_post_recv)
 
     def post_fetch_add(
         self, into: Memory, target: RemoteAddress, add: int, *, wr_id: int = 0, signaled: bool = True, srq_num: int = 0
     ) -> None:
-        """`into` is 8 bytes, and gets the old value."""
+        """Atomically add `add` to the number at `target`, on an RC or XRC QP in RTS.
+
+        The number is 8 aligned bytes in host order, and the peer must allow REMOTE_ATOMIC. `into` is 8 registered bytes
+        that get the old value. They are the device's until the request completes.
+
+        Raises:
+            PostError: As for `post_send`.
+        """
         opcode = Opcode.ATOMIC_FETCH_AND_ADD
         self.post([SendWR(opcode, into, wr_id, target, signaled, compare_add=add, srq_num=srq_num)])
 
@@ -279,14 +353,27 @@ class QueuePair(BaseQP):
         signaled: bool = True,
         srq_num: int = 0,
     ) -> None:
+        """Atomically write `swap` at `target` if it holds `compare`, on an RC or XRC QP in RTS.
+
+        `into` gets the old value either way. The buffers and errors are those of `post_fetch_add`.
+        """
         opcode = Opcode.ATOMIC_CMP_AND_SWP
         self.post([SendWR(opcode, into, wr_id, target, signaled, compare_add=compare, swap=swap, srq_num=srq_num)])
 
     def post_atomic_write(self, value: int, to: RemoteAddress, *, wr_id: int = 0, signaled: bool = True) -> None:
+        """Atomically write the 64-bit `value` to the 8 aligned bytes at `to`, on an RC QP in RTS.
+
+        Raises:
+            PostError: As for `post_send`.
+        """
         self.post([SendWR(Opcode.ATOMIC_WRITE, None, wr_id, to, signaled, compare_add=value)])
 
     def post_invalidate(self, key: int, *, wr_id: int = 0, signaled: bool = True, fence: bool = False) -> None:
-        """Invalidate a type 2 window or a fast-registration region of this side."""
+        """Invalidate the key of a local type 2 window or fast-registration region, on an RC, UC or XRC QP in RTS.
+
+        Raises:
+            PostError: As for `post_send`.
+        """
         self.post([SendWR(Opcode.LOCAL_INV, None, wr_id, None, signaled, fence=fence, imm=key)])
 
     def post_bind(
@@ -300,7 +387,20 @@ class QueuePair(BaseQP):
         wr_id: int = 0,
         signaled: bool = True,
     ) -> None:
-        """Bind a window to part of a region under a new key; window.remote() then addresses it. None unbinds type 1."""
+        """Bind a window to part of a region under a new key, on an RC, UC or XRC QP in RTS.
+
+        `window.remote()` gives the new key at once. The region cannot be closed while the window is bound.
+
+        Args:
+            window: The window.
+            region: A region with MW_BIND access. None unbinds a type 1 window.
+            access: What the peer may do through the window.
+            offset: Where the window starts in the region.
+            length: Its size, by default up to the region's end.
+
+        Raises:
+            PostError: As for `post_send`.
+        """
         what = "bind a window"
         key, iova = self.sibling(what, "window", window, MemoryWindow).next_key(), 0
         if region is not None:
@@ -314,7 +414,14 @@ class QueuePair(BaseQP):
         window.iova, window.length = 0 if access & Access.ZERO_BASED else iova, binding.length
 
     def post_reg_mr(self, region: FastRegion, access: int, *, wr_id: int = 0, signaled: bool = True) -> None:
-        """Make the pages that region.map_pages() loaded valid, under a new key."""
+        """Make the pages from `FastRegion.map_pages` valid under a new key, on an RC, UC or XRC QP in RTS.
+
+        The region has its new keys at once, so later requests on this QP may use them. Invalidate it before it is
+        registered again.
+
+        Raises:
+            PostError: As for `post_send`.
+        """
         what = "post a fast registration"
         key = self.sibling(what, "region", region, FastRegion).next_key()
         binding = Binding(region, None, key, check_access(what, access), region.iova, region.length)
@@ -325,9 +432,14 @@ class QueuePair(BaseQP):
 
     @verb()
     def attach_mcast(self, mgid: bytes, mlid: int = 0) -> None:
-        """Take the group's packets that reach the port. They reach it only after a join: see SubnetManager.join.
+        """Make a UD QP, in any state, receive the packets of the group `mgid`. Attaching again does nothing.
 
-        RoCE needs no join, and ignores `mlid`.
+        On InfiniBand they reach the port only after `mlid = fabric.sm.join(port, mgid)`. RoCE needs no join, and
+        ignores `mlid`. An attached QP cannot be closed.
+
+        Raises:
+            Refusal: The QP is not UD, or the GID or the LID is not a multicast one.
+            ExhaustedError: The profile's `max_mcast_grp` or `max_mcast_qp_attach` has been reached.
         """
         what, groups = f"attach {self} to a multicast group", self.device.pools.mcast
         self.require_open(what)
@@ -349,6 +461,11 @@ class QueuePair(BaseQP):
                 port.netdev.network.listen(port)
 
     def detach_mcast(self, mgid: bytes, mlid: int = 0) -> None:
+        """Undo `attach_mcast`.
+
+        Raises:
+            Refusal: The QP is not attached with this `mgid` and, on InfiniBand, this `mlid`.
+        """
         what = f"detach {self} from a multicast group"
         if self.closed:
             raise self.closed_error(what)

@@ -22,7 +22,7 @@ class QPRequest(NamedTuple):
 
 
 class QPCaps(NamedTuple):
-    """What a QP was granted, which may be more than was asked for."""
+    """The sizes that a QP was granted, which may be more than were asked for."""
 
     max_send_wr: int
     max_recv_wr: int

@@ -21,6 +21,8 @@ _ENDLESS_RNR = 7
 
 
 class AlternatePath(NamedTuple):
+    """The path to which a QP migrates, for the `alt_path` of `QueuePair.modify`. RoCE has none."""
+
     av: AddressVector
     pkey_index: int = 0
     timeout: int = 14
@@ -52,6 +54,11 @@ class QPChanges(TypedDict, total=False):
 
 
 class QPAttributes(NamedTuple):
+    """A QP's attributes, from `QueuePair.query`, named as the keywords of `QueuePair.modify`.
+
+    `sq_draining` is true in SQD until the sends that had begun have finished.
+    """
+
     state: QPState
     access: Access
     path_mtu: MTU | None
@@ -75,7 +82,13 @@ class QPAttributes(NamedTuple):
 
 
 class QPStatus(NamedTuple):
-    """Counts since the last reset. `last_drop` tells of a loss even if a retry then succeeded."""
+    """A QP's queue depths and its counts since the last reset, from `QueuePair.status`.
+
+    Attributes:
+        last_drop: Why a packet was last dropped, or None. It is kept even if a retry succeeded, so a test can assert
+            that no race took place.
+        first_error: Why the QP first failed, or None.
+    """
 
     sends_queued: int
     sends_unfinished: int
@@ -147,18 +160,43 @@ class BaseQP(Resource):
 
     @property
     def state(self) -> QPState:
+        """The QP's current state."""
         if self.closed:
             raise self.closed_error("query a QP")
         state: QPState = _STATES[lib.hca_qp_state(self.engine.actor, self.ref)]
         return state
 
     def modify(self, **changes: Unpack[QPChanges]) -> None:
-        """The keywords given are the attribute mask. A refused modify changes nothing."""
+        """Change the QP's state or attributes.
+
+        The keywords given are the attribute mask, and the move's target is `state`.
+
+        RESET to INIT needs `pkey_index`, `port_num`, and `qkey` on UD or `access` on the others.
+
+        INIT to RTR needs nothing on UD. UC needs `av`, `path_mtu`, `dest_qp_num` and `rq_psn`. RC also needs
+        `max_dest_rd_atomic` and `min_rnr_timer`.
+
+        RTR to RTS needs `sq_psn`. RC also needs `timeout`, `retry_cnt`, `rnr_retry` and `max_rd_atomic`.
+
+        Any state may go to RESET, which discards requests and completions. Any but RESET may go to ERR, which flushes
+        the requests. `transition_keywords` lists what each move needs and accepts. The other keywords are `cur_state`,
+        `en_sqd_async_notify`, `alt_path` and `path_mig_state`.
+
+        `av` is an `AddressVector` or a LID, and `path_mtu` an `MTU` or a number of bytes.
+
+        Raises:
+            TransitionError: There is no such move, an attribute is missing, forbidden or invalid, or on RoCE the
+                address cannot be resolved (see `ProtectionDomain.create_ah`). Nothing has changed.
+            TypeError: A keyword is unknown.
+        """
         self.modify_struct(*_to_struct(f"modify {self}", changes))
 
     @verb("modify_qp")
     def modify_struct(self, attributes: Any, mask: int) -> None:
-        """modify, given a struct hca_qp_attr and a mask."""
+        """modify, given a struct hca_qp_attr and a mask.
+
+        :meta private:
+        """
         engine = self.engine
         self.require_open("modify a QP")
         start = self.state
@@ -205,7 +243,10 @@ class BaseQP(Resource):
         pass
 
     def query_struct(self) -> Any:
-        """query, as a struct hca_qp_attr."""
+        """query, as a struct hca_qp_attr.
+
+        :meta private:
+        """
         self.require_open("query a QP")
         attributes = ffi.new("struct hca_qp_attr *")
         lib.hca_qp_query(self.engine.actor, self.ref, attributes)
@@ -213,6 +254,7 @@ class BaseQP(Resource):
 
     @verb("query_qp")
     def query(self) -> QPAttributes:
+        """Return the QP's attributes, in any state."""
         raw = self.query_struct()
         return QPAttributes(
             QPState(raw.state),
@@ -225,6 +267,7 @@ class BaseQP(Resource):
         )
 
     def status_struct(self) -> Any:
+        """:meta private:"""
         if self.closed:
             raise self.closed_error("query a QP")
         status = ffi.new("struct hca_qp_status *")
@@ -232,6 +275,10 @@ class BaseQP(Resource):
         return status
 
     def status(self) -> QPStatus:
+        """Return the QP's queue depths, its counts of retries and drops, and their reasons.
+
+        Hardware has no such query.
+        """
         raw = self.status_struct()
         return QPStatus(
             raw.sends_queued,
@@ -246,7 +293,10 @@ class BaseQP(Resource):
         )
 
     def trouble(self) -> str | None:
-        """Why it may be keeping someone waiting."""
+        """Why it may be keeping someone waiting.
+
+        :meta private:
+        """
         status = self.status()
         if status.first_error and self.state in (QPState.ERR, QPState.SQE):
             return f"{self} at {self.device} is in {self.state}: {status.first_error}."
@@ -261,7 +311,10 @@ class BaseQP(Resource):
         return f"{stuck} after {status.rnr_naks} RNR NAKs{endless}: {status.last_drop}."
 
     def backlog(self) -> tuple[int, int, bool] | None:
-        """If the engine is working for it: unfinished sends, RNR NAKs so far, and whether it retries those for ever."""
+        """If the engine is working for it: unfinished sends, RNR NAKs so far, and whether it retries those for ever.
+
+        :meta private:
+        """
         status = self.status_struct()
         if not status.sends_unfinished or self.state not in (QPState.RTS, QPState.SQD):
             return None

@@ -34,7 +34,10 @@ class Binding(NamedTuple):
 
 
 class SendWR(NamedTuple):
-    """A request for QueuePair.post. `imm` is also the key to invalidate, and `compare_add` ATOMIC_WRITE's value."""
+    """A request for `QueuePair.post`. Its fields mean what the arguments of the `post_` methods do.
+
+    `imm` is also the key to invalidate. `compare_add` is the operand of an atomic, and the value of an ATOMIC_WRITE.
+    """
 
     opcode: Opcode
     data: Payload = None
@@ -51,6 +54,8 @@ class SendWR(NamedTuple):
 
 
 class RecvWR(NamedTuple):
+    """A request for `post_recvs`: the memory to receive `into`, and the `wr_id` for its completion."""
+
     into: Memory = None
     wr_id: int = 0
 

@@ -15,7 +15,11 @@ R = TypeVar("R", bound="Resource")
 
 
 class Resource:
-    """close() refuses with EBUSY while others use the object. Leaving a `with` block closes those others first."""
+    """What every verbs object shares: a context, the objects that it uses, and the rules for closing.
+
+    Leaving a `with` block closes the object's users first, and waits for nothing. Garbage collection closes nothing in
+    a fabric that is still reachable.
+    """
 
     closing_verb: str
     gid_slot: tuple[Port, int] | None = None  # on RoCE, the one that its address keeps taken
@@ -70,21 +74,29 @@ class Resource:
             used.users[self] = None
 
     def hold(self, other: "Resource | None") -> None:
-        """Keep one more object from being closed before this one."""
+        """Keep one more object from being closed before this one.
+
+        :meta private:
+        """
         if not isinstance(other, Resource | None):
             raise TypeError(f"{self} can hold another verbs object, not {type(other).__name__}")
         self._use(*self._uses, other)
 
     def closed_error(self, what: str) -> ClosedError:
+        """:meta private:"""
         return ClosedError(f"cannot {what}: {'the fabric' if self.engine.closed else self} is closed")
 
     def require_open(self, what: str) -> None:
+        """:meta private:"""
         if self.closed:
             raise self.closed_error(what)
         self.device.require_working(what)
 
     def sibling(self, what: str, name: str, other: object, kind: type[R]) -> R:
-        """Check that the argument `name` is an open object of this one's context."""
+        """Check that the argument `name` is an open object of this one's context.
+
+        :meta private:
+        """
         other = check_type(what, name, other, kind)
         other.require_open(what)
         if other.context is not self.context:
@@ -93,18 +105,30 @@ class Resource:
         return other
 
     def raise_event(self, event: EventType, cause: Cause) -> None:
+        """:meta private:"""
         self.context.queue_event(event, self, cause)
 
     def slots_on(self, cq: "Resource") -> int:
-        """How many of its requests could complete on a CQ that it uses."""
+        """How many of its requests could complete on a CQ that it uses.
+
+        :meta private:
+        """
         return 0
 
     def device_failed(self, cause: Cause) -> None:
-        pass
+        """:meta private:"""
 
     @verb()
     def close(self) -> None:
-        """Destroy it, once all its events are acknowledged, as libibverbs does. Closing again does nothing."""
+        """Destroy the object. Closing it again does nothing, and any other use raises `ClosedError`.
+
+        As in libibverbs, this blocks until the object's events are acknowledged. Its unread events are discarded.
+
+        Raises:
+            BusyError: Other objects still use it, and the message names them. A QP may also be attached to a multicast
+                group.
+            DeviceError: The device was removed. The object is freed all the same.
+        """
         what = f"close {self}"
         if self.unacknowledged and not self.closed:
             self._require_unused(what)
@@ -125,7 +149,10 @@ class Resource:
             raise BusyError(what, f"it is still used by {', '.join(names)}{more}", "close those first")
 
     def close_with_users(self) -> None:
-        """Destroy whatever uses it, newest first, and then it. Waits for no acknowledgement."""
+        """Destroy whatever uses it, newest first, and then it. Waits for no acknowledgement.
+
+        :meta private:
+        """
         if not self.closed:
             for user in list(reversed(self.users)):
                 user.close_with_users()
@@ -164,7 +191,10 @@ class Resource:
         """Remove it from the engine. May refuse."""
 
     def abandon(self) -> None:
-        """Let go of Python's side of it. The engine's side is gone, or is about to go with the fabric."""
+        """Let go of Python's side of it. The engine's side is gone, or is about to go with the fabric.
+
+        :meta private:
+        """
         self.closed = True
         self.ref = 0
 

@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 
 
 class SharedReceiveQueue(Resource):
+    """A queue of receives that several QPs draw on, made by `ProtectionDomain.create_srq`.
+
+    Attributes:
+        number: What an XRC sender passes as `srq_num`.
+        max_wr: How many receives it holds, which may be more than was asked for.
+    """
+
     closing_verb = "destroy_srq"
 
     def __init__(
@@ -63,13 +70,13 @@ class SharedReceiveQueue(Resource):
 
     @property
     def available(self) -> int:
-        """How many receives are posted and unclaimed."""
+        """How many receives are posted and not yet taken by a message."""
         self.require_open("query an SRQ")
         return int(lib.hca_srq_available(self.engine.actor, self.ref))
 
     @property
     def limit(self) -> int:
-        """0 when not armed."""
+        """The limit that `arm` set. It is 0 when the SRQ is not armed."""
         self.require_open("query an SRQ")
         return int(lib.hca_srq_limit(self.engine.actor, self.ref))
 
@@ -81,14 +88,24 @@ class SharedReceiveQueue(Resource):
         lib.hca_srq_set_limit(self.engine.actor, self.ref, check_range(what, "limit", limit, 0, self.max_wr))
 
     def post_recv(self, into: Memory = None, *, wr_id: int = 0) -> None:
+        """Post a receive. The device owns `into` until the receive completes.
+
+        Raises:
+            PostError: The queue is full, or there are more than `max_sge` pieces.
+        """
         self.post_recvs([RecvWR(into, wr_id)])
 
     @verb("post_srq_recv")
     def post_recvs(self, wrs: Iterable[RecvWR]) -> None:
+        """Post a list of `RecvWR` in one call. The device owns each buffer until its receive completes.
+
+        Raises:
+            PostError: A request was refused. Those before the error's `index` stay posted.
+        """
         post_receives(self, wrs, lib.hca_post_srq_recv)
 
     def fail(self) -> None:
-        """A catastrophic error: raise SRQ_ERR, and take the QPs that use it to ERR."""
+        """Inject a catastrophic error: the SRQ gets SRQ_ERR, and the QPs that use it go to ERR."""
         self.require_open(f"fail {self}")
         cause = Cause(lib.HCA_WHY_SRQ_FAILED, node=self.device.id, a=self.number)
         self.raise_event(EventType.SRQ_ERR, cause)

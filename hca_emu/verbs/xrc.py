@@ -46,6 +46,8 @@ class XRCTarget:
 
 
 class XRCDomain(Resource):
+    """A group of XRC SRQs and of the QPs that receive into them. `Context.open_xrcd` makes one."""
+
     closing_verb = "close_xrcd"
 
     def __init__(self, context: "Context", key: Hashable, create: bool, exclusive: bool) -> None:
@@ -70,6 +72,7 @@ class XRCDomain(Resource):
 
     @verb()
     def create_qp(self) -> "XRCReceiveQP":
+        """Create an XRC_RECV QP, in RESET. It lives until its last handle is closed."""
         what = "create an XRC_RECV QP"
         self.require_open(what)
         target = XRCTarget(self, what)
@@ -78,7 +81,11 @@ class XRCDomain(Resource):
 
     @verb()
     def open_qp(self, qp_num: int) -> "XRCReceiveQP":
-        """Another handle on a QP that any opener of this domain created."""
+        """Return another handle on a QP that any opener of this domain created.
+
+        Raises:
+            Refusal: The domain has no QP of that number.
+        """
         what = f"open XRC_RECV QP {qp_num:#x}"
         self.require_open(what)
         if qp_num not in self.shared.targets:
@@ -93,7 +100,7 @@ class XRCDomain(Resource):
 
 
 class XRCReceiveQP(BaseQP):
-    """It has no queues: each message names an SRQ of the domain."""
+    """A handle on the receiving end of an XRC connection. It has no queues: each message names an SRQ."""
 
     def __init__(self, xrcd: XRCDomain, target: XRCTarget) -> None:
         super().__init__(xrcd.context)

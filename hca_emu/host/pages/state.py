@@ -18,20 +18,31 @@ _RESERVE_RATIO = 256
 
 @dataclass(frozen=True)
 class Zone:
+    """One zone of a NUMA node's memory. Amounts are in pages, and `min`, `low` and `high` are its watermarks.
+
+    Attributes:
+        free_blocks: How many blocks of each order are free.
+        lowmem_reserve: The array as Mem-Info prints it.
+        cache: The page cache, which reclaim can free.
+        drift: By how much the zone's free counter exceeds its lists.
+        block_types: For each order, the letters of the migrate types that have a free block.
+        boost: The part of the watermarks that is temporary.
+    """
+
     name: str
-    free_blocks: tuple[int, ...]  # how many of each order
+    free_blocks: tuple[int, ...]
     min: int
     low: int
     high: int
-    lowmem_reserve: tuple[int, ...] = (0, 0, 0, 0)  # as Mem-Info prints it
+    lowmem_reserve: tuple[int, ...] = (0, 0, 0, 0)
     node: int = 0
     present: int = 0
-    cache: int = 0  # page cache, which reclaim can free
-    drift: int = 0  # by how much the zone's free counter exceeds its lists
-    block_types: tuple[str, ...] = ()  # for each order, the letters of the migrate types that have a free block
+    cache: int = 0
+    drift: int = 0
+    block_types: tuple[str, ...] = ()
     highatomic: int = 0
     free_cma: int = 0
-    boost: int = 0  # the part of the watermarks that is temporary
+    boost: int = 0
 
     def __post_init__(self) -> None:
         if self.name not in ZONE_NAMES:
@@ -44,25 +55,30 @@ class Zone:
 
     @property
     def listed(self) -> int:
+        """The pages on its free lists."""
         return sum(count << order for order, count in enumerate(self.free_blocks))
 
     @property
     def free(self) -> int:
+        """The free pages by the zone's counter."""
         return self.listed + self.drift
 
     @property
     def rank(self) -> int:
+        """Its position among the kinds of zone, from 0 for DMA."""
         return ZONE_NAMES.index(self.name)
 
     @property
     def reserves(self) -> list[int]:
-        """What it keeps from requests that could use one populated zone above it, two, and so on.
+        """The pages that it keeps from requests that could use one populated zone above it, two, and so on.
 
-        Positions in the printed array depend on the kernel's build. Each populated zone raises the value, so count rises.
+        Positions in the printed array depend on the kernel's build. Each populated zone raises the value, so these are
+        its distinct nonzero values.
         """
         return [pages for pages in dict.fromkeys(self.lowmem_reserve) if pages]
 
     def types(self, order: int) -> str:
+        """Return the letters of the migrate types that have a free block of this order, if they are known."""
         return self.block_types[order] if order < len(self.block_types) else ""
 
 
@@ -109,6 +125,8 @@ class Reclaim:
 
 @dataclass(frozen=True)
 class MemoryState:
+    """A host's memory at one instant: its zones, its kernel and its tasks. Amounts are in pages."""
+
     zones: tuple[Zone, ...]
     kernel: KernelRelease = KernelRelease(6, 12)  # noqa: RUF009
     reclaim: Reclaim = Reclaim()
@@ -169,10 +187,12 @@ class MemoryState:
 
     @property
     def present(self) -> int:
+        """The pages of all the zones."""
         return sum(zone.present for zone in self.zones)
 
     @property
     def free(self) -> int:
+        """The free pages of all the zones."""
         return sum(zone.free for zone in self.zones)
 
     def with_min_free_kbytes(self, kbytes: int) -> "MemoryState":
