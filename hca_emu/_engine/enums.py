@@ -20,6 +20,8 @@ class _Named(enum.IntEnum):
 
 
 class QPType(_Named):
+    """A QP's transport service, as in `enum ibv_qp_type`. SMI is QP0, and GSI is QP1."""
+
     SMI = 0
     GSI = 1
     RC = 2
@@ -30,16 +32,21 @@ class QPType(_Named):
 
 
 class GIDType(_Named):
+    """The protocol of a GID table's entry, as in `enum ibv_gid_type`."""
+
     IB = 0
     ROCE_V1 = 1
     ROCE_V2 = 2
 
     @property
     def label(self) -> str:
+        """Its name in messages, such as "RoCE v2"."""
         return ("InfiniBand", "RoCE v1", "RoCE v2")[self]
 
 
 class QPState(_Named):
+    """A QP's state, as in `enum ibv_qp_state`."""
+
     RESET = 0
     INIT = 1
     RTR = 2
@@ -50,12 +57,16 @@ class QPState(_Named):
 
 
 class MigrationState(_Named):
+    """The state of automatic path migration, as in `enum ibv_mig_state`."""
+
     MIGRATED = 0
     REARM = 1
     ARMED = 2
 
 
 class MTU(_Named):
+    """The largest payload of a packet, as in `enum ibv_mtu`."""
+
     MTU_256 = 1
     MTU_512 = 2
     MTU_1024 = 3
@@ -64,6 +75,7 @@ class MTU(_Named):
 
     @property
     def bytes(self) -> int:
+        """Its size in bytes."""
         return 128 << self.value
 
 
@@ -80,6 +92,8 @@ MASK_BITS = {_KEYWORDS.get(name, name.lower()): bit for bit, name in c_names("hc
 
 
 class Access(enum.IntFlag):
+    """The access flags of a region, a window or a QP. ALL is local write with the three remote rights."""
+
     NONE = 0
     LOCAL_WRITE = 1 << 0
     REMOTE_WRITE = 1 << 1
@@ -94,6 +108,8 @@ class Access(enum.IntFlag):
 
 
 class Opcode(_Named):
+    """The operation of a send-queue request, as in `enum ibv_wr_opcode`. REG_MR is the kernel's."""
+
     RDMA_WRITE = 0
     RDMA_WRITE_WITH_IMM = 1
     SEND = 2
@@ -109,6 +125,8 @@ class Opcode(_Named):
 
 
 class WCStatus(_Named):
+    """How a work request ended, as in `enum ibv_wc_status`."""
+
     SUCCESS = 0
     LOC_LEN_ERR = 1
     LOC_QP_OP_ERR = 2
@@ -134,6 +152,8 @@ class WCStatus(_Named):
 
 
 class WCOpcode(_Named):
+    """The operation that completed, as in `enum ibv_wc_opcode`. POISONED stands for an undefined value."""
+
     SEND = 0
     RDMA_WRITE = 1
     RDMA_READ = 2
@@ -149,12 +169,16 @@ class WCOpcode(_Named):
 
 
 class WCFlags(enum.IntFlag):
+    """What came with a received message, as in `enum ibv_wc_flags`."""
+
     GRH = 1 << 0
     WITH_IMM = 1 << 1
     WITH_INV = 1 << 3
 
 
 class EventType(_Named):
+    """The type of an asynchronous event, as in `enum ibv_event_type`."""
+
     CQ_ERR = 0
     QP_FATAL = 1
     QP_REQ_ERR = 2
@@ -177,6 +201,8 @@ class EventType(_Named):
 
 
 class PortState(_Named):
+    """A port's logical state, as in `enum ibv_port_state`."""
+
     DOWN = 1
     INIT = 2
     ARMED = 3
@@ -184,6 +210,8 @@ class PortState(_Named):
 
 
 class PhysState(_Named):
+    """A port's physical state, as in PortInfo."""
+
     SLEEP = 1
     POLLING = 2
     DISABLED = 3

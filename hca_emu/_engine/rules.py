@@ -7,7 +7,10 @@ WAY_UP = (QPState.RESET, QPState.INIT, QPState.RTR, QPState.RTS)
 
 
 def transition_keywords(qp_type: QPType, start: QPState, end: QPState) -> tuple[list[str], list[str]] | None:
-    """The attributes that a move needs, and those that it accepts besides. None if there is no such move."""
+    """Return the keywords that `QueuePair.modify` needs for a move, and those that it accepts besides.
+
+    The result is None if there is no such move.
+    """
     rule = lib.hca_qp_rule(QPType(qp_type), QPState(start), QPState(end))
     needs, accepts = ([name for name, bit in MASK_BITS.items() if bit & mask] for mask in (rule.needs, rule.accepts))
     return (needs, accepts) if rule.legal else None

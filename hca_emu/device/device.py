@@ -93,6 +93,18 @@ class DeviceClient(Protocol):
 
 
 class Device(Node):
+    """One HCA, made by `Fabric.add_host` or `Fabric.add_device`. `Host.open` gives a context on it.
+
+    Attributes:
+        name: Its name on its host, such as `hca0`.
+        host: The host that it is in.
+        profile: Its limits and features.
+        ports: Its ports, by number.
+        guid: Its node GUID.
+        failed: Whether it has had a fatal error.
+        removed: Whether it has been removed.
+    """
+
     def __init__(
         self,
         table: NodeTable,
@@ -139,17 +151,23 @@ class Device(Node):
 
     @functools.cached_property
     def pools(self) -> Pools:
-        """Made when first needed, since most devices of a large fabric are never opened."""
+        """The finite things that it hands out, such as QPs and MTT entries.
+
+        They are made when first needed, since most devices of a large fabric are never opened.
+        """
         return Pools(self)
 
     def port(self, number: int = 1) -> Port:
+        """Return a port. They count from 1, and a number that the device lacks raises `Refusal`."""
         return self.ports[check_range(f"use a port of {self}", "port_num", number, 1, len(self.ports), "port count")]
 
     def require_working(self, what: str) -> None:
+        """:meta private:"""
         if self.failed:
             raise self.failure(what)
 
     def failure(self, what: str) -> DeviceError:
+        """:meta private:"""
         held = [str(resource) for resource in self.held_objects()]
         shown = ", ".join(held[:8]) + (f" and {len(held) - 8} more" if len(held) > 8 else "")
         return DeviceError(
@@ -160,18 +178,27 @@ class Device(Node):
         )
 
     def require_feature(self, what: str, setting: str) -> None:
+        """:meta private:"""
         if not getattr(self.profile, setting):
             why = f"the {self.profile.name} profile does not offer it"
             raise UnsupportedError(what, why, f"use the generic profile, or set {setting} in this one")
 
     def held_objects(self) -> list[HeldObject]:
+        """:meta private:"""
         return [resource for context in self.contexts for resource in context.resources]
 
     def dma_map(self, buffer: Buffer) -> "DMAMapping":
-        """Give a writable buffer a bus address, for the DMA MR, fast registration and FMRs."""
+        """Give a buffer a bus address, for the DMA MR, fast registration and FMRs.
+
+        The buffer cannot be freed or resized until the mapping is closed.
+
+        Raises:
+            Refusal: The buffer is empty (EINVAL), or read-only or not contiguous (EFAULT).
+        """
         return DMAMapping(self, buffer)
 
     def raise_port_event(self, event: EventType, port: Port) -> None:
+        """:meta private:"""
         if recorder := self.host.fabric.trace.recorder:
             recorder.device_event(self, event, port)
         if event is EventType.LID_CHANGE:
@@ -183,7 +210,10 @@ class Device(Node):
             observer(event, port)
 
     def fail(self) -> None:
-        """A fatal error: contexts get DEVICE_FATAL, QPs go to ERR, links go down, and verbs give EIO."""
+        """Inject a fatal error: contexts get DEVICE_FATAL, QPs go to ERR and links go down.
+
+        Control verbs then raise `DeviceError`, but closing works. The device never recovers.
+        """
         if self.failed:
             return
         self.before_use()
@@ -204,7 +234,10 @@ class Device(Node):
             observer(EventType.DEVICE_FATAL, self)
 
     def remove(self) -> None:
-        """Hot removal: the device fails, leaves its host's list, and even closing its objects gives EIO."""
+        """Remove the device while it is in use: it fails as with `fail`, and leaves its host.
+
+        Closing one of its objects then frees the object, and raises `DeviceError`.
+        """
         if not self.removed:
             self.removed = True
             self._siblings.remove(self)
@@ -212,7 +245,10 @@ class Device(Node):
             self.fail()
 
     def abandon(self) -> None:
-        """The fabric has closed."""
+        """The fabric has closed.
+
+        :meta private:
+        """
         for context in self.contexts:
             context.abandon()
         for mapping in list(self.mappings.values()):
@@ -220,7 +256,7 @@ class Device(Node):
 
 
 class DMAMapping:
-    """A buffer that the device can reach at the bus address `address`, until close()."""
+    """A buffer of `length` bytes that the device can reach at the bus address `address`. `Host.dma_map` makes one."""
 
     def __init__(self, device: Device, buffer: Buffer) -> None:
         what = "map a buffer for DMA"
@@ -246,6 +282,7 @@ class DMAMapping:
         return list(range(self.address, self.address + self.length, PAGE_SIZE))
 
     def close(self) -> None:
+        """Unmap the buffer, which is then the caller's again. A later access by the device fails."""
         device = self._device
         if device.mappings.get(self.address) is not self:
             return

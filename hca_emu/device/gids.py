@@ -28,6 +28,8 @@ def is_group(gid: bytes) -> bool:
 
 
 class GIDEntry(NamedTuple):
+    """A filled slot of a port's GID table. `slot` is the `sgid_index` that names it."""
+
     slot: int  # the sgid_index that names it
     gid: bytes
     type: GIDType
@@ -37,7 +39,10 @@ class GIDEntry(NamedTuple):
 
     @property
     def network(self) -> NetworkKind:
-        """The network header that its packets have."""
+        """The network header that its packets have.
+
+        :meta private:
+        """
         if self.type is not GIDType.ROCE_V2:
             return NetworkKind.INFINIBAND if self.type is GIDType.IB else NetworkKind.ROCE_V1
         return NetworkKind.IPV4 if is_ipv4(self.gid) else NetworkKind.IPV6

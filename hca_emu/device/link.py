@@ -7,7 +7,12 @@ from .node import Port, create_link, write_link_state
 
 
 class Link:
-    """A cable. Made by Fabric.add_link, or with the host that it serves."""
+    """A cable, made by `Fabric.add_link` or with the host that it serves.
+
+    Attributes:
+        ends: Its two ports.
+        latency: The seconds that it adds to a packet's way.
+    """
 
     __slots__ = ("_training", "ends", "latency")
 
@@ -24,6 +29,7 @@ class Link:
 
     @property
     def is_up(self) -> bool:
+        """Whether its ports are in any state but DOWN."""
         return bool(self.ends[0].raw_info.state != PortState.DOWN)
 
     @property
@@ -38,12 +44,16 @@ class Link:
 
     @property
     def speed(self) -> str:
+        """The speed that it last trained to, such as `"EDR"`."""
         return self.ends[0].speed
 
     def up(self, training: Delay = 0) -> None:
-        """After `training` seconds both ends go to INIT, and from there to ACTIVE if an SM can reach them.
+        """Bring the link up. After `training` seconds both ends go to INIT, and on to ACTIVE if an SM can reach them.
 
         On RoCE they go straight to ACTIVE.
+
+        Raises:
+            DeviceError: A device at one end has failed.
         """
         for end in self.ends:
             if isinstance(end.node, Device) and end.node.failed:
@@ -56,12 +66,15 @@ class Link:
             self._training = scheduler.call_later(seconds, lambda: self.plug(not self.is_dead))
 
     def down(self) -> None:
-        """Both ends go DOWN. QPs keep their states, and fail only if their retries run out."""
+        """Take both ends DOWN. QPs keep their states, and fail only if their retries run out."""
         self.ends[0].node.before_use()
         self.plug(False)
 
     def plug(self, plugged: bool) -> None:
-        """For the fabric: at once, and with no checks."""
+        """For the fabric: at once, and with no checks.
+
+        :meta private:
+        """
         if self._training is not None:
             self._training.cancel()
         port, self._training = self.ends[0], None

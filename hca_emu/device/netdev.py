@@ -43,9 +43,13 @@ class Segment(Protocol):
 
 
 class NetDevice:
-    """`port.netdev`. As under a network manager, its addresses go with its link, and return a little after it."""
+    """The Ethernet interface behind a RoCE port: `port.netdev`.
 
-    name, ifindex = "lo", 1  # where the machine itself has the first addresses
+    As under a network manager, its addresses leave the GID table when its link goes down, and return a little after it
+    comes up.
+    """
+
+    name, ifindex = "lo", 1  # the real interface that programs are shown, on which the default addresses exist
 
     def __init__(self, network: Segment, port: Port, eth_id: int, mtu: int) -> None:
         self.network, self.port, self.eth_id = network, port, eth_id
@@ -69,7 +73,10 @@ class NetDevice:
 
     @property
     def mtu(self) -> int:
-        """Of the Ethernet. The port's active MTU is the largest that fits in it."""
+        """The Ethernet MTU, which can be set. The port's active MTU is the largest that fits in it.
+
+        1500 gives an active MTU of 1024, and 4096 needs 4192.
+        """
         return self._mtu
 
     @mtu.setter
@@ -96,13 +103,21 @@ class NetDevice:
         return list(self._addresses)
 
     def add_address(self, address: IP | str) -> None:
+        """Add an IPv4 or IPv6 address. It takes two GID slots, for RoCE v1 and v2, and each raises GID_CHANGE.
+
+        Raises:
+            Refusal: It is no IP address (EINVAL), it is a multicast or loopback one (EADDRNOTAVAIL), or a port has it
+                already (EEXIST).
+            ExhaustedError: The GID table is full (ENOSPC).
+        """
         what = f"add an address to {self.port}"
         ip = self._prepare(what, address)
         if ip.is_multicast or int(ip) <= 1 or ip == ipaddress.ip_address("127.0.0.1"):
             raise Refusal(what, f"{ip} cannot be the address of one port", errno=errno.EADDRNOTAVAIL)
         if owner := self.network.owners.get(gid_of(ip)):
             raise Refusal(what, f"{owner.port} has {ip}", "remove it there first", errno=errno.EEXIST)
-        if len(self._free_slots()) < len(_VERSIONS) * (1 + len(self._addresses) * (not self._has_addresses)):
+        unlisted = 0 if self._has_addresses else len(self._addresses)  # they will need slots when the link is back
+        if len(self._free_slots()) < len(_VERSIONS) * (1 + unlisted):
             why = f"its {self.device.profile.gid_tbl_len} GID slots are taken"
             raise ExhaustedError(what, why, "remove an address, or raise roce_gid_tbl_len", errno=errno.ENOSPC)
         self._addresses.append(ip)
@@ -111,6 +126,11 @@ class NetDevice:
             self._announce(self._list(ip))
 
     def remove_address(self, address: IP | str) -> None:
+        """Remove an address. Each GID slot that it leaves raises GID_CHANGE.
+
+        Raises:
+            Refusal: The interface does not have it (EADDRNOTAVAIL).
+        """
         what = f"remove an address from {self.port}"
         ip = self._prepare(what, address)
         if ip not in self._addresses:
@@ -130,14 +150,19 @@ class NetDevice:
 
     @property
     def gids(self) -> list[GIDEntry]:
+        """The filled slots of the port's GID table."""
         self.network.catch_up()
         return sorted(self._slots.values())
 
     def gid_in(self, slot: int, *, or_former: bool = False) -> GIDEntry | None:
+        """:meta private:"""
         return self._slots.get(slot) or (self._unlisted.get(slot) if or_former else None)
 
     def source_gid(self, remote: bytes) -> bytes:
-        """The address that it would use to reach that one."""
+        """The address that it would use to reach that one.
+
+        :meta private:
+        """
         self.network.catch_up()
         own = [gid for gid in map(gid_of, self._addresses) if is_ipv4(gid) == is_ipv4(remote)]
         if not is_ipv4(remote) and (is_link_local(remote) or not own):
@@ -171,7 +196,7 @@ class NetDevice:
         return len(entries)
 
     def _announce(self, changes: int) -> None:
-        for _ in range(changes * (not self.device.failed)):
+        for _ in range(0 if self.device.failed else changes):
             self.device.raise_port_event(EventType.GID_CHANGE, self.port)
         self.port.wake_waiters()
 
@@ -179,20 +204,27 @@ class NetDevice:
 
     @property
     def is_up(self) -> bool:
+        """Whether the port is ACTIVE."""
         return bool(self.port.raw_info.state == PortState.ACTIVE)
 
     def boot(self, address: ipaddress.IPv4Address) -> None:
-        """For the network. If someone has taken its address by now, it goes without."""
+        """For the network. If someone has taken its address by now, it goes without.
+
+        :meta private:
+        """
         owners = self.network.owners
         owners[self.link_local.packed] = self
         if owners.setdefault(gid_of(address), self) is self:
             self._addresses.append(address)
         self._has_addresses = self.is_up
-        for ip in (self.link_local, *self._addresses * self.is_up):
+        for ip in (self.link_local, *self._addresses) if self.is_up else (self.link_local,):
             self._list(ip)
 
     def follow_link(self) -> None:
-        """For the network: the link has gone down, come up, or both."""
+        """For the network: the link has gone down, come up, or both.
+
+        :meta private:
+        """
         scheduler, awaiting = self.device.scheduler, self.network.awaiting_addresses
         if timer := awaiting.pop(self, None):
             timer.cancel()

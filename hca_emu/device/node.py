@@ -27,6 +27,8 @@ def require_room(made: int, what: str) -> int:
 
 
 class PortAttributes(NamedTuple):
+    """A port's attributes, as in `struct ibv_port_attr`. `gid` is that of slot 0."""
+
     state: PortState
     phys_state: PhysState
     lid: int
@@ -41,7 +43,7 @@ class PortAttributes(NamedTuple):
 
 
 class PortStatistics(NamedTuple):
-    """As perfquery shows them. Data is in four-byte words, headers included."""
+    """A port's counters, as `perfquery` shows them. Data is in four-byte words, headers included."""
 
     xmit_data: int
     rcv_data: int
@@ -112,18 +114,31 @@ class Node:
         table[self.id] = engine.node_names[self.id] = self
 
     def management_port(self) -> "Port":
-        """Where software that runs on this node reaches the fabric."""
+        """Where software that runs on this node reaches the fabric.
+
+        :meta private:
+        """
         return self.ports[1]
 
 
 class Port:
-    netdev: "NetDevice | None" = None  # an HCA's, on RoCE
+    """A port of an HCA or of a switch.
+
+    Attributes:
+        node: Its device or switch.
+        number: Its number there.
+        link: Its cable, or None.
+        peer: The port at the other end of the cable, or None.
+        netdev: On RoCE, the Ethernet interface of an HCA's port. Otherwise None.
+    """
+
+    netdev: "NetDevice | None" = None
 
     def __init__(self, node: Node, number: int) -> None:
         self.node = node
         self.number = number
         self.link: Link | None = None
-        self.peer: Port | None = None  # at the other end of the link
+        self.peer: Port | None = None
         self._changed: Condition | None = None
 
     def __str__(self) -> str:
@@ -143,16 +158,21 @@ class Port:
 
     @property
     def changed(self) -> Condition:
+        """:meta private:"""
         self._changed = self._changed or Condition(self.node.scheduler)
         return self._changed
 
     def wake_waiters(self) -> None:
+        """:meta private:"""
         if self._changed is not None:
             self._changed.notify_all()
 
     @property
     def raw_info(self) -> Any:
-        """The engine's own record, as it stands."""
+        """The engine's own record, as it stands.
+
+        :meta private:
+        """
         return lib.hca_port_info(self.node.engine.actor, self.node.ref, self.number)
 
     def _info(self) -> Any:
@@ -161,11 +181,12 @@ class Port:
 
     @property
     def state(self) -> PortState:
+        """Its logical state."""
         return PortState(self._info().state)
 
     @property
     def lid(self) -> int:
-        """0 until a subnet manager assigns one, and always on RoCE."""
+        """Its LID. This is 0 until a subnet manager assigns one, and always on RoCE."""
         if self.netdev is not None:
             return 0
         lid: int = self._info().settings.lid
@@ -175,10 +196,12 @@ class Port:
 
     @property
     def guid(self) -> int:
+        """Its port GUID."""
         return int(self.raw_info.guid)
 
     @property
     def gid(self) -> bytes:
+        """The GID in slot 0, as 16 bytes: the subnet prefix and then the GUID."""
         info = self._info()
         return int(info.settings.gid_prefix << 64 | info.guid).to_bytes(16)
 
@@ -188,19 +211,23 @@ class Port:
         return [GIDEntry(0, self.gid, GIDType.IB)] if self.netdev is None else self.netdev.gids
 
     def find_gid(self, gid: bytes, kind: GIDType) -> GIDEntry | None:
+        """Return the entry of its GID table that has this GID and type, or None."""
         return next((entry for entry in self.gids if (entry.gid, entry.type) == (gid, kind)), None)
 
     @property
     def pkeys(self) -> list[int]:
+        """Its P_Key table, with the empty slots as zeros."""
         self.node.before_use()
         return self.raw_pkeys
 
     @property
     def raw_pkeys(self) -> list[int]:
+        """:meta private:"""
         table = lib.hca_port_pkeys(self.node.engine.actor, self.node.ref, self.number)
         return list(ffi.unpack(table, self.node.pkey_table_size))
 
     def query(self) -> PortAttributes:
+        """Return its attributes, as `Context.query_port` does."""
         info = self._info()
         settings = info.settings
         return PortAttributes(
@@ -224,18 +251,25 @@ class Port:
 
     @property
     def speed(self) -> str:
+        """The speed that it last trained to, such as `"EDR"`."""
         return _SPEEDS[self.raw_info.speed]
 
     def counters(self) -> PortStatistics:
+        """Return its counts of data, packets, link losses and discards."""
         values = ffi.new("uint64_t[]", lib.HCA_COUNTERS)
         lib.hca_port_counters(self.node.engine.actor, self.node.ref, self.number, values)
         return PortStatistics._make(values)
 
     def clear_counters(self) -> None:
+        """Set all its counters to 0."""
         lib.hca_port_clear_counters(self.node.engine.actor, self.node.ref, self.number, (1 << lib.HCA_COUNTERS) - 1)
 
     def set_pkeys(self, pkeys: Sequence[int]) -> None:
-        """Replace the P_Key table, as a subnet manager would. The remaining slots are emptied."""
+        """Replace the P_Key table, as a subnet manager would. The remaining slots are emptied.
+
+        Raises:
+            Refusal: There are more than the profile's `max_pkeys`, or the fabric is RoCE, which has no partitions.
+        """
         what, size = f"set the P_Keys of {self}", self.node.pkey_table_size
         require_infiniband(self.node.engine, what, "partitions")
         if len(pkeys) > size:
@@ -248,14 +282,22 @@ class Port:
         self.node.scheduler.take_reports()
 
     def write_pkeys(self, table: list[int]) -> None:
-        """The event waits for the next take_reports()."""
+        """The event waits for the next take_reports().
+
+        :meta private:
+        """
         lib.hca_port_set_pkeys(self.node.engine.actor, self.node.ref, self.number, 0, table, len(table))
 
     def wait_active(self, timeout: float | None = None) -> None:
+        """Block until the port is ACTIVE.
+
+        Raises:
+            Timeout: It is not ACTIVE within `timeout` seconds.
+        """
         self.changed.wait_for(lambda: self.state is PortState.ACTIVE, f"{self} to become ACTIVE", timeout)
 
 
-# Commands for hca_emu's own drivers, links and subnet managers. They check nothing, so they are not methods of the
+# Commands for hca_emu's own devices, links and subnet managers. They check nothing, so they are not methods of the
 # objects that users hold. Their events wait for the next take_reports().
 
 

@@ -20,10 +20,17 @@ _HOLDERS_SHOWN = 3
 
 
 class PoolUse(NamedTuple):
+    """How much of one of a device's pools is in use.
+
+    Attributes:
+        setting: The profile setting that raises `limit`.
+        holders: How much each process holds. Firmware holds the rest of `used`.
+    """
+
     used: int
     limit: int
-    setting: str  # of the profile, which raises the limit
-    holders: dict[str, int]  # by process; what is used beyond these is firmware's
+    setting: str
+    holders: dict[str, int]
 
 
 class Closable(Protocol):
@@ -44,7 +51,7 @@ class Budget:
         return amount
 
     def take(self, amount: int) -> int | None:
-        """The number or place of what was taken. None if there is not enough."""
+        """The number or offset of what was taken. None if there is not enough."""
         if self.used + amount > self.limit:
             return None
         self.used += amount
@@ -234,7 +241,7 @@ def _of_kind(kind: str, pool: Pool) -> Pool:
 
 
 class Pools:
-    """Shared by all of a host's processes."""
+    """The finite things that a device hands out: `device.pools`. All of a host's processes share them."""
 
     def __init__(self, device: "Device") -> None:
         profile = device.profile
@@ -277,30 +284,39 @@ class Pools:
 
     @functools.cached_property
     def srq(self) -> NumberPool:
+        """:meta private:"""
         return _of_kind("srq", NumberPool("SRQs", "max_srq", min(self._device.profile.max_srq, 2**24 - 1)))
 
     @functools.cached_property
     def xrcd(self) -> NumberPool:
+        """:meta private:"""
         return _of_kind("xrcd", NumberPool("XRC domains", "max_pd", self._device.profile.max_pd))
 
     @functools.cached_property
     def ah(self) -> Budget:
+        """:meta private:"""
         return _of_kind("ah", Budget("address handles", "max_ah", self._device.profile.max_ah))
 
     @functools.cached_property
     def mw(self) -> Budget:
+        """:meta private:"""
         return _of_kind("mw", Budget("memory windows", "max_mw", self._device.profile.max_mw))
 
     @functools.cached_property
     def dm(self) -> Budget:
+        """:meta private:"""
         return _of_kind("dm", Budget("bytes of device memory", "max_dm_size", self._device.profile.max_dm_size))
 
     @functools.cached_property
     def mcast(self) -> MulticastGroups:
+        """:meta private:"""
         return _of_kind("mcast", MulticastGroups(self._device))
 
     def use(self) -> dict[str, PoolUse]:
-        """By name: qp, cq, pd, srq, mpt, mtt (in entries), mcast, xrcd, ah, mw and dm (in bytes)."""
+        """Return the use of each pool by its name: qp, cq, pd, srq, mpt, mtt, mcast, xrcd, ah, mw and dm.
+
+        The MTT is counted in entries, and device memory in bytes.
+        """
         kinds = ("qp", "mpt", "mtt", "cq", "pd", "srq", "xrcd", "ah", "mw", "dm", "mcast")
         return {kind: getattr(self, kind).use() for kind in kinds}
 

@@ -1,4 +1,4 @@
-"""Device profiles: TOML files of limits and habits. profiles/generic.toml explains every setting."""
+"""Device profiles: TOML files of limits and quirks. profiles/generic.toml explains every setting."""
 
 import functools
 import os
@@ -17,6 +17,8 @@ class ProfileError(InputError):
 
 
 class Profile(NamedTuple):
+    """A device's limits, features and quirks. `hca-emu profile show generic` lists the settings."""
+
     name: str
     description: str
     driver: str
@@ -172,11 +174,16 @@ _KINDS = {int: "a whole number", bool: "true or false", str: "text"}
 
 
 def profile_names() -> list[str]:
+    """Return the names of the built-in profiles."""
     return sorted(file.removesuffix(".toml") for file in os.listdir(_DIRECTORY) if file.endswith(".toml"))
 
 
 def load_profile(source: "str | os.PathLike[str] | Profile" = "generic", /, **settings: object) -> Profile:
-    """A built-in profile by name, or a TOML file by path, with some settings changed."""
+    """Return a built-in profile by name, or a TOML file's by path, with `settings` changed.
+
+    Raises:
+        ProfileError: There is no such profile or setting, a value is invalid, or the file cannot be read.
+    """
     profile = source if isinstance(source, Profile) else _find(os.fspath(source), "", ())
     return profile._replace(**_checked(settings, "")) if settings else profile
 
@@ -232,11 +239,11 @@ def _read(path: str, extending: tuple[str, ...]) -> Profile:
     return base._replace(**_checked(table, f"{path}: "))
 
 
-def _checked(settings: Mapping[str, Any], place: str) -> dict[str, Any]:
+def _checked(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     checked = {key: _spelt_as_listed(key, value) for key, value in settings.items()}
     for key, value in checked.items():
         if fault := _fault(key, value):
-            raise ProfileError(place + fault)
+            raise ProfileError(prefix + fault)
     return checked
 
 

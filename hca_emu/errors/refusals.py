@@ -8,7 +8,15 @@ T = TypeVar("T")
 
 
 class Refusal(OSError):
-    """A call was refused and changed nothing. `what`, `why` and `fix` are the parts of its message."""
+    """A call was refused, and changed nothing. `errno` is usually EINVAL, and the subclasses have their own.
+
+    A work request that fails after it was posted raises nothing: it completes with an error status.
+
+    Attributes:
+        what: What could not be done.
+        why: The reason.
+        fix: What to do about it, if there is advice.
+    """
 
     errno: int
     default_errno = errnos.EINVAL
@@ -34,25 +42,31 @@ class TransitionError(Refusal):
 
 
 class PostError(Refusal):
-    """A work request was not posted. In a list, those before `index` were."""
+    """A work request was not posted (EINVAL or ENOMEM). In a list, those before `index` stay posted."""
 
     index = 0
 
 
 class BusyError(Refusal):
+    """The object is in use (EBUSY). The message names its users."""
+
     default_errno = errnos.EBUSY
 
 
 class ExhaustedError(Refusal):
+    """A pool is empty (ENOMEM or ENOSPC). The message names its holders and the setting to raise."""
+
     default_errno = errnos.ENOMEM
 
 
 class UnsupportedError(Refusal):
+    """The device's profile lacks the feature (EOPNOTSUPP)."""
+
     default_errno = errnos.EOPNOTSUPP
 
 
 class DeviceError(Refusal):
-    """The device has failed or was removed."""
+    """The device has failed or was removed (EIO). The message lists what is still held on it."""
 
     default_errno = errnos.EIO
 
@@ -78,11 +92,14 @@ class InputError(ValueError):
 
 
 class Deadlock(RuntimeError):
-    """Every task waits for something that can no longer happen."""
+    """Every task waits for something that can no longer happen. The message says who waits for what.
+
+    It is raised in the main flow, and the fabric can still be used afterwards.
+    """
 
 
 class NeedsLiveFabric(RuntimeError):
-    """Code that runs in virtual time did something that only real time can hold."""
+    """Code that runs in virtual time did something that works only in real time."""
 
     def __init__(self, what: str, why: str, fix: str = "", note: str = "") -> None:
         super().__init__(what, why, fix, note)

@@ -63,14 +63,32 @@ def _is_roce(link: str, mtu: int | None, sm: bool) -> bool:
 
 
 class Fabric(CoreFabric):
-    """Hosts, switches and links, in virtual time. Times are in seconds, and the same seed gives the same run.
+    """Hosts, switches and links on one virtual clock. Times are in seconds.
 
-    With sm=False, ports sit in INIT until sm.start().
-    `live`, for the supervisor of `hca-emu run`, lets other processes join, in real time unless `virtual_time` is set.
-    link="roce" makes every link Ethernet, with frames of `mtu` bytes (1500) and no SM.
-    `trace` is True or a file of JSON lines to write, `pcap` a file to capture packets in, and `timeline` a page.
-    `chooser` is for the explorer.
-    With `strict`, findings that `silence` does not name fail the fabric's `with` block.
+    A fabric belongs to the thread that made it, and refuses any other. Leaving its `with` block closes it, and then
+    fails if a fault never fired.
+
+    Args:
+        seed: The source of every random choice. The same seed gives the same run.
+        link: `"ib"`, or `"roce"`, which makes every link Ethernet and has no subnet manager.
+        mtu: On RoCE, the Ethernet MTU, by default 1500.
+        sm: If false, ports stay in INIT until `fabric.sm.start()`.
+        latency: A packet's time across the fabric, besides its time on the wire.
+        live: Lets other processes join, in real time. This is for the supervisor of `hca-emu run`.
+        virtual_time: Keeps a live fabric in virtual time.
+        trace: True to keep events in memory, or the path of a file of JSON lines to write.
+        pcap: A file to capture packets in.
+        timeline: A timeline page to write.
+        strict: Whether findings fail the fabric's `with` block.
+        silence: The names of findings to ignore.
+        chooser: Makes the choices of an explored schedule. This is for the explorer.
+
+    Attributes:
+        hosts: The hosts, by name.
+        switches: The switches, by name.
+        links: The links.
+        findings: The mistakes that have been noticed.
+        patience: The real seconds for which a task from `Host.spawn` may keep the others waiting.
     """
 
     def __init__(
@@ -150,10 +168,20 @@ class Fabric(CoreFabric):
         cabled: bool = True,
         **settings: object,
     ) -> Host:
-        """A host with one device. `profile` is a built-in name or a TOML file, and keywords change its settings.
+        """Add a host with one device.
 
-        `memory` is a MemoryState, a size in bytes or a kernel log's path; `memlock` is each process's RLIMIT_MEMLOCK.
-        Its ports are cabled to the default switch, unless cabled=False leaves that to add_link.
+        Args:
+            name: By default `node0`, `node1` and so on.
+            profile: The name of a built-in profile, the path of a TOML file, or a `Profile`.
+            device_name: The device's name.
+            memory: A `MemoryState`, a size, or the path of a kernel log. By default there is plenty.
+            memlock: Each process's RLIMIT_MEMLOCK, in bytes or as text such as `"64K"`. By default there is no limit.
+            cabled: Whether its ports are cabled to the default switch. If not, use `add_link`.
+            settings: Changes to the profile, such as `max_qp=16`.
+
+        Raises:
+            Refusal: The name is taken, or the fabric is full.
+            ProfileError: The profile or a setting cannot be used.
         """
         name = f"node{len(self.hosts)}" if name is None else name
         self.wiring.require_name("add a host", name)
@@ -171,7 +199,7 @@ class Fabric(CoreFabric):
         cabled: bool = True,
         **settings: object,
     ) -> Device:
-        """Give a host another device. The keywords are those of add_host."""
+        """Give a host another device, whose name must be new on that host. The keywords are those of `add_host`."""
         check_type("add a device", "host", host, Host)
         check_type("add a device", "name", name, str)
         what, profile = f"add {name} to {host}", self._profile(profile, settings)
@@ -187,7 +215,10 @@ class Fabric(CoreFabric):
         return device
 
     def install(self, host: KernelHost, name: str, profile: Profile, identity: Identity | None = None) -> Device:
-        """Put in a device, with no cables and no checks."""
+        """Put in a device, with no cables and no checks.
+
+        :meta private:
+        """
         device = Device(self.nodes, host, host.devices, name, profile, identity)
         device.before_use = self.network.catch_up
         if self.ethernet:
@@ -200,6 +231,7 @@ class Fabric(CoreFabric):
         return profile if isinstance(self.network, SubnetManager) else self.network.fit(profile)
 
     def add_switch(self, name: str | None = None, *, ports: int = 36) -> Switch:
+        """Add a switch with up to 254 ports and no cables."""
         return self.wiring.add_switch(name, ports)
 
     def add_link(
@@ -211,9 +243,13 @@ class Fabric(CoreFabric):
         speed: str | None = None,
         latency: float = 0,
     ) -> Link:
-        """Cable two ports. A host, device or switch stands for its first free one.
+        """Cable two ports together. A host, device or switch stands for its first free port.
 
-        `width` in lanes and `speed` default to the best that the HCAs' profiles allow, or else to 4 and "EDR".
+        `width` is 1, 2, 4, 8 or 12 lanes, and `speed` a name such as `"SDR"` or `"HDR"`. They default to the best that
+        the HCAs' profiles allow, or else to 4 and `"EDR"`.
+
+        In virtual time a packet travels at the rate of the slowest link on its path, and takes each link's `latency` as
+        well as the fabric's. Under `hca-emu run`, widths and speeds are only reported.
         """
         return self.wiring.add_link(one, other, width, speed, latency)
 
@@ -228,7 +264,13 @@ class Fabric(CoreFabric):
         latency: float = 0,
         **settings: object,
     ) -> list[Host]:
-        """Build a Topology, or what a file describes. `latency` is each link's, and the rest is as for add_host."""
+        """Build a `Topology`, or what a topology file describes, and return its hosts.
+
+        `latency` is that of each link. The other keywords are those of `add_host`.
+
+        Raises:
+            TopologyError: The file cannot be used.
+        """
         from .building import build, collector_paused
 
         with collector_paused():
@@ -237,21 +279,35 @@ class Fabric(CoreFabric):
             return build(self, plan, new_host, self._profile(profile, settings), device_name, latency_ns(latency))
 
     def find_links(self, name: str, *, to: str | None = None) -> list[Link]:
-        """The links of "HOST", "HOST/DEVICE" or "SWITCH", or with ":PORT" of one port. `to` names their other end."""
+        """Return the links of `"HOST"`, `"HOST/DEVICE"` or `"SWITCH"`. A suffix of `":PORT"` selects one port.
+
+        With `to`, only the links that lead there are returned.
+        """
         return self.wiring.find_links(name, to)
 
     def connect(self, qp: BaseQP, peer: BaseQP, **overrides: Unpack[QPChanges]) -> None:
-        """Bring two QPs from RESET or INIT to RTS, waiting for their ports. Keywords are modify's, for both ends."""
+        """Bring two QPs from RESET or INIT to RTS, connected to each other.
+
+        This waits for ports that an SM is bringing up.
+
+        The keywords are those of `QueuePair.modify`, and apply to both ends. The defaults are all remote access, the
+        largest common MTU and read depth, PSN 0, `timeout=14`, `retry_cnt=7`, `rnr_retry=7`, `min_rnr_timer=12` and
+        `DEFAULT_QKEY`.
+
+        Raises:
+            TransitionError: A move was refused. The QPs that had moved are reset.
+        """
         connect(self, qp, peer, overrides)
 
     @property
     def sm(self) -> SubnetManager:
+        """The built-in subnet manager. On RoCE there is none, and this raises `Refusal`."""
         require_infiniband(self.engine, "use the SM", "subnet manager", "a port is ACTIVE as soon as its link is up")
         return cast(SubnetManager, self.network)
 
     @functools.cached_property
     def faults(self) -> "Faults":
-        """Failed calls, mistreated packets and broken things, on demand."""
+        """The `Faults` through which to fail calls, lose packets and break links or devices."""
         from ..faults import Faults
 
         self.has_faults = True
@@ -259,14 +315,17 @@ class Fabric(CoreFabric):
 
     @functools.cached_property
     def sa(self) -> "SubnetAdministrator":
-        """The SA beside the built-in SM. It can be made slow, busy or silent."""
+        """The subnet administrator beside the built-in SM. It can be made slow, busy or silent. RoCE has none."""
         from ..subnet.sa_server import SubnetAdministrator
 
         require_infiniband(self.engine, "use the SA", "subnet administrator")
         return SubnetAdministrator(self.sm, self.scheduler)
 
     def impair(self, *, loss: float = 0, duplication: float = 0, delay: float = 0, max_delay: float = 1e-4) -> None:
-        """Set each packet's chances of being lost, doubled, or delayed by up to max_delay. No arguments: none."""
+        """Set each packet's chances, from 0 to 1, of being lost, duplicated, or delayed by up to `max_delay`.
+
+        Delayed packets can be overtaken. A call with no arguments ends the impairment.
+        """
         for name, chance in (("loss", loss), ("duplication", duplication), ("delay", delay)):
             if not 0 <= chance <= 1:
                 raise InputError(f"{name} is a chance between 0 and 1, not {chance}")
@@ -279,7 +338,10 @@ class Fabric(CoreFabric):
     # Closing
 
     def close(self) -> None:
-        """Cancel the tasks, close every object and release every buffer."""
+        """Cancel the tasks, close every object, release every buffer and finish the trace's files.
+
+        Only the main flow may call this. Closing again does nothing.
+        """
         if self.engine.closed:
             return
         self.scheduler.require_main_flow("close")

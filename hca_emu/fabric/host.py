@@ -14,19 +14,32 @@ T = TypeVar("T")
 
 
 class Host(KernelHost):
-    """Made by Fabric.add_host. `device`, `port` and `link` are the first of each, and a cabled port comes first."""
+    """A machine with its devices, made by `Fabric.add_host`.
+
+    `device`, `port` and `link` are the first of each, and a cabled port comes first.
+
+    Attributes:
+        name: Its name.
+        fabric: Its fabric.
+        devices: Its devices.
+        log: Its `KernelLog`.
+        process: The process that owns a context unless `open` is given another.
+    """
 
     fabric: "Fabric"
 
     def spawn(
         self, function: Callable[..., T], *args: object, name: str | None = None, daemon: bool = False
     ) -> Task[T]:
-        """Like Fabric.spawn, for code on pyverbs or libibverbs: it finds this host's devices, and only those."""
+        """Start a task, as `Fabric.spawn` does, for code on pyverbs or libibverbs. It finds only this host's devices.
+
+        Call `load_shim` before those libraries are loaded.
+        """
         from ..inprocess import spawn
 
         name = name or getattr(function, "__name__", None) or "task"
         return spawn(self, functools.partial(function, *args), name, daemon)
 
     def run(self, function: Callable[..., T], *args: object) -> T:
-        """spawn, and wait for the result. Other tasks run meanwhile."""
+        """Start a task as `spawn` does, wait for it, and return its result. Other tasks run meanwhile."""
         return self.spawn(function, *args).join()

@@ -24,7 +24,7 @@ _CONFIG = {
 
 
 class Switch(Node):
-    """Made by Fabric.add_switch. `ports` holds port 0 and those that have been named or cabled."""
+    """A switch, made by `Fabric.add_switch`. `ports` holds port 0 and those that have been named or cabled."""
 
     MAX_PORTS = 254
     is_switch = True
@@ -46,12 +46,14 @@ class Switch(Node):
         return f"<Switch {self.name} of {self.num_ports} ports>"
 
     def port(self, number: int) -> Port:
+        """Return a port. Port 0 is the management port, and a number above `num_ports` raises `Refusal`."""
         if number not in self.ports:
             number = check_range(f"use a port of {self}", "the port number", number, 0, self.num_ports)
             self.ports[number] = Port(self, number)
         return self.ports[number]
 
     def free_port(self) -> Port | None:
+        """Return the first port that has no cable, or None."""
         for number in range(self._first_free, self.num_ports + 1):
             self._first_free = number
             if (port := self.port(number)).link is None:

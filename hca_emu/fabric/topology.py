@@ -37,7 +37,10 @@ class CablePlan(NamedTuple):
 
 
 class Topology:
-    """Made by read(), back_to_back(), star() or fat_tree(). The last three cable port 1 of node0, node1 and so on."""
+    """A plan of hosts, switches and cables, for `Fabric.add_topology`.
+
+    `back_to_back`, `star` and `fat_tree` cable port 1 of `node0`, `node1` and so on.
+    """
 
     def __init__(self, nodes: Sequence[NodePlan], cables: Sequence[CablePlan]) -> None:
         self.nodes = nodes
@@ -49,26 +52,29 @@ class Topology:
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Topology":
-        """From the output of ibnetdiscover, or from a file for ibsim."""
+        """Read the output of `ibnetdiscover`, or a file for `ibsim`. One that cannot be used raises `TopologyError`."""
         from .topology_file import read_topology
 
         return read_topology(os.fspath(path))
 
     @staticmethod
     def back_to_back() -> "Topology":
-        """Two hosts and one cable."""
+        """Plan two hosts and one cable."""
         return Topology(_hosts(2), [CablePlan(0, 1, 1, 1)])
 
     @staticmethod
     def star(hosts: int) -> "Topology":
-        """Hosts on one switch."""
+        """Plan up to 254 hosts on one switch."""
         hosts = check_range("plan a star", "hosts", hosts, 1, Switch.MAX_PORTS)
         cables = [CablePlan(host, 1, hosts, host + 1) for host in range(hosts)]
         return Topology([*_hosts(hosts), NodePlan("switch0", True, max(hosts, 36))], cables)
 
     @staticmethod
     def fat_tree(hosts: int, radix: int = 36) -> "Topology":
-        """A tree with as much bandwidth above each switch as below, and as few levels as `radix` ports allow."""
+        """Plan a tree with as much bandwidth above each switch as below, and as few levels as `radix` ports allow.
+
+        The switches are named `leafN`, `spineN` and, past radix²/2 hosts, `coreN`. `radix` must be even.
+        """
         what = "plan a fat tree"
         hosts = check_range(what, "hosts", hosts, 1, UNICAST_LIDS)
         if check_range(what, "radix", radix, 4, Switch.MAX_PORTS) % 2:

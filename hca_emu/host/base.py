@@ -40,18 +40,24 @@ class BaseHost:
 
     @property
     def memory(self) -> "PageAllocator":
-        """A host that was given no memory state has plenty, and keeps no account of it until this is read."""
+        """Its page allocator. A host that was given no memory state has plenty, and counts none until this is read."""
         if self._page_allocator is None:
             self._page_allocator = self._allocator(_PLENTY)
         return self._page_allocator
 
     @property
     def page_allocator(self) -> "PageAllocator | None":
-        """None while there is plenty and no fault watches allocations."""
+        """None while there is plenty and no fault watches allocations.
+
+        :meta private:
+        """
         return self._page_allocator if self.fabric.hooks.before_allocation is None else self.memory
 
     def set_memory(self, memory: MemorySource) -> None:
-        """Put the host in another state, as long uptime does. What was taken before stays on the old account."""
+        """Replace the state of the host's memory, as long uptime would. `memory` is as for `Fabric.add_host`.
+
+        Pages that were taken before are still counted against the old state.
+        """
         self._page_allocator = self._allocator(memory)
 
     def _allocator(self, memory: MemorySource) -> "PageAllocator":
@@ -75,11 +81,14 @@ class BaseHost:
     def add_process(
         self, name: str, *, pid: int | None = None, space: int = SUPERVISOR_SPACE, in_kernel: bool = False
     ) -> Process:
-        """Another owner of contexts. Closing it is that process's death."""
+        """Add another owner of contexts, for `open(process=...)`. Closing it is that process's death."""
         return Process(self, name, next(self._pids) if pid is None else pid, space, in_kernel)
 
     def own_process(self, what: str, process: Process | None) -> Process:
-        """Check an argument. None is the host's default process."""
+        """Check an argument. None is the host's default process.
+
+        :meta private:
+        """
         if process is None:
             return self.process
         check_type(what, "process", process, Process)

@@ -19,7 +19,10 @@ class LogLine(NamedTuple):
 
 
 class KernelLog:
-    """The latest lines, stamped with the seconds since the host booted. `text in log` searches them."""
+    """A host's kernel log, `host.log`: the latest 10,000 lines, stamped with the seconds since the host booted.
+
+    Print it, iterate over its lines, or search them with `"text" in log`.
+    """
 
     def __init__(self, scheduler: Scheduler, trace: Trace, host: str) -> None:
         self._host = host
@@ -29,6 +32,7 @@ class KernelLog:
         self._lines: deque[LogLine] = deque(maxlen=_CAPACITY)
 
     def write(self, text: str, level: str = "error") -> None:
+        """Add a line. `level` is `"error"` or `"info"`."""
         self._lines.append(LogLine((self._scheduler.now_ns - self._boot_ns) / 1e9, text))
         if recorder := self._trace.recorder:
             recorder.log(self._host, text, level)

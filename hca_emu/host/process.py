@@ -22,7 +22,14 @@ def owner_number(name: str) -> int:
 
 
 class Process:
-    """Python code runs in its host's first process. A live program's has the program's own engine `space`."""
+    """An owner of contexts, made by `Host.add_process`. Python code runs in its host's first one by default.
+
+    Attributes:
+        instance: Its number among the host's processes of its name. Unlike a pid, it is the same in the next run.
+        in_kernel: Whether it is a kernel thread, whose queues the driver allocates and which pins nothing.
+        memlock: Its RLIMIT_MEMLOCK in bytes, or None for no limit, as with CAP_IPC_LOCK.
+        pinned_pages: The pages that count against that limit.
+    """
 
     def __init__(
         self, host: "BaseHost", name: str, pid: int, space: int = SUPERVISOR_SPACE, in_kernel: bool = False
@@ -31,10 +38,10 @@ class Process:
         self.name = name
         self.pid = pid
         host.process_counts[name] += 1
-        self.instance = host.process_counts[name]  # unlike a pid, the same in the next run
+        self.instance = host.process_counts[name]
         self.space = space
-        self.in_kernel = in_kernel  # a kernel thread: drivers allocate its queues, and it pins nothing
-        self.memlock: int | None = host.memlock  # RLIMIT_MEMLOCK in bytes; None as with CAP_IPC_LOCK
+        self.in_kernel = in_kernel
+        self.memlock: int | None = host.memlock
         self.pinned_pages: int = 0
         self.resident_set: ResidentSet | None = None
         self.contexts: list[Closeable] = []  # verbs.contexts_of gives them with their type

@@ -10,7 +10,15 @@ TYPES: dict[str, type["TraceEvent"]] = {}  # by the `type` of a JSON line
 
 @dataclasses.dataclass(slots=True)
 class TraceEvent:
-    """`time_ns` counts from the fabric's creation. `host` is a host, "host/device" if it has several, or a switch."""
+    """The base of all events.
+
+    Where an event has a `place`, that is the file and line that made the call. For C code it needs `-g`.
+
+    Attributes:
+        type: What a line of a trace file calls this kind of event.
+        time_ns: When it happened, counted from the fabric's creation.
+        host: The name of a host, `host/device` if that has several devices, or the name of a switch.
+    """
 
     type: ClassVar[str]
     time_ns: int
@@ -18,10 +26,12 @@ class TraceEvent:
 
     @property
     def time(self) -> float:
+        """When it happened, in seconds."""
         return self.time_ns / 1e9
 
     @property
     def summary(self) -> str:
+        """What happened, in one line."""
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -63,6 +73,8 @@ class VerbCall(TraceEvent):
 
 @_event
 class Refused(TraceEvent):
+    """A verb was refused. `errno` is the error's name."""
+
     type = "refused"
     verb: str
     errno: str
@@ -76,7 +88,10 @@ class Refused(TraceEvent):
 
 @_event
 class Posted(TraceEvent):
-    """One work request. `lkey` and `offset` say where its first piece is. For an SRQ, `qp` is the SRQ's number."""
+    """A work request was posted to the `queue` named `send`, `receive` or `shared`.
+
+    `lkey` and `offset` say where its first piece is. For an SRQ, `qp` is the SRQ's number.
+    """
 
     type = "posted"
     queue: str  # send, receive or shared
@@ -101,7 +116,7 @@ class Posted(TraceEvent):
 
 @dataclasses.dataclass(slots=True)
 class Completion(TraceEvent):
-    """`opcode` and `length` are None unless the request succeeded."""
+    """The base of the events of a completion. `opcode` and `length` are None unless the request succeeded."""
 
     cq: int
     qp: int
@@ -118,6 +133,8 @@ class Completion(TraceEvent):
 
 @_event
 class CompletionQueued(Completion):
+    """The device put a completion on a CQ."""
+
     type = "queued"
 
     @property
@@ -128,6 +145,8 @@ class CompletionQueued(Completion):
 
 @_event
 class CompletionPolled(Completion):
+    """A poll took a completion from a CQ."""
+
     type = "polled"
 
     @property
@@ -137,6 +156,8 @@ class CompletionPolled(Completion):
 
 @_event
 class Armed(TraceEvent):
+    """A CQ was armed for an event."""
+
     type = "armed"
     cq: int
     solicited_only: bool
@@ -186,6 +207,11 @@ class PacketEvent(TraceEvent):
 
 @_event
 class PacketSent(PacketEvent):
+    """Packets were sent. `first` and `last` say whether they begin and end a message.
+
+    In virtual time, a request counts as sent at the moment that it arrives.
+    """
+
     type = "sent"
     first: bool
     last: bool
@@ -200,7 +226,7 @@ class PacketSent(PacketEvent):
 
 @_event
 class PacketDelivered(PacketEvent):
-    """It passed the port's checks and reached `qp`, which may still drop it."""
+    """Packets passed the port's checks and reached `qp`, which may still drop them."""
 
     type = "delivered"
     qp: int
@@ -212,6 +238,8 @@ class PacketDelivered(PacketEvent):
 
 @_event
 class PacketDropped(PacketEvent):
+    """Packets were dropped. `cause` names the reason, and `explanation` puts it in words."""
+
     type = "dropped"
     cause: str
     explanation: str
@@ -262,6 +290,8 @@ class MadSent(TraceEvent):
 
 @_event
 class QPStateChange(TraceEvent):
+    """A QP went from the state `old` to `new`. After an error, `explanation` says why."""
+
     type = "qp_state"
     qp: int
     old: str
@@ -275,6 +305,8 @@ class QPStateChange(TraceEvent):
 
 @_event
 class PortStateChange(TraceEvent):
+    """A port of an HCA or a switch changed its state."""
+
     type = "port_state"
     port: int
     state: str
@@ -288,7 +320,7 @@ class PortStateChange(TraceEvent):
 
 @_event
 class SMStateChange(TraceEvent):
-    """Of the built-in subnet manager, which is stopped, starting or running."""
+    """The built-in subnet manager went from `old` to `new`. Each is `stopped`, `starting` or `running`."""
 
     type = "sm_state"
     old: str
@@ -301,7 +333,7 @@ class SMStateChange(TraceEvent):
 
 @_event
 class AsyncEventRaised(TraceEvent):
-    """A port's or a device's is recorded once, however many contexts get it."""
+    """An asynchronous event was raised. A port's or a device's is recorded once, however many contexts get it."""
 
     type = "async_event"
     event: str
@@ -315,6 +347,8 @@ class AsyncEventRaised(TraceEvent):
 
 @_event
 class PoolChange(TraceEvent):
+    """Something was taken from one of a device's pools, or given back."""
+
     type = "pool"
     pool: str
     used: int
@@ -330,6 +364,8 @@ class PoolChange(TraceEvent):
 
 @_event
 class KernelLogLine(TraceEvent):
+    """A line was written to a host's kernel log."""
+
     type = "log"
     text: str
     level: str  # error or info
@@ -341,7 +377,7 @@ class KernelLogLine(TraceEvent):
 
 @_event
 class FaultFired(TraceEvent):
-    """`id` is the packet that it hit, if any."""
+    """An injected fault fired. `id` is the packet that it hit, if any."""
 
     type = "fault"
     fault: str
@@ -354,6 +390,8 @@ class FaultFired(TraceEvent):
 
 @_event
 class FindingReported(TraceEvent):
+    """A finding was reported."""
+
     type = "finding"
     name: str
     explanation: str
@@ -366,6 +404,8 @@ class FindingReported(TraceEvent):
 
 @_event
 class Note(TraceEvent):
+    """A line of text from `Trace.note`."""
+
     type = "note"
     text: str
 

@@ -37,7 +37,13 @@ class Writer(Protocol):
 
 
 class Trace:
-    """Off until started. Iterating gives the latest events, after a Lost if there were earlier ones."""
+    """What has happened on a fabric: `fabric.trace`.
+
+    It is off until it is started, and changes nothing in virtual time.
+
+    Iterating gives the kept events, oldest first, after a `Lost` if there were earlier ones. That and `str()` work
+    after the fabric is closed, and raise `RuntimeError` if the trace was never started.
+    """
 
     def __init__(self, scheduler: Scheduler, read_mad: "MadReader") -> None:
         self._scheduler = scheduler
@@ -63,10 +69,14 @@ class Trace:
 
     @property
     def on(self) -> bool:
+        """Whether it is recording."""
         return self.recorder is not None and not self._stands_by
 
     def start(self, keep: int | None = None) -> None:
-        """Record from now on, and keep the latest `keep` events in memory: 100,000 unless said otherwise."""
+        """Record from now on, and keep the latest `keep` events in memory, by default 100,000.
+
+        Files and subscribers get all the events.
+        """
         from .recorder import Recorder
 
         self.flush()
@@ -82,13 +92,19 @@ class Trace:
         self.callers.note_every_post()
 
     def stand_by(self, keep: int) -> None:
-        """Record for the report of a failed test alone. To the test, the trace is off until it starts it."""
+        """Record for the report of a failed test alone. To the test, the trace is off until it starts it.
+
+        :meta private:
+        """
         if not self.on:
             self.start(keep)
             self._stands_by = True
 
     def recorded(self) -> list["TraceEvent"]:
-        """All that it has kept, while standing by too, after a Lost if there was more."""
+        """All that it has kept, while standing by too, after a Lost if there was more.
+
+        :meta private:
+        """
         from .events import Lost
 
         self.flush()
@@ -98,7 +114,7 @@ class Trace:
         return events
 
     def stop(self) -> None:
-        """What was recorded stays."""
+        """Stop recording. What was recorded stays."""
         if self.recorder is not None:
             self.recorder = None
             self._configure(on=False)
@@ -109,13 +125,19 @@ class Trace:
         lib.hca_trace_configure(self._engine.actor, options)
 
     def subscribe(self, listener: Callable[["TraceEvent"], object]) -> None:
-        """Start, and give `listener` every later event, in order, by the next flush(). It must not call verbs."""
+        """Start, and pass every later event to `listener`, in batches and at the latest on `flush`.
+
+        The listener must not call verbs. Its exception is raised by the next flush.
+        """
         self.flush()
         self._listeners.append(listener)
         self.start()
 
     def write(self, path: Path) -> None:
-        """Start, and write every later event to a file of JSON lines, which is complete once the fabric is closed."""
+        """Start, and write every later event to a file of JSON lines, which is complete once the fabric is closed.
+
+        If the file cannot be written to the end, the run goes on, and closing raises `OSError`.
+        """
         self._engine.require_open("write a trace")
         self.record_to(trace=path)
 
@@ -125,7 +147,10 @@ class Trace:
         self.record_to(pcap=path)
 
     def record_to(self, *others: Writer, trace: Path | None = None, pcap: Path | None = None) -> None:
-        """Start, and write to these until the fabric is closed. If one is refused, no file is changed."""
+        """Start, and write to these until the fabric is closed. If one is refused, no file is changed.
+
+        :meta private:
+        """
         writers, captures = list(others), []
         with contextlib.ExitStack() as opened:
             for writer in others:
@@ -149,6 +174,7 @@ class Trace:
             self.capture_with(capture)
 
     def capture_with(self, writer: "CaptureWriter") -> None:
+        """:meta private:"""
         self.flush()
         writer.begin(self._engine.is_ethernet)
         self._captures.append(writer)
@@ -181,13 +207,14 @@ class Trace:
         return "\n".join(map(str, self))
 
     def of(self, kind: type[E], /, **fields: object) -> list[E]:
-        """The events of one type whose fields have these values."""
+        """Return the kept events of one type whose fields have these values, as in `of(PacketDropped, host="b")`."""
         if unknown := [name for name in fields if not hasattr(kind, name)]:
             raise TypeError(f"{kind.__name__} has no field {unknown[0]!r}; it has {', '.join(kind.__match_args__)}")
         found = (event for event in self if isinstance(event, kind))
         return [event for event in found if all(getattr(event, name) == value for name, value in fields.items())]
 
     def tail(self, count: int = 20) -> list["TraceEvent"]:
+        """Return the latest `count` events."""
         return list(deque(self, count))
 
     def clear(self) -> None:
@@ -206,7 +233,10 @@ class Trace:
             raise error
 
     def read_soon(self) -> None:
-        """Live: programs have added records."""
+        """Live: programs have added records.
+
+        :meta private:
+        """
         if not self.on:
             return
         if self._listeners or self._captures or not self._keep:

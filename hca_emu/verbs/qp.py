@@ -61,7 +61,8 @@ class QueuePair(BaseQP):
     `solicited_only`. `srq_num` names the peer's SRQ, on XRC.
 
     **Errors.** A post that is refused raises `PostError`: ENOMEM for a full queue, and usually EINVAL otherwise. A bad
-    key or address is not refused. The request completes with an error, and `WorkCompletion.explain` says why.
+    key or address is not refused, nor is an opcode that the QP's type lacks. Such a request completes with an error,
+    and `WorkCompletion.explain` says why.
 
     Attributes:
         qp_num: Its number.

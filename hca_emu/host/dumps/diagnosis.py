@@ -18,6 +18,8 @@ JSON_FORMAT = 1
 
 
 class Verdict(enum.StrEnum):
+    """Whether a dump's numbers show why the request was refused, do not show it, or are incomplete."""
+
     REFUSED = "refused"
     UNEXPLAINED = "unexplained"
     INCOMPLETE = "incomplete"
@@ -25,7 +27,7 @@ class Verdict(enum.StrEnum):
 
 @dataclass(frozen=True)
 class ZoneDiagnosis:
-    """A zone's free counter and its lists are printed at different moments, so each is judged."""
+    """The verdicts on one zone. Its free counter and its lists are printed at different moments, so each is judged."""
 
     by_counter: ZoneVerdict
     by_lists: ZoneVerdict
@@ -33,17 +35,21 @@ class ZoneDiagnosis:
 
     @property
     def zone(self) -> Zone:
+        """The zone, as the dump shows it."""
         return self.by_counter.zone
 
     @property
     def deciding(self) -> ZoneVerdict:
+        """The verdict by the counter, unless only the lists refuse the request."""
         return self.by_lists if self.by_counter.passes and not self.by_lists.passes else self.by_counter
 
     @property
     def refused(self) -> bool:
+        """Whether the zone refuses the request."""
         return not self.deciding.passes
 
     def to_json(self) -> dict[str, Any]:
+        """Return the zone's entry in `Diagnosis.to_json`."""
         zone, deciding = self.zone, self.deciding
         return {
             "node": zone.node,
@@ -66,7 +72,7 @@ class ZoneDiagnosis:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """str() gives the report that `hca-emu diagnose` prints."""
+    """The explanation of one dump. `str()` gives the report that `hca-emu diagnose` prints."""
 
     dump: Dump
     verdict: Verdict
@@ -77,12 +83,14 @@ class Diagnosis:
 
     @property
     def order(self) -> int | None:
+        """The order of the request, or None if the dump does not give it."""
         return self.dump.order
 
     def __str__(self) -> str:
         return "\n".join(describe(self))
 
     def to_json(self) -> dict[str, Any]:
+        """Return the diagnosis as a dict that `json.dumps` accepts."""
         dump = self.dump
         return {
             "format": JSON_FORMAT,

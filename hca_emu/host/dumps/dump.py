@@ -40,6 +40,15 @@ _SIGNS = (
 
 @dataclass(frozen=True)
 class Dump:
+    """What one dump of an allocation failure, a stall or an OOM kill says. What it does not say is None or empty.
+
+    Attributes:
+        kernel_is_named: Whether the log names the release. If not, `kernel` is inferred from the dump's wording.
+        trace: The functions outside the allocator, innermost first.
+        nodes: The NUMA nodes that the request was bound to.
+        cgroup_kb: The memory cgroup's use and limit.
+    """
+
     kind: Literal["failure", "stall", "oom", "mem-info"]
     time: str | None
     task: str | None
@@ -48,14 +57,14 @@ class Dump:
     gfp: GFP | None
     unknown_flags: tuple[str, ...]
     kernel: KernelRelease
-    kernel_is_named: bool  # else it is inferred from the dump's wording
-    trace: tuple[str, ...]  # outside the allocator, innermost first
-    nodes: frozenset[int] | None  # those that the request was bound to
+    kernel_is_named: bool
+    trace: tuple[str, ...]
+    nodes: frozenset[int] | None
     mem_info: MemInfo
     tasks: tuple[OOMTask, ...]
     victim: str | None
     in_cgroup: bool
-    cgroup_kb: tuple[int, int] | None  # use and limit
+    cgroup_kb: tuple[int, int] | None
 
 
 def find_dumps(text: str) -> list[Dump]:

@@ -63,6 +63,7 @@ class Allocation:
                 self._add(extent.lists.take_pages(pages - self.pages))
 
     def close(self) -> None:
+        """Give the pages back. Closing again does nothing."""
         self._shrink_to(0)
 
     def __enter__(self) -> Self:
@@ -73,7 +74,10 @@ class Allocation:
 
 
 class Consumer(Allocation):
-    """Something else on the host that holds single pages. After every round of reclaim it snatches up to `appetite`."""
+    """Something else on the host that holds single pages. `PageAllocator.add_consumer` makes one.
+
+    After every round of reclaim it takes up to `appetite` pages, before the request that reclaimed them can.
+    """
 
     def __init__(self, allocator: "PageAllocator", caller: Caller, gfp: GFP, appetite: int) -> None:
         super().__init__(allocator, caller)
@@ -91,15 +95,20 @@ class Consumer(Allocation):
         return self.pages - before
 
     def shrink(self, pages: int) -> None:
+        """Give back up to `pages` pages."""
         self._shrink_to(max(self.pages - pages, 0))
 
     def close(self) -> None:
+        """Give back all its pages, and stop taking more."""
         super().close()
         self._allocator._consumers.pop(self, None)
 
 
 class PageAllocator:
-    """`log` takes each line that the kernel logs. `sleep` and `random` serve a Reclaim with `seconds` or `chance`."""
+    """A host's page allocator: `host.memory`. A request that cannot be met raises `PageAllocationError`.
+
+    `log` takes each line that the kernel logs. `sleep` and `random` serve a `Reclaim` with `seconds` or `chance`.
+    """
 
     def __init__(
         self,
@@ -125,37 +134,41 @@ class PageAllocator:
 
     @property
     def state(self) -> MemoryState:
+        """A snapshot of the memory as it is now."""
         zones = tuple(zone.snapshot() for zone in self._zones)
         return replace(self._start, zones=zones, reclaim=self.reclaim, tasks=tuple(self.tasks))
 
     @property
     def free(self) -> int:
+        """The free pages of all the zones."""
         return self.state.free
 
     @property
     def used(self) -> int:
+        """The pages that have been handed out and not given back."""
         return self.holders.total()
 
     def alloc_pages(
         self, order: int = 0, gfp: GFP = GFP.KERNEL, *, count: int = 1, caller: Caller = _ANYONE
     ) -> Allocation:
-        """`count` blocks of 2^order pages each, or none of them."""
+        """Allocate `count` blocks of 2^order pages each, or none of them. They are held until the result is closed."""
         allocation = Allocation(self, caller)
         self._fill(allocation, order, count, gfp)
         return allocation
 
     def kmalloc(self, size: int, gfp: GFP = GFP.KERNEL, *, caller: Caller = _ANYONE) -> Allocation:
-        """Up to two pages come from slabs, which are taken to have room."""
+        """Allocate `size` bytes as one block. Up to two pages come from slabs, which are taken to have room."""
         pages = self._pages(size)
         if pages <= _LARGEST_SLAB_PAGES:
             return Allocation(self, caller)
         return self.alloc_pages((pages - 1).bit_length(), gfp | GFP.COMP, caller=caller)
 
     def vmalloc(self, size: int, gfp: GFP = GFP.KERNEL, *, caller: Caller = _ANYONE) -> Allocation:
+        """Allocate `size` bytes page by page."""
         return self.alloc_pages(0, gfp | GFP.HIGHMEM, count=self._pages(size), caller=caller)
 
     def kvmalloc(self, size: int, gfp: GFP = GFP.KERNEL, *, caller: Caller = _ANYONE) -> Allocation:
-        """One quiet try at kmalloc, then vmalloc."""
+        """Try `kmalloc` once without logging a failure, and then `vmalloc`."""
         try:
             return self.kmalloc(size, gfp | GFP.NOWARN | GFP.NORETRY, caller=caller)
         except PageAllocationError:
@@ -164,7 +177,7 @@ class PageAllocator:
     def dma_buffer(
         self, size: int, gfp: GFP = GFP.KERNEL, *, direct_pages: int = 1, caller: Caller = _ANYONE
     ) -> Allocation:
-        """A queue's ring: one block if it has at most `direct_pages`, else page by page."""
+        """Allocate a queue's ring: as one block if it has at most `direct_pages` pages, or else page by page."""
         pages = self._pages(size)
         if 0 < pages <= direct_pages:
             return self.alloc_pages((pages - 1).bit_length(), gfp, caller=caller)
@@ -173,6 +186,7 @@ class PageAllocator:
     def add_consumer(
         self, name: str, gfp: GFP = GFP.KERNEL, *, appetite: int = 0, pid: int = 0, node: int = 0
     ) -> Consumer:
+        """Add something that competes for pages. It holds none at first."""
         consumer = Consumer(self, Caller(name, pid, node=node), gfp, appetite)
         if appetite:
             self._consumers[consumer] = None
@@ -349,4 +363,4 @@ def remedy(order: int, gfp: GFP, verdicts: Iterable[ZoneVerdict]) -> str:
         return "raise vm.min_free_kbytes, which deepens such requests' reserve, or allocate where waiting is allowed"
     if order and any(verdict.checks[0].margin > 0 for verdict in verdicts):
         return "ask for less at once (a shorter queue), let the driver use vmalloc, or compact memory or drop caches"
-    return "free memory or ask for less" + ", or let the request retry" * (GFP.NORETRY in gfp)
+    return "free memory or ask for less" + (", or let the request retry" if GFP.NORETRY in gfp else "")

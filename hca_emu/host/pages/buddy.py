@@ -103,7 +103,7 @@ class LiveZone:
         kinds = [start.types(order) for order in range(len(start.free_blocks))]
         kinds = ["U" if not letters or set(letters) & set(ORDINARY_TYPES) else letters[0] for letters in kinds]
         self._lists = {
-            kind: FreeLists(count * (kind == own) for count, own in zip(start.free_blocks, kinds, strict=True))
+            kind: FreeLists(count if kind == own else 0 for count, own in zip(start.free_blocks, kinds, strict=True))
             for kind in dict.fromkeys(["U", *kinds])
         }
         self.ordinary = self._lists["U"]

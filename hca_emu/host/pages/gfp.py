@@ -7,7 +7,7 @@ from .kernel import KernelRelease
 
 
 class GFP(enum.Flag):
-    """Linux's names without their prefix. The values are not Linux's, which moved: see encode() and decode()."""
+    """Allocation flags, with Linux's names less their prefix. `encode` and `decode` convert a release's own values."""
 
     DMA = enum.auto()
     HIGHMEM = enum.auto()
@@ -39,6 +39,7 @@ class GFP(enum.Flag):
 
     @classmethod
     def decode(cls, mode: int, kernel: KernelRelease) -> "GFP":
+        """Return the flags for the number that this kernel prints after `mode:`."""
         flags = cls(sum(flag.value for flag, bit in _bits(kernel).items() if mode & bit))
         return flags if kernel.has_highatomic else flags | cls.KSWAPD_RECLAIM
 
@@ -53,9 +54,11 @@ class GFP(enum.Flag):
 
     @staticmethod
     def unknown_names(names: str) -> list[str]:
+        """Return the names in text such as `GFP_KERNEL|__GFP_COMP` that are not known."""
         return [name for name in names.upper().split("|") if _named(name) is None]
 
     def encode(self, kernel: KernelRelease) -> int:
+        """Return the number that this kernel would print after `mode:`."""
         mode = sum(bit for flag, bit in _bits(kernel).items() if flag in self)
         if self.is_atomic and (4, 4) <= kernel < (6, 3):
             mode |= 0x80000 if kernel < (5, 1) else 0x200
@@ -63,6 +66,7 @@ class GFP(enum.Flag):
 
     @property
     def is_atomic(self) -> bool:
+        """Whether the request cannot wait for reclaim, and may use the reserves instead."""
         return GFP.HIGH in self and GFP.DIRECT_RECLAIM not in self
 
     def __str__(self) -> str:

@@ -7,12 +7,15 @@ from ...errors import InputError
 
 
 class KernelRelease(NamedTuple):
+    """A Linux release, which compares as a tuple. Its properties say how its page allocator behaves."""
+
     major: int
     minor: int
     patch: int = 0
 
     @classmethod
     def parse(cls, release: "str | KernelRelease") -> "KernelRelease":
+        """Read a release such as `"2.6.22"` or `"6.12"`. Any other text raises a `ValueError`."""
         if isinstance(release, KernelRelease):
             return release
         match = re.match(r"(\d{1,2})\.(\d{1,2})(?:\.(\d{1,3}))?", release)
@@ -25,6 +28,7 @@ class KernelRelease(NamedTuple):
 
     @property
     def compacts(self) -> bool:
+        """Whether the kernel can compact memory."""
         return self >= (2, 6, 35)
 
     @property

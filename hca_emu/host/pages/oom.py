@@ -22,6 +22,7 @@ class OOMTask:
     total_vm: int = 0
 
     def badness(self, total_pages: int, kernel: KernelRelease) -> int:
+        """Return the OOM killer's score for the task. `total_pages` counts RAM and swap."""
         points = self.rss + self.page_tables + self.swapped
         if self.uid == 0 and kernel.discounts_root:
             points -= points * 3 // 100

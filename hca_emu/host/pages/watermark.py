@@ -16,7 +16,7 @@ ORDINARY_TYPES = "UMER"
 
 
 class Check(NamedTuple):
-    """`pages` must be more than `threshold`. Blocks below `from_order` do not count."""
+    """One comparison of the watermark rule: `pages` must exceed `threshold`. Blocks below `from_order` do not count."""
 
     from_order: int
     pages: int
@@ -24,6 +24,7 @@ class Check(NamedTuple):
 
     @property
     def margin(self) -> int:
+        """By how many pages it exceeds the threshold. The check passes if this is positive."""
         return self.pages - self.threshold
 
 
@@ -38,7 +39,7 @@ class Rights(NamedTuple):
 
     @classmethod
     def of(cls, gfp: GFP, kernel: KernelRelease, *, slow_path: bool = True) -> "Rights":
-        types = ORDINARY_TYPES + "C" * (GFP.MOVABLE in gfp)
+        types = f"{ORDINARY_TYPES}C" if GFP.MOVABLE in gfp else ORDINARY_TYPES
         if not slow_path:
             return cls(types=types)
         high, may_dip = GFP.HIGH in gfp, GFP.NOMEMALLOC not in gfp
@@ -50,20 +51,31 @@ class Rights(NamedTuple):
 
 @dataclass(frozen=True)
 class ZoneVerdict:
+    """Whether one zone may serve a request, and why.
+
+    Attributes:
+        watermark: The watermark after the request's discounts.
+        checks: The comparisons, up to the first that fails.
+        blocks: The free blocks that are large enough.
+        usable_blocks: Those of them whose migrate type the request may take.
+    """
+
     zone: Zone
     order: int
-    watermark: int  # after the request's discounts
+    watermark: int
     reserve: int
-    checks: tuple[Check, ...]  # up to the first that fails
-    blocks: int  # free and large enough
-    usable_blocks: int  # those of a migrate type that the request may take
+    checks: tuple[Check, ...]
+    blocks: int
+    usable_blocks: int
 
     @property
     def passes(self) -> bool:
+        """Whether the zone may serve the request."""
         return self.checks[-1].margin > 0 and self.usable_blocks > 0
 
     @property
     def cause(self) -> str | None:
+        """Why it may not: `watermark`, `lowmem_reserve`, `no_block`, `order_watermark` or `migrate_type`. Or None."""
         if self.checks[0].margin <= 0:
             return "lowmem_reserve" if self.checks[0].pages > self.watermark else "watermark"
         if not self.blocks:
@@ -74,9 +86,10 @@ class ZoneVerdict:
 
     @property
     def reason(self) -> str:
+        """The verdict in words, with its numbers."""
         first, last = self.checks[0], self.checks[-1]
         needed = f"{first.threshold} (watermark {self.watermark} + lowmem_reserve {self.reserve})"
-        large = f"{self.blocks} free block{'s' * (self.blocks != 1)} of order {self.order} or more"
+        large = f"{self.blocks} free block{'' if self.blocks == 1 else 's'} of order {self.order} or more"
         match self.cause:
             case "watermark" | "lowmem_reserve":
                 return f"{first.pages} usable free pages are not above {needed}"
