@@ -200,6 +200,19 @@ class EventType(_Named):
     GID_CHANGE = 18
 
 
+PORT_EVENTS = frozenset(
+    {
+        EventType.PORT_ACTIVE,
+        EventType.PORT_ERR,
+        EventType.LID_CHANGE,
+        EventType.PKEY_CHANGE,
+        EventType.SM_CHANGE,
+        EventType.CLIENT_REREGISTER,
+        EventType.GID_CHANGE,
+    }
+)
+
+
 class PortState(_Named):
     """A port's logical state, as in `enum ibv_port_state`."""
 

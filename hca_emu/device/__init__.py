@@ -7,25 +7,3 @@ from .node import Identity, Node, NodeTable, Port, PortAttributes, PortStatistic
 from .pools import BootLease, Lease, PoolUse
 from .profile import Profile, ProfileError, load_profile, parse_settings, profile_names
 from .queue_memory import take_queue_memory
-
-__all__ = [
-    "BootLease",
-    "DMAMapping",
-    "Device",
-    "GIDEntry",
-    "Identity",
-    "Lease",
-    "Link",
-    "Node",
-    "NodeTable",
-    "PoolUse",
-    "Port",
-    "PortAttributes",
-    "PortStatistics",
-    "Profile",
-    "ProfileError",
-    "load_profile",
-    "parse_settings",
-    "profile_names",
-    "take_queue_memory",
-]

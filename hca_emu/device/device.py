@@ -3,12 +3,12 @@
 import errno
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 from .._engine import PAGE_SIZE, Cause
 from .._engine.enums import MTU_BY_BYTES, EventType, Opcode, WCStatus, Why
 from ..errors import DeviceError, UnsupportedError, check_range
-from ..host import AddressSpace, Buffer, KernelLog, Pin
+from ..host import AddressSpace, Buffer, ClosesOnExit, KernelLog, Pin
 from ..host.base import BaseHost
 from .keys import KeyFormat
 from .node import Identity, Node, NodeTable, Port, map_iommu, node_config, require_room
@@ -255,7 +255,7 @@ class Device(Node):
             mapping.close()
 
 
-class DMAMapping:
+class DMAMapping(ClosesOnExit):
     """A buffer of `length` bytes that the device can reach at the bus address `address`. `Host.dma_map` makes one."""
 
     def __init__(self, device: Device, buffer: Buffer) -> None:
@@ -291,9 +291,3 @@ class DMAMapping:
         del device.mappings[self.address]
         device.bus.give_back(self.address, self.length)
         self._pin.release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

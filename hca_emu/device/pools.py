@@ -1,14 +1,13 @@
 """Every finite thing that a device hands out, and the lease that gives it back."""
 
 import errno
-import functools
 import heapq
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._engine import PAGE_SIZE
 from ..errors import ExhaustedError
-from ..host import PinnedPages, Process
+from ..host import Closeable, PinnedPages, Process
 from .node import alloc_mtt, free_mtt, largest_free_mtt_block
 from .sizing import power_of_two
 
@@ -31,10 +30,6 @@ class PoolUse(NamedTuple):
     limit: int
     setting: str
     holders: dict[str, int]
-
-
-class Closable(Protocol):
-    def close(self) -> object: ...
 
 
 class Budget:
@@ -65,7 +60,7 @@ class Budget:
         return 0
 
     def give_back_reserved(self, token: int) -> None:
-        pass
+        """Undo `take_reserved`."""
 
     def shortage(self, amount: int) -> str:
         return f"{self.used} of the device's {self.limit} {self.name} are in use, and this needs {amount}"
@@ -232,14 +227,6 @@ class MulticastGroups(Budget):
             self.credit(next(iter(members.values())), 1)
 
 
-Pool = TypeVar("Pool", bound=Budget)
-
-
-def _of_kind(kind: str, pool: Pool) -> Pool:
-    pool.kind = kind
-    return pool
-
-
 class Pools:
     """The finite things that a device hands out: `device.pools`. All of a host's processes share them."""
 
@@ -276,49 +263,21 @@ class Pools:
         self.mtt = TranslationTable(device)
         self.cq = NumberPool("CQs", "max_cq", profile.max_cq, queue_errno)
         self.pd = NumberPool("PDs", "max_pd", profile.max_pd)
+        self.srq = NumberPool("SRQs", "max_srq", min(profile.max_srq, 2**24 - 1))
+        self.xrcd = NumberPool("XRC domains", "max_pd", profile.max_pd)
+        self.ah = Budget("address handles", "max_ah", profile.max_ah)
+        self.mw = Budget("memory windows", "max_mw", profile.max_mw)
+        self.dm = Budget("bytes of device memory", "max_dm_size", profile.max_dm_size)
+        self.mcast = MulticastGroups(device)
         for kind, pool in vars(self).items():
             pool.kind = kind
-        self._device = device
-
-    # Most programs use none of the rest, so each is made when it is first named.
-
-    @functools.cached_property
-    def srq(self) -> NumberPool:
-        """:meta private:"""
-        return _of_kind("srq", NumberPool("SRQs", "max_srq", min(self._device.profile.max_srq, 2**24 - 1)))
-
-    @functools.cached_property
-    def xrcd(self) -> NumberPool:
-        """:meta private:"""
-        return _of_kind("xrcd", NumberPool("XRC domains", "max_pd", self._device.profile.max_pd))
-
-    @functools.cached_property
-    def ah(self) -> Budget:
-        """:meta private:"""
-        return _of_kind("ah", Budget("address handles", "max_ah", self._device.profile.max_ah))
-
-    @functools.cached_property
-    def mw(self) -> Budget:
-        """:meta private:"""
-        return _of_kind("mw", Budget("memory windows", "max_mw", self._device.profile.max_mw))
-
-    @functools.cached_property
-    def dm(self) -> Budget:
-        """:meta private:"""
-        return _of_kind("dm", Budget("bytes of device memory", "max_dm_size", self._device.profile.max_dm_size))
-
-    @functools.cached_property
-    def mcast(self) -> MulticastGroups:
-        """:meta private:"""
-        return _of_kind("mcast", MulticastGroups(self._device))
 
     def use(self) -> dict[str, PoolUse]:
         """Return the use of each pool by its name: qp, cq, pd, srq, mpt, mtt, mcast, xrcd, ah, mw and dm.
 
         The MTT is counted in entries, and device memory in bytes.
         """
-        kinds = ("qp", "mpt", "mtt", "cq", "pd", "srq", "xrcd", "ah", "mw", "dm", "mcast")
-        return {kind: getattr(self, kind).use() for kind in kinds}
+        return {kind: pool.use() for kind, pool in vars(self).items()}
 
 
 class Lease:
@@ -329,7 +288,7 @@ class Lease:
     def __init__(self, process: Process, what: str) -> None:
         self.process = process
         self._held: list[tuple[Budget, int, int, int]] = []
-        self._memory: list[Closable] = []
+        self._memory: list[Closeable] = []
         self.what = what
 
     def take(self, pool: Budget, amount: int = 1) -> int:
@@ -352,7 +311,7 @@ class Lease:
         if hook := self.process.host.fabric.hooks.before_allocation:
             hook(kind, self.process, self.what, amount)
 
-    def keep(self, memory: Closable) -> None:
+    def keep(self, memory: Closeable) -> None:
         self._memory.append(memory)
 
     def release(self) -> None:

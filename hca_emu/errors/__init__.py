@@ -22,32 +22,6 @@ from .refusals import (
     check_type,
 )
 
-__all__ = [
-    "BusyError",
-    "Cancelled",
-    "ClosedError",
-    "Deadlock",
-    "DeviceError",
-    "ExhaustedError",
-    "InputError",
-    "NeedsLiveFabric",
-    "Oops",
-    "PostError",
-    "Postponed",
-    "Refusal",
-    "Timeout",
-    "TransitionError",
-    "UnsupportedError",
-    "check_function",
-    "check_range",
-    "check_type",
-    "explain_completion",
-    "explain_event",
-    "refusal_from",
-    "require_infiniband",
-    "word",
-]
-
 # Tracebacks name exceptions as users import them.
 for _kind in (Refusal, *Refusal.__subclasses__(), Cancelled, ClosedError, Deadlock, NeedsLiveFabric, Oops, Timeout):
     _kind.__module__ = "hca_emu"

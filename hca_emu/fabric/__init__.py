@@ -4,5 +4,3 @@ from ..device import Link
 from .fabric import Fabric, watch_new_fabrics
 from .host import Host
 from .switch import Switch
-
-__all__ = ["Fabric", "Host", "Link", "Switch", "watch_new_fabrics"]

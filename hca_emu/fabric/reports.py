@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._engine import Cause, Engine
-from .._engine.enums import EventType, PortState, ReportKind
+from .._engine.enums import PORT_EVENTS, EventType, PortState, ReportKind
 from ..device import Device
 from ..errors import PostError, explain_completion, refusal_from
 from ..verbs import BaseQP, CompletionQueue, Resource
@@ -21,17 +21,6 @@ _FAILURES = {ReportKind.SEND_FAILED: "send", ReportKind.RECV_FAILED: "receive"}
 _INIT = PortState.INIT
 _EVENTS = {int(event): event for event in EventType}
 _MAX_HINTS = 8
-_PORT_EVENTS = frozenset(
-    {
-        EventType.PORT_ACTIVE,
-        EventType.PORT_ERR,
-        EventType.LID_CHANGE,
-        EventType.PKEY_CHANGE,
-        EventType.SM_CHANGE,
-        EventType.CLIENT_REREGISTER,
-        EventType.GID_CHANGE,
-    }
-)
 
 
 class ReportDispatcher:
@@ -70,7 +59,7 @@ class ReportDispatcher:
 
     def _raise_event(self, report: Any) -> None:
         event, node = _EVENTS[report.code], self._fabric.nodes[report.node]
-        if event not in _PORT_EVENTS:
+        if event not in PORT_EVENTS:
             if element := self._objects.get(report.cookie):
                 element.raise_event(event, Cause.read(report.cause))
         elif isinstance(node, Device) and not node.failed:
@@ -92,9 +81,7 @@ class ReportDispatcher:
         """True once every busy QP has had further RNR NAKs, which it retries for ever, and has finished nothing."""
         now = {qp: backlog for qp in self._qps() if (backlog := qp.backlog())}
         before = self._backlogs
-        if afresh or {qp: left for qp, (left, _, _) in now.items()} != {
-            qp: left for qp, (left, _, _) in before.items()
-        }:
+        if afresh or now.keys() != before.keys() or any(now[qp][0] != before[qp][0] for qp in now):
             self._backlogs = now
             return False
         return bool(now) and all(endless and naks > before[qp][1] + 1 for qp, (_, naks, endless) in now.items())

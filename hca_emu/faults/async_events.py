@@ -1,7 +1,7 @@
 """Forcing an asynchronous event, with what the real one does to its object."""
 
 from .._engine import Cause
-from .._engine.enums import EventType, Why
+from .._engine.enums import PORT_EVENTS, EventType, Why
 from ..core.host import KernelHost
 from ..device import Device, Port
 from ..verbs import BaseQP, CompletionQueue, SharedReceiveQueue, contexts_of
@@ -10,16 +10,8 @@ from ..verbs.qp_state import enter_error
 Element = Device | Port | BaseQP | CompletionQueue | SharedReceiveQueue
 
 _BREAK_QP = (EventType.QP_FATAL, EventType.QP_REQ_ERR, EventType.QP_ACCESS_ERR)
-_OF_QPS = (
-    *_BREAK_QP,
-    EventType.COMM_EST,
-    EventType.SQ_DRAINED,
-    EventType.PATH_MIG,
-    EventType.PATH_MIG_ERR,
-    EventType.QP_LAST_WQE_REACHED,
-)
 _ELEMENTS: dict[EventType, type[Element]] = {
-    **dict.fromkeys(_OF_QPS, BaseQP),
+    **dict.fromkeys(PORT_EVENTS, Port),
     EventType.CQ_ERR: CompletionQueue,
     EventType.SRQ_ERR: SharedReceiveQueue,
     EventType.SRQ_LIMIT_REACHED: SharedReceiveQueue,
@@ -28,7 +20,7 @@ _ELEMENTS: dict[EventType, type[Element]] = {
 
 
 def element_type(event: EventType) -> type[Element]:
-    return _ELEMENTS.get(event, Port)
+    return _ELEMENTS.get(event, BaseQP)
 
 
 def elements_of(host: KernelHost, event: EventType, program: str | None) -> list[Element]:

@@ -111,7 +111,7 @@ class Fault:
         raise NotImplementedError
 
     def _end(self) -> None:
-        pass
+        """Undo `_begin`, for a fault that lasts."""
 
     def complaint(self) -> str | None:
         """:meta private:"""

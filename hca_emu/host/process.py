@@ -2,18 +2,15 @@
 
 import os
 import zlib
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from .._engine import SUPERVISOR_SPACE
+from .closing import Closeable
 from .memory import AddressSpace
 from .pinning import ResidentSet
 
 if TYPE_CHECKING:
     from .base import BaseHost
-
-
-class Closeable(Protocol):
-    def close(self) -> None: ...
 
 
 def owner_number(name: str) -> int:

@@ -4,17 +4,3 @@ from .delays import Between, Delay, check_delay, to_ns
 from .scheduler import Scheduler, Timer
 from .sync import Condition, Event, Lock, Queue
 from .task import Task
-
-__all__ = [
-    "Between",
-    "Condition",
-    "Delay",
-    "Event",
-    "Lock",
-    "Queue",
-    "Scheduler",
-    "Task",
-    "Timer",
-    "check_delay",
-    "to_ns",
-]

@@ -2,5 +2,3 @@
 
 from .callers import Callers, Site
 from .trace import Trace
-
-__all__ = ["Callers", "Site", "Trace"]

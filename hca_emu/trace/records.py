@@ -136,15 +136,8 @@ class Decoder:
 
     def _packet(self, packet: Any) -> tuple[Any, ...]:
         what = packet.number, self._host(packet.source), PACKET_NAMES[packet.kind], _TRANSPORTS[packet.transport]
-        return (
-            *what,
-            *((0, 0) if packet.av.network else (packet.slid, packet.av.dlid)),
-            packet.src_qp,
-            packet.dest_qp,
-            packet.psn,
-            packet.count,
-            packet.length,
-        )
+        lids = (0, 0) if packet.av.network else (packet.slid, packet.av.dlid)
+        return *what, *lids, packet.src_qp, packet.dest_qp, packet.psn, packet.count, packet.length
 
     def _sent(self, record: Any, time_ns: int, host: str) -> events.TraceEvent:
         packet = record.packet

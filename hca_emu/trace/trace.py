@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -12,6 +11,7 @@ from .._engine.raw import ffi, lib
 from ..errors import check_range
 from ..sim import Scheduler
 from .callers import Callers
+from .output import Path
 
 if TYPE_CHECKING:
     from .events import TraceEvent
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from .records import Decoder, MadReader
 
 E = TypeVar("E", bound="TraceEvent")
-Path = str | os.PathLike[str]
 
 DEFAULT_KEEP = 100_000
 _UNREAD_MARKS = 8192  # more than the engine lets wait beyond `keep`

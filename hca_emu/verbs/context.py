@@ -2,13 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Self
 
 from .._engine import Cause, ClosedError
 from .._engine.enums import EventType, Why
 from ..device import Device, GIDEntry, Port, PortAttributes, Profile
 from ..errors import check_range
-from ..host import Process
+from ..host import ClosesOnExit, Process
 from ..sim import Condition
 from .calls import verb
 from .cq import CompletionChannel, CompletionQueue
@@ -24,7 +23,7 @@ from .xrc import XRCDomain
 _NO_CAUSE = Cause(Why.NOTHING)
 
 
-class Context:
+class Context(ClosesOnExit):
     """An open device, made by `Host.open`.
 
     Objects that are used together must come from one context. A verb raises `ClosedError` once the context is closed,
@@ -247,12 +246,6 @@ class Context:
         for resource in self.resources:
             resource.abandon()
         self._event_arrived.notify_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 def contexts_of(owner: Device | Process) -> list[Context]:

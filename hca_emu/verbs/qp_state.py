@@ -240,7 +240,7 @@ class BaseQP(Resource):
         return f"modify {self} in {start}" if start == end else f"move {self} from {start} to {name_in(QPState, end)}"
 
     def _discard_completions(self) -> None:
-        pass
+        """Take its completions off its CQs, if it has any."""
 
     def query_struct(self) -> Any:
         """query, as a struct hca_qp_attr.

@@ -7,9 +7,9 @@ follow: one round above order 3 or with NORETRY, else as many as gain something,
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Self
 
 from ...errors import ExhaustedError, InputError, Refusal
+from ..closing import ClosesOnExit
 from .buddy import Extent, LiveZone
 from .gfp import GFP
 from .oom import OOMTask, rank_victims
@@ -31,7 +31,7 @@ class PageAllocationError(ExhaustedError):
     zones: tuple[ZoneVerdict, ...] = ()
 
 
-class Allocation:
+class Allocation(ClosesOnExit):
     """Pages that are held until close()."""
 
     def __init__(self, allocator: "PageAllocator", caller: Caller) -> None:
@@ -65,12 +65,6 @@ class Allocation:
     def close(self) -> None:
         """Give the pages back. Closing again does nothing."""
         self._shrink_to(0)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 class Consumer(Allocation):
