@@ -109,7 +109,7 @@ class Node:
         for number, guid in identity.port_guids.items() if identity else ():
             lib.hca_port_set_guid(engine.actor, self.ref, number, guid)
         self.ports: dict[int, Port] = {}
-        # Lets a subnet manager that nobody has mentioned bring the ports up before anyone looks.
+        # The default SM runs lazily: this lets it bring the ports up just before their state is first read.
         self.before_use: Callable[[], None] = lambda: None
         table[self.id] = engine.node_names[self.id] = self
 

@@ -52,7 +52,7 @@ class Topology:
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Topology":
-        """Read the output of `ibnetdiscover`, or a file for `ibsim`. One that cannot be used raises `TopologyError`."""
+        """Read the output of `ibnetdiscover`, or a file for `ibsim`. Invalid content raises `TopologyError`."""
         from .topology_file import read_topology
 
         return read_topology(os.fspath(path))

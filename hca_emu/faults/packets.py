@@ -176,7 +176,7 @@ class PacketFault(Fault):
                 self.on_fire()
         finally:
             if kind == lib.HCA_REPORT_TRIPPED:
-                self.remove()  # only now, since this lets a live sender go on
+                self.remove()  # last, since a live sender waits until the rule is removed
             if held:
                 lib.hca_held_resume(self.plan.engine.actor, held, rule_id, agreed)
 

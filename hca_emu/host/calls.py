@@ -73,5 +73,5 @@ def preempt_around(call: Call) -> None:
 
     if not (scheduler.current.empty_polls and call.name == "poll_cq"):
         scheduler.preempt(f"calls {call.name}")
-    # Queued from inside the list, so that the other listeners hear of the call's end before the stall.
+    # `after` may switch tasks, so it appends itself only when the call ends, behind every other listener.
     call.on_end.append(lambda call: call.on_end.append(after))

@@ -23,7 +23,7 @@ class BaseFabric:
         # Called with the words for each error event and, live, each failed or refused request.
         self.on_explanation: Callable[[str], object] | None = None
         self.closers: list[Callable[[], object]] = []  # called at close(), once the tasks have ended
-        self.patience = 10.0  # real seconds for which a task from Host.spawn may keep the others waiting
+        self.patience = 10.0
 
     def explain(self, words: Callable[[], str]) -> None:
         """:meta private:"""

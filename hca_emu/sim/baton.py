@@ -80,8 +80,8 @@ class ThreadStack(Stack):
         if self.body is not None:
             self._baton.engine.claim()
             self.body()
-            self.body = None  # what it holds is freed in turn, too
-        if self._baton.holder is self:  # unless it was given up for lost
+            self.body = None  # free what it refers to while this thread still holds the baton
+        if self._baton.holder is self:  # False if the owner has abandoned this thread as stuck
             self._baton.give_up(self)
 
     def discard(self) -> None:

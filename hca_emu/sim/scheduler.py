@@ -29,8 +29,8 @@ T = TypeVar("T")
 
 _next_report, _STOP_REPORT = lib.hca_next_report, lib.HCA_STOP_REPORT
 _LAST_INSTANT_NS = 1 << 62
-_BATCH = 1024  # engine steps between looks at whether it is getting anywhere
-# How long only background timers may run before a wait is a deadlock. Endless retries cost real time, so get less.
+_BATCH = 1024  # engine steps between two checks for progress
+# With only background timers left, a wait is a deadlock after this long; sooner if endless retries cost real time.
 _PATIENCE_NS = 3600 * SECOND
 _RETRYING_PATIENCE_NS = 60 * SECOND
 

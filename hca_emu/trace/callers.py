@@ -21,7 +21,7 @@ class Callers:
     def __init__(self, scheduler: Scheduler) -> None:
         self.requests: dict[object, Site] = {}  # for each task that answers a program: where the program called from
         self.read_stack: Callable[[bytes], Site] = lambda stack: None  # set where there are programs
-        self.has_programs = False  # whose addresses are real, unlike those of the Python API
+        self.has_programs = False  # C code has run here, whose addresses differ from run to run
         self.on_noting_all: list[Callable[[], None]] = []
         self.python_is_users = not scheduler.engine.shared  # False in a supervisor, whose Python is ours
         self.posts_noted: int = AUDITED_SENDS  # how many sends of a new QP record their call site; -1: every post

@@ -43,7 +43,7 @@ class Context(ClosesOnExit):
         self.scheduler = device.scheduler
         self.scheduler.take_reports()
         self.handle = next(self.registry.handles)
-        # It stands for what the kernel set up at boot: no hook sees its verbs, and no driver or pool refuses them.
+        # For a context that a real kernel has from boot: no hook sees its verbs, and no quirk or pool refuses them.
         self.from_boot = False
         self.is_users = not process.in_kernel  # findings are about the user's code, and not the library's ULPs
         self.origin: object = self.registry.locate and self.registry.locate()

@@ -146,7 +146,7 @@ class CompletionQueue(Resource):
             attributes = ffi.new("struct hca_cq_attr *", fields)
             self.ref = require_room(lib.hca_cq_create(self.engine.actor, device.ref, attributes), what)
         self.events_to_ack = 0
-        self.was_slept_on = False  # while it held completions, so the engine wants to know who polls it next
+        self.was_slept_on = False  # a task slept while it held completions, so the audit needs its next poller
         self.arrived = Condition(context.scheduler)
         self._watcher: Callable[[], object] | None = None
         self._actor = self.engine.actor

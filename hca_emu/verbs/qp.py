@@ -338,7 +338,7 @@ class QueuePair(BaseQP):
         that get the old value. They are the device's until the request completes.
 
         Raises:
-            PostError: As for `post_send`.
+            PostError: As for `post_send`, or the profile lacks `atomics`.
         """
         opcode = Opcode.ATOMIC_FETCH_AND_ADD
         self.post([SendWR(opcode, into, wr_id, target, signaled, compare_add=add, srq_num=srq_num)])
@@ -365,7 +365,7 @@ class QueuePair(BaseQP):
         """Atomically write the 64-bit `value` to the 8 aligned bytes at `to`, on an RC QP in RTS.
 
         Raises:
-            PostError: As for `post_send`.
+            PostError: As for `post_send`, or the profile lacks `atomic_write`.
         """
         self.post([SendWR(Opcode.ATOMIC_WRITE, None, wr_id, to, signaled, compare_add=value)])
 

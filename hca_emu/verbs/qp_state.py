@@ -187,6 +187,7 @@ class BaseQP(Resource):
         Raises:
             TransitionError: There is no such move, an attribute is missing, forbidden or invalid, or on RoCE the
                 address cannot be resolved (see `ProtectionDomain.create_ah`). Nothing has changed.
+            Refusal: A number does not fit its field.
             TypeError: A keyword is unknown.
         """
         self.modify_struct(*_to_struct(f"modify {self}", changes))

@@ -178,7 +178,7 @@ class Resource:
     def _forget(self) -> None:
         """Safe to repeat."""
         self.closed = True
-        # Reports that name it are still to be read, and then purged.
+        # Read the engine's pending reports now, so that the events among them are purged with the object.
         self.context.scheduler.take_reports()
         self._use()
         if self._lease is not None:
