@@ -47,8 +47,8 @@ def learn(context: click.Context, name: str | None, no_hints: bool, answers: Bin
         click.echo(json.dumps(result.to_json(), indent=2))
         context.exit(not result.passed)
 
-    from ..lessons.console import converse
+    from ..lessons.console import run_prompt
 
-    with Attempt(lesson, hints=not no_hints) as sitting:
-        converse(sitting)
-    context.exit(bool(sitting.step))
+    with Attempt(lesson, hints=not no_hints) as attempt:
+        run_prompt(attempt)
+    context.exit(bool(attempt.step))

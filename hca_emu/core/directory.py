@@ -56,7 +56,7 @@ class AddressDirectory:
             return owner.port if owner and not owner.device.removed else None
         return self._find(gid[8:], lambda port: True)
 
-    def rouse(self, av: AddressVector, *, is_sm: bool) -> None:
+    def prepare_qp1(self, av: AddressVector, *, is_sm: bool) -> None:
         """A real host's QP1 is always there. Ours is made just before the first MAD is sent to it."""
         if self._fabric.engine.is_ethernet:
             port = None if av.dgid is None else self.by_gid(av.dgid)
@@ -68,8 +68,8 @@ class AddressDirectory:
         if (port.number, QPType.GSI) not in device.special_qps:
             host_of(device).mad.prepare(port)
 
-    def rouse_sm(self) -> None:
-        """Likewise the QP0 on which the built-in SM answers SMInfo."""
+    def prepare_sm_qp0(self) -> None:
+        """Create, just in time, the QP0 on which the built-in SM answers SMInfo."""
         sm = self._fabric.sm
         if sm.running and sm.ports() and isinstance(device := sm.port.node, Device):
             host_of(device).mad.prepare(sm.port, QPType.SMI)
@@ -95,17 +95,17 @@ class AddressDirectory:
     def first_address(self, host: KernelHost, port: Port | None = None) -> ipaddress.IPv4Address:
         self._catch_up()
         high, low = divmod(self._numbers[host], _HOSTS_PER_OCTET)
-        place = 0 if port is None else self._addressed_ports(host).index(port)
-        return ipaddress.IPv4Address(bytes([127, place, _FIRST_OCTET + high, low + 1]))
+        index = 0 if port is None else self._addressed_ports(host).index(port)
+        return ipaddress.IPv4Address(bytes([127, index, _FIRST_OCTET + high, low + 1]))
 
     def by_address(self, address: ipaddress.IPv4Address) -> Port | None:
         if self._fabric.engine.is_ethernet:
             return self.by_gid(gid_of(address))
         self._catch_up()
-        network, place, high, low = address.packed
+        network, index, high, low = address.packed
         number = (high - _FIRST_OCTET) * _HOSTS_PER_OCTET + low - 1
         if network != 127 or not 1 <= low <= _HOSTS_PER_OCTET or not 0 <= number < len(self._hosts):
             return None
         host = self._hosts[number]
         ports = self._addressed_ports(host)
-        return ports[place] if place < len(ports) and ports[place] in ports_of(host) else None
+        return ports[index] if index < len(ports) and ports[index] in ports_of(host) else None

@@ -27,7 +27,7 @@ def by_descriptor() -> Callable[[], object]:
 
 
 def works(way: Callable[[], Callable[[], object]]) -> bool:
-    """A child does the writing: Yama allows that only by the run's leave, and a sandbox may kill whoever tries."""
+    """A child writes, since that tests Yama's permission, and a sandbox may kill the process that tries."""
     ctypes.memset(target, 0, len(target))
     try:
         write = way()

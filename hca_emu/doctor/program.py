@@ -66,7 +66,7 @@ def _file(path: str, arguments: Sequence[str], steps: int) -> Iterator[Result]:
         text = f"{path} is neither an ELF program nor a script with a #! line"
         yield Result(Severity.PROBLEM, text, "add such a line, or name its interpreter first")
     elif first_line.endswith(b"\r"):
-        text = f"{path} has Windows line ends, which spoil its #! line"
+        text = f"{path} has Windows line ends, which break its #! line"
         yield Result(Severity.PROBLEM, text, "save it with Unix line ends")
     else:
         interpreter = os.fsdecode(first_line[2:]).split()

@@ -129,7 +129,9 @@ class Fabric(CoreFabric):
         self.findings.silence(*[silence] if isinstance(silence, str) else silence)
         self.auditor = Auditor(self.engine, self.findings)
         self.nodes = NodeTable(self.scheduler, self.auditor.paths.read_lid_zero, self.auditor.paths.lid_changed)
-        self.registry = Registry(self.trace, self.hooks, self.auditor, lambda av: self.directory.rouse(av, is_sm=True))
+        self.registry = Registry(
+            self.trace, self.hooks, self.auditor, lambda av: self.directory.prepare_qp1(av, is_sm=True)
+        )
         if trace is True:
             self.trace.start()
         self._record(None if trace is True else trace or None, pcap, timeline)

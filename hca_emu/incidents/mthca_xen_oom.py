@@ -22,9 +22,9 @@ def _rdma_lat(cm_id: rdmacm.CMID, output: list[str]) -> None:
     qp.post_recv()
     request = cm_id.event
     (cm_id.connect if is_client else cm_id.accept)(_BUFFER.pack(*mr.remote()))
-    greeting = cm_id.event if is_client else request
-    assert greeting is not None
-    remote = RemoteAddress(*_BUFFER.unpack_from(greeting.private_data))
+    peer_event = cm_id.event if is_client else request
+    assert peer_event is not None
+    remote = RemoteAddress(*_BUFFER.unpack_from(peer_event.private_data))
     for end, qp_num, (address, rkey) in (("local", qp.qp_num, mr.remote()), ("remote", qp.query().dest_qp_num, remote)):
         output.append(f"{end:>7} address: QPN {qp_num:#x} RKey {rkey:#x} VAddr {address:#016x}")
     started = fabric.now

@@ -36,7 +36,7 @@ class _StressRun:
         self.victim = hosts[0]
         fabric = hosts[0].fabric
         self._ended: Queue[None] = fabric.queue("the ends of rds-stress")
-        tasks = [fabric.spawn(self._run, side, place * _START_SKEW) for place, side in enumerate(self.sides)]
+        tasks = [fabric.spawn(self._run, side, index * _START_SKEW) for index, side in enumerate(self.sides)]
         for _ in tasks:
             if self.error is None:
                 self._ended.get()

@@ -38,7 +38,7 @@ def _command_in(statement: ast.stmt) -> str | None:
     return None
 
 
-def _worded(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     """Ours already say what, why and the fix."""
     if isinstance(error, Refusal | Deadlock | Timeout):
         return str(error)
@@ -111,7 +111,7 @@ class Attempt:
         self._report()
         if mistake:
             click.secho(mistake, fg="red")
-        self._judge()
+        self._check_steps()
         return mistake
 
     def _attempt(self, action: Callable[[], None]) -> str | None:
@@ -120,7 +120,7 @@ class Attempt:
         except SystemExit:
             self.has_quit = True
         except (Exception, KeyboardInterrupt) as error:
-            return _worded(error)
+            return _error_text(error)
         return None
 
     def _execute(self, statement: ast.stmt) -> None:
@@ -155,7 +155,7 @@ class Attempt:
         except hca_emu.ClosedError:  # the learner closed something that the step needs
             return False
 
-    def _judge(self) -> None:
+    def _check_steps(self) -> None:
         before = self.steps_done
         while self.step and self._is_done(step := self.step):
             self.steps_done += 1

@@ -19,15 +19,15 @@ def _read_statements() -> list[ast.stmt]:
     return ast.parse(source).body
 
 
-def converse(sitting: Attempt) -> None:
+def run_prompt(attempt: Attempt) -> None:
     """Until the lesson is complete or the learner leaves."""
     readline.parse_and_bind("tab: complete")
-    sitting.introduce()
-    while sitting.step and not sitting.has_quit:
-        readline.set_completer(rlcompleter.Completer(sitting.variables).complete)
+    attempt.introduce()
+    while attempt.step and not attempt.has_quit:
+        readline.set_completer(rlcompleter.Completer(attempt.variables).complete)
         try:
             for statement in _read_statements():
-                if sitting.perform(statement):
+                if attempt.perform(statement):
                     break
         except (SyntaxError, ValueError) as error:
             click.secho("".join(traceback.format_exception_only(error)).rstrip(), fg="red")

@@ -73,16 +73,16 @@ def grade(lesson: Lesson, answers: str | bytes, timeout: float = 30) -> Grade:
         message = f"nothing was run, since the file is not Python in UTF-8: {getattr(error, 'msg', error)}"
         return Grade(lesson, 0, [(getattr(error, "lineno", None) or 1, message)])
     mistakes = []
-    with Attempt(lesson, hints=False) as sitting, contextlib.redirect_stdout(io.StringIO()):
+    with Attempt(lesson, hints=False) as attempt, contextlib.redirect_stdout(io.StringIO()):
         line = 0
         try:
             with _time_limit(timeout):
                 for statement in statements:
                     line = statement.lineno
-                    if mistake := sitting.perform(statement):
+                    if mistake := attempt.perform(statement):
                         mistakes.append((line, mistake))
-                    if sitting.has_quit:
+                    if attempt.has_quit:
                         break
         except _OutOfTime:
             mistakes.append((line, f"still running after {timeout:g} s"))
-    return Grade(lesson, sitting.steps_done, mistakes)
+    return Grade(lesson, attempt.steps_done, mistakes)

@@ -119,19 +119,12 @@ def _describe_process(process: Process) -> dict[str, Any]:
     }
 
 
-def _sm_state(kernel: ControlledKernel) -> str:
-    if kernel.fabric.engine.is_ethernet:
-        return "none"
-    sm = kernel.fabric.sm
-    return "running" if sm.running else "starting" if sm.on_its_way else "stopped"
-
-
 def _status(kernel: ControlledKernel) -> dict[str, Any]:
     processes = [process for session in kernel.sessions for process in session.processes.values()]
     return {
         "format": _STATUS_FORMAT,
         "link": "roce" if kernel.fabric.engine.is_ethernet else "ib",
-        "sm": _sm_state(kernel),
+        "sm": "none" if kernel.fabric.engine.is_ethernet else kernel.fabric.sm.state,
         "hosts": [
             {
                 "name": host.name,

@@ -25,7 +25,7 @@ def tcp_listeners() -> list[int]:
 def rdma_cm_listeners(host: KernelHost) -> list[int]:
     from ..core.rdmacm import RdmaCMState
 
-    return [found.local.port for found in host.rdma_cm.ids if found.stage is RdmaCMState.LISTEN and found.local]
+    return [found.local.port for found in host.rdma_cm.ids if found.state is RdmaCMState.LISTEN and found.local]
 
 
 def awaits_a_client(pid: int, hosts: Iterable[KernelHost]) -> bool:
@@ -37,5 +37,5 @@ def awaits_a_client(pid: int, hosts: Iterable[KernelHost]) -> bool:
         files = {os.readlink(entry.path) for entry in os.scandir(procfs.descriptor_directory(pid))}
     listening = [row[3] == _TCP_LISTEN for row in _tcp_sockets() if f"socket:[{row[9]}]" in files]
     ids = (one for host in hosts for one in host.rdma_cm_ids)
-    listening += [one.stage is RdmaCMState.LISTEN for one in ids if one.channel.process.pid == pid]
+    listening += [one.state is RdmaCMState.LISTEN for one in ids if one.channel.process.pid == pid]
     return bool(listening) and all(listening)

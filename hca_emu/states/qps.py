@@ -48,7 +48,7 @@ class _QPProbe:
 
     def __init__(self, fabric: Fabric, qp_type: QPType, state: QPState, profile: str) -> None:
         peer_type = PEER_TYPES.get(qp_type, qp_type)
-        self._settle = fabric.run_until_idle
+        self._run_until_idle = fabric.run_until_idle
         self.near = _ProbedQP(fabric.add_host("near", profile=profile).open(), qp_type)
         self._far = _ProbedQP(fabric.add_host("far", profile=profile).open(), peer_type)
         fabric.connect(self.near.qp, self._far.qp)
@@ -57,9 +57,9 @@ class _QPProbe:
         elif state in (QPState.SQD, QPState.ERR):
             self.near.qp.modify(state=state)
         else:
-            self._climb_again(state)
+            self._reset_and_raise_to(state)
 
-    def _climb_again(self, goal: QPState) -> None:
+    def _reset_and_raise_to(self, goal: QPState) -> None:
         qp = self.near.qp
         attributes = qp.query()
         qp.modify(state=QPState.RESET)
@@ -72,7 +72,7 @@ class _QPProbe:
             post()
         except PostError as refusal:
             return errno.errorcode[refusal.errno or 0]
-        self._settle()
+        self._run_until_idle()
         return {(): "queued", (WCStatus.SUCCESS,): "sent", (WCStatus.WR_FLUSH_ERR,): "flushed"}[tuple(done())]
 
     def post_recv(self) -> str:
@@ -88,7 +88,7 @@ class _QPProbe:
         with contextlib.suppress(PostError):
             self.near.post_recv(into or self.near.region[:])
         self._far.send(self.near, self._far.region[:8])
-        self._settle()
+        self._run_until_idle()
         return "received" if any(wc.ok for wc in self.near.receives.poll()) else "dropped"
 
     def fail_send(self) -> None:

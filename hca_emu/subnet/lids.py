@@ -25,7 +25,7 @@ class LidTable:
         """How many are taken besides one for each port."""
         return len(self.owners) - len(self.of)
 
-    def obstacle(self, port: Port, lid: int, lmc: int) -> str:
+    def conflict(self, port: Port, lid: int, lmc: int) -> str:
         """Why the port cannot have these LIDs, if it cannot."""
         if not (0 <= lmc <= MAX_LMC and 1 <= lid <= UNICAST_LIDS):
             return f"a unicast LID is between 1 and {UNICAST_LIDS}, and an LMC between 0 and {MAX_LMC}"
@@ -47,7 +47,7 @@ class LidTable:
 
     def offer(self, port: Port, lid: int, lmc: int) -> None:
         """Let a port have the LIDs that it had elsewhere, if they are free."""
-        if lid and not self.obstacle(port, lid, lmc):
+        if lid and not self.conflict(port, lid, lmc):
             self.give(port, lid, lmc)
 
     def renew(self, port: Port) -> None:

@@ -22,7 +22,7 @@ class Multicast:
         self.groups: dict[bytes, MulticastTree] = {}
         self._routing = routing
         self._uses: dict[tuple[int, Port], int] = {}  # how many branches of an MLID take a switch port
-        self._unwritten: set[tuple[int, Port]] = set()  # changes to switches that were out of sight
+        self._unwritten: set[tuple[int, Port]] = set()  # changes to switches that were unreachable
 
     def find_or_create(self, mgid: bytes, limit: int) -> MulticastTree:
         if mgid not in self.groups:
@@ -36,18 +36,18 @@ class Multicast:
 
     def join(self, group: MulticastTree, port: Port) -> None:
         if port not in group.members:
-            self._graft(group, port)
+            self._add_branch(group, port)
         group.members[port] = group.members.get(port, 0) + 1
 
     def leave(self, mgid: bytes, port: Port) -> None:
         members = self.groups[mgid].members
         members[port] -= 1
         if not members[port]:
-            self._expel(mgid, port)
+            self._remove_member(mgid, port)
 
     def drop_port(self, port: Port) -> None:
         for mgid in [mgid for mgid, group in self.groups.items() if port in group.members]:
-            self._expel(mgid, port)
+            self._remove_member(mgid, port)
 
     def delete(self, mgid: bytes) -> None:
         group = self.groups.pop(mgid)
@@ -64,13 +64,13 @@ class Multicast:
             for port in moved:
                 self._count(group.mlid, group.branches[port], -1)
             for port in moved:
-                self._graft(group, port)
+                self._add_branch(group, port)
 
-    def _graft(self, group: MulticastTree, port: Port) -> None:
+    def _add_branch(self, group: MulticastTree, port: Port) -> None:
         group.branches[port] = branch = self._routing.branch(port)
         self._count(group.mlid, branch, 1)
 
-    def _expel(self, mgid: bytes, port: Port) -> None:
+    def _remove_member(self, mgid: bytes, port: Port) -> None:
         group = self.groups[mgid]
         del group.members[port]
         self._count(group.mlid, group.branches.pop(port), -1)

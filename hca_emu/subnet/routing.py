@@ -1,4 +1,4 @@
-"""How far the SM can see, and the switches' unicast tables."""
+"""Which switches the SM can reach, and the switches' unicast tables."""
 
 from collections.abc import Iterable
 
@@ -21,20 +21,20 @@ def _switch_port_of(end: Port) -> Port | None:
 class Routing:
     def __init__(self, engine: Engine) -> None:
         self.trunks: dict[Node, list[Port]] = {}  # each switch's ports that lead to other switches
-        self.uplinks: dict[Node, Port | None] = {}  # a spanning tree of the switches in sight
+        self.uplinks: dict[Node, Port | None] = {}  # a spanning tree of the reachable switches
         self._engine = engine
-        self._home: Port | None = None
+        self._sm_port: Port | None = None
         self._indexes: dict[Node, int] = {}
         self._refs: list[int] = []
         self._exits: dict[Port, tuple[int, int]] = {}  # each new switch needs those of all the end ports again
 
-    def explore(self, home: Port) -> None:
-        first = _switch_port_of(home)
-        self._home = home
-        self._span([first.node] if first is not None and home.raw_info.state != _DOWN else [])
+    def explore(self, sm_port: Port) -> None:
+        first = _switch_port_of(sm_port)
+        self._sm_port = sm_port
+        self._span([first.node] if first is not None and sm_port.raw_info.state != _DOWN else [])
 
     def explore_all(self) -> None:
-        """With no SM, every switch is in sight, and each part of a split fabric has its own tree."""
+        """With no SM, every switch is reachable, and each part of a split fabric has its own tree."""
         self._span(self.trunks)
 
     def _span(self, roots: Iterable[Node]) -> None:
@@ -53,18 +53,22 @@ class Routing:
         if self._refs[: len(before)] != before:
             self._exits.clear()
 
-    def is_near(self, port: Port) -> bool:
+    def is_reachable(self, port: Port) -> bool:
         """Whether an SMP from the SM could get to the port, if its own link is up."""
-        peer, home = port.peer, self._home
-        return port.node in self.uplinks or port is home or bool(peer and (peer is home or peer.node in self.uplinks))
+        peer, sm_port = port.peer, self._sm_port
+        return (
+            port.node in self.uplinks
+            or port is sm_port
+            or bool(peer and (peer is sm_port or peer.node in self.uplinks))
+        )
 
     def route(self, lids: LidTable, ends: Iterable[Port]) -> None:
-        """Tell every switch in sight the way to these ports, and have it forget the LIDs that were released."""
+        """Tell every reachable switch the way to these ports, and have it forget the LIDs that were released."""
         gone = [(*_NOWHERE, *block) for block in lids.released]
-        heirs = [lids.owners[lid] for block in lids.released for lid in lid_block(*block) if lid in lids.owners]
+        new_owners = [lids.owners[lid] for block in lids.released for lid in lid_block(*block) if lid in lids.owners]
         exits, blocks = self._exits, lids.of
-        places = [(exits.get(end) or self._exit(end)) + blocks[end] for end in dict.fromkeys((*ends, *heirs))]
-        destinations = gone + sorted(places)
+        routes = [(exits.get(end) or self._exit(end)) + blocks[end] for end in dict.fromkeys((*ends, *new_owners))]
+        destinations = gone + sorted(routes)
         lids.released.clear()
         if self._refs and destinations:
             self._engine.route(self._refs, destinations)
@@ -77,7 +81,7 @@ class Routing:
         return self._exits[end]
 
     def branch(self, end: Port) -> list[Port]:
-        """The switch ports, in both directions, that join an end port in sight to the root of the tree."""
+        """The switch ports, in both directions, that join a reachable end port to the root of the tree."""
         port = _switch_port_of(end)
         ports = [port] if port else []
         while port and (uplink := self.uplinks[port.node]) and (port := uplink.peer):

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _RESPONSE_TIME = 18
 _MULTICAST_SUPPORTED = 0x200
 _SEND_ONLY_FULL_MEMBERS = 1 << 12
-# What a path query hands in to be handed back, and what says how to answer it.
+# Fields of a path query that are copied into the answer, and fields that are not matched against it.
 _ECHOED = ("service_id", "flow_label", "traffic_class", "qos_class", "sl")
 _UNCOMPARED = ("num_paths", "reversible", "sgid", "dgid", "hop_limit")
 
@@ -67,7 +67,7 @@ class SubnetAdministrator:
             PathRecord: self._paths,
             MCMemberRecord: self.groups.records,
         }
-        sm.on_stop.append(self._lose_queue)
+        sm.on_stop.append(self._drop_queued)
 
     def slow(self, delay: Delay = 0, *, each: float = 0) -> None:
         """Answer each query `delay` seconds late. `slow()` restores its speed.
@@ -85,7 +85,7 @@ class SubnetAdministrator:
             return "The SA is set to be silent."
         return f"The SA is slow, and has {self._waiting} queries in hand." if self._waiting else ""
 
-    def _lose_queue(self) -> None:
+    def _drop_queued(self) -> None:
         self._starts += 1
         self._changes.clear()
         self._free_ns = self._waiting = 0
@@ -108,13 +108,13 @@ class SubnetAdministrator:
         # One port's joins and leaves keep their order, or a repeated leave could undo the join that came after it.
         assert request.sender is not None
         changes = request.method in (Method.SET, Method.DELETE)
-        line = self._changes[request.sender.av.dlid] if changes else deque[Mad]()
-        line.append(request)
+        queue = self._changes[request.sender.av.dlid] if changes else deque[Mad]()
+        queue.append(request)
 
         def answer() -> None:
             if starts == self._starts:
                 self._waiting -= 1
-                oldest = line.popleft()
+                oldest = queue.popleft()
                 if not agent.closed:
                     assert oldest.sender is not None
                     agent.send(self._response(oldest), oldest.sender)

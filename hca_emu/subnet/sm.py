@@ -17,7 +17,7 @@ from ..trace import Trace
 from ..verbs.address import check_gid
 from .lids import MAX_LMC, UNICAST_LIDS
 from .partitions import DEFAULT_PARTITION, FULL_MEMBER, pkey_table, usable_pkeys
-from .sweeper import Sweeper
+from .sm_sweep import SubnetState
 
 PortLike: TypeAlias = Port | Node | KernelHost
 
@@ -32,15 +32,15 @@ class Path(NamedTuple):
     latency: float  # of the links
 
 
-def ports_at(place: PortLike) -> list[Port]:
-    if isinstance(place, Port):
-        return [place]
-    if not isinstance(place, Node) and not hasattr(place, "devices"):
-        raise TypeError(f"expected a port, a device, a host or a switch, not {type(place).__name__}")
-    return [port for node in ([place] if isinstance(place, Node) else place.devices) for port in node.ports.values()]
+def ports_at(target: PortLike) -> list[Port]:
+    if isinstance(target, Port):
+        return [target]
+    if not isinstance(target, Node) and not hasattr(target, "devices"):
+        raise TypeError(f"expected a port, a device, a host or a switch, not {type(target).__name__}")
+    return [port for node in ([target] if isinstance(target, Node) else target.devices) for port in node.ports.values()]
 
 
-def _outer(port: Port) -> Port:
+def _end_port(port: Port) -> Port:
     """A switch's processor acts on the fabric as that switch's port 0."""
     return port.peer if port.peer is not None and not port.peer.number else port
 
@@ -53,6 +53,7 @@ class SubnetManager:
 
     Attributes:
         running: Whether it is running.
+        state: "running", "starting" or "stopped".
         multicast_lids: How many multicast groups there can be.
         on_start: Functions that are called when it has started.
         on_stop: Functions that are called when it stops.
@@ -65,19 +66,19 @@ class SubnetManager:
         self.on_start: list[Callable[[], object]] = []
         self.on_stop: list[Callable[[], object]] = []
         self._scheduler = scheduler
-        self._sweeper = Sweeper(scheduler.engine)
-        self._multicast = self._sweeper.multicast
+        self._subnet = SubnetState(scheduler.engine)
+        self._multicast = self._subnet.multicast
         self.groups = self._multicast.groups
         self._by_guid: dict[int, Port] = {}
-        self._unmentioned = running
-        self._is_behind = False  # on cables that were laid while it was unmentioned
+        self._implicit = running  # until it is started or stopped by hand
+        self._has_new_cables = False  # which the implicit SM has yet to bring up
         self._timer: Timer | None = None  # its next step, or its start
-        self._state = "running"
+        self.state = "running"
         if not running:
             self._enter("stopped")
 
     def __repr__(self) -> str:
-        return f"<SubnetManager: {self._state}>"
+        return f"<SubnetManager: {self.state}>"
 
     @property
     def on_its_way(self) -> bool:
@@ -104,7 +105,7 @@ class SubnetManager:
             Refusal: A delay is given, and it has already brought ports up (EALREADY).
         """
         delay_ns = self._delay_ns(after)
-        if delay_ns and self.running and self._sweeper.known:
+        if delay_ns and self.running and self._subnet.known:
             fix = (
                 "call restart(after=...), or start(after=...) before opening a device, or make the fabric with sm=False"
             )
@@ -116,8 +117,8 @@ class SubnetManager:
         """Stop. Ports, routes and multicast forwarding stay as they are, and the SA falls silent."""
         for hook in self.on_stop if self.running else ():
             hook()
-        self._sweeper.forget()
-        self.running = self._unmentioned = self._is_behind = False
+        self._subnet.forget()
+        self.running = self._implicit = self._has_new_cables = False
         self._cancel()
         self._enter("stopped")
 
@@ -136,14 +137,14 @@ class SubnetManager:
         return to_ns(self._scheduler.pick(after, "the SM's start"))
 
     def _start(self, delay_ns: int, port: "PortLike | None") -> None:
-        home = self._sweeper.home if port is None else self._ends("start the SM", [port])[0]
+        sm_port = self._subnet.sm_port if port is None else self._ends("start the SM", [port])[0]
         self.stop()
-        self._sweeper.home = home
+        self._subnet.sm_port = sm_port
         self._timer = self._scheduler.call_at(self._scheduler.now_ns + delay_ns, self._begin)
         self._enter("starting")
 
     def _enter(self, state: str) -> None:
-        old, self._state = self._state, state
+        old, self.state = self.state, state
         if old != state and (recorder := self._trace.recorder):
             recorder.sm_state(old, state)
 
@@ -167,22 +168,22 @@ class SubnetManager:
             Refusal: A LID is out of range or belongs to another port, or `lid` is not a multiple of `2**lmc`.
             ExhaustedError: Too few LIDs would be left for the other ports (ENOSPC).
         """
-        what, lids = "set a LID", self._sweeper.lids
+        what, lids = "set a LID", self._subnet.lids
         end = self._ends(what, [port])[0]
         lid, lmc = check_range(what, "lid", lid, 1, UNICAST_LIDS), check_range(what, "lmc", lmc, 0, MAX_LMC)
         self.catch_up()
-        if why := lids.obstacle(end, lid, lmc):
+        if why := lids.conflict(end, lid, lmc):
             raise Refusal(f"give LID {lid} to {end}", why)
         self.require_lids(what, (1 << lmc) - (1 << lids.of.get(end, (0, 0))[1]))
         lids.give(end, lid, lmc)
-        self._apply(self._sweeper.ends if end is self._sweeper.home else [end])
+        self._apply(self._subnet.ends if end is self._subnet.sm_port else [end])
 
     def reassign_lids(self) -> None:
         """Give every port a new LID. Ports get LID_CHANGE and SM_CHANGE, and connections to the old LIDs fail."""
         self.catch_up()
-        for port in list(self._sweeper.lids.of):
-            self._sweeper.lids.renew(port)
-        self._apply(self._sweeper.ends)
+        for port in list(self._subnet.lids.of):
+            self._subnet.lids.renew(port)
+        self._apply(self._subnet.ends)
 
     def set_prefix(self, prefix: int) -> None:
         """Change the subnet prefix, which is the upper half of every GID. Ports get GID_CHANGE.
@@ -191,8 +192,8 @@ class SubnetManager:
             Refusal: It does not fit into 64 bits.
         """
         self.catch_up()
-        self._sweeper.prefix = check_range("set the subnet prefix", "prefix", prefix, 0, 2**64 - 1)
-        self._apply(self._sweeper.ends)
+        self._subnet.prefix = check_range("set the subnet prefix", "prefix", prefix, 0, 2**64 - 1)
+        self._apply(self._subnet.ends)
 
     def set_partition(self, pkey: int, *, full: Iterable[PortLike] = (), limited: Iterable[PortLike] = ()) -> None:
         """Replace the members of a partition. Keys keep their indexes, and changed ports get PKEY_CHANGE.
@@ -204,19 +205,19 @@ class SubnetManager:
             Refusal: `pkey` is not a valid P_Key.
             ExhaustedError: A member's P_Key table is full (ENOSPC). Nothing is changed.
         """
-        what, sweeper = "set a partition", self._sweeper
+        what, subnet = "set a partition", self._subnet
         number = check_range(what, "pkey", pkey, 1, 0xFFFF) & ~FULL_MEMBER
         if not number:
             raise Refusal(what, "0x8000 is not a valid P_Key", "use one between 1 and 0x7fff")
         members = dict.fromkeys(self._ends(what, limited), False) | dict.fromkeys(self._ends(what, full), True)
         self.catch_up()
-        partitions = sweeper.partitions | {number: members}
+        partitions = subnet.partitions | {number: members}
         for port in members:
             if len(pkey_table(port, partitions, is_sm=False)) > (size := port.node.pkey_table_size):
                 why = f"the {size} slots in the P_Key table of {port} are taken"
                 raise ExhaustedError(what, why, "remove a partition, or raise max_pkeys", errno=errno.ENOSPC)
-        concerned = sweeper.ends if number not in sweeper.partitions else [*sweeper.partitions[number], *members]
-        sweeper.partitions = partitions
+        concerned = subnet.ends if number not in subnet.partitions else [*subnet.partitions[number], *members]
+        subnet.partitions = partitions
         self._apply(concerned)
 
     def remove_partition(self, pkey: int) -> None:
@@ -235,12 +236,12 @@ class SubnetManager:
         Raises:
             Refusal: The SM is not running (ENETDOWN).
         """
-        what, known = "ask clients to re-register", self._sweeper.known
+        what, known = "ask clients to re-register", self._subnet.known
         ends = self._ends(what, ports)
         self._require_running(what)
         for port in ends or known:
             if port in known:
-                self._sweeper.reregister(port)
+                self._subnet.reregister(port)
         self._scheduler.take_reports()
 
     # What it knows
@@ -255,29 +256,29 @@ class SubnetManager:
             Refusal: The fabric has no link yet (ENODEV).
         """
         self.catch_up()
-        if (home := self._sweeper.find_home()) is None:
+        if (sm_port := self._subnet.find_sm_port()) is None:
             raise Refusal("find the SM's port", "the fabric has no link yet", "add a host", errno=errno.ENODEV)
-        return home.node.management_port() if home.node.is_switch else home
+        return sm_port.node.management_port() if sm_port.node.is_switch else sm_port
 
     def ports(self) -> list[Port]:
         """Return the HCA ports that it can reach, and port 0 of each switch that it can reach."""
         self.catch_up()
-        return list(self._sweeper.known)
+        return list(self._subnet.known)
 
     def port_by_lid(self, lid: int) -> Port | None:
         """Return the reachable port that has this LID, or None."""
         self.catch_up()
-        return self._if_known(self._sweeper.lids.owners.get(lid))
+        return self._if_known(self._subnet.lids.owners.get(lid))
 
     def port_by_guid(self, guid: int) -> Port | None:
         """Return the reachable port that has this GUID, or None."""
         self.catch_up()
-        if len(self._by_guid) != len(self._sweeper.ends):
-            self._by_guid = {port.guid: port for port in self._sweeper.ends}
+        if len(self._by_guid) != len(self._subnet.ends):
+            self._by_guid = {port.guid: port for port in self._subnet.ends}
         return self._if_known(self._by_guid.get(guid))
 
     def _if_known(self, port: Port | None) -> Port | None:
-        return port if port in self._sweeper.known else None
+        return port if port in self._subnet.known else None
 
     def path(self, source: Port, destination: Port) -> Path | None:
         """Follow the forwarding tables as they are now from one port to another.
@@ -333,7 +334,7 @@ class SubnetManager:
         self._require_running(what)
         if port.state is not PortState.ACTIVE:
             raise Refusal(what, f"{port} is {port.state}", "wait for PORT_ACTIVE", errno=errno.ENETDOWN)
-        if port not in self._sweeper.known:
+        if port not in self._subnet.known:
             raise Refusal(what, f"the SM cannot reach {port}", errno=errno.ENETUNREACH)
         group = self._multicast.find_or_create(mgid, self.multicast_lids)
         self._multicast.join(group, port)
@@ -345,9 +346,9 @@ class SubnetManager:
         Raises:
             Refusal: The port has not joined the group, or has been down since.
         """
-        if mgid not in self.groups or _outer(port) not in self.groups[mgid].members:
+        if mgid not in self.groups or _end_port(port) not in self.groups[mgid].members:
             raise Refusal("leave a multicast group", f"{port} has not joined it, or has been down since")
-        self._multicast.leave(mgid, _outer(port))
+        self._multicast.leave(mgid, _end_port(port))
 
     # What the fabric tells it
 
@@ -356,7 +357,7 @@ class SubnetManager:
 
         :meta private:
         """
-        free = UNICAST_LIDS - len(self._sweeper.ends) - self._sweeper.lids.extra
+        free = UNICAST_LIDS - len(self._subnet.ends) - self._subnet.lids.extra
         if count > free:
             why = f"that takes {count} of a subnet's {UNICAST_LIDS} LIDs, and {free} are left"
             raise ExhaustedError(what, why, errno=errno.ENOSPC)
@@ -366,11 +367,11 @@ class SubnetManager:
 
         :meta private:
         """
-        self._sweeper.adopt(one, other)
-        self._sweeper.adopt(other, one)
-        if self._unmentioned and not self._is_behind:
+        self._subnet.adopt(one, other)
+        self._subnet.adopt(other, one)
+        if self._implicit and not self._has_new_cables:
             self._cancel()
-            self._is_behind = True
+            self._has_new_cables = True
             self._timer = self._scheduler.call_at(self._scheduler.now_ns, self.catch_up)
 
     def suggest_lid(self, port: Port, lid: int, lmc: int) -> None:
@@ -378,19 +379,19 @@ class SubnetManager:
 
         :meta private:
         """
-        if port in self._sweeper.ends:
-            self._sweeper.lids.offer(port, lid, lmc)
+        if port in self._subnet.ends:
+            self._subnet.lids.offer(port, lid, lmc)
 
     def catch_up(self) -> None:
         """Bring new ports up at once, unless the SM has been started or stopped by hand.
 
         :meta private:
         """
-        if self._is_behind:
-            self._is_behind = False
+        if self._has_new_cables:
+            self._has_new_cables = False
             self._cancel()
-            while self._sweeper.has_work:
-                self._sweeper.step()
+            while self._subnet.has_work:
+                self._subnet.step()
             self._scheduler.take_reports()
 
     def link_changed(self, port: Port) -> None:
@@ -398,17 +399,17 @@ class SubnetManager:
 
         :meta private:
         """
-        if self.running and not self._sweeper.has_noted(port) and port.raw_info.state <= PortState.INIT:
-            self._sweeper.note_change(port)
+        if self.running and not self._subnet.has_noted(port) and port.raw_info.state <= PortState.INIT:
+            self._subnet.note_change(port)
             self._plan_step()
 
     # Its own workings
 
-    def _ends(self, what: str, places: Iterable[PortLike]) -> list[Port]:
+    def _ends(self, what: str, targets: Iterable[PortLike]) -> list[Port]:
         ends = []
-        for place in places:
-            if not (found := [port for port in map(_outer, ports_at(place)) if port in self._sweeper.ends]):
-                raise Refusal(what, f"{place} has no cable in this fabric, or is a switch's port other than 0")
+        for target in targets:
+            if not (found := [port for port in map(_end_port, ports_at(target)) if port in self._subnet.ends]):
+                raise Refusal(what, f"{target} has no cable in this fabric, or is a switch's port other than 0")
             ends += found
         return ends
 
@@ -419,17 +420,17 @@ class SubnetManager:
 
     def _apply(self, ports: Iterable[Port]) -> None:
         if self.running:
-            self._sweeper.sweep(ports)
+            self._subnet.sweep(ports)
             self._plan_step()
             self._scheduler.take_reports()
 
     def _plan_step(self) -> None:
-        if self._timer is None and self._sweeper.has_work:
+        if self._timer is None and self._subnet.has_work:
             self._timer = self._scheduler.call_at(self._scheduler.now_ns + _STEP_NS, self._step)
 
     def _step(self) -> None:
         self._timer = None
-        self._sweeper.step()
+        self._subnet.step()
         self._plan_step()
 
     def _cancel(self) -> None:

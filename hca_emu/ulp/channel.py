@@ -1,4 +1,4 @@
-"""A QP with its message buffers: what the drivers here send and receive through."""
+"""A QP with its message buffers: what the ULPs here send and receive through."""
 
 import contextlib
 import functools
@@ -151,7 +151,7 @@ class Channel:
             self.module.work.queue(lambda: None if self.closed else self.failed(cause))
 
     def move_qp(self, connection: cm.Connection) -> None:
-        """Take the QP to RTS on the terms that the CM has agreed."""
+        """Take the QP to RTS with the attributes that the CM has negotiated."""
         for state in (QPState.INIT, QPState.RTR, QPState.RTS):
             self.qp.modify(**connection.qp_attributes(state))
 

@@ -1,4 +1,4 @@
-"""A channel that rdma_cm connects, and the driver that listens for and holds such channels."""
+"""A channel that rdma_cm connects, and the ULP that listens for and holds such channels."""
 
 import contextlib
 from collections.abc import Callable
@@ -42,9 +42,9 @@ class Service(Module):
                 assert event.id.remote is not None
                 self.take_request(event.id, IPv4Address(event.id.remote.plain_ip), event.private_data)
             elif event.id.context is not None:
-                event.id.context.hear(event)
+                event.id.context.handle_event(event)
 
-    def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, greeting: bytes) -> None:
+    def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, private_data: bytes) -> None:
         """Accept or reject an incoming connection.
 
         :meta private:
@@ -63,9 +63,9 @@ class Service(Module):
 
 
 class CMChannel(Channel):
-    """Call dial() or, with the id of a request, answer(). Whatever goes wrong later ends in failed()."""
+    """Call connect() or, with the id of a request, accept(). Whatever goes wrong later ends in failed()."""
 
-    terms: dict[str, Any]  # keywords of connect and accept
+    conn_param: dict[str, Any]  # keywords of connect and accept
 
     def __init__(self, service: Service, peer: IPv4Address, cm_id: rdmacm.CMID | None = None) -> None:
         super().__init__(service)
@@ -79,39 +79,39 @@ class CMChannel(Channel):
         """Make the queues, and start()."""
         raise NotImplementedError
 
-    def greeting(self) -> bytes:
+    def own_private_data(self) -> bytes:
         """The private data to connect or accept with."""
         raise NotImplementedError
 
-    def established(self, greeting: bytes) -> None:
-        """On the passive side, `greeting` is empty: it came with the request."""
+    def established(self, private_data: bytes) -> None:
+        """On the passive side, `private_data` is empty: it came with the request."""
 
-    def dial(self) -> None:
+    def connect(self) -> None:
         try:
             self.cm_id.resolve_addr(self.peer, self.service.service_port, source=self.service.address)
         except Refusal as refusal:
             self.failed(refusal)
 
-    def answer(self, excuse: bytes = b"") -> None:
-        """Accept or, if that cannot be done, reject with `excuse`."""
+    def accept(self, private_data: bytes = b"") -> None:
+        """Accept or, if that cannot be done, reject with `private_data`."""
         try:
             self.build()
-            self.cm_id.accept(self.greeting(), **self.terms)
+            self.cm_id.accept(self.own_private_data(), **self.conn_param)
         except Refusal as refusal:
-            self.reject(excuse)
+            self.reject(private_data)
             self.failed(refusal)
 
-    def reject(self, excuse: bytes = b"") -> None:
+    def reject(self, private_data: bytes = b"") -> None:
         with contextlib.suppress(Refusal):  # the peer may have given up
-            self.cm_id.reject(excuse)
+            self.cm_id.reject(private_data)
 
-    def hear(self, event: rdmacm.CMEvent) -> None:
+    def handle_event(self, event: rdmacm.CMEvent) -> None:
         try:
             if event.type is _Event.ADDR_RESOLVED:
                 self.cm_id.resolve_route()
             elif event.type is _Event.ROUTE_RESOLVED:
                 self.build()
-                self.cm_id.connect(self.greeting(), **self.terms)
+                self.cm_id.connect(self.own_private_data(), **self.conn_param)
             elif event.type is _Event.ESTABLISHED:
                 self.is_up = True
                 self.established(event.private_data if self.is_active else b"")

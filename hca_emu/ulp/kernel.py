@@ -1,4 +1,4 @@
-"""The kernel's ways, for code that follows a kernel driver line by line."""
+"""Kernel conventions for the ULPs: return codes, checksums and Oops reports."""
 
 import traceback
 from collections.abc import Callable

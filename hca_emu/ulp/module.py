@@ -1,4 +1,4 @@
-"""What every driver here starts from: a PD on one device, and a work queue that runs its handlers one at a time."""
+"""What every ULP here starts from: a PD on one device, and a work queue that runs its handlers one at a time."""
 
 import contextlib
 import functools
@@ -166,12 +166,12 @@ class Module:
             else:
                 source.close()
 
-        def hear(news: cm.Notification) -> None:
-            if news.type is cm.IBCMEventType.REQ_RECEIVED:
-                self._requests.append(news.source)
-                self.work.queue(offer, news)
+        def cm_handler(event: cm.Notification) -> None:
+            if event.type is cm.IBCMEventType.REQ_RECEIVED:
+                self._requests.append(event.source)
+                self.work.queue(offer, event)
 
-        return self.host.cm.listen(service_id, hear, port=self.port)
+        return self.host.cm.listen(service_id, cm_handler, port=self.port)
 
     def close_with_module(self, channels: Collection["Channel"]) -> None:
         """Have `close` also close whatever the collection holds at that time.

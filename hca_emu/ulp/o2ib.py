@@ -65,9 +65,9 @@ class Network(Service):
         with self.entered(what):
             if (connection := self.peers.get(peer)) is None:
                 connection = _LNetConnection(self, peer)
-                connection.dial()
+                connection.connect()
             connection.submit(bytes(payload))
-        connection.settled.wait()
+        connection.setup_done.wait()
         if connection.closed:
             raise Refusal(what, f"{peer}@o2ib {connection.trouble}", errno=errno.EHOSTUNREACH)
 
@@ -81,23 +81,23 @@ class Network(Service):
         self.require_open("receive an LNet message")
         return self.arrivals.get(timeout=timeout)
 
-    def complain(self, function: str, text: str) -> None:
+    def log_error(self, function: str, text: str) -> None:
         """Write a LustreError to the kernel log.
 
         :meta private:
         """
         self.host.log.write(f"LustreError: {self.context.process.pid}:0:(o2iblnd.c:{function}()) {text}")
 
-    def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, greeting: bytes) -> None:
+    def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, private_data: bytes) -> None:
         """Accept an incoming connection if its parameters are ours.
 
         :meta private:
         """
         connection = _LNetConnection(self, peer, cm_id)
-        if _HEADER.unpack_from(greeting)[:3] == (_MAGIC, _VERSION, _CONNREQ) and greeting.startswith(
+        if _HEADER.unpack_from(private_data)[:3] == (_MAGIC, _VERSION, _CONNREQ) and private_data.startswith(
             _PARAMETERS, _HEADER.size
         ):
-            connection.answer(_REJECTION.pack(_MAGIC, _VERSION, _NO_RESOURCES))
+            connection.accept(_REJECTION.pack(_MAGIC, _VERSION, _NO_RESOURCES))
         else:
             connection.reject(_REJECTION.pack(_MAGIC, _VERSION, _FATAL))
             connection.close()
@@ -106,8 +106,8 @@ class Network(Service):
 class _LNetConnection(CMChannel):
     def __init__(self, network: Network, peer: IPv4Address, cm_id: rdmacm.CMID | None = None) -> None:
         super().__init__(network, peer, cm_id)
-        self.terms = {"retry_count": 5, "rnr_retry_count": 6, "responder_resources": 0, "initiator_depth": 0}
-        self.settled = network.fabric.event(f"the connection of {network} to {peer}")
+        self.conn_param = {"retry_count": 5, "rnr_retry_count": 6, "responder_resources": 0, "initiator_depth": 0}
+        self.setup_done = network.fabric.event(f"the connection of {network} to {peer}")
         self.trouble = "was disconnected"
         self._network = network
         self._credits, self._owed = _CREDITS, 0
@@ -132,7 +132,7 @@ class _LNetConnection(CMChannel):
         try:
             yield
         except Refusal as refusal:
-            self._network.complain("kiblnd_create_conn", f"Can't create {part}: {return_code(refusal)}")
+            self._network.log_error("kiblnd_create_conn", f"Can't create {part}: {return_code(refusal)}")
             self._network.refusals.append((self._network.fabric.now, refusal))
             raise
 
@@ -141,11 +141,11 @@ class _LNetConnection(CMChannel):
         owed, self._owed = self._owed, 0
         return _HEADER.pack(_MAGIC, _VERSION, kind, owed, _HEADER.size + len(body), 0, source, 0, destination, 0) + body
 
-    def greeting(self) -> bytes:
+    def own_private_data(self) -> bytes:
         return self._message(_CONNREQ if self.is_active else _CONNACK, _PARAMETERS)
 
-    def established(self, greeting: bytes) -> None:
-        self.settled.set()
+    def established(self, private_data: bytes) -> None:
+        self.setup_done.set()
         self._check_sends()
 
     def submit(self, payload: bytes) -> None:
@@ -174,11 +174,11 @@ class _LNetConnection(CMChannel):
         if isinstance(cause, rdmacm.CMError) and cause.event.type is rdmacm.CMEventType.REJECTED:
             magic, _, why = _REJECTION.unpack_from(cause.event.private_data)
             self.trouble = f"rejected: {_REJECTIONS.get(why * (magic == _MAGIC), f'reason {cause.event.status}')}"
-            self._network.complain("kiblnd_rejected", f"{self.peer}@o2ib {self.trouble}")
+            self._network.log_error("kiblnd_rejected", f"{self.peer}@o2ib {self.trouble}")
         self.close()
 
     def close(self) -> None:
         if self._network.peers.get(self.peer) is self:
             del self._network.peers[self.peer]
-        self.settled.set()
+        self.setup_done.set()
         super().close()

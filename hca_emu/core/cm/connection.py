@@ -36,18 +36,18 @@ class Connection(Exchange):
         port: The local port.
     """
 
-    def __init__(self, cm: "ConnectionManager", terms: NegotiatedParameters, handler: Handler) -> None:
-        super().__init__(cm, terms.port, MadAddress(terms.av, pkey_index=terms.pkey_index), handler)
-        self.terms = terms
+    def __init__(self, cm: "ConnectionManager", params: NegotiatedParameters, handler: Handler) -> None:
+        super().__init__(cm, params.port, MadAddress(params.av, pkey_index=params.pkey_index), handler)
+        self.params = params
         self.remote_guid = 0
         self._timeout, self._retries = 0.0, 0
-        self._last_answer: Addressed | None = None  # what a repeat of the peer's last message gets
-        self._prolonged: Send | None = None
+        self._last_response: Addressed | None = None  # resent if the peer repeats its last message
+        self._mra_received_for: Send | None = None
 
     @property
     def peer(self) -> ConnParam | None:
         """The peer's parameters, or None until its REQ or REP has come."""
-        return self.terms.peer
+        return self.params.peer
 
     def qp_attributes(self, state: QPState) -> QPChanges:
         """Return the keywords of `qp.modify` for INIT, RTR or RTS, like `ib_cm_init_qp_attr`.
@@ -58,42 +58,42 @@ class Connection(Exchange):
             Refusal: `state` is not one of those three, or is RTR or RTS and the peer's REP has not come.
         """
         self._require(f"give the attributes for {state}", *_SETTING_UP, State.ESTABLISHED)
-        return self.terms.qp_attributes(state)
+        return self.params.qp_attributes(state)
 
     def _message(self, kind: type[M], **fields: int | bytes) -> M:
         return kind(local_comm_id=self.local_id, remote_comm_id=self.remote_id, **fields)
 
-    def _answer(self, message: Addressed) -> None:
-        self._last_answer = message
+    def _respond(self, message: Addressed) -> None:
+        self._last_response = message
         self._send(message)
 
     def _enter(self, state: State) -> None:
         super()._enter(state)
-        self._last_answer = None
+        self._last_response = None
         if state is State.TIMEWAIT:
             self.cm.release_qp(self)
-            self.port.node.scheduler.call_later(seconds(self.terms.ack_timeout), self._leave_timewait)
+            self.port.node.scheduler.call_later(seconds(self.params.ack_timeout), self._leave_timewait)
         elif state is State.IDLE:
             self.cm.forget(self)
 
     def _leave_timewait(self) -> None:
         self._enter(State.IDLE)
-        self._tell(IBCMEventType.TIMEWAIT_EXIT)
+        self._notify(IBCMEventType.TIMEWAIT_EXIT)
 
-    def _unanswered(self) -> None:
+    def _on_timeout(self) -> None:
         self._enter(State.TIMEWAIT if self.state is State.DREQ_SENT else State.IDLE)
 
-    # What the user does
+    # Calls from the user
 
     def start(self, req: REQ) -> None:
         """Send the REQ.
 
         :meta private:
         """
-        self._timeout = 2 * seconds(self.terms.path.packet_life) + seconds(req.remote_response_timeout)
+        self._timeout = 2 * seconds(self.params.path.packet_life) + seconds(req.remote_response_timeout)
         self._retries = req.max_cm_retries
         self._new_transaction()
-        self._repeat(
+        self._send_with_retries(
             req.replace(local_comm_id=self.local_id), self._timeout, self._retries, IBCMEventType.REQ_UNANSWERED
         )
         self.state = State.REQ_SENT
@@ -108,9 +108,9 @@ class Connection(Exchange):
             Refusal: The state is wrong, or `offer` has more than 196 bytes of private data.
         """
         self._require("accept", State.REQ_RECEIVED)
-        rep = self.terms.reply(offer).replace(local_comm_id=self.local_id, remote_comm_id=self.remote_id)
-        self._repeat(rep, self._timeout, self._retries, IBCMEventType.REP_UNANSWERED)
-        self.state, self._last_answer = State.REP_SENT, None
+        rep = self.params.reply(offer).replace(local_comm_id=self.local_id, remote_comm_id=self.remote_id)
+        self._send_with_retries(rep, self._timeout, self._retries, IBCMEventType.REP_UNANSWERED)
+        self.state, self._last_response = State.REP_SENT, None
 
     def confirm(self, private_data: bytes = b"") -> None:
         """Send the RTU, like `ib_send_cm_rtu`.
@@ -123,7 +123,7 @@ class Connection(Exchange):
         self._require("confirm the connection", State.REP_RECEIVED)
         rtu = self._message(RTU, private_data=private_data)
         self._enter(State.ESTABLISHED)
-        self._answer(rtu)
+        self._respond(rtu)
 
     def ask_for_time(self, service_timeout: int = _SERVICE_TIMEOUT, *, at_once: bool = True) -> None:
         """Send an MRA, like `ib_send_cm_mra`, so that the peer waits longer for an answer.
@@ -138,9 +138,9 @@ class Connection(Exchange):
             Refusal: The state is wrong.
         """
         self._require("send an MRA", *_ANSWERS)
-        self._last_answer = self._message(MRA, answers=_ANSWERS[self.state], service_timeout=service_timeout)
+        self._last_response = self._message(MRA, answers=_ANSWERS[self.state], service_timeout=service_timeout)
         if at_once:
-            self._send(self._last_answer)
+            self._send(self._last_response)
 
     def reject(self, reason: int = RejectReason.CONSUMER_DEFINED, private_data: bytes = b"", info: bytes = b"") -> None:
         """Send a REJ, like `ib_send_cm_rej`.
@@ -175,7 +175,7 @@ class Connection(Exchange):
         self._require("establish the connection", State.REP_SENT, State.ESTABLISHED)
         if self.state is State.REP_SENT:
             self._enter(State.ESTABLISHED)
-            self._tell(IBCMEventType.ESTABLISHED)
+            self._notify(IBCMEventType.ESTABLISHED)
 
     def disconnect(self, private_data: bytes = b"") -> None:
         """Send a DREQ or, if the peer's has come, the DREP, like `ib_send_cm_dreq` and `ib_send_cm_drep`.
@@ -190,21 +190,21 @@ class Connection(Exchange):
         if self.state is State.DREQ_RECEIVED:
             drep = self._message(DREP, private_data=private_data)
             self._enter(State.TIMEWAIT)
-            self._answer(drep)
+            self._respond(drep)
             return
         assert self.peer is not None
         dreq = self._message(DREQ, remote_qp_num=self.peer.qp_num, private_data=private_data)
         self._new_transaction()
-        self._repeat(dreq, self._timeout, self._retries, IBCMEventType.DREQ_UNANSWERED)
-        self.state, self._last_answer = State.DREQ_SENT, None
+        self._send_with_retries(dreq, self._timeout, self._retries, IBCMEventType.DREQ_UNANSWERED)
+        self.state, self._last_response = State.DREQ_SENT, None
 
-    def _take_leave(self) -> None:
+    def _send_teardown(self) -> None:
         if self.state is State.REQ_SENT:
             # It does not know the peer's id, so it names itself by its GUID.
             self.reject(RejectReason.TIMEOUT, info=self.port.node.guid.to_bytes(8))
         elif self.state in _SETTING_UP:
             self.reject()
-        elif self.state is State.ESTABLISHED and self.terms.qp_type is QPType.XRC_RECV:
+        elif self.state is State.ESTABLISHED and self.params.qp_type is QPType.XRC_RECV:
             return  # the QP may outlive its creator
         elif self.state in (State.ESTABLISHED, State.DREQ_RECEIVED):
             self.disconnect()
@@ -213,9 +213,9 @@ class Connection(Exchange):
 
     # What arrives
 
-    def _learn(self, message: REQ | REP) -> None:
+    def _record_peer(self, message: REQ | REP) -> None:
         self.remote_id, self.remote_guid = message.local_comm_id, message.ca_guid
-        self.terms.learn(message)
+        self.params.take_peer_params(message)
         self.cm.record_peer(self)
 
     def on_req(self, req: REQ, tid: int) -> None:
@@ -224,9 +224,9 @@ class Connection(Exchange):
         :meta private:
         """
         self._tid, self._timeout, self._retries = tid, seconds(req.local_response_timeout), req.max_cm_retries
-        self._learn(req)
+        self._record_peer(req)
         self.state = State.REQ_RECEIVED
-        self._tell(IBCMEventType.REQ_RECEIVED, req)
+        self._notify(IBCMEventType.REQ_RECEIVED, req)
 
     def on_repeated_req(self) -> None:
         """Answer a duplicate of that REQ.
@@ -235,8 +235,8 @@ class Connection(Exchange):
         """
         if self.state is State.TIMEWAIT:
             self._send(self._message(REJ, answers=Answered.REQ, reason=RejectReason.STALE_CONNECTION))
-        elif self.state is State.REQ_RECEIVED and self._last_answer is not None:
-            self._send(self._last_answer)
+        elif self.state is State.REQ_RECEIVED and self._last_response is not None:
+            self._send(self._last_response)
 
     def on_rep(self, rep: REP) -> None:
         """Take a REP, or answer a duplicate of it.
@@ -245,10 +245,10 @@ class Connection(Exchange):
         """
         if self.state is State.REQ_SENT:
             self._enter(State.REP_RECEIVED)
-            self._learn(rep)
-            self._tell(IBCMEventType.REP_RECEIVED, rep)
-        elif self.state in (State.REP_RECEIVED, State.ESTABLISHED) and self._last_answer is not None:
-            self._send(self._last_answer)
+            self._record_peer(rep)
+            self._notify(IBCMEventType.REP_RECEIVED, rep)
+        elif self.state in (State.REP_RECEIVED, State.ESTABLISHED) and self._last_response is not None:
+            self._send(self._last_response)
 
     def on_message(self, message: Addressed, tid: int) -> None:
         """Take an RTU, MRA, REJ, DREQ or DREP.
@@ -259,30 +259,30 @@ class Connection(Exchange):
         match message:
             case RTU() if state is State.REP_SENT:
                 self._enter(State.ESTABLISHED)
-                self._tell(IBCMEventType.ESTABLISHED, message)
+                self._notify(IBCMEventType.ESTABLISHED, message)
             case MRA() if (state, message.answers) in ((State.REQ_SENT, Answered.REQ), (State.REP_SENT, Answered.REP)):
                 self._on_mra(message)
             case REJ() if state in (*_SETTING_UP, State.ESTABLISHED, State.DREQ_SENT):
                 used = state in (State.REP_RECEIVED, State.ESTABLISHED, State.DREQ_SENT)
                 self._enter(State.TIMEWAIT if used or message.reason == RejectReason.STALE_CONNECTION else State.IDLE)
-                self._tell(IBCMEventType.REJ_RECEIVED, message)
-            case DREQ() if message.remote_qp_num == self.terms.qp_num:
+                self._notify(IBCMEventType.REJ_RECEIVED, message)
+            case DREQ() if message.remote_qp_num == self.params.qp_num:
                 self._on_dreq(message, tid)
             case DREP() if state in (State.DREQ_SENT, State.DREQ_RECEIVED):
                 self._enter(State.TIMEWAIT)
-                self._tell(IBCMEventType.DREP_RECEIVED, message)
+                self._notify(IBCMEventType.DREP_RECEIVED, message)
 
     def _on_mra(self, mra: MRA) -> None:
         # Only the first counts, so that a peer that never decides cannot hold this end for ever.
-        if self._repeating is not None and self._repeating is not self._prolonged:
-            self._prolonged = self._repeating
-            self._repeating.wait_longer(seconds(mra.service_timeout) + seconds(self.terms.ack_timeout))
-            self._tell(IBCMEventType.MRA_RECEIVED, mra)
+        if self._pending is not None and self._pending is not self._mra_received_for:
+            self._mra_received_for = self._pending
+            self._pending.wait_longer(seconds(mra.service_timeout) + seconds(self.params.ack_timeout))
+            self._notify(IBCMEventType.MRA_RECEIVED, mra)
 
     def _on_dreq(self, dreq: DREQ, tid: int) -> None:
         self._tid = tid
         if self.state is State.TIMEWAIT:
-            self._send(self._last_answer or self._message(DREP))
+            self._send(self._last_response or self._message(DREP))
         elif self.state in (State.REP_SENT, State.ESTABLISHED, State.DREQ_SENT):
             self._enter(State.DREQ_RECEIVED)
-            self._tell(IBCMEventType.DREQ_RECEIVED, dreq)
+            self._notify(IBCMEventType.DREQ_RECEIVED, dreq)

@@ -80,7 +80,7 @@ class Exchange:
         self.remote_id = 0
         self._to = to
         self._tid = 0
-        self._repeating: Send | None = None
+        self._pending: Send | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.local_id:#x} from {self.port} to {self._to.av.destination}: {self.state}>"
@@ -96,34 +96,34 @@ class Exchange:
     def _send(self, message: Record) -> None:
         self.cm.send(self.port, message, self._to, self._tid)
 
-    def _repeat(self, message: Record, timeout: float, retries: int, unanswered: IBCMEventType) -> None:
+    def _send_with_retries(self, message: Record, timeout: float, retries: int, unanswered: IBCMEventType) -> None:
         def give_up(send: Send) -> None:
-            self._unanswered()
-            self._tell(unanswered, error=send.error)
+            self._on_timeout()
+            self._notify(unanswered, error=send.error)
 
         mad = Mad.of(Method.SEND, message)
         mad.tid = self._tid
         agent = self.cm.host.mad.port(self.port).client(MgmtClass.CM)
-        self._repeating = agent.send(mad, self._to, timeout=timeout, retries=retries, on_done=give_up, keep_tid=True)
+        self._pending = agent.send(mad, self._to, timeout=timeout, retries=retries, on_done=give_up, keep_tid=True)
 
     def _enter(self, state: State) -> None:
-        if self._repeating is not None:
-            self._repeating.cancel()
-        self._repeating, self.state = None, state
+        if self._pending is not None:
+            self._pending.cancel()
+        self._pending, self.state = None, state
 
-    def _unanswered(self) -> None:
+    def _on_timeout(self) -> None:
         self._enter(State.IDLE)
 
-    def _tell(self, happening: IBCMEventType, message: Record | None = None, error: OSError | None = None) -> None:
+    def _notify(self, event_type: IBCMEventType, message: Record | None = None, error: OSError | None = None) -> None:
         if not self.closed:
-            self.handler(Notification(happening, self, message, error))
+            self.handler(Notification(event_type, self, message, error))
 
     def ignore(self) -> None:
         """Close it and send nothing, as a crash would. If the peer repeats its request, that counts as a new one."""
         self._enter(State.IDLE)
         self.closed = True
 
-    def _take_leave(self) -> None:
+    def _send_teardown(self) -> None:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -134,7 +134,7 @@ class Exchange:
         """
         if not (self.closed or self.port.node.engine.closed):
             with contextlib.suppress(Refusal):
-                self._take_leave()
+                self._send_teardown()
             if self.state is not State.TIMEWAIT:
                 self._enter(State.IDLE)
         self.closed = True

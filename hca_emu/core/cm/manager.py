@@ -98,7 +98,7 @@ class ConnectionManager:
         self.listeners[key] = Listener(self, key, handler)
         return self.listeners[key]
 
-    def _terms(self, port: Port, path: PathRecord, qp_type: QPType) -> NegotiatedParameters:
+    def _new_params(self, port: Port, path: PathRecord, qp_type: QPType) -> NegotiatedParameters:
         return NegotiatedParameters(port, path, qp_type, self._random.getrandbits(24))
 
     def _source(self, path: PathRecord) -> Port:
@@ -136,9 +136,9 @@ class ConnectionManager:
         """
         check_type("send a REQ", "offer", offer, ConnParam)
         check_function("send a REQ", "handler", handler)
-        terms = self._terms(self._source(path), path, qp_type)
-        connection = Connection(self, terms, handler)
-        connection.start(terms.request(service_id, offer, response_timeout, retries))
+        params = self._new_params(self._source(path), path, qp_type)
+        connection = Connection(self, params, handler)
+        connection.start(params.request(service_id, offer, response_timeout, retries))
         self.connections[connection.local_id] = connection
         return connection
 
@@ -151,8 +151,8 @@ class ConnectionManager:
             Refusal: The path is unusable, as for `connect`, or there are more than 216 bytes of private data.
         """
         check_function("send a SIDR_REQ", "handler", handler)
-        terms = self._terms(self._source(path), path, QPType.UD)
-        lookup = SIDRExchange(self, terms.port, MadAddress(terms.av, pkey_index=terms.pkey_index), handler)
+        params = self._new_params(self._source(path), path, QPType.UD)
+        lookup = SIDRExchange(self, params.port, MadAddress(params.av, pkey_index=params.pkey_index), handler)
         req = SIDR_REQ(pkey=path.pkey, service_id=service_id, private_data=private_data)
         lookup.start(req, seconds(RESPONSE_TIMEOUT), CM_RETRIES)
         self.lookups[lookup.local_id] = lookup
@@ -198,7 +198,7 @@ class ConnectionManager:
         if self._by_remote_id.get(key := (connection.remote_guid, connection.remote_id)) is connection:
             del self._by_remote_id[key]
 
-    def forget_lookup(self, lookup: SIDRExchange) -> None:
+    def forget_sidr(self, lookup: SIDRExchange) -> None:
         """Remove a SIDR exchange from the table.
 
         :meta private:
@@ -222,18 +222,18 @@ class ConnectionManager:
             case REP():
                 self._on_rep(port, mad, message)
             case SIDR_REQ():
-                self._on_lookup(port, mad, message)
+                self._on_sidr_req(port, mad, message)
             case SIDR_REP() if message.request_id in self.lookups:
                 self.lookups[message.request_id].on_rep(message)
             case Addressed():
-                if connection := self._addressee(message):
+                if connection := self._find_connection(message):
                     connection.on_message(message, mad.tid)
                 elif isinstance(message, DREQ):
                     self._respond(
                         port, mad, DREP(local_comm_id=message.remote_comm_id, remote_comm_id=message.local_comm_id)
                     )
 
-    def _addressee(self, message: Addressed) -> Connection | None:
+    def _find_connection(self, message: Addressed) -> Connection | None:
         if isinstance(message, REJ) and message.reason == RejectReason.TIMEOUT and message.info_length >= 8:
             return self._by_remote_id.get((int.from_bytes(message.info[:8]), message.local_comm_id))
         connection = self.connections.get(message.remote_comm_id)
@@ -276,20 +276,20 @@ class ConnectionManager:
         elif not _is_own(port, req.remote_gid) or find_pkey(port, req.pkey) is None:
             reason = RejectReason.INVALID_GID
         else:
-            connection = Connection(self, self._terms(port, path_back(req), qp_type), listener.handler)
+            connection = Connection(self, self._new_params(port, path_back(req), qp_type), listener.handler)
             self.connections[connection.local_id] = connection
             connection.on_req(req, mad.tid)
             return
         self._refuse(port, mad, req, reason)
 
     def _on_rep(self, port: Port, mad: Mad, rep: REP) -> None:
-        if connection := self._addressee(rep):
-            if connection.state is State.REQ_SENT and self._is_stale(rep.ca_guid, connection.terms.peer_qp_num(rep)):
+        if connection := self._find_connection(rep):
+            if connection.state is State.REQ_SENT and self._is_stale(rep.ca_guid, connection.params.peer_qp_num(rep)):
                 self._refuse(port, mad, rep, RejectReason.STALE_CONNECTION)
             else:
                 connection.on_rep(rep)
 
-    def _on_lookup(self, port: Port, mad: Mad, req: SIDR_REQ) -> None:
+    def _on_sidr_req(self, port: Port, mad: Mad, req: SIDR_REQ) -> None:
         assert mad.sender is not None
         listener = self._listener(port, req.service_id)
         if listener is None:

@@ -173,7 +173,7 @@ class NegotiatedParameters:
     def peer_qp_num(self, message: REQ | REP) -> int:
         return message.local_eecn if self.qp_type is QPType.XRC_SEND else message.qp_num
 
-    def learn(self, message: REQ | REP) -> None:
+    def take_peer_params(self, message: REQ | REP) -> None:
         self.peer = peer = ConnParam.offered_by(message, self.peer_qp_num(message))
         self.sq_psn = message.starting_psn
         self.responder_resources, self.initiator_depth = peer.responder_resources, peer.initiator_depth

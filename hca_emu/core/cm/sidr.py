@@ -22,7 +22,7 @@ class SIDRExchange(Exchange):
 
     def _enter(self, state: State) -> None:
         super()._enter(state)
-        self.cm.forget_lookup(self)
+        self.cm.forget_sidr(self)
 
     def start(self, req: SIDR_REQ, timeout: float, retries: int) -> None:
         """Send the SIDR_REQ.
@@ -30,7 +30,7 @@ class SIDRExchange(Exchange):
         :meta private:
         """
         self._new_transaction()
-        self._repeat(req.replace(request_id=self.local_id), timeout, retries, IBCMEventType.REQ_UNANSWERED)
+        self._send_with_retries(req.replace(request_id=self.local_id), timeout, retries, IBCMEventType.REQ_UNANSWERED)
         self.state = State.REQ_SENT
 
     def on_req(self, req: SIDR_REQ, tid: int) -> None:
@@ -39,7 +39,7 @@ class SIDRExchange(Exchange):
         :meta private:
         """
         self._tid, self.service_id, self.state = tid, req.service_id, State.REQ_RECEIVED
-        self._tell(IBCMEventType.REQ_RECEIVED, req)
+        self._notify(IBCMEventType.REQ_RECEIVED, req)
 
     def on_rep(self, rep: SIDR_REP) -> None:
         """Take the SIDR_REP.
@@ -47,7 +47,7 @@ class SIDRExchange(Exchange):
         :meta private:
         """
         self._enter(State.IDLE)
-        self._tell(IBCMEventType.REP_RECEIVED, rep)
+        self._notify(IBCMEventType.REP_RECEIVED, rep)
 
     def answer(
         self, qp_num: int = 0, qkey: int = 0, private_data: bytes = b"", status: int = SIDRStatus.SUCCESS
@@ -62,6 +62,6 @@ class SIDRExchange(Exchange):
         self._send(SIDR_REP(status=status, private_data=private_data, **fields))
         self._enter(State.IDLE)
 
-    def _take_leave(self) -> None:
+    def _send_teardown(self) -> None:
         if self.state is State.REQ_RECEIVED:
             self.answer(status=SIDRStatus.REJECTED)

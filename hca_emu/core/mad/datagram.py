@@ -158,7 +158,7 @@ class Mad:
 
     @classmethod
     def of(cls, method: int, record: Record | type[Record], modifier: int = 0) -> Self:
-        """Make a MAD of a record's class and attribute. For the SA, the record's given fields are the component mask."""
+        """Make a MAD of a record's class and attribute. For the SA, its given fields are the component mask."""
         record = record if isinstance(record, Record) else record()
         header = b""
         if record.mgmt_class == MgmtClass.SA:

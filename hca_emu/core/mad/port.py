@@ -86,13 +86,13 @@ class MadPort:
             return
         kind = _qp_for(mad.mgmt_class)
         if kind is QPType.GSI and to.qp_num in (None, kind) and mad.mgmt_class != MgmtClass.PERFORMANCE:
-            self._layer.host.fabric.directory.rouse(to.av, is_sm=to.av.dlid == self.port.raw_info.settings.sm_lid)
+            self._layer.host.fabric.directory.prepare_qp1(to.av, is_sm=to.av.dlid == self.port.raw_info.settings.sm_lid)
         elif kind is QPType.SMI and mad.attribute == SMInfo.attribute:
-            self._layer.host.fabric.directory.rouse_sm()
+            self._layer.host.fabric.directory.prepare_sm_qp0()
         self.queues.post(kind, bytes(mad), to)
 
     def _arrive(self, datagram: bytes, sender: MadAddress) -> None:
-        # Completions are noticed in the middle of other verbs, so handlers get a turn of their own.
+        # Completions can be reaped in the middle of another verb, so handlers run later, from a timer.
         mad = Mad.unpack(datagram)
         mad.sender = sender
         self._inbox.append(mad)

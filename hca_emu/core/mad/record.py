@@ -133,7 +133,7 @@ class Record:
         return self._bits.to_bytes(self.size)
 
     def replace(self, **fields: int | bytes) -> Self:
-        """Return a copy with these fields changed, and added to the component mask. It raises as the constructor does."""
+        """Return a copy with these fields changed, and added to the component mask."""
         record = type(self).__new__(type(self))
         record._bits, record.given = self._bits, self.given
         record._fill(fields)

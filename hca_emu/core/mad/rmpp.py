@@ -21,7 +21,7 @@ _NO_RESPONSE_TIME = 0x1F
 _ACK_TIMEOUT = 0.1
 _RETRIES = 15
 _RECEIVE_TIMEOUT = 40
-_LINGER = 10  # a finished receive stays, to acknowledge repeats
+_CLEANUP_TIMEOUT = 10  # a finished receive stays, to acknowledge repeats
 
 # The peer's LID, then the class, the transaction and whether its data is a response.
 Key = tuple[str, int, int, bool]
@@ -47,7 +47,7 @@ class Transfer:
         self._rmpp, self._mad, self._to, self._on_end = rmpp, mad, to, on_end
         self.key: Key = (to.av.destination, mad.mgmt_class, mad.tid, mad.is_response)
         self._count = max(1, -(-len(mad.data) // mad.capacity))
-        self._acknowledged = self._sent = self._silences = 0
+        self._acknowledged = self._sent = self._timeouts = 0
         self._window = 1
         self._timer: Timer | None = None
 
@@ -68,19 +68,19 @@ class Transfer:
         self._timer = self._rmpp.port.scheduler.call_later(_ACK_TIMEOUT, self._time_out)
 
     def _time_out(self) -> None:
-        self._silences += 1
-        if self._silences > _RETRIES:
+        self._timeouts += 1
+        if self._timeouts > _RETRIES:
             self._end(f"segment {self._acknowledged + 1} of {self._count} was never acknowledged")
         else:
             self._sent = self._acknowledged
             self.push()
 
-    def hear(self, header: RMPPHeader) -> None:
+    def on_control(self, header: RMPPHeader) -> None:
         if header.type != _Type.ACK:
             self._end(f"the receiver ended the transfer with RMPP status {header.status}")
         elif self._acknowledged <= header.segment <= min(self._count, header.length_or_window):
             if header.segment > self._acknowledged:
-                self._silences = 0
+                self._timeouts = 0
             self._acknowledged, self._window = header.segment, max(self._window, header.length_or_window)
             self._sent = max(self._sent, header.segment)
             if header.segment == self._count:
@@ -130,7 +130,7 @@ class RMPP:
         transfer = self.sending.get((sender.av.destination, mad.mgmt_class, mad.tid, not mad.is_response))
         if header.type == _Type.DATA or transfer is None:
             return False
-        transfer.hear(header)
+        transfer.on_control(header)
         return True
 
     def assemble(self, mad: Mad, sender: MadAddress) -> Mad | None:
@@ -163,7 +163,7 @@ class RMPP:
         if assembly.in_order == before:
             return None
         assembly.timer.cancel()
-        assembly.timer = self._forget_later(key, _LINGER if finished else _RECEIVE_TIMEOUT)
+        assembly.timer = self._forget_later(key, _CLEANUP_TIMEOUT if finished else _RECEIVE_TIMEOUT)
         if not finished:
             return None
         data = b"".join(assembly.pieces[number] for number in range(1, assembly.in_order + 1))

@@ -1,4 +1,4 @@
-"""Lets faults and sweeps see the rdma_cm calls of Python code. A program's are shown to them as they arrive."""
+"""Pass Python code's rdma_cm calls to the call hooks, for faults and sweeps. uapi does that for real programs."""
 
 import functools
 from collections.abc import Callable

@@ -56,7 +56,7 @@ class IDOptions:
     min_rnr_timer: int | None = None
 
 
-def _require_answer(port: Port, peer: Port | None, remote: Address) -> None:
+def _require_arp_reply(port: Port, peer: Port | None, remote: Address) -> None:
     what = f"reach {remote.ip}"
     if port.netdev and not remote.plain_ip.is_multicast:
         find_neighbour(what, port.netdev, gid_of(remote.ip))
@@ -72,7 +72,7 @@ class BaseID:
         self.host, self.port_space, self.qp_type = stack.host, space, qp_type
         self.blocking = False  # if so, the channel is its own
         self.channel = channel
-        self.stage = RdmaCMState.IDLE
+        self.state = RdmaCMState.IDLE
         self.closed = False
         self.context: Any = None
         self.is_users = not channel.process.in_kernel  # as for a Context: the leak checker skips our own ULPs' ids
@@ -89,7 +89,7 @@ class BaseID:
         self._stack = stack
         self._id = cast("CMID", self)
         self._qp: BaseQP | None = None
-        self._made = contextlib.ExitStack()
+        self._owned = contextlib.ExitStack()
         self._resolving: Timer | Query[PathRecord] | None = None
         stack.ids[self._id] = None
         channel.add(self._id)
@@ -99,7 +99,7 @@ class BaseID:
         return f"rdma_cm id{ends} at {self.host}"
 
     def __repr__(self) -> str:
-        return f"<{self}: {'closed' if self.closed else self.stage.value}>"
+        return f"<{self}: {'closed' if self.closed else self.state.value}>"
 
     @property
     def device(self) -> Device | None:
@@ -115,13 +115,13 @@ class BaseID:
             return gid_of(self.local.ip)
         return self.dgid if any(self.dgid) else self.port.gid  # it talks to its own host
 
-    def _require(self, what: str, *stages: RdmaCMState) -> None:
+    def _require(self, what: str, *states: RdmaCMState) -> None:
         if self.closed or self.host.fabric.engine.closed:
             raise ClosedError(f"cannot {what}: the {'id' if self.closed else 'fabric'} is closed")
-        if self.stage is RdmaCMState.REMOVED:
+        if self.state is RdmaCMState.REMOVED:
             raise Refusal(what, f"the device of {self} is gone", "close the id", errno=errno.ENODEV)
-        if stages and self.stage not in stages:
-            raise Refusal(what, f"{self} is {self.stage.value}", f"do this while it is {stages[-1].value}")
+        if states and self.state not in states:
+            raise Refusal(what, f"{self} is {self.state.value}", f"do this while it is {states[-1].value}")
 
     def _bound_port(self, what: str) -> Port:
         self._require(what)
@@ -136,7 +136,7 @@ class BaseID:
 
         :meta private:
         """
-        if self.closed or (self.stage is RdmaCMState.REMOVED and kind is not CMEventType.DEVICE_REMOVAL):
+        if self.closed or (self.state is RdmaCMState.REMOVED and kind is not CMEventType.DEVICE_REMOVAL):
             return
         event = CMEvent(kind, self._id, status, why, **details)
         if why:
@@ -213,7 +213,7 @@ class BaseID:
         # libraries say that they have not chosen one.
         undecided = local.is_any and (not int(local.plain_ip) or not (local.port or self.qp_type is QPType.UD))
         ib_port = None if undecided else self._stack.own_port(local)
-        self.local, self.stage = self._stack.claim(self._id, local), RdmaCMState.BOUND
+        self.local, self.state = self._stack.claim(self._id, local), RdmaCMState.BOUND
         if ib_port is not None:
             self._attach(ib_port, local.pkey)
 
@@ -240,9 +240,9 @@ class BaseID:
             raise Refusal(what, f"{local.ip} and {remote.ip} are of different address families")
         if not self.host.devices:
             raise Refusal(what, f"{self.host} has no device", errno=errno.ENODEV)
-        if self.stage is RdmaCMState.IDLE:
+        if self.state is RdmaCMState.IDLE:
             self._bind(local)
-        self.remote, self.stage = remote, RdmaCMState.ADDR_QUERY
+        self.remote, self.state = remote, RdmaCMState.ADDR_QUERY
         self._later(0, lambda: self._find_peer(remote, deadline_ns))
         self._complete(CMEventType.ADDR_RESOLVED)
 
@@ -254,7 +254,7 @@ class BaseID:
         try:
             port, peer = self._stack.route(self.port, remote)
             if not (remote.is_any or remote.is_gid):
-                _require_answer(port, peer, remote)
+                _require_arp_reply(port, peer, remote)
             source = self._stack.source_ip(port, remote) if self.local.is_any else self.local.ip
             if port.netdev:
                 self.dgid = port.netdev.source_gid(gid_of(remote.ip)) if remote.is_any else gid_of(remote.ip)
@@ -266,13 +266,13 @@ class BaseID:
             if refusal.errno == errno.ETIMEDOUT and (left_ns := deadline_ns - self.host.fabric.now_ns) > 0:
                 self._later(min(_ARP_INTERVAL, left_ns / 1e9), lambda: self._find_peer(remote, deadline_ns))
             else:
-                self.stage = RdmaCMState.BOUND
+                self.state = RdmaCMState.BOUND
                 self.report_error(CMEventType.ADDR_ERROR, refusal)
             return
         self.local = self.local._replace(ip=source)
         if remote.is_gid and remote.is_any:
             self.remote = remote._replace(ip=self.local.ip)
-        self.stage = RdmaCMState.ADDR_RESOLVED
+        self.state = RdmaCMState.ADDR_RESOLVED
         self.report(CMEventType.ADDR_RESOLVED)
 
     @rdma_call("resolve_route")
@@ -298,27 +298,27 @@ class BaseID:
             self._later(0, lambda: self._take_path(path))
         else:
             self._resolving = self.host.sa.query(
-                Method.GET, record, port=self.port, timeout=timeout, on_done=self._routed, patient=True
+                Method.GET, record, port=self.port, timeout=timeout, on_done=self._on_path_query, patient=True
             )
-        self.stage = RdmaCMState.ROUTE_QUERY
+        self.state = RdmaCMState.ROUTE_QUERY
         self._complete(CMEventType.ROUTE_RESOLVED)
 
-    def _routed(self, query: Query[PathRecord]) -> None:
+    def _on_path_query(self, query: Query[PathRecord]) -> None:
         if query.error is None:
             self._take_path(query.records[0])
         else:
-            self.stage = RdmaCMState.ADDR_RESOLVED
+            self.state = RdmaCMState.ADDR_RESOLVED
             self.report_error(CMEventType.ROUTE_ERROR, query.error)
 
     def set_path(self, path: PathRecord) -> None:
-        """Use this path instead of asking the SA. It is valid after ADDR_RESOLVED, and its outcome is ROUTE_RESOLVED."""
+        """Use this path instead of asking the SA. It is valid after ADDR_RESOLVED, and brings ROUTE_RESOLVED."""
         self._require("set a path", RdmaCMState.ADDR_RESOLVED)
         check_type("set a path", "path", path, PathRecord)
         self._take_path(path)
         self._complete(CMEventType.ROUTE_RESOLVED)
 
     def _take_path(self, path: PathRecord) -> None:
-        self.path, self.stage = path, RdmaCMState.ROUTE_RESOLVED
+        self.path, self.state = path, RdmaCMState.ROUTE_RESOLVED
         self.report(CMEventType.ROUTE_RESOLVED)
 
     def set_option(self, **options: int) -> None:
@@ -340,7 +340,7 @@ class BaseID:
             check_range(what, name, options.get(name, 0), 0, highest)
         if "ack_timeout" in options and self.qp_type not in (QPType.RC, QPType.XRC_SEND):
             raise Refusal(what, "ack_timeout is for reliable connections")
-        if "reuse_address" in options and (self.stage is RdmaCMState.LISTEN or not changed.reuse_address):
+        if "reuse_address" in options and (self.state is RdmaCMState.LISTEN or not changed.reuse_address):
             self._require("set reuse_address", RdmaCMState.IDLE)
         if "af_only" in options:
             self._require("set af_only", RdmaCMState.BOUND, RdmaCMState.IDLE)
@@ -348,7 +348,7 @@ class BaseID:
 
     # The QP
 
-    def _settle_qkey(self, qkey: int = 0) -> int:
+    def _set_qkey(self, qkey: int = 0) -> int:
         if qkey and self.qkey not in (0, qkey):
             raise Refusal(f"use the Q_Key {qkey:#x}", f"{self} already has {self.qkey:#x}")
         self.qkey = self.qkey or qkey or (IPOIB_QKEY if self.port_space is PortSpace.IPOIB else UDP_QKEY)
@@ -366,7 +366,7 @@ class BaseID:
         if index is None:
             raise Refusal(what, f"{port} is not in the partition {self.pkey:#06x}", errno=errno.ENOENT)
         if self.qp_type is QPType.UD:
-            return {"state": state, "pkey_index": index, "port_num": port.number, "qkey": self._settle_qkey()}
+            return {"state": state, "pkey_index": index, "port_num": port.number, "qkey": self._set_qkey()}
         return {"state": state, "pkey_index": index, "port_num": port.number, "access": 0}
 
     @property
@@ -414,7 +414,7 @@ class BaseID:
             qp = made.enter_context(pd.create_qp(kind, **keywords))
             for state in (QPState.INIT, QPState.RTR, QPState.RTS) if kind is QPType.UD else (QPState.INIT,):
                 qp.modify(**self.init_qp_attr(state))
-            self._made.enter_context(made.pop_all())
+            self._owned.enter_context(made.pop_all())
         self._qp = qp
         return qp
 
@@ -431,7 +431,7 @@ class BaseID:
         if self._resolving is not None:
             self._resolving.cancel()
 
-    def device_gone(self) -> None:
+    def on_device_removal(self) -> None:
         """Report DEVICE_REMOVAL.
 
         :meta private:
@@ -439,13 +439,13 @@ class BaseID:
         device = self.device
         assert device is not None
         self._stop_resolving()
-        self.stage = RdmaCMState.REMOVED
+        self.state = RdmaCMState.REMOVED
         self.report(
             CMEventType.DEVICE_REMOVAL,
             why=f"{device.name} of {self.host} {'was removed' if device.removed else 'has failed'}",
         )
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._stop_resolving()
 
     def close(self) -> None:
@@ -462,8 +462,8 @@ class BaseID:
         for event in unread:
             event.id.close()
         if not self.host.fabric.engine.closed:
-            self._let_go()
-        self._made.close()
+            self._release()
+        self._owned.close()
         if self.blocking:
             self.channel.close()
 

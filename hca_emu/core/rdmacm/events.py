@@ -168,7 +168,7 @@ class EventChannel:
         if event is not None:
             self._remove(event)
             if event.listen_id is not None:
-                event.id.announced()
+                event.id.on_request_read()
         return event
 
     def _oldest(self, owner: "CMID | None") -> CMEvent | None:

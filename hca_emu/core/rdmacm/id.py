@@ -50,7 +50,7 @@ class CMID(BaseID):
     raises `ClosedError`.
 
     Attributes:
-        stage: Its `RdmaCMState`.
+        state: Its `RdmaCMState`.
         local: Its own `Address`, once it is bound.
         remote: The peer's.
         port: The local port, once it has a device.
@@ -80,11 +80,11 @@ class CMID(BaseID):
             Refusal: Another id shares the port (EADDRINUSE or, with a wildcard, EADDRNOTAVAIL).
         """
         self._require("listen", RdmaCMState.IDLE, RdmaCMState.BOUND, RdmaCMState.LISTEN)
-        if self.stage is RdmaCMState.IDLE:
+        if self.state is RdmaCMState.IDLE:
             self._bind()
-        if self.stage is RdmaCMState.BOUND:
+        if self.state is RdmaCMState.BOUND:
             self._stack.start_listening(self)
-        self.backlog, self.stage = backlog if 0 < backlog < _MAX_BACKLOG else _MAX_BACKLOG, RdmaCMState.LISTEN
+        self.backlog, self.state = backlog if 0 < backlog < _MAX_BACKLOG else _MAX_BACKLOG, RdmaCMState.LISTEN
 
     def take_request(self, request: Notification, local: Address, remote: Address, private_data: bytes) -> None:
         """Make the id of an incoming request, and report CONNECT_REQUEST.
@@ -96,21 +96,21 @@ class CMID(BaseID):
             exchange.ignore()
             return
         self.backlog -= 1
-        kind = exchange.terms.qp_type if isinstance(exchange, Connection) else QPType.UD
+        kind = exchange.params.qp_type if isinstance(exchange, Connection) else QPType.UD
         child = CMID(self._stack, self.channel, self.port_space, kind)
-        child.local, child.remote, child.stage = local, remote, RdmaCMState.CONNECT
+        child.local, child.remote, child.state = local, remote, RdmaCMState.CONNECT
         child.context, child.options, child.exchange, child._listener = self.context, self.options, exchange, self
         child.is_users = self.is_users
         child._attach(exchange.port, request.message.pkey)
-        exchange.handler, param = child._hear, None
+        exchange.handler, param = child._cm_handler, None
         if isinstance(exchange, Connection):
             assert exchange.peer is not None
-            child.path, child.dgid = exchange.terms.path, exchange.terms.path.dgid
+            child.path, child.dgid = exchange.params.path, exchange.params.path.dgid
             param = exchange.peer._replace(private_data=private_data)
             exchange.ask_for_time(at_once=False)
         child.report(CMEventType.CONNECT_REQUEST, private_data=private_data, param=param, listen_id=self)
 
-    def announced(self) -> None:
+    def on_request_read(self) -> None:
         """Give the listener its backlog slot back, since this id's CONNECT_REQUEST has been read.
 
         :meta private:
@@ -198,23 +198,23 @@ class CMID(BaseID):
         service, cm, is_datagram = service_id(self.port_space, remote.port), self.host.cm, self.qp_type is QPType.UD
         _check_room(what, private_data, SIDR_REQ if is_datagram else REQ, len(header))
         if is_datagram:
-            self.exchange = cm.look_up(path, service, self._hear, header + private_data)
+            self.exchange = cm.look_up(path, service, self._cm_handler, header + private_data)
         else:
             offer = self._offer(what, header + private_data, None, fields)
-            self.exchange = cm.connect(path, service, offer, self._hear, qp_type=self.qp_type or QPType.RC)
-        self.stage = RdmaCMState.CONNECT
+            self.exchange = cm.connect(path, service, offer, self._cm_handler, qp_type=self.qp_type or QPType.RC)
+        self.state = RdmaCMState.CONNECT
         self._complete(CMEventType.ESTABLISHED if is_datagram or self.managed_qp() else CMEventType.CONNECT_RESPONSE)
 
-    def _bring_up_qp(self, offer: ConnParam | None) -> None:
+    def _modify_qp_rts(self, offer: ConnParam | None) -> None:
         if qp := self.managed_qp():
             assert isinstance(self.exchange, Connection)
-            terms = self.exchange.terms
+            params = self.exchange.params
             if offer is not None:
-                terms.responder_resources, terms.initiator_depth = offer.responder_resources, offer.initiator_depth
+                params.responder_resources, params.initiator_depth = offer.responder_resources, offer.initiator_depth
             for state in (QPState.INIT, QPState.RTR, QPState.RTS):
                 qp.modify(**self.init_qp_attr(state))
 
-    def _fail_qp(self) -> None:
+    def _modify_qp_err(self) -> None:
         if (qp := self.managed_qp()) and not qp.device.failed and qp.state is not QPState.RESET:
             qp.modify(state=QPState.ERR)
 
@@ -246,15 +246,15 @@ class CMID(BaseID):
         exchange = self._exchange_in(what, State.REQ_RECEIVED)
         if isinstance(exchange, SIDRExchange):
             _check_room(what, private_data, SIDR_REP)
-            exchange.answer(self._offer(what, private_data, None, fields).qp_num, self._settle_qkey(qkey), private_data)
+            exchange.answer(self._offer(what, private_data, None, fields).qp_num, self._set_qkey(qkey), private_data)
             return
         _check_room(what, private_data, REP)
         offer = self._offer(what, private_data, exchange.peer, fields)
         try:
-            self._bring_up_qp(offer)
+            self._modify_qp_rts(offer)
             exchange.accept(offer)
         except Refusal:
-            self._fail_qp()
+            self._modify_qp_err()
             exchange.reject()
             raise
         self._complete(CMEventType.ESTABLISHED)
@@ -299,25 +299,25 @@ class CMID(BaseID):
         peer disconnects or closes its id. If the DREQ goes unanswered, the event has ETIMEDOUT.
         """
         exchange = self._exchange_in("disconnect")
-        self._fail_qp()
+        self._modify_qp_err()
         if isinstance(exchange, Connection) and exchange.state in (State.ESTABLISHED, State.DREQ_RECEIVED):
             exchange.disconnect()
 
-    def _hear(self, news: Notification) -> None:
-        kind, message = news.type, news.message
-        if self.stage is not (RdmaCMState.DISCONNECT if kind is IBCMEventType.TIMEWAIT_EXIT else RdmaCMState.CONNECT):
+    def _cm_handler(self, event: Notification) -> None:
+        kind, message = event.type, event.message
+        if self.state is not (RdmaCMState.DISCONNECT if kind is IBCMEventType.TIMEWAIT_EXIT else RdmaCMState.CONNECT):
             return
         if kind in (IBCMEventType.DREQ_RECEIVED, IBCMEventType.DREP_RECEIVED, IBCMEventType.DREQ_UNANSWERED):
-            self.stage = RdmaCMState.DISCONNECT
-        if news.error is not None:
+            self.state = RdmaCMState.DISCONNECT
+        if event.error is not None:
             ending = kind is IBCMEventType.DREQ_UNANSWERED
-            self.report_error(CMEventType.DISCONNECTED if ending else CMEventType.UNREACHABLE, news.error)
+            self.report_error(CMEventType.DISCONNECTED if ending else CMEventType.UNREACHABLE, event.error)
         elif isinstance(message, SIDR_REP):
-            self._looked_up(message)
+            self._on_sidr_rep(message)
         elif isinstance(message, REP):
-            self._answered(news.source)
+            self._on_rep(event.source)
         elif isinstance(message, REJ):
-            self._fail_qp()
+            self._modify_qp_err()
             meaning = _REJECTIONS.get(message.reason, "the peer's CM refused the connection")
             why = f"{meaning} (reject reason {message.reason}, {name_of(RejectReason, message.reason)})"
             self.report(CMEventType.REJECTED, message.reason, why, private_data=message.private_data)
@@ -326,7 +326,7 @@ class CMID(BaseID):
         elif kind is not IBCMEventType.MRA_RECEIVED:
             self.report(CMEventType.TIMEWAIT_EXIT if kind is IBCMEventType.TIMEWAIT_EXIT else CMEventType.DISCONNECTED)
 
-    def _answered(self, connection: Connection) -> None:
+    def _on_rep(self, connection: Connection) -> None:
         assert connection.peer is not None
         details: dict[str, Any] = {"param": connection.peer, "private_data": connection.peer.private_data}
         if self.managed_qp() is None:
@@ -334,16 +334,16 @@ class CMID(BaseID):
             self.report(CMEventType.CONNECT_RESPONSE, **details)
             return
         try:
-            self._bring_up_qp(None)
+            self._modify_qp_rts(None)
         except Refusal as refusal:
-            self._fail_qp()
+            self._modify_qp_err()
             connection.reject()
             self.report_error(CMEventType.CONNECT_ERROR, refusal, **details)
         else:
             connection.confirm()
             self.report(CMEventType.ESTABLISHED, **details)
 
-    def _looked_up(self, rep: SIDR_REP) -> None:
+    def _on_sidr_rep(self, rep: SIDR_REP) -> None:
         assert self.path and self.port  # noqa: PT018
         if rep.status:
             meaning = "nothing listens there" if rep.status == SIDRStatus.UNSUPPORTED else "the peer refused"
@@ -352,7 +352,7 @@ class CMID(BaseID):
             return
         try:
             av = self.path.av(self.port)
-            self._settle_qkey(rep.qkey)
+            self._set_qkey(rep.qkey)
         except Refusal as refusal:
             self.report_error(CMEventType.ADDR_ERROR, refusal)
         else:
@@ -381,7 +381,7 @@ class CMID(BaseID):
         record = MCMemberRecord(
             mgid=group_address.mgid(self.port_space, self.pkey),
             join_state=JoinState.SEND_ONLY_FULL_MEMBER if send_only else JoinState.FULL_MEMBER,
-            qkey=self._settle_qkey(),
+            qkey=self._set_qkey(),
             pkey=self.pkey,
             **dict.fromkeys(("sl", "flow_label", "traffic_class"), 0),
         )
@@ -404,8 +404,8 @@ class CMID(BaseID):
             raise Refusal("leave a multicast group", f"{self} has not joined {address!s}", errno=errno.EADDRNOTAVAIL)
         group.leave()
 
-    def _let_go(self) -> None:
-        super()._let_go()
+    def _release(self) -> None:
+        super()._release()
         while self._groups:
             self._groups.popitem()[1].leave()
         if self.exchange is not None:

@@ -235,7 +235,7 @@ class RdmaCM:
 
     def _check_free(self, what: str, cm_id: CMID, address: Address, *, shared: bool) -> None:
         for other in self._bound.get(service_id(cm_id.port_space, address.port), ()):
-            shares = shared and other.options.reuse_address and other.stage is not RdmaCMState.LISTEN
+            shares = shared and other.options.reuse_address and other.state is not RdmaCMState.LISTEN
             if other is not cm_id and not shares and _overlap(cm_id, address, other):
                 assert other.local is not None
                 code = errno.EADDRNOTAVAIL if address.is_any or other.local.is_any else errno.EADDRINUSE  # as in Linux
@@ -253,7 +253,7 @@ class RdmaCM:
             holders.remove(cm_id)
             if not holders:
                 del self._bound[service]
-            if service in self._services and not any(holder.stage is RdmaCMState.LISTEN for holder in holders):
+            if service in self._services and not any(holder.state is RdmaCMState.LISTEN for holder in holders):
                 self._services.pop(service).close()
 
     # Requests
@@ -271,10 +271,10 @@ class RdmaCM:
 
     def _on_request(self, request: Notification) -> None:
         exchange, message = request.source, request.message
-        qp_type = exchange.terms.qp_type if isinstance(exchange, Connection) else QPType.UD
+        qp_type = exchange.params.qp_type if isinstance(exchange, Connection) else QPType.UD
         for listener in self._bound[message.service_id]:
             on_this_port = listener.port is exchange.port or (listener.local and listener.local.is_any)
-            if listener.stage is RdmaCMState.LISTEN and on_this_port and self._offer(listener, qp_type, request):
+            if listener.state is RdmaCMState.LISTEN and on_this_port and self._offer(listener, qp_type, request):
                 return
         if isinstance(exchange, Connection):
             exchange.reject(RejectReason.INVALID_SERVICE_ID)
@@ -287,7 +287,7 @@ class RdmaCM:
         if listener.qp_type not in (None, qp_type):
             return False
         if bound.is_gid:
-            dgid = exchange.terms.path.dgid if isinstance(exchange, Connection) else bytes(16)
+            dgid = exchange.params.path.dgid if isinstance(exchange, Connection) else bytes(16)
             listener.take_request(request, Address.of(exchange.port.gid, bound.port), Address.of(dgid), data)
             return True
         ends = IPHeader.unpack(data).ends(bound.port)
@@ -301,4 +301,4 @@ class RdmaCM:
     def _observe(self, event: EventType, element: Port | Device) -> None:
         if event is EventType.DEVICE_FATAL:
             for cm_id in [cm_id for cm_id in self.ids if cm_id.device is element]:
-                cm_id.device_gone()
+                cm_id.on_device_removal()

@@ -62,7 +62,7 @@ class Query(Generic[R]):
         )
         return f" for {gid_text(gid)}" if any(gid) else ""
 
-    def conclude(self, send: Send) -> None:
+    def on_response(self, send: Send) -> None:
         """Take the outcome of the MAD, and call `on_done`.
 
         :meta private:
@@ -161,7 +161,7 @@ class SAClient:
         )
         query = Query(self.host, record, on_done)
         query.send = mad_port.client(MgmtClass.SA).send(
-            Mad.of(method, record), sm, timeout=timeout / _TRIES, retries=_TRIES - 1, on_done=query.conclude
+            Mad.of(method, record), sm, timeout=timeout / _TRIES, retries=_TRIES - 1, on_done=query.on_response
         )
         return query
 

@@ -45,7 +45,7 @@ class Membership:
     def __repr__(self) -> str:
         return f"<Membership of {self._group}: {'ended' if self.error else 'joined' if self.record else 'joining'}>"
 
-    def settle(self, record: MCMemberRecord | None, error: OSError | None) -> None:
+    def complete(self, record: MCMemberRecord | None, error: OSError | None) -> None:
         """Take the outcome of a join, and call `on_change`.
 
         :meta private:
@@ -76,7 +76,7 @@ class Membership:
     def leave(self) -> None:
         """End it without blocking, like `ib_sa_free_multicast`. `on_change` is not called again."""
         self._on_change = None
-        self.settle(None, Refusal(f"use {self._group}", "it was left", errno=errno.ECANCELED))
+        self.complete(None, Refusal(f"use {self._group}", "it was left", errno=errno.ECANCELED))
         self._group.work_soon()
 
     def __enter__(self) -> Self:
@@ -111,7 +111,7 @@ class _PortGroup:
             active = self.port.state is PortState.ACTIVE
             member = next((one for one in self.members if one.record is None and (active or not one.rejoin)), None)
             if member is not None:
-                self._admit(member)
+                self._join(member)
             elif not self._leave_unwanted():
                 if not self.members:
                     self._groups.forget(self)
@@ -126,7 +126,7 @@ class _PortGroup:
         record = record.replace(mgid=self.mgid, port_gid=self.port.gid)
         self._query = self._groups.client.query(method, record, port=self.port, on_done=finish, patient=True)
 
-    def _admit(self, member: Membership) -> None:
+    def _join(self, member: Membership) -> None:
         request = member.request
         if self.record is None or request.join_state & ~self._confirmed:
             possible, self._leave_attempts = self._possible, 0
@@ -134,23 +134,23 @@ class _PortGroup:
             try:
                 self._ask(Method.SET, request, lambda query: self._joined(member, possible, query))
             except Refusal as refusal:
-                member.settle(None, refusal)
+                member.complete(None, refusal)
         elif field := mismatch(request, self.record, ignoring=("mgid", "port_gid", "join_state")):
-            member.settle(None, Refusal(f"join {self}", f"the group has another {field}"))
+            member.complete(None, Refusal(f"join {self}", f"the group has another {field}"))
         else:
-            member.settle(self.record, None)
+            member.complete(self.record, None)
 
     def _joined(self, member: Membership, possible_before: int, query: "Query[MCMemberRecord]") -> None:
         if query.error is not None:
             if not isinstance(query.error, Timeout):
                 self._possible = possible_before
-            member.settle(None, query.error)
+            member.complete(None, query.error)
             return
         self.record = record = query.records[0]
         self._confirmed |= member.request.join_state
         self.mgid, self.pkey_index = record.mgid, find_pkey(self.port, record.pkey)
         self._groups.by_mgid.setdefault(self.mgid, self)
-        member.settle(record, None)
+        member.complete(record, None)
 
     def _leave_unwanted(self) -> bool:
         wanted = functools.reduce(operator.or_, (member.request.join_state for member in self.members), 0)
@@ -180,7 +180,7 @@ class _PortGroup:
             if member.rejoin and event is not EventType.DEVICE_FATAL:
                 member.record = None
             else:
-                member.settle(
+                member.complete(
                     None, Refusal(f"keep {self}", f"the port had {event}", "join again", errno=errno.ENETRESET)
                 )
 

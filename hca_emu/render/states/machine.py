@@ -28,7 +28,7 @@ class Move(NamedTuple):
         return self.start if self.start != ANY else " but ".join(("any state", *self.but))
 
     @property
-    def terms(self) -> list[str]:
+    def labels(self) -> list[str]:
         lists = {"needs": self.needs, "accepts": self.accepts}
         return [self.cause] if self.cause else [f"{word} {', '.join(names)}" for word, names in lists.items() if names]
 

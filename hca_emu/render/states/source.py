@@ -9,7 +9,7 @@ _LABEL_WIDTH = 34
 
 
 def _label(move: Move) -> list[str]:
-    return [line for term in move.terms for line in textwrap.wrap(term, _LABEL_WIDTH)]
+    return [line for label in move.labels for line in textwrap.wrap(label, _LABEL_WIDTH)]
 
 
 def _nodes(machine: Machine, number: int) -> Iterator[tuple[str, list[str]]]:
@@ -48,7 +48,7 @@ def to_mermaid(machines: Sequence[Machine]) -> str:
         lines += [f'    {name}("{"<br>".join(text)}")' for name, text in _nodes(machine, number)]
         for move in machine.moves:
             start, end = _ends(move, number)
-            label = f'|"{"<br>".join(_label(move))}"|' if move.terms else ""
+            label = f'|"{"<br>".join(_label(move))}"|' if move.labels else ""
             lines.append(f"    {start} {'-.->' if move.cause else '-->'}{label} {end}")
         lines.append("  end")
     return "\n".join([*lines, ""])

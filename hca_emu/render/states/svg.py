@@ -30,7 +30,7 @@ font:12px system-ui,sans-serif;background:var(--paper);max-width:100%;height:aut
 .hca-states .failure path{stroke:var(--bad);stroke-dasharray:4 3}
 .hca-states .failure polygon,.hca-states .failure text{fill:var(--bad)}
 """
-_MARGIN, _LINE, _STUB, _LOOP, _LANE, _HEAD = 16, 15, 26, 34, 14, 8
+_MARGIN, _LINE, _STUB, _LOOP, _PAIR_OFFSET, _HEAD = 16, 15, 26, 34, 14, 8
 _LABEL_CHARS = 25
 
 
@@ -123,7 +123,9 @@ class _Drawing:
 
     def _group(self, root: Element, moves: list[Move]) -> Element:
         group = _add(root, "g", css="failure" * all(move.cause and self._is_low(move.end) for move in moves))
-        _add(group, "title", "\n".join(line for move in moves for line in (f"{move.origin} → {move.end}", *move.terms)))
+        _add(
+            group, "title", "\n".join(line for move in moves for line in (f"{move.origin} → {move.end}", *move.labels))
+        )
         return group
 
     def _stub(self, root: Element, moves: list[Move]) -> None:
@@ -154,13 +156,13 @@ class _Drawing:
         span = self._centres[move.end] - self._centres[move.start]
         direction = span / abs(span)
         has_return = any((other.start, other.end) == (move.end, move.start) for other in self._machine.moves)
-        lane = direction * 1j * (_LANE if self._scale.labelled else _LANE / 3) * has_return
-        start, end = self._border(move.start, direction, lane), self._border(move.end, -direction, lane)
+        offset = direction * 1j * (_PAIR_OFFSET if self._scale.labelled else _PAIR_OFFSET / 3) * has_return
+        start, end = self._border(move.start, direction, offset), self._border(move.end, -direction, offset)
         _arrow(group, start, end)
         if self._scale.labelled:
             lines, css = (textwrap.wrap(move.cause, _LABEL_CHARS), "") if move.cause else (move.needs, "needs")
             if span.imag:
-                _stack(group, lines, (start + end) / 2 + lane - 6, f"{css} {'right' if lane.real <= 0 else 'left'}")
+                _stack(group, lines, (start + end) / 2 + offset - 6, f"{css} {'right' if offset.real <= 0 else 'left'}")
             else:
                 _stack(group, lines, (start + end) / 2 - 7j, css)
 

@@ -11,9 +11,9 @@ _WIDTH = 100
 def _branch(move: Move, lead: str, rest: str) -> Iterator[str]:
     """The first line begins with `lead`, and the others with `rest`."""
     rest = rest.ljust(len(lead))
-    for term in move.terms or [""]:
-        hang = rest + " " * (0 if move.cause else term.find(" ") + 1)
-        yield from textwrap.wrap(term, _WIDTH, initial_indent=lead, subsequent_indent=hang) or [lead.rstrip()]
+    for label in move.labels or [""]:
+        hang = rest + " " * (0 if move.cause else label.find(" ") + 1)
+        yield from textwrap.wrap(label, _WIDTH, initial_indent=lead, subsequent_indent=hang) or [lead.rstrip()]
         lead = rest
 
 
@@ -41,7 +41,7 @@ def _lines(machine: Machine) -> Iterator[str]:
         yield from _state(state, [move for move in machine.moves if move.start == state.name], following, width)
     for move in machine.moves:
         if move.start == ANY:
-            yield f"From {move.origin} to {move.end}: {'; '.join(move.terms) or 'no attributes'}."
+            yield f"From {move.origin} to {move.end}: {'; '.join(move.labels) or 'no attributes'}."
 
 
 def to_text(machines: Sequence[Machine]) -> str:

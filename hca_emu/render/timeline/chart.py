@@ -1,11 +1,11 @@
-"""What the page draws: lanes, the items down them, and the tracks of states and pools beside them."""
+"""What the page draws: columns, the items down them, and the tracks of states and pools beside them."""
 
 import dataclasses
 import enum
 from typing import Any
 
-SM_LANE = 0
-NO_LANE = -1
+SM_COLUMN = 0
+NO_COLUMN = -1
 _EXACT_IN_SCRIPT = 2**53
 
 
@@ -22,7 +22,7 @@ class Track:
 
     number: int
     kind: str  # qp, port, sm or pool
-    lane: int
+    column: int
     name: str
     diagram: str = ""
     limit: int = 0
@@ -36,11 +36,11 @@ class Track:
 
 @dataclasses.dataclass(slots=True)
 class Item:
-    """An event, or a few that belong together. Items, lanes and tracks name each other by number."""
+    """An event, or a few that belong together. Items, columns and tracks name each other by number."""
 
     number: int
     time_ns: int
-    lane: int
+    column: int
     fields: dict[str, Any]
     shape: str = "text"  # see drawing.js
     level: Level = Level.KEY
@@ -48,7 +48,7 @@ class Item:
     explanation: str = ""
     tracks: list[int] = dataclasses.field(default_factory=list)  # the QPs or the port that it is about, its own first
     origin: int = -1  # the sending of a packet that arrives or is lost, or the verb behind a change of state
-    aim: int = NO_LANE  # where a packet is going
+    aim: int = NO_COLUMN  # where a packet is going
     repeats: int = 0  # like items after it, which were made routine
     likeness: object = None
 
@@ -62,26 +62,31 @@ def _exact(value: Any) -> Any:
 @dataclasses.dataclass
 class Chart:
     event_count: int = 0
-    lanes: list[str] = dataclasses.field(default_factory=lambda: ["SM and switches"])
+    columns: list[str] = dataclasses.field(default_factory=lambda: ["SM and switches"])
     tracks: list[Track] = dataclasses.field(default_factory=list)
     items: list[Item] = dataclasses.field(default_factory=list)
 
     def for_script(self) -> dict[str, Any]:
-        """Items go column by column, which packs small and parses fast. Their fields share lists of names."""
+        """Return the data of the page.
+
+        Items go as one array for each attribute, which packs small and parses fast. Their fields share lists of
+        names. The stored key for a column is `lane`.
+        """
         items, layouts = self.items, dict[tuple[str, ...], int]()
-        plain = ("lane", "shape", "level", "label", "explanation", "tracks", "origin", "aim", "repeats")
-        columns = {name: [getattr(item, name) for item in items] for name in plain}
-        columns["seconds"] = [item.time_ns // 10**9 for item in items]
-        columns["nanoseconds"] = [item.time_ns % 10**9 for item in items]
-        columns["layout"] = [layouts.setdefault(tuple(item.fields), len(layouts)) for item in items]
-        columns["values"] = [list(map(_exact, item.fields.values())) for item in items]
-        tracks = [fields_of(track) for track in self.tracks]
+        plain = ("shape", "level", "label", "explanation", "tracks", "origin", "aim", "repeats")
+        arrays = {name: [getattr(item, name) for item in items] for name in plain}
+        arrays["lane"] = [item.column for item in items]
+        arrays["seconds"] = [item.time_ns // 10**9 for item in items]
+        arrays["nanoseconds"] = [item.time_ns % 10**9 for item in items]
+        arrays["layout"] = [layouts.setdefault(tuple(item.fields), len(layouts)) for item in items]
+        arrays["values"] = [list(map(_exact, item.fields.values())) for item in items]
+        tracks = [{"lane" if k == "column" else k: v for k, v in fields_of(track).items()} for track in self.tracks]
         return {
             "eventCount": self.event_count,
-            "lanes": self.lanes,
+            "lanes": self.columns,
             "tracks": tracks,
             "layouts": list(layouts),
-            "items": columns,
+            "items": arrays,
         }
 
 

@@ -1,10 +1,10 @@
-"""Which lane a node has, and which track a QP, a port or a pool."""
+"""Which column a node has, and which track a QP, a port or a pool."""
 
 import re
 from collections.abc import Sequence
 
 from ...trace import events
-from .chart import NO_LANE, SM_LANE, Chart, Track
+from .chart import NO_COLUMN, SM_COLUMN, Chart, Track
 
 _QP_IN_TEXT = re.compile(r"(?:([A-Z][A-Z_]+) )?QP (0x[0-9a-f]+)")
 _SA_CLASS, _RESPONSE = 3, 0x80
@@ -30,7 +30,7 @@ class Columns:
     def __init__(self, chart: Chart, trace: Sequence[events.TraceEvent]) -> None:
         self._chart = chart
         self._nodes = {event.host for event in trace}
-        self._lanes = dict.fromkeys(_switches(trace), SM_LANE) | {"": NO_LANE}
+        self._columns = dict.fromkeys(_switches(trace), SM_COLUMN) | {"": NO_COLUMN}
         self._tracks: dict[tuple[str, str], Track] = {}
         self._qps: dict[tuple[str, int], Track] = {}
         self._owners = {event.slid: event.source for event in trace if isinstance(event, events.PacketSent)}
@@ -38,15 +38,15 @@ class Columns:
         self._receivers = {event.id: event.host for event in arrivals}
         self._peers = {_connection(event): event.host for event in arrivals if event.transport not in _DATAGRAMS}
 
-    def lane(self, node: str) -> int:
-        if node not in self._lanes:
+    def column(self, node: str) -> int:
+        if node not in self._columns:
             host = node.rpartition("/")[0]
             if host and host in self._nodes:
-                self._lanes[node] = self.lane(host)
+                self._columns[node] = self.column(host)
             else:
-                self._lanes[node] = len(self._chart.lanes)
-                self._chart.lanes.append(node)
-        return self._lanes[node]
+                self._columns[node] = len(self._chart.columns)
+                self._chart.columns.append(node)
+        return self._columns[node]
 
     def give_lid(self, node: str, lid: int) -> None:
         self._owners[lid] = node
@@ -58,9 +58,9 @@ class Columns:
         return self._owners.get(packet.dlid, "") if packet.dlid else self._peers.get(_connection(packet), "")
 
     def _new(self, kind: str, node: str, name: str) -> Track:
-        lane = SM_LANE if kind == "sm" else self.lane(node)
-        track = Track(len(self._chart.tracks), kind, lane, name)
-        if node and node != self._chart.lanes[lane]:
+        column = SM_COLUMN if kind == "sm" else self.column(node)
+        track = Track(len(self._chart.tracks), kind, column, name)
+        if node and node != self._chart.columns[column]:
             track.name += f" of {node.rpartition('/')[2]}"
         self._chart.tracks.append(track)
         return track

@@ -16,7 +16,7 @@ from ...trace.events import TraceEvent
 from ..states import ANY, DiagramState, Machine, Move, qp_machine, to_svg
 from .reading import read_chart
 
-_SCRIPTS = ("dom", "data", "rows", "lanes", "drawing", "panel", "pools", "main")  # in order, as one module
+_SCRIPTS = ("dom", "data", "rows", "columns", "drawing", "panel", "pools", "main")  # in order, as one module
 _STYLES = ("frame", "chart", "panel")
 
 

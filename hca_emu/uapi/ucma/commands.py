@@ -80,7 +80,7 @@ def migrate_id(cmd: UcmaCommand) -> None:
 
 
 def _choose_port_space(cm_id: CMID, raw: Any) -> None:
-    if cm_id.port_space is PortSpace.IB and cm_id.stage is RdmaCMState.IDLE:
+    if cm_id.port_space is PortSpace.IB and cm_id.state is RdmaCMState.IDLE:
         cm_id.port_space = convert.port_space_in(raw) or PortSpace.IB
 
 

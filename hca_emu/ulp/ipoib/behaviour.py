@@ -1,4 +1,4 @@
-"""All that differs between the driver of 2005 and today's."""
+"""All that differs between the IPoIB of 2005 and today's."""
 
 import enum
 from collections.abc import Mapping

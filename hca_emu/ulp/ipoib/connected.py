@@ -7,7 +7,7 @@ from ...core.mad import Bits, Record
 from ..channel import Channel, describe, queue_sizes
 from ..kernel import return_code
 from .packets import Encapsulation, LinkAddress
-from .route import WaitingRoom
+from .route import PendingFrames
 
 if TYPE_CHECKING:
     from .interface import Interface
@@ -42,8 +42,8 @@ class _RCConnection(Channel):
 
     def _offer(self) -> cm.ConnParam:
         """IP does not expect a reliable link, so the QPs never retry."""
-        greeting = CMPrivateData(qp_num=self.interface.link_address.qp_num, buffer_size=_FRAME_BYTES)
-        return cm.ConnParam(self.qp.qp_num, bytes(greeting), retry_count=0, rnr_retry_count=0)
+        private_data = CMPrivateData(qp_num=self.interface.link_address.qp_num, buffer_size=_FRAME_BYTES)
+        return cm.ConnParam(self.qp.qp_num, bytes(private_data), retry_count=0, rnr_retry_count=0)
 
     def received(self, data: bytes, wc: WorkCompletion) -> None:
         if self.connection.state is cm.State.REP_SENT:
@@ -55,7 +55,7 @@ class Outbound(_RCConnection):
     def __init__(self, path: "IPoIBPath", peer: LinkAddress) -> None:
         super().__init__(path.interface)
         self._path, self._peer = path, peer
-        self._waiting = WaitingRoom(self.interface)
+        self._waiting = PendingFrames(self.interface)
         self._largest_frame = 0  # known once the peer has answered
 
     def submit(self, frame: bytes) -> None:
@@ -74,7 +74,7 @@ class Outbound(_RCConnection):
         assert record is not None
         try:
             self._create_qp(interface.behaviour.send_slots, 1)
-            service, handler = SERVICE_BASE | self._peer.qp_num, interface.work.deferred(self._hear)
+            service, handler = SERVICE_BASE | self._peer.qp_num, interface.work.deferred(self._cm_handler)
             self.connection = self.held.enter_context(
                 interface.host.cm.connect(record, service, self._offer(), handler)
             )
@@ -82,11 +82,11 @@ class Outbound(_RCConnection):
             interface.log(f"failed to create tx qp: {return_code(refusal)}")
             self._give_up(refusal)
 
-    def _hear(self, news: cm.Notification) -> None:
-        if self.closed or news.type is cm.IBCMEventType.MRA_RECEIVED:
+    def _cm_handler(self, event: cm.Notification) -> None:
+        if self.closed or event.type is cm.IBCMEventType.MRA_RECEIVED:
             return
-        if news.type is not cm.IBCMEventType.REP_RECEIVED:
-            self._give_up(news.error)
+        if event.type is not cm.IBCMEventType.REP_RECEIVED:
+            self._give_up(event.error)
             return
         try:
             self.move_qp(self.connection)
@@ -94,7 +94,7 @@ class Outbound(_RCConnection):
         except Refusal as refusal:
             self._give_up(refusal)
             return
-        self._largest_frame = max(CMPrivateData.unpack(news.message.private_data).buffer_size, Encapsulation.size)
+        self._largest_frame = max(CMPrivateData.unpack(event.message.private_data).buffer_size, Encapsulation.size)
         for frame, _ in self._waiting.take():
             self.submit(frame)
 
@@ -129,7 +129,7 @@ class Inbound(_RCConnection):
         if earlier := interface.inbound.get(self._peer):
             earlier.close()
         interface.inbound[self._peer] = self
-        self.connection.handler = interface.work.deferred(self._hear)
+        self.connection.handler = interface.work.deferred(self._cm_handler)
         try:
             self._create_qp(1, interface.behaviour.receive_slots)
             self.move_qp(self.connection)
@@ -138,8 +138,8 @@ class Inbound(_RCConnection):
             interface.log(f"failed to accept a connection: {return_code(refusal)}")
             self.close()
 
-    def _hear(self, news: cm.Notification) -> None:
-        if not self.closed and news.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
+    def _cm_handler(self, event: cm.Notification) -> None:
+        if not self.closed and event.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
             self.close()
 
     def close(self) -> None:

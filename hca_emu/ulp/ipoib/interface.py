@@ -111,7 +111,9 @@ class Interface(Module):
         if mode not in ("datagram", "connected"):
             raise Refusal(what, f"there is no mode {mode!r}", "use 'datagram' or 'connected'")
         if mode == "connected" and not behaviour.has_connected_mode:
-            raise UnsupportedError(what, "that driver has no connected mode", "use datagram mode, or today's behaviour")
+            raise UnsupportedError(
+                what, "that version of IPoIB has no connected mode", "use datagram mode, or today's behaviour"
+            )
         if pkey is not None and not check_range(what, "pkey", pkey, 0, 0xFFFF) & ~FULL_MEMBER:
             raise Refusal(what, f"{pkey:#06x} is the empty P_Key", "use a partition's, such as 0x8001")
         parsed = None if address is None else interface_address(address)
@@ -176,9 +178,7 @@ class Interface(Module):
                 self.ipoib_open()
 
     def down(self) -> None:
-        """Take it down, without waiting for the fabric. It drops its paths, groups and connections, and keeps its
-        sockets.
-        """
+        """Take it down at once. It drops its paths, groups and connections, and keeps its sockets."""
         with self.entered("take an interface down"):
             self.is_up = False
             self._stop()
@@ -518,7 +518,7 @@ class Interface(Module):
             self.inet.receive(packet)
         elif ether_type == EtherType.ARP and (arp := parse_arp(packet)):
             if slid is not None and (path := self.paths.get(LinkAddress.unpack(arp.sender_link).gid)):
-                path.heard_from(slid)
+                path.check_lid(slid)
             self.neighbours.receive(arp)
         else:
             self.stats.rx_errors += 1

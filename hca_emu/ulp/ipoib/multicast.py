@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .interface import Interface
 
 _MAX_BACKOFF = 16
-_MAX_COMPLAINTS = 20
+_MAX_LOGGED_FAILURES = 20
 _INHERITED = ("qkey", "mtu", "traffic_class", "rate", "sl", "flow_label", "hop_limit")
 
 
@@ -28,7 +28,7 @@ class IPoIBGroup(Route):
         self._membership: sa.Membership | None = None
         self._attached = False
         self._retry: DelayedWork | None = None
-        self._backoff, self._complaints = 1, 0
+        self._backoff, self._log_count = 1, 0
 
     def refresh(self) -> None:
         """Join, unless that is under way or must wait."""
@@ -82,8 +82,8 @@ class IPoIBGroup(Route):
         self._leave()
         self.waiting.drop()
         if self.listeners and not self.interface.device.failed:
-            self._complaints += 1
-            if self._complaints <= _MAX_COMPLAINTS:
+            self._log_count += 1
+            if self._log_count <= _MAX_LOGGED_FAILURES:
                 self.interface.log(f"multicast join failed for {gid_text(self.gid)}, status {return_code(error)}")
             self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
             self._retry = self.interface.work.later(self._backoff, self.rejoin, background=True)

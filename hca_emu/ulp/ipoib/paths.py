@@ -82,7 +82,7 @@ class IPoIBPath(Route):
             self._query = None
             self.refresh()
 
-    def heard_from(self, lid: int) -> None:
+    def check_lid(self, lid: int) -> None:
         """No event tells of a peer's new LID, but its packets do."""
         if self.record is not None and self.record.dlid != lid:
             self._fresh = False

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _MAX_WAITING = 3
 
 
-class WaitingRoom:
+class PendingFrames:
     """The few frames that may wait for a path, a group or a connection. Later ones are dropped."""
 
     def __init__(self, interface: "Interface") -> None:
@@ -37,7 +37,7 @@ class Route:
         self.interface, self.gid = interface, gid
         self.ah: AddressHandle | None = None
         self.error: OSError | None = None  # of the latest attempt
-        self.waiting = WaitingRoom(interface)
+        self.waiting = PendingFrames(interface)
 
     def send(self, frame: bytes, to: LinkAddress) -> None:
         if self.ah is None:

@@ -1,4 +1,4 @@
-"""What RDS takes as it runs: a page for each posted receive, and an FMR for each buffer that it lends."""
+"""What RDS takes as it runs: a page for each posted receive, and an FMR for each buffer that it registers for RDMA."""
 
 import contextlib
 import errno
@@ -64,7 +64,7 @@ class Regions:
         self.size = 0
         self._pd, self._limit = pd, limit
         self._clean: list[FMR] = []
-        self._lent: dict[int, FMR] = {}  # by rkey
+        self._mapped: dict[int, FMR] = {}  # by rkey
 
     def rds_ib_alloc_fmr(self) -> FMR:
         if self._clean:
@@ -80,10 +80,10 @@ class Regions:
         fmr = self.rds_ib_alloc_fmr()
         self._clean.append(fmr)  # where it stays if the map is refused
         fmr.map(pages, 0)
-        self._lent[fmr.rkey] = self._clean.pop()
+        self._mapped[fmr.rkey] = self._clean.pop()
         return fmr.rkey
 
     def release(self, rkey: int) -> None:
-        if fmr := self._lent.pop(rkey, None):
+        if fmr := self._mapped.pop(rkey, None):
             fmr.unmap()
             self._clean.append(fmr)

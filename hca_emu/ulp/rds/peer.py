@@ -79,7 +79,7 @@ class Peer:
         self._unacknowledged: deque[_Message] = deque()
         self._owes_ack = False
         self._delay = _SHORTEST_DELAY
-        self._redial: DelayedWork | None = None
+        self._reconnect: DelayedWork | None = None
 
     def submit(self, source_port: int, destination_port: int, payload: bytes, rdma: RDMA | None) -> None:
         ports = {"source_port": source_port, "destination_port": destination_port}
@@ -87,27 +87,27 @@ class Peer:
         if rdma is not None:
             header = header.replace(extension=_RDMA_EXTENSION, rdma_rkey=rdma.rkey)
         self._unsent.append(_Message(header, payload, rdma))
-        if self._redial is None:
-            self._dial()
+        if self._reconnect is None:
+            self._connect()
         self.transmit()
 
-    def _dial(self) -> None:
-        self._redial = None
+    def _connect(self) -> None:
+        self._reconnect = None
         if self.link is None and self._unsent:
             self.link = RDSConnection(self)
-            self.link.dial()
+            self.link.connect()
 
-    def take_request(self, cm_id: rdmacm.CMID, greeting: bytes) -> None:
-        """If both ends dial at once, the lower address has its way."""
+    def take_request(self, cm_id: rdmacm.CMID, private_data: bytes) -> None:
+        """If both ends connect at once, the request from the lower address wins."""
         old = self.link
         if old is not None and old.is_active and not old.is_up and self.transport.address < self.address:
             cm_id.close()
             return
         if old is not None:
             old.failed(ConnectionResetError("the peer has connected anew"))
-        self.acknowledge(ConnectPrivateData.unpack(greeting).ack)
+        self.acknowledge(ConnectPrivateData.unpack(private_data).ack)
         self.link = RDSConnection(self, cm_id)
-        self.link.answer()
+        self.link.accept()
 
     def connected(self) -> None:
         self._delay = _SHORTEST_DELAY
@@ -119,7 +119,7 @@ class Peer:
             self._unsent.appendleft(dataclasses.replace(self._unacknowledged.pop(), is_resent=True))
         self.close()
         if not self.transport.device.failed:
-            self._redial = self.transport.work.later(self._delay, self._dial, background=True)
+            self._reconnect = self.transport.work.later(self._delay, self._connect, background=True)
             self._delay = min(2 * self._delay, _LONGEST_DELAY)
 
     def acknowledge(self, sequence: int) -> None:
@@ -166,14 +166,14 @@ class Peer:
         return self.transport.deliver(payload, (self.address, header.source_port), header.destination_port)
 
     def close(self) -> None:
-        if self._redial is not None:
-            self._redial.cancel()
+        if self._reconnect is not None:
+            self._reconnect.cancel()
 
 
 class RDSConnection(CMChannel):
     def __init__(self, peer: Peer, cm_id: rdmacm.CMID | None = None) -> None:
         super().__init__(peer.transport, peer.address, cm_id)
-        self.terms = {"retry_count": 2, "rnr_retry_count": 7}
+        self.conn_param = {"retry_count": 2, "rnr_retry_count": 7}
         self._peer, self._transport = peer, peer.transport
         self._posted = 0
         self.held.callback(lambda: self._transport.fragments.give_back(self._posted))
@@ -186,12 +186,12 @@ class RDSConnection(CMChannel):
         # A message may take two send slots, with its RDMA.
         self.start(qp, self.add_ring(_SEND_SLOTS // 2, size), self.add_ring(receives, size))
 
-    def greeting(self) -> bytes:
+    def own_private_data(self) -> bytes:
         ends = {"source": int(self._transport.address), "destination": int(self.peer)}
         return bytes(ConnectPrivateData(major_version=3, minor_mask=1, ack=self._peer.received_up_to, **ends))
 
-    def established(self, greeting: bytes) -> None:
-        self._peer.acknowledge(ConnectPrivateData.unpack(greeting).ack)
+    def established(self, private_data: bytes) -> None:
+        self._peer.acknowledge(ConnectPrivateData.unpack(private_data).ack)
         self._peer.connected()
 
     def received(self, data: bytes, wc: WorkCompletion) -> None:

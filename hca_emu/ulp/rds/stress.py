@@ -17,7 +17,7 @@ _REQUEST_SIZE = 1024
 _PLAIN_MESSAGES = 11  # to each task, before requests begin to ask for RDMA
 _WAKE_UP = 100e-6  # seconds from a message's arrival until its task has a CPU
 _LINGER = 0.1  # for the last RDMAs, which still use the buffers
-_PATIENCE = 30
+_RECEIVE_TIMEOUT = 30
 
 
 class BogusHeader(Exception):
@@ -122,7 +122,7 @@ class Stress:
             fabric.sleep(_LINGER)
 
     def _exchange(self, socket: Socket, pages: list[int]) -> None:
-        partners = [_Partner(_FIRST_PORT + place, _READ if place % 2 else _WRITE) for place in range(self.tasks)]
+        partners = [_Partner(_FIRST_PORT + index, _READ if index % 2 else _WRITE) for index in range(self.tasks)]
         while True:
             while socket.unread:
                 data, (_, port) = socket.recvmsg()
@@ -131,7 +131,7 @@ class Stress:
                 self._fill_pipeline(socket, partner, pages)
             if all(partner.received == 2 * self.requests for partner in partners):
                 return
-            socket.wait(_PATIENCE)
+            socket.wait(_RECEIVE_TIMEOUT)
             self.transport.fabric.sleep(_WAKE_UP)
 
     def _check(self, socket: Socket, partner: _Partner, got: StressHeader) -> None:

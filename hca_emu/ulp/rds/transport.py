@@ -74,12 +74,12 @@ class Transport(Service):
         """
         return self._peers.get(address) or self._peers.setdefault(address, Peer(self, address))
 
-    def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, greeting: bytes) -> None:
+    def take_request(self, cm_id: rdmacm.CMID, peer: IPv4Address, private_data: bytes) -> None:
         """Pass an incoming connection to its peer.
 
         :meta private:
         """
-        self.peer(peer).take_request(cm_id, greeting)
+        self.peer(peer).take_request(cm_id, private_data)
 
     def deliver(self, payload: bytes, sender: SocketAddress, port: int) -> bool:
         """Queue a message on the port's socket, and say whether there is one.

@@ -1,4 +1,4 @@
-"""The initiator: it logs in, and lends the target a buffer for each command."""
+"""The initiator: it logs in, and registers a buffer for each command."""
 
 import errno
 import itertools
@@ -57,7 +57,7 @@ class Initiator(Module):
             except Refusal:
                 session.close()
                 raise
-        session.settled.wait()
+        session.setup_done.wait()
         if session.error is not None:
             raise session.error
 
@@ -111,7 +111,7 @@ class Initiator(Module):
 class _InitiatorChannel(Channel):
     def __init__(self, initiator: Initiator) -> None:
         super().__init__(initiator)
-        self.settled = initiator.fabric.event(f"the answer to the login of {initiator}")
+        self.setup_done = initiator.fabric.event(f"the answer to the login of {initiator}")
         self.error: OSError | None = None
         self._target = initiator.target
         self._credits = 0
@@ -132,25 +132,27 @@ class _InitiatorChannel(Channel):
             target_port_id=self._target.port_id,
         )
         offer = cm.ConnParam(qp.qp_num, bytes(request), responder_resources=4)
-        connection = module.host.cm.connect(path, self._target.service_id, offer, module.work.deferred(self._hear))
+        connection = module.host.cm.connect(
+            path, self._target.service_id, offer, module.work.deferred(self._cm_handler)
+        )
         self.held.enter_context(connection)
 
-    def _hear(self, news: cm.Notification) -> None:
-        if self.closed or news.type is cm.IBCMEventType.MRA_RECEIVED:
+    def _cm_handler(self, event: cm.Notification) -> None:
+        if self.closed or event.type is cm.IBCMEventType.MRA_RECEIVED:
             return
-        if news.type is cm.IBCMEventType.REP_RECEIVED:
+        if event.type is cm.IBCMEventType.REP_RECEIVED:
             try:
-                self.move_qp(news.source)
-                news.source.confirm()
+                self.move_qp(event.source)
+                event.source.confirm()
             except Refusal as refusal:
                 self.failed(refusal)
                 return
-            self._grant(units.LoginResponse.unpack(news.message.private_data).request_limit_delta)
-            self.settled.set()
-        elif news.type is cm.IBCMEventType.REJ_RECEIVED:
-            self.failed(self._rejection(news.message.reason, units.LoginReject.unpack(news.message.private_data)))
+            self._grant(units.LoginResponse.unpack(event.message.private_data).request_limit_delta)
+            self.setup_done.set()
+        elif event.type is cm.IBCMEventType.REJ_RECEIVED:
+            self.failed(self._rejection(event.message.reason, units.LoginReject.unpack(event.message.private_data)))
         else:
-            self.failed(news.error or ConnectionResetError("the target disconnected"))
+            self.failed(event.error or ConnectionResetError("the target disconnected"))
 
     def _rejection(self, cm_reason: int, unit: units.LoginReject) -> LoginRejected:
         why, reason = f"the target's CM rejected it with reason {cm_reason}", 0
@@ -189,7 +191,7 @@ class _InitiatorChannel(Channel):
 
     def close(self) -> None:
         self.error = self.error or ConnectionAbortedError("the initiator logged out")
-        self.settled.set()
+        self.setup_done.set()
         while self._outcomes:
             self._outcomes.popitem()[1].put(None)
         super().close()

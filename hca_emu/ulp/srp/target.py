@@ -48,22 +48,22 @@ class Target(Module):
             self.close_with_module(self.channels)
             self.held.enter_context(self.listen(guid, self._take_request))
 
-    def complain(self, text: str) -> None:
+    def log_error(self, text: str) -> None:
         """Write an error to the kernel log.
 
         :meta private:
         """
         self.log(f"***ERROR***: {text}")
 
-    def _take_request(self, news: cm.Notification) -> None:
-        request = LoginRequest.unpack(news.message.private_data)
+    def _take_request(self, event: cm.Notification) -> None:
+        request = LoginRequest.unpack(event.message.private_data)
         self.log(
             f"Received SRP_LOGIN_REQ with i_port_id {_id_text(request.initiator_port_id)}, "
             f"t_port_id {_id_text(request.target_port_id)} and it_iu_len {request.max_unit_length} "
             f"on port {self.port.number} (guid={_id_text(self.port.gid)})",
             "info",
         )
-        login = _Login(self, news.source)
+        login = _Login(self, event.source)
         if not SRPCommand.size <= request.max_unit_length <= _MAX_UNIT_LENGTH:
             login.reject(
                 request, Rejection.IU_LENGTH_TOO_LARGE, f"its length ({request.max_unit_length}) is out of range"
@@ -82,7 +82,7 @@ class _Login(Channel):
     def __init__(self, target: Target, connection: cm.Connection) -> None:
         super().__init__(target)
         self._target, self._connection = target, self.held.enter_context(connection)
-        connection.handler = target.work.deferred(self._hear)
+        connection.handler = target.work.deferred(self._cm_handler)
         target.channels[self] = None
 
     def accept(self, request: LoginRequest) -> None:
@@ -95,7 +95,7 @@ class _Login(Channel):
             step = "create_qp"
             qp = self.held.enter_context(target.pd.create_qp(QPType.RC, send_cq=cq, srq=target.srq, **sizes))
         except Refusal as refusal:
-            target.complain(f"failed to {step} ret= {return_code(refusal)}")
+            target.log_error(f"failed to {step} ret= {return_code(refusal)}")
             raise
         # A command takes two send slots: its transfer and its response.
         self.start(qp, self.add_ring(min(_RESPONSE_SLOTS, target.sq_size // 2), Response.size), target.commands)
@@ -112,7 +112,7 @@ class _Login(Channel):
         self._connection.accept(cm.ConnParam(qp.qp_num, bytes(response), initiator_depth=peer.initiator_depth))
 
     def reject(self, request: LoginRequest, reason: Rejection, because: str) -> None:
-        self._target.complain(f"rejected SRP_LOGIN_REQ because {because}.")
+        self._target.log_error(f"rejected SRP_LOGIN_REQ because {because}.")
         self._target.log(f"Rejecting login with reason {reason:#x}")
         unit = units.LoginReject(
             opcode=Unit.LOGIN_REJ, reason=reason, tag=request.tag, buffer_formats=units.DIRECT_FORMAT
@@ -121,8 +121,8 @@ class _Login(Channel):
             self._connection.reject(private_data=bytes(unit))
         self.close()
 
-    def _hear(self, news: cm.Notification) -> None:
-        if news.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
+    def _cm_handler(self, event: cm.Notification) -> None:
+        if event.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
             self.close()
 
     def received(self, data: bytes, wc: WorkCompletion) -> None:

@@ -1,4 +1,4 @@
-// The chart that Python made (see chart.py), and questions about it. An item is an index into its columns.
+// The chart that Python made (see chart.py), and questions about it. An item is an index into its arrays.
 
 async function unpack(text) {
   const binary = atob(text);
@@ -9,12 +9,15 @@ async function unpack(text) {
 
 const chart = await unpack(byId("chart").textContent);
 const { items, tracks } = chart;
-const itemCount = items.lane.length;
+// The stored key for a column is "lane".
+[chart.columns, items.column] = [chart.lanes, items.lane];
+for (const track of tracks) track.column = track.lane;
+const itemCount = items.column.length;
 const [ROUTINE, KEY, WARNING, ERROR] = [0, 1, 2, 3];
-const SM_LANE = 0;
+const SM_COLUMN = 0;
 
-const tracksOfLane = chart.lanes.map(() => ({ sm: [], port: [], qp: [], pool: [] }));
-for (const track of tracks) tracksOfLane[track.lane]?.[track.kind].push(track);
+const tracksOfColumn = chart.columns.map(() => ({ sm: [], port: [], qp: [], pool: [] }));
+for (const track of tracks) tracksOfColumn[track.column]?.[track.kind].push(track);
 
 /** Undefined before the track begins, and null once its QP is destroyed. */
 const valueAt = (track, item) => track.values[lastAtMost(track.starts.length, (at) => track.starts[at], item)];
@@ -30,7 +33,7 @@ const timeOf = (item) => `${items.seconds[item]}.${String(items.nanoseconds[item
 
 const fieldsOf = (item) => chart.layouts[items.layout[item]].map((name, at) => [name, items.values[item][at]]);
 
-/** The heart of an explanation. */
+/** The part of an explanation that gives the reason. */
 function reasonOf(item) {
   const text = items.explanation[item];
   return items.shape[item] === "log" ? "" : (/Why: (.*)/.exec(text)?.[1] ?? text);

@@ -16,11 +16,11 @@ function arrow(style, x1, y1, x2, y2, isLost = false) {
 
 /** A packet that is lost before it reaches its target gets two thirds of the way. */
 function endOf(sending, fate) {
-  const [from, aim] = [lifelineOf(items.lane[sending]), items.aim[sending]];
-  const isOnTheWay = items.shape[fate] === "drop" && items.lane[fate] !== aim;
-  if (isOnTheWay && layout.left.has(aim) && aim !== items.lane[sending])
+  const [from, aim] = [lifelineOf(items.column[sending]), items.aim[sending]];
+  const isOnTheWay = items.shape[fate] === "drop" && items.column[fate] !== aim;
+  if (isOnTheWay && layout.left.has(aim) && aim !== items.column[sending])
     return from + ((lifelineOf(aim) - from) * 2) / 3;
-  const x = lifelineOf(items.lane[fate]);
+  const x = lifelineOf(items.column[fate]);
   return x === from ? from + 3 * STUB : x;
 }
 
@@ -31,7 +31,7 @@ function packetArrow(sending, fate) {
   const style = `${isLost ? "lost" : items.shape[sending]} ${LEVELS[items.level[sending]]}`;
   const [y1, y2] = [yOf(start, start.end >= 0 ? ARROW_Y : MARK_Y), yOf(end, start === end ? ARROW_Y : MARK_Y)];
   const emphasis = isSelected ? "chosen" : start === end ? "" : "faint";
-  return arrow(`packet ${style} ${emphasis}`, lifelineOf(items.lane[sending]), y1, endOf(sending, fate), y2, isLost);
+  return arrow(`packet ${style} ${emphasis}`, lifelineOf(items.column[sending]), y1, endOf(sending, fate), y2, isLost);
 }
 
 const isFate = (item) => ["arrival", "drop"].includes(items.shape[item]) && view.rowOf[items.origin[item]] >= 0;
@@ -39,7 +39,7 @@ const isFate = (item) => ["arrival", "drop"].includes(items.shape[item]) && view
 /** A call points at the lifeline, and what comes back points away from it. */
 function mark(row) {
   const [item, y] = [row.item, yOf(row, MARK_Y)];
-  const [x, shape, level] = [lifelineOf(items.lane[item]), items.shape[item], LEVELS[items.level[item]]];
+  const [x, shape, level] = [lifelineOf(items.column[item]), items.shape[item], LEVELS[items.level[item]]];
   if (shape === "call") return arrow(`verb ${level}`, x + STUB, y, x + 1, y);
   if (shape === "completion") return arrow(`verb ${level}`, x, y, x + STUB, y);
   if (shape === "refusal" || shape === "drop") return arrow(`verb ${level}`, x, y, x + STUB - 5, y, true);
@@ -48,22 +48,22 @@ function mark(row) {
 }
 
 function rowInk(row, firstItem) {
-  if (row.wait || items.lane[row.item] < 0) return [];
+  if (row.wait || items.column[row.item] < 0) return [];
   const fates = [...(row.end >= 0 ? [row.end] : []), ...(row.ends ?? []).slice(0, 64)];
   const ink = fates.map((fate) => packetArrow(row.item, fate));
   if (!isFate(row.item)) return isArrow(row) ? ink : [...ink, mark(row)];
   return items.origin[row.item] < firstItem ? [packetArrow(items.origin[row.item], row.item)] : [];
 }
 
-/** Where a row's words begin, and the lanes that they must name because those are out of sight. */
+/** Where a row's words begin, and the columns that they must name because those are out of sight. */
 function anchorOf(row) {
-  const lanes = isArrow(row) ? [items.lane[row.item], items.aim[row.item]] : [items.lane[row.item]];
-  const own = lifelineOf(lanes[0]);
+  const columns = isArrow(row) ? [items.column[row.item], items.aim[row.item]] : [items.column[row.item]];
+  const own = lifelineOf(columns[0]);
   let x = own + STUB + 6;
   if (isArrow(row)) x = Math.min(own, endOf(row.item, row.end)) + 14;
   else if (isFate(row.item)) x = endOf(items.origin[row.item], row.item) + 12;
-  const isHidden = (lane) => lane >= 0 && (lifelineOf(lane) < GUTTER || lifelineOf(lane) > scroller.clientWidth - 40);
-  const where = lanes.some(isHidden) ? `${lanes.map((lane) => chart.lanes[lane] ?? "…").join(" → ")}: ` : "";
+  const isHidden = (column) => column >= 0 && (lifelineOf(column) < GUTTER || lifelineOf(column) > scroller.clientWidth - 40);
+  const where = columns.some(isHidden) ? `${columns.map((column) => chart.columns[column] ?? "…").join(" → ")}: ` : "";
   return [clamp(x, GUTTER + 8, scroller.clientWidth - LABEL_WIDTH - (where ? 130 : 0)), where];
 }
 
@@ -112,13 +112,13 @@ function rowElement(row, at, isFirst) {
 function draw() {
   const first = rowAtHeight(scroller.scrollTop);
   const rows = view.rows.slice(first, rowAtHeight(scroller.scrollTop + scroller.clientHeight) + 1);
-  const lanes = lanesInSight().map((lane) => [lane, bandsOf(lane, rows)]);
+  const columns = columnsInSight().map((column) => [column, bandsOf(column, rows)]);
   const ink = [
-    ...lanes.flatMap(([lane, bands]) => laneInk(lane, bands, rows)),
+    ...columns.flatMap(([column, bands]) => columnInk(column, bands, rows)),
     ...rows.flatMap((row) => rowInk(row, rows[0].item + Boolean(rows[0].wait))),
   ];
   const elements = rows.map((row, offset) => rowElement(row, first + offset, !offset));
-  const heads = lanes.map(([lane, bands]) => laneHead(lane, bands));
+  const heads = columns.map(([column, bands]) => columnHead(column, bands));
   const clock = placed(html("div", "head clock", html("span", "", "folded"), html("span", "", "seconds")), {
     width: GUTTER,
   });

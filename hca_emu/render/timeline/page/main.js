@@ -14,7 +14,7 @@ function select(at, offset) {
   view.selected = at;
   const [least, most] = [row.top + row.height + MARGIN - scroller.clientHeight, row.top - MARGIN];
   scroller.scrollTop = offset === undefined ? clamp(scroller.scrollTop, least, most) : row.top - offset;
-  if (items.lane[row.item] >= 0) bringLaneIntoSight(items.lane[row.item]);
+  if (items.column[row.item] >= 0) bringColumnIntoSight(items.column[row.item]);
   draw();
   scroller.setAttribute("aria-activedescendant", `row-${at}`);
   showDetails(row);
@@ -27,7 +27,7 @@ const jump = (at) => select(at, scroller.clientHeight * 0.6);
 
 function fit() {
   placed(byId("stage"), { width: scroller.clientWidth, height: scroller.clientHeight });
-  layOutLanes();
+  layOutColumns();
   placed(byId("extent"), { height: view.height + ROW, width: layout.width });
   byId("ink").style.clipPath = `inset(0 0 0 ${GUTTER}px)`;
   drawMap();
@@ -152,7 +152,7 @@ function onMapClick(event) {
 function onPlotClick(event) {
   const plot = event.target.closest("svg");
   if (!plot) return;
-  const { changes } = plotsOf(items.lane[view.rows[view.selected].item]);
+  const { changes } = plotsOf(items.column[view.rows[view.selected].item]);
   reveal(changes[clamp(Math.floor(shareOf(event, plot).across * (changes.length + 1)) - 1, 0, changes.length - 1)]);
 }
 
@@ -160,8 +160,8 @@ function fillHeader() {
   const count = (level) => items.level.reduce((sum, each) => sum + (each === level), 0);
   const part = (level) => (count(level) ? [" · ", html("b", LEVELS[level], counted(count(level), LEVELS[level]))] : []);
   byId("counts").replaceChildren(counted(chart.eventCount, "event"), ...part(ERROR), ...part(WARNING));
-  for (const qp of tracksOfLane.flatMap((own) => own.qp)) {
-    byId("qp").append(new Option(`${chart.lanes[qp.lane]}: ${fullName(qp)}`, qp.number));
+  for (const qp of tracksOfColumn.flatMap((own) => own.qp)) {
+    byId("qp").append(new Option(`${chart.columns[qp.column]}: ${fullName(qp)}`, qp.number));
   }
 }
 

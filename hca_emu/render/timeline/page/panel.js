@@ -28,7 +28,7 @@ function fieldTable(row) {
   const fates = [row.end, ...(row.ends ?? [])].filter((fate) => fate >= 0 && fate !== lead).slice(0, 8);
   const endings = fates.map((fate) => [
     items.shape[fate] === "drop" ? "dropped" : "arrived",
-    `at ${chart.lanes[items.lane[fate]] ?? "no host"}, ${timeOf(fate)} s`,
+    `at ${chart.columns[items.column[fate]] ?? "no host"}, ${timeOf(fate)} s`,
   ]);
   const pairs = [...own, ...more, ...endings];
   return html("dl", "", ...pairs.flatMap(([name, value]) => [html("dt", "", name), html("dd", "", value)]));
@@ -61,14 +61,14 @@ function showDetails(row) {
 /** What the event is about; failing that, the QP or port of its host that was last spoken of. */
 function subjectOf(row) {
   if (view.qp >= 0) return tracks[view.qp];
-  const lane = items.lane[row.item];
+  const column = items.column[row.item];
   for (let item = row.item; item >= Math.max(row.item - LOOK_BACK, 0); item--) {
-    if (items.lane[item] !== lane || (item < row.item && items.level[item] === ROUTINE)) continue;
+    if (items.column[item] !== column || (item < row.item && items.level[item] === ROUTINE)) continue;
     const track = tracks[items.tracks[item][0]];
     if (!track || track.kind === "sm") continue;
     if (item === row.item || (!isManagement(track) && valueAt(track, row.last) !== null)) return track;
   }
-  return tracksOfLane[lane]?.port[0];
+  return tracksOfColumn[column]?.port[0];
 }
 
 function showStates(row) {
@@ -78,7 +78,7 @@ function showStates(row) {
   const state = valueAt(track, row.last);
   const words =
     state ?? (state === null ? "destroyed" : track.starts.length ? "not made yet" : "state not in the trace");
-  byId("subject").replaceChildren(`${fullName(track)} at ${chart.lanes[track.lane]} `, chip(state ?? "", words));
+  byId("subject").replaceChildren(`${fullName(track)} at ${chart.columns[track.column]} `, chip(state ?? "", words));
   for (const diagram of byId("states").querySelectorAll("[data-diagram]")) {
     diagram.hidden = diagram.dataset.diagram !== (track.diagram || "RC");
     diagram.dataset.is = state;

@@ -2,34 +2,34 @@
 // change of any of the host's pools, so that a burst is not lost in the traffic around it.
 
 const [PLOT_WIDTH, PLOT_HEIGHT, NEARLY_FULL] = [300, 20, 0.9];
-const plotsOfLane = new Map();
+const plotsOfColumn = new Map();
 
-/** Each column shows the most that was in use during it, so that no peak is lost. */
-function plotOf(pool, columnOf) {
-  const columns = new Array(PLOT_WIDTH);
+/** Each bar shows the most that was in use during it, so that no peak is lost. */
+function plotOf(pool, barOf) {
+  const bars = new Array(PLOT_WIDTH);
   let [at, used] = [0, 0];
   for (let x = 0; x < PLOT_WIDTH; x++) {
-    columns[x] = used;
-    for (; at < pool.starts.length && columnOf(pool.starts[at]) <= x; at++) {
+    bars[x] = used;
+    for (; at < pool.starts.length && barOf(pool.starts[at]) <= x; at++) {
       used = pool.values[at];
-      columns[x] = Math.max(columns[x], used);
+      bars[x] = Math.max(bars[x], used);
     }
   }
-  const peak = Math.max(...columns, 1);
-  const steps = columns.map((most, x) => `V${(PLOT_HEIGHT * (1 - most / peak)).toFixed(1)}H${x + 1}`);
+  const peak = Math.max(...bars, 1);
+  const steps = bars.map((most, x) => `V${(PLOT_HEIGHT * (1 - most / peak)).toFixed(1)}H${x + 1}`);
   return { pool, peak, share: peak / (pool.limit || 1), path: `M0,${PLOT_HEIGHT}${steps.join("")}V${PLOT_HEIGHT}z` };
 }
 
-function plotsOf(lane) {
-  if (!plotsOfLane.has(lane)) {
-    const pools = tracksOfLane[lane]?.pool ?? [];
+function plotsOf(column) {
+  if (!plotsOfColumn.has(column)) {
+    const pools = tracksOfColumn[column]?.pool ?? [];
     const changes = Int32Array.from(pools.flatMap((pool) => pool.starts)).sort();
     const rankOf = (item) => lastAtMost(changes.length, (at) => changes[at], item) + 1;
-    const columnOf = (item) => Math.floor((rankOf(item) * PLOT_WIDTH) / (changes.length + 1));
-    const plots = pools.map((pool) => plotOf(pool, columnOf)).sort((one, other) => other.share - one.share);
-    plotsOfLane.set(lane, { plots, changes, columnOf });
+    const barOf = (item) => Math.floor((rankOf(item) * PLOT_WIDTH) / (changes.length + 1));
+    const plots = pools.map((pool) => plotOf(pool, barOf)).sort((one, other) => other.share - one.share);
+    plotsOfColumn.set(column, { plots, changes, barOf });
   }
-  return plotsOfLane.get(lane);
+  return plotsOfColumn.get(column);
 }
 
 function poolElement({ pool, peak, share, path }, item, x) {
@@ -41,9 +41,9 @@ function poolElement({ pool, peak, share, path }, item, x) {
 }
 
 function showPools(row) {
-  const lane = items.lane[row.item];
-  const { plots, columnOf } = plotsOf(lane);
-  const elements = plots.map((plot) => poolElement(plot, row.last, columnOf(row.last)));
+  const column = items.column[row.item];
+  const { plots, barOf } = plotsOf(column);
+  const elements = plots.map((plot) => poolElement(plot, row.last, barOf(row.last)));
   byId("pools").hidden = !plots.length;
-  byId("pools").replaceChildren(html("h2", "", `Pools of ${chart.lanes[lane]}`), ...elements);
+  byId("pools").replaceChildren(html("h2", "", `Pools of ${chart.columns[column]}`), ...elements);
 }

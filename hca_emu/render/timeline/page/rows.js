@@ -15,8 +15,8 @@ const view = {
 /** With a QP come the ports, the log and the notes of its host, which often say why it failed. */
 function passesFilter(item) {
   if (view.qp < 0 || items.tracks[item].includes(view.qp)) return true;
-  const isNews = ["log", "note", "state"].includes(items.shape[item]) && !qpOf(item);
-  return isNews && (items.lane[item] < 0 || items.lane[item] === tracks[view.qp].lane);
+  const isContext = ["log", "note", "state"].includes(items.shape[item]) && !qpOf(item);
+  return isContext && (items.column[item] < 0 || items.column[item] === tracks[view.qp].column);
 }
 
 function isShown(item) {
@@ -45,7 +45,7 @@ function joinSending(item) {
   const at = ["arrival", "drop"].includes(items.shape[item]) ? (view.rowOf[items.origin[item]] ?? -1) : -1;
   if (at < 0) return false;
   const row = view.rows[at];
-  const isSameFate = row.end < 0 || (items.shape[item] === "drop" && items.lane[item] === items.lane[row.end]);
+  const isSameFate = row.end < 0 || (items.shape[item] === "drop" && items.column[item] === items.column[row.end]);
   if (at < view.rows.length - 1 || !isSameFate) {
     (row.ends ??= []).push(item);
     return false;

@@ -1,4 +1,4 @@
-"""The SM's work on the fabric: looking at what has changed, and bringing it into line.
+"""The SM sweep: find the ports that have changed, give them addresses, and route to them.
 
 An *end port* has addresses: it is an HCA's, or a switch's port 0. A port that enters INIT is configured at one step,
 armed at the next and activated at the third.
@@ -19,16 +19,16 @@ _SUBNET_TIMEOUT = 18
 _DOWN, _ARMED, _ACTIVE = PortState.DOWN, PortState.ARMED, PortState.ACTIVE
 
 
-class Sweeper:
+class SubnetState:
     def __init__(self, engine: Engine) -> None:
-        self.home: Port | None = None
+        self.sm_port: Port | None = None
         self.prefix = 0xFE80 << 48
         self.partitions: dict[int, dict[Port, bool]] = {}
         self.lids = LidTable()
         self.routing = Routing(engine)
         self.multicast = Multicast(self.routing)
         self.ends: dict[Port, None] = {}  # every end port that has a cable
-        self.known: dict[Port, tuple[int, ...]] = {}  # the end ports in sight, with the settings that they were given
+        self.known: dict[Port, tuple[int, ...]] = {}  # the reachable end ports, with the settings that they were given
         self._cabled: list[Port] = []
         self._changed: dict[Port, None] = {}
         self._must_explore = True
@@ -59,17 +59,17 @@ class Sweeper:
     def has_noted(self, port: Port) -> bool:
         return port in self._changed
 
-    def find_home(self) -> Port | None:
+    def find_sm_port(self) -> Port | None:
         """Unless it was told otherwise, the SM runs on the first switch, or else on the first port."""
-        if self.home is None:
+        if self.sm_port is None:
             switch = next(iter(self.routing.trunks), None)
-            self.home = switch.ports[0] if switch else next(iter(self.ends), None)
-        return self.home
+            self.sm_port = switch.ports[0] if switch else next(iter(self.ends), None)
+        return self.sm_port
 
     def forget(self) -> None:
         """The SM has stopped. The fabric keeps what it was told."""
-        if self.home is not None:
-            write_is_sm(self.home, is_sm=False)
+        if self.sm_port is not None:
+            write_is_sm(self.sm_port, is_sm=False)
         self.known.clear()
         self._changed.clear()
         self._configured, self._armed = [], []
@@ -87,17 +87,17 @@ class Sweeper:
             self.sweep()
 
     def sweep(self, also: Iterable[Port] = ()) -> None:
-        """Look at the ports that have changed, at those that this brings into or out of sight, and at `also`."""
-        if (home := self.find_home()) is None:
+        """Look at the ports that have changed, at those that this makes reachable or unreachable, and at `also`."""
+        if (sm_port := self.find_sm_port()) is None:
             return
         changed, self._changed = self._changed, {}
         ports = [*changed, *also]
-        reshaped = self._must_explore or home in changed or any(map(_is_trunk, changed))
+        reshaped = self._must_explore or sm_port in changed or any(map(_is_trunk, changed))
         if reshaped:
-            ports += self._explore(home)
-        ends = self._take_stock(dict.fromkeys(ports), changed)
+            ports += self._explore(sm_port)
+        ends = self._check_ports(dict.fromkeys(ports), changed)
         self._assign_lids(ends)
-        moved = [port for port in ends if self._configure(port, home)]
+        moved = [port for port in ends if self._configure(port, sm_port)]
         self.routing.route(self.lids, self.lids.of if reshaped else moved)
         if reshaped:
             self.multicast.follow_tree()
@@ -105,30 +105,30 @@ class Sweeper:
     def reregister(self, port: Port) -> None:
         write_settings(port, self.known[port], reregister=True)
 
-    def _explore(self, home: Port) -> list[Port]:
-        """Returns the ports that may have come into sight or gone out of it."""
+    def _explore(self, sm_port: Port) -> list[Port]:
+        """Returns the ports that may have become reachable or unreachable."""
         before = self.routing.uplinks
-        self.routing.explore(home)
+        self.routing.explore(sm_port)
         if self._must_explore:
             self._must_explore = False
-            write_is_sm(home, is_sm=True)
+            write_is_sm(sm_port, is_sm=True)
             return [*self.ends, *self._cabled]
         after = self.routing.uplinks
         switches = [switch for switch in (*before, *after) if (switch in before) != (switch in after)]
         return [end for switch in switches for port in switch.ports.values() for end in (port, port.peer) if end]
 
-    def _take_stock(self, ports: Iterable[Port], changed: Collection[Port]) -> list[Port]:
-        """Queue the ports in sight that are not yet ACTIVE, and return the end ports in sight."""
+    def _check_ports(self, ports: Iterable[Port], changed: Collection[Port]) -> list[Port]:
+        """Queue the reachable ports that are not yet ACTIVE, and return the reachable end ports."""
         ends = []
         for port in ports:
             state = port.raw_info.state
-            is_seen = state != _DOWN and self.routing.is_near(port)
-            if is_seen and state != _ACTIVE:
+            is_reachable = state != _DOWN and self.routing.is_reachable(port)
+            if is_reachable and state != _ACTIVE:
                 self._configured.append(port)
-            if is_seen and port in self.ends:
+            if is_reachable and port in self.ends:
                 ends.append(port)
-            # A port that has been down or out of sight loses its groups, and counts as new when it is next seen.
-            if port in self.known and (port in changed or not is_seen):
+            # A port that has been down or unreachable loses its groups, and counts as new when it is next seen.
+            if port in self.known and (port in changed or not is_reachable):
                 del self.known[port]
                 self.multicast.drop_port(port)
         return ends
@@ -144,12 +144,12 @@ class Sweeper:
             if port not in lids.of:
                 lids.renew(port)
 
-    def _configure(self, port: Port, home: Port) -> bool:
+    def _configure(self, port: Port, sm_port: Port) -> bool:
         """True if its addresses were set."""
         if self.partitions:
-            port.write_pkeys(pkey_table(port, self.partitions, is_sm=port is home)[: port.node.pkey_table_size])
+            port.write_pkeys(pkey_table(port, self.partitions, is_sm=port is sm_port)[: port.node.pkey_table_size])
         (lid, lmc), before = self.lids.of[port], self.known.get(port)
-        self.known[port] = settings = (self.prefix, lid, self.lids.of[home][0], lmc, 0, _SUBNET_TIMEOUT)
+        self.known[port] = settings = (self.prefix, lid, self.lids.of[sm_port][0], lmc, 0, _SUBNET_TIMEOUT)
         if settings != before:
             write_settings(port, settings, reregister=before is None)
         return settings != before

@@ -1,46 +1,46 @@
-// Where the lanes are, their heads, and the bands of states to the left of each lifeline.
+// Where the columns are, their heads, and the bands of states to the left of each lifeline.
 
-const [SM_WIDTH, LANE_WIDTH, LAST_EXTRA, FEW_LANES] = [136, 145, 120, 8];
+const [SM_WIDTH, COLUMN_WIDTH, LAST_EXTRA, FEW_COLUMNS] = [136, 145, 120, 8];
 const [QP_BANDS, PORT_BANDS, QP_BAND, PORT_BAND] = [4, 2, 9, 5];
 const LIFELINE = 10 + PORT_BANDS * PORT_BAND + QP_BANDS * QP_BAND;
 const GUTTER = 118 + 7 * String(items.seconds.at(-1) ?? 0).length;
 
 const scroller = byId("scroller");
-const layout = { lanes: [], left: new Map(), width: 0 };
+const layout = { columns: [], left: new Map(), width: 0 };
 
-/** In a big fabric, or for one QP, only the hosts that take part get a lane, and those that talk are neighbours. */
-function chooseLanes() {
-  const all = chart.lanes.map((_, lane) => lane);
-  if (view.qp < 0 && all.length <= FEW_LANES) return all;
-  const [used, talking] = [new Set(), new Set([SM_LANE])];
+/** In a big fabric, or for one QP, only the hosts that take part get a column, and those that talk are neighbours. */
+function chooseColumns() {
+  const all = chart.columns.map((_, column) => column);
+  if (view.qp < 0 && all.length <= FEW_COLUMNS) return all;
+  const [used, talking] = [new Set(), new Set([SM_COLUMN])];
   for (const { wait, item, end } of view.rows) {
     if (wait) continue;
-    const [lane, aim] = [items.lane[item], items.aim[item]];
-    used.add(lane).add(aim).add(items.lane[end]);
-    if (aim > SM_LANE && lane > SM_LANE) talking.add(lane).add(aim);
+    const [column, aim] = [items.column[item], items.aim[item]];
+    used.add(column).add(aim).add(items.column[end]);
+    if (aim > SM_COLUMN && column > SM_COLUMN) talking.add(column).add(aim);
   }
-  return [...new Set(used.size > FEW_LANES ? [...talking, ...all] : all)].filter((lane) => used.has(lane));
+  return [...new Set(used.size > FEW_COLUMNS ? [...talking, ...all] : all)].filter((column) => used.has(column));
 }
 
-function layOutLanes() {
-  layout.lanes = chooseLanes();
-  const hasSM = layout.lanes[0] === SM_LANE;
+function layOutColumns() {
+  layout.columns = chooseColumns();
+  const hasSM = layout.columns[0] === SM_COLUMN;
   const room = scroller.clientWidth - GUTTER - hasSM * SM_WIDTH - LAST_EXTRA;
-  const each = Math.max(LANE_WIDTH, Math.floor(room / Math.max(layout.lanes.length - hasSM, 1)));
+  const each = Math.max(COLUMN_WIDTH, Math.floor(room / Math.max(layout.columns.length - hasSM, 1)));
   layout.left.clear();
   let left = GUTTER;
-  for (const lane of layout.lanes) {
-    layout.left.set(lane, left);
-    left += lane === SM_LANE ? SM_WIDTH : each;
+  for (const column of layout.columns) {
+    layout.left.set(column, left);
+    left += column === SM_COLUMN ? SM_WIDTH : each;
   }
   layout.each = each;
   layout.width = left + LAST_EXTRA;
 }
 
-const leftOf = (lane) => (layout.left.get(lane) ?? GUTTER + scroller.scrollLeft) - scroller.scrollLeft;
-const lifelineOf = (lane) => leftOf(lane) + (lane === SM_LANE ? 24 : LIFELINE);
-const lanesInSight = () =>
-  layout.lanes.filter((lane) => lifelineOf(lane) > GUTTER && leftOf(lane) < scroller.clientWidth);
+const leftOf = (column) => (layout.left.get(column) ?? GUTTER + scroller.scrollLeft) - scroller.scrollLeft;
+const lifelineOf = (column) => leftOf(column) + (column === SM_COLUMN ? 24 : LIFELINE);
+const columnsInSight = () =>
+  layout.columns.filter((column) => lifelineOf(column) > GUTTER && leftOf(column) < scroller.clientWidth);
 
 /** A host may have thousands of QPs. Those that the rows in sight are about come first. */
 function chooseBands(own, most, rows) {
@@ -50,7 +50,7 @@ function chooseBands(own, most, rows) {
   const mentioned = [view.rows[view.selected], ...rows].flatMap((row) =>
     !row || row.wait ? [] : items.tracks[row.item],
   );
-  const isOwn = (track) => track && track.lane === own[0]?.lane && track.kind === own[0].kind;
+  const isOwn = (track) => track && track.column === own[0]?.column && track.kind === own[0].kind;
   const chosen = new Set(
     [view.qp, ...mentioned]
       .map((number) => tracks[number])
@@ -71,9 +71,9 @@ function seated(chosen, count) {
   return slots;
 }
 
-function bandsOf(lane, rows) {
-  const { sm, port, qp } = tracksOfLane[lane];
-  if (lane === SM_LANE) return { ports: [], qps: sm };
+function bandsOf(column, rows) {
+  const { sm, port, qp } = tracksOfColumn[column];
+  if (column === SM_COLUMN) return { ports: [], qps: sm };
   return { ports: chooseBands(port, PORT_BANDS, rows), qps: chooseBands(qp, QP_BANDS, rows) };
 }
 
@@ -93,28 +93,28 @@ function band(track, x, width, rows) {
     });
 }
 
-function laneInk(lane, { ports, qps }, rows) {
-  const x = lifelineOf(lane);
+function columnInk(column, { ports, qps }, rows) {
+  const x = lifelineOf(column);
   return [
     svg("path", { class: "lifeline", d: `M${x + 0.5},0V${scroller.clientHeight}` }),
-    ...ports.flatMap((track, slot) => band(track, leftOf(lane) + 4 + slot * PORT_BAND, PORT_BAND - 1, rows)),
+    ...ports.flatMap((track, slot) => band(track, leftOf(column) + 4 + slot * PORT_BAND, PORT_BAND - 1, rows)),
     ...qps.flatMap((track, slot) => band(track, x - (slot + 1) * QP_BAND - 1, QP_BAND - 2, rows)),
   ];
 }
 
-function laneHead(lane, { ports, qps }) {
+function columnHead(column, { ports, qps }) {
   const item = view.rows[view.selected]?.last ?? 0;
   const chips = [qps, ports]
     .flat()
     .map((track) => [valueAt(track, item), track.name.replace("QP ", "")])
     .filter(([state]) => state)
-    .map(([state, name]) => chip(state, lane === SM_LANE ? state : `${name} ${state}`));
-  const head = html("div", "head", html("b", "", chart.lanes[lane]), html("div", "chips", ...chips));
-  head.title = chart.lanes[lane];
-  return placed(head, { left: leftOf(lane), width: (lane === SM_LANE ? SM_WIDTH : layout.each) - 6 });
+    .map(([state, name]) => chip(state, column === SM_COLUMN ? state : `${name} ${state}`));
+  const head = html("div", "head", html("b", "", chart.columns[column]), html("div", "chips", ...chips));
+  head.title = chart.columns[column];
+  return placed(head, { left: leftOf(column), width: (column === SM_COLUMN ? SM_WIDTH : layout.each) - 6 });
 }
 
-function bringLaneIntoSight(lane) {
-  const x = lifelineOf(lane);
-  if (x < GUTTER + 20 || x > scroller.clientWidth - LANE_WIDTH) scroller.scrollLeft += x - GUTTER - 1.5 * LANE_WIDTH;
+function bringColumnIntoSight(column) {
+  const x = lifelineOf(column);
+  if (x < GUTTER + 20 || x > scroller.clientWidth - COLUMN_WIDTH) scroller.scrollLeft += x - GUTTER - 1.5 * COLUMN_WIDTH;
 }
