@@ -13,7 +13,7 @@ from ..trace.callers import Site, place_of
 from ..trace.callsites import is_test_runners
 from ..verbs import BaseQP, CompletionQueue, Context, Keyed, QueuePair, Resource, SharedReceiveQueue
 from ..verbs.cq import finish_audit
-from ..verbs.qp import KeyUse, find_key_use
+from ..verbs.qp import find_key_use
 from .paths import PathAudit
 from .report import Findings
 
@@ -85,24 +85,20 @@ class Auditor:
         if not queues or region.closed or region.device.failed:
             return
         newest = itertools.islice(reversed(queues), None if self.findings.strict else _QUEUES_SEARCHED)
-        if found := next(((queue, use) for queue in newest if (use := self._key_use(queue, region.lkey))), None):
+        in_use = (queue for queue in newest if isinstance(queue, QueuePair) or self._is_receiving(queue))
+        if found := next(((queue, use) for queue in in_use if (use := find_key_use(queue, region.lkey))), None):
             queue, use = found
             request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
             text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
             site = self.findings.callers.here()
             if not self._engine.shared and (callsite := place_of(site)) and is_test_runners(callsite.file):
-                site, text = (
-                    self._sites[queue],
-                    f"{text}. Python freed it as the test returned; the queue was made here",
-                )
+                site = self._sites[queue]
+                text += ". Python freed it as the test returned; the queue was made here"
             report = functools.partial(self.findings.add, "buffer-deregistered", region.context, site, text)
             if use.is_unfinished:
                 report()
             else:
                 self.findings.provisional.setdefault((queue, use.is_send), report)
-
-    def _key_use(self, queue: QueuePair | SharedReceiveQueue, lkey: int) -> KeyUse | None:
-        return find_key_use(queue, lkey) if isinstance(queue, QueuePair) or self._is_receiving(queue) else None
 
     def destroying(self, queue: Resource) -> None:
         """Withdraw a queue's provisional findings if it turns out to be in teardown.

@@ -124,18 +124,27 @@ class Ledger:
     """What one process has created and not destroyed.
 
     Attributes:
+        who: The process and its host, for messages.
+        last_call: The name and the stack of its latest call.
         has_cleaned_up: It has destroyed the oldest thing that it held, and created nothing since.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, who: str) -> None:
+        self.who = who
+        self.last_call = "", ""
         self.has_cleaned_up = False
         self._held: dict[object, tuple[str, str, str]] = {}  # each with its name, verb and stack
         self._abandoned: dict[object, tuple[str, str, str]] = {}  # still there when it closed their context
 
-    def note_call(self, call: Call, stack: str) -> None:
-        """Enter what a call that succeeded has created, if the program must destroy it."""
+    def note_call(self, call: Call, stack: str, *, closes: bool) -> None:
+        """Watch a call that is about to run. `closes` says whether it destroys its target."""
+        self.last_call = call.name, stack
+        call.on_end.append(self._note_close if closes else lambda call: self._note_creation(call, stack))
+
+    def _note_creation(self, call: Call, stack: str) -> None:
+        """Enter what a call has created, if the program must destroy it."""
         made, name = call.result, _NOUNS.get(call.name)
-        if call.name in _KEPT_BY_LIBRDMACM and innermost_module(stack).startswith("librdmacm."):
+        if call.error or (call.name in _KEPT_BY_LIBRDMACM and innermost_module(stack).startswith("librdmacm.")):
             return
         if call.name == "rdma_get_cm_event" and made.listen_id is not None:
             made, name = made.id, "the rdma_cm id of a request"
@@ -143,7 +152,7 @@ class Ledger:
             self._held[made] = name or str(made), call.name, stack
             self.has_cleaned_up = False
 
-    def note_close(self, call: Call) -> None:
+    def _note_close(self, call: Call) -> None:
         """Strike out what a closing verb has destroyed."""
         gone = call.target
         self.has_cleaned_up |= gone is next(iter(self._held), None)
@@ -153,11 +162,11 @@ class Ledger:
                 orphans = [thing for thing in self._held if isinstance(thing, Resource) and thing.context is gone]
                 self._abandoned |= {thing: self._held.pop(thing) for thing in orphans}
 
-    def leaks(self, who: str, *, at_exit: bool) -> list[Finding]:
+    def leaks(self, *, at_exit: bool) -> list[Finding]:
         """List what was left in a context as that was closed and, if `at_exit`, what is still held."""
         leaked = self._abandoned | self._held if at_exit else self._abandoned
         held = (
             _Leaked(thing, name, f", made by {verb} at {describe(stack)}")
             for thing, (name, verb, stack) in leaked.items()
         )
-        return _findings(held, f"{who} left ")
+        return _findings(held, f"{self.who} left ")

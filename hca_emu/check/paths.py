@@ -1,7 +1,7 @@
 """Audits of addresses and connections."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._engine import SUPERVISOR_SPACE
 from .._engine.enums import MASK_BITS, MTU, QPState, QPType
@@ -12,13 +12,7 @@ from .report import Findings
 
 _PSN_MASK = 0xFF_FFFF
 _CONNECTED = (QPType.RC, QPType.UC, QPType.XRC_SEND, QPType.XRC_RECV)
-
 _STOPPED = QPState.RESET, QPState.ERR
-
-
-class _AddressUse(NamedTuple):
-    lid: int
-    qp_num: int
 
 
 class _ConnectedQP:
@@ -26,8 +20,8 @@ class _ConnectedQP:
 
     def __init__(self, qp: BaseQP, attributes: Any, site: Site) -> None:
         av, info = attributes.av, qp.device.ports[attributes.av.port_num].raw_info
-        own = _AddressUse(info.settings.lid | av.src_path_bits & (1 << info.settings.lmc) - 1, qp.qp_num)
-        self.key = own, _AddressUse(av.dlid, attributes.dest_qp_num)
+        lid = info.settings.lid | av.src_path_bits & (1 << info.settings.lmc) - 1
+        self.key = (lid, qp.qp_num), (av.dlid, attributes.dest_qp_num)  # its own address, and its peer's
         self.qp, self.receiving_site = qp, site
         self.mtu, self.rq_psn, self.depth = attributes.path_mtu, attributes.rq_psn, attributes.max_dest_rd_atomic
         self.sending: tuple[int, int, Site] | None = None  # sq_psn and max_rd_atomic, from RTS
@@ -51,7 +45,7 @@ class PathAudit:
         self._lids: dict[Port, int] = {}
         self._former_lids: dict[int, Port] = {}
         self._connected: dict[BaseQP, _ConnectedQP] = {}
-        self._unpaired: dict[tuple[_AddressUse, _AddressUse], _ConnectedQP] = {}
+        self._unpaired: dict[object, _ConnectedQP] = {}  # by key
 
     # LIDs
 

@@ -21,11 +21,8 @@ class Bounds(NamedTuple):
 
     def longest(self, point: ChoicePoint) -> int:
         """0 if putting the point off can change nothing."""
-        most_ns = (
-            point.most_ns
-            if point.kind in (ChoiceKind.RANGE, ChoiceKind.FAULT)
-            else min(point.most_ns, self.max_delay_ns)
-        )
+        has_own_limit = point.kind in (ChoiceKind.RANGE, ChoiceKind.FAULT)
+        most_ns = point.most_ns if has_own_limit else min(point.most_ns, self.max_delay_ns)
         return most_ns if most_ns >= point.least_ns else 0
 
 

@@ -50,9 +50,9 @@ class Coverage(NamedTuple):
     """
 
     schedules: int
-    depth: int  # every schedule with up to so many deviations was among them
+    depth: int
     by_pct: int
-    exhaustive: bool  # there is no other
+    exhaustive: bool
 
     @classmethod
     def of_shards(cls, shards: Sequence["Coverage"]) -> "Coverage":
@@ -149,10 +149,9 @@ class Search:
         rng = random.Random(f"{settings.seed} {settings.shard}")
         while self._done < self._total:
             self._by_pct += 1
-            aimed = statistics.overtakings and self._by_pct % 2
-            yield (
-                schedule := Schedule(statistics.overtakings.pop(), bounds.max_steps)
-                if aimed
-                else PCTSchedule(statistics, rng)
-            )
+            if statistics.overtakings and self._by_pct % 2:
+                schedule = Schedule(statistics.overtakings.pop(), bounds.max_steps)
+            else:
+                schedule = PCTSchedule(statistics, rng)
+            yield schedule
             statistics.add(schedule)

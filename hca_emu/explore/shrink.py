@@ -56,12 +56,8 @@ class Shrinker:
         for kept, deviation in enumerate(plan):
             if deviation.point.kind in (ChoiceKind.RANGE, ChoiceKind.FAULT):
                 continue
-            for delay_ns in (self._max_delay_ns, deviation.point.least_ns):
-                changed = [
-                    *plan[:kept],
-                    deviation._replace(delay_ns=min(delay_ns, self._max_delay_ns)),
-                    *plan[kept + 1 :],
-                ]
+            for delay_ns in (self._max_delay_ns, min(deviation.point.least_ns, self._max_delay_ns)):
+                changed = _with_delay(plan, kept, delay_ns)
                 if any(self._attempt(changed[:n] + changed[n + 1 :]) for n in range(len(plan)) if n != kept):
                     return True
         return False
@@ -72,8 +68,9 @@ class Shrinker:
             return
         deviation = plan[index]
         delays = _TWO_DIGITS if deviation.point.kind is ChoiceKind.RANGE else _ROUND
+        shorter = delays[: bisect.bisect_left(delays, deviation.delay_ns)]
+        bisect.bisect_left(shorter, True, key=lambda delay_ns: self._attempt(_with_delay(plan, index, delay_ns)))
 
-        def fails_with(delay_ns: int) -> bool:
-            return self._attempt([*plan[:index], deviation._replace(delay_ns=delay_ns), *plan[index + 1 :]])
 
-        bisect.bisect_left(delays, True, hi=bisect.bisect_left(delays, deviation.delay_ns), key=fails_with)
+def _with_delay(plan: list[Deviation], index: int, delay_ns: int) -> list[Deviation]:
+    return [*plan[:index], plan[index]._replace(delay_ns=delay_ns), *plan[index + 1 :]]

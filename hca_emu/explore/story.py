@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..errors.causes import counted
 from ..fabric import Fabric
-from ..sim.explored import LIBRARY_TIMER, ChoiceKind, ChoicePoint
+from ..sim.explored import LIBRARY_TIMER, ChoiceKind
 from ..trace import events
 from ..trace.callsites import CallSite, is_test_runners, is_users
 from .replays import Replay
@@ -35,16 +35,6 @@ def duration(ns: int) -> str:
     return f"{ns / size:.7g} {unit}"
 
 
-def _with_source(text: str, callsite: CallSite | None) -> Iterator[str]:
-    yield text
-    if callsite is not None:
-        yield f"     {callsite}: {callsite.source}"
-
-
-def _packet(point: ChoicePoint) -> str:
-    return f"the {point.what} {point.who}"
-
-
 def _describe(run: Replay, deviation: Deviation) -> str:
     point, late = deviation.point, duration(deviation.delay_ns)
     if point.kind is ChoiceKind.RANGE:
@@ -57,8 +47,10 @@ def _describe(run: Replay, deviation: Deviation) -> str:
         what = f"{point.who} is held up for {late} as it {point.what}"
     elif point.kind is ChoiceKind.FAULT:
         what = f"{point.who} strikes {point.what}"
+    elif point.kind is ChoiceKind.PACKET:
+        what = f"the {point.what} {point.who} is {late} late"
     else:
-        what = f"{_packet(point) if point.kind is ChoiceKind.PACKET else point.who} is {late} late"
+        what = f"{point.who} is {late} late"
     return f"At {duration(point.time_ns)}, {what}."
 
 
@@ -71,7 +63,7 @@ def _steps(run: Replay, deviation: Deviation, notable: list[events.TraceEvent]) 
         if not since_ns <= point.time_ns < until_ns or position in put_off or point.what.startswith("returns"):
             continue
         if point.kind is ChoiceKind.PACKET and point.what != "MAD":
-            steps.append(_StoryStep(point.time_ns, f"{_packet(point)} goes through", point.what == "ACK"))
+            steps.append(_StoryStep(point.time_ns, f"the {point.what} {point.who} goes through", point.what == "ACK"))
         elif point.kind in (ChoiceKind.TASK, ChoiceKind.TIMER) and not point.who.startswith(LIBRARY_TIMER):
             text = f"{point.who} {point.what}" + (
                 f", {callsite}: {callsite.source}" if (callsite := run.callsites[position]) else ""
@@ -118,7 +110,9 @@ def story(run: Replay, fabric: Fabric, error: BaseException) -> str:
     ]
     lines = [f"It fails with {counted('deviation', len(run.deviations))} from the plain schedule:"]
     for number, deviation in enumerate(run.deviations[:_MAX_DEVIATIONS], 1):
-        lines += _with_source(f"{number}. {_describe(run, deviation)}", run.callsites[deviation.position])
+        lines.append(f"{number}. {_describe(run, deviation)}")
+        if callsite := run.callsites[deviation.position]:
+            lines.append(f"     {callsite}: {callsite.source}")
         if deviation.point.kind is not ChoiceKind.FAULT:
             lines += _meanwhile(_steps(run, deviation, notable), max(2, _MEANWHILE_LINES // len(run.deviations)))
     if len(run.deviations) > _MAX_DEVIATIONS:

@@ -11,8 +11,6 @@ from ..uapi.schema import malformed
 
 T = TypeVar("T")
 
-_signature = functools.cache(inspect.signature)
-
 
 def _is_a(value: object, kind: Any) -> bool:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
@@ -23,13 +21,13 @@ def _is_a(value: object, kind: Any) -> bool:
     return isinstance(value, int | float if kind is float else origin or kind)
 
 
-def call_with(arguments: Mapping[str, object], function: Callable[..., T], first: object) -> T:
+def with_arguments(function: Callable[..., T], arguments: Mapping[str, object]) -> Callable[[], T]:
     """Refuses arguments that are missing, unknown or of another type."""
     try:
-        _signature(function).bind(first, **arguments)
+        inspect.signature(function).bind(**arguments)
     except TypeError as error:
         raise malformed(f"{function.__name__}: {error}") from None
     for name, value in arguments.items():
         if not _is_a(value, function.__annotations__[name]):
             raise malformed(f"{function.__name__} cannot take {name} as {'NULL' if value is None else repr(value)}")
-    return function(first, **arguments)
+    return functools.partial(function, **arguments)

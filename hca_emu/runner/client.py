@@ -44,12 +44,9 @@ class Client:
 
     def wait(self, condition: str, timeout: float, pids: Sequence[int] = (), **arguments: object) -> Any:
         answer = self.ask("wait", condition=condition, timeout=timeout, pids=pids, arguments=arguments)
-        if "timeout" in answer:
-            raise TimeoutError(answer["timeout"])
-        if "ended" in answer:
-            raise ProcessLookupError(answer["ended"])
-        if "refused" in answer:
-            raise OSError(answer["refused"])
+        for outcome, error in ("timeout", TimeoutError), ("ended", ProcessLookupError), ("refused", OSError):
+            if outcome in answer:
+                raise error(answer[outcome])
         return answer["found"]
 
 

@@ -73,8 +73,7 @@ class ChildProcess:
                 self.told_to_stop.add(0 if code == _SI_KERNEL else self._pid)
             # The terminal signals the whole group, so COMMAND has that one already.
             if self.exit_code is None and not (number in _FROM_TERMINAL and code == _SI_KERNEL):
-                with contextlib.suppress(PermissionError):
-                    os.kill(self._pid, number)
+                send_signal(self._pid, number)
         if self._stopped and self._stop_signal:
             self._stop_too()
 

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..device import Device, Port
@@ -16,7 +15,7 @@ from ..uapi.explanations import Explanations
 from ..uapi.schema import Reply, malformed
 from ..uapi.session import Kernel, Session, handles
 from ..verbs import BaseQP, QueuePair, contexts_of
-from .arguments import call_with
+from .arguments import with_arguments
 from .waits import Waits
 
 if TYPE_CHECKING:
@@ -33,52 +32,6 @@ class ControlledKernel(Kernel):
     def __init__(self, fabric: Fabric, explanations: Explanations) -> None:
         super().__init__(fabric, explanations)
         self.waits = Waits(self)
-
-
-def _link(kernel: ControlledKernel, name: str, up: bool, to: str | None = None) -> None:
-    links = kernel.fabric.find_links(name, to=to)
-    # A switch may have a dead HCA among its neighbours, and that link is no reason to leave the rest down.
-    for link in [link for link in links if not link.is_dead] or links:
-        (link.up if up else link.down)()
-
-
-def _sm(kernel: ControlledKernel, action: str, on: str | None = None, reassign_lids: bool = False) -> None:
-    sm = kernel.fabric.sm
-    port = None if on is None else kernel.fabric.wiring.find_target(on)
-    if action == "stop":
-        sm.stop()
-    elif action == "reregister":
-        sm.reregister()
-    elif action == "restart" or reassign_lids:
-        sm.restart(port=port, reassign_lids=reassign_lids)
-    else:
-        sm.start(port=port)
-
-
-def _netdev(kernel: ControlledKernel, name: str, what: str) -> "NetDevice":
-    netdev = next((port.netdev for port in ports_at(kernel.fabric.wiring.find_target(name))), None)
-    if netdev is None:
-        raise Refusal(what, f"{name} has no Ethernet interface", "name a host or one of its ports, under --link roce")
-    return netdev
-
-
-def _address(kernel: ControlledKernel, name: str, add: bool, address: str) -> None:
-    netdev = _netdev(kernel, name, "change an address")
-    (netdev.add_address if add else netdev.remove_address)(address)
-
-
-def _mtu(kernel: ControlledKernel, name: str, mtu: int) -> None:
-    _netdev(kernel, name, "set an MTU").mtu = mtu
-
-
-def _device(kernel: ControlledKernel, host: str, remove: bool) -> None:
-    device = kernel.host(host).device
-    (device.remove if remove else device.fail)()
-
-
-def _is_busy(kernel: ControlledKernel) -> bool:
-    """Whether a port is still being brought up."""
-    return kernel.fabric.network.busy
 
 
 def _describe_port(port: Port) -> dict[str, Any]:
@@ -119,64 +72,94 @@ def _describe_process(process: Process) -> dict[str, Any]:
     }
 
 
-def _status(kernel: ControlledKernel) -> dict[str, Any]:
-    processes = [process for session in kernel.sessions for process in session.processes.values()]
-    return {
-        "format": _STATUS_FORMAT,
-        "link": "roce" if kernel.fabric.engine.is_ethernet else "ib",
-        "sm": "none" if kernel.fabric.engine.is_ethernet else kernel.fabric.sm.state,
-        "hosts": [
-            {
-                "name": host.name,
-                "devices": [_describe_device(device) for device in host.devices],
-                "processes": [_describe_process(process) for process in processes if process.host is host],
-            }
-            for host in kernel.fabric.hosts.values()
-        ],
-    }
+class _Commands:
+    """Each public method is the command of its name."""
 
+    def __init__(self, kernel: ControlledKernel) -> None:
+        self._kernel, self._fabric = kernel, kernel.fabric
 
-def _add_fault(kernel: ControlledKernel, text: str) -> int:
-    return kernel.fabric.faults.add(text).id
+    def link(self, name: str, up: bool, to: str | None = None) -> None:
+        links = self._fabric.find_links(name, to=to)
+        # A switch may have a dead HCA among its neighbours, and that link is no reason to leave the rest down.
+        for link in [link for link in links if not link.is_dead] or links:
+            (link.up if up else link.down)()
 
+    def sm(self, action: str, on: str | None = None, reassign_lids: bool = False) -> None:
+        sm = self._fabric.sm
+        port = None if on is None else self._fabric.wiring.find_target(on)
+        if action == "stop":
+            sm.stop()
+        elif action == "reregister":
+            sm.reregister()
+        elif action == "restart" or reassign_lids:
+            sm.restart(port=port, reassign_lids=reassign_lids)
+        else:
+            sm.start(port=port)
 
-def _faults(kernel: ControlledKernel) -> list[dict[str, Any]]:
-    return [
-        {"id": fault.id, "text": str(fault), "state": fault.state, "matched": fault.matched, "fired": fault.fired}
-        for fault in kernel.fabric.faults
-    ]
+    def _netdev(self, name: str, what: str) -> "NetDevice":
+        netdev = next((port.netdev for port in ports_at(self._fabric.wiring.find_target(name))), None)
+        if netdev is None:
+            fix = "name a host or one of its ports, under --link roce"
+            raise Refusal(what, f"{name} has no Ethernet interface", fix)
+        return netdev
 
+    def address(self, name: str, add: bool, address: str) -> None:
+        netdev = self._netdev(name, "change an address")
+        (netdev.add_address if add else netdev.remove_address)(address)
 
-def _remove_fault(
-    kernel: ControlledKernel, number: int | None, count: int | None = None, discard: bool = False
-) -> None:
-    """With a count, a hold only lets that many packets go. With no number, all faults are removed."""
-    from ..faults import Hold
+    def mtu(self, name: str, mtu: int) -> None:
+        self._netdev(name, "set an MTU").mtu = mtu
 
-    faults = kernel.fabric.faults
-    if number is None:
-        faults.clear()
-    elif isinstance(fault := faults.numbered(number), Hold):
-        fault.discard() if discard else fault.release(count)
-    elif count is None and not discard:
-        fault.remove()
-    else:
-        raise Refusal(f"let go of the packets of `{fault}`", "it is not a hold", "remove it instead")
+    def device(self, host: str, remove: bool) -> None:
+        device = self._kernel.host(host).device
+        (device.remove if remove else device.fail)()
 
+    def is_busy(self) -> bool:
+        """Whether a port is still being brought up."""
+        return self._fabric.network.busy
 
-_COMMANDS: dict[str, Callable[..., object]] = {
-    "link": _link,
-    "sm": _sm,
-    "address": _address,
-    "mtu": _mtu,
-    "device": _device,
-    "is_busy": _is_busy,
-    "status": _status,
-    "add_fault": _add_fault,
-    "faults": _faults,
-    "remove_fault": _remove_fault,
-    "complaints": lambda kernel: kernel.fabric.faults.complaints(),
-}
+    def status(self) -> dict[str, Any]:
+        processes = [process for session in self._kernel.sessions for process in session.processes.values()]
+        is_roce = self._fabric.engine.is_ethernet
+        return {
+            "format": _STATUS_FORMAT,
+            "link": "roce" if is_roce else "ib",
+            "sm": "none" if is_roce else self._fabric.sm.state,
+            "hosts": [
+                {
+                    "name": host.name,
+                    "devices": [_describe_device(device) for device in host.devices],
+                    "processes": [_describe_process(process) for process in processes if process.host is host],
+                }
+                for host in self._fabric.hosts.values()
+            ],
+        }
+
+    def add_fault(self, text: str) -> int:
+        return self._fabric.faults.add(text).id
+
+    def faults(self) -> list[dict[str, Any]]:
+        return [
+            {"id": fault.id, "text": str(fault), "state": fault.state, "matched": fault.matched, "fired": fault.fired}
+            for fault in self._fabric.faults
+        ]
+
+    def remove_fault(self, number: int | None, count: int | None = None, discard: bool = False) -> None:
+        """With a count, a hold only lets that many packets go. With no number, all faults are removed."""
+        from ..faults import Hold
+
+        faults = self._fabric.faults
+        if number is None:
+            faults.clear()
+        elif isinstance(fault := faults.numbered(number), Hold):
+            fault.discard() if discard else fault.release(count)
+        elif count is None and not discard:
+            fault.remove()
+        else:
+            raise Refusal(f"let go of the packets of `{fault}`", "it is not a hold", "remove it instead")
+
+    def complaints(self) -> list[str]:
+        return self._fabric.faults.complaints()
 
 
 def _read(body: str) -> tuple[str, dict[str, Any]]:
@@ -188,7 +171,7 @@ def _read(body: str) -> tuple[str, dict[str, Any]]:
     except (ValueError, RecursionError) as error:
         raise malformed(str(error)) from None
     match request:
-        case [str(command), dict(arguments)] if command == "wait" or command in _COMMANDS:
+        case [str(command), dict(arguments)] if command == "wait" or (command in vars(_Commands) and command[0] != "_"):
             return command, arguments
     raise malformed("it is not a command of `hca-emu ctl` with its arguments")
 
@@ -198,10 +181,11 @@ def control(session: Session, body: str) -> Reply:
     import json
 
     command, arguments = _read(body)
+    kernel = session.kernel
+    assert isinstance(kernel, ControlledKernel)
     if command == "wait":
-        assert isinstance(session.kernel, ControlledKernel)
-        return Reply(fds=[call_with(arguments, Waits.begin, session.kernel.waits)], gives_fds=True)
-    answer = json.dumps(call_with(arguments, _COMMANDS[command], session.kernel))
+        return Reply(fds=[with_arguments(kernel.waits.begin, arguments)()], gives_fds=True)
+    answer = json.dumps(with_arguments(getattr(_Commands(kernel), command), arguments)())
     fd = libc.memfd_create("hca-emu-answer")
     os.pwrite(fd, answer.encode(), 0)
     return Reply(fds=[fd], gives_fds=True)

@@ -8,7 +8,6 @@ import re
 import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..check import Finding
@@ -32,15 +31,6 @@ _CLOSING = {*CLOSING_VERBS, "close_device", "rdma_destroy_id", "rdma_destroy_eve
 _REPORT_LINES = 12
 _POLLS, _POLL_SECONDS = 3, 0.3
 _DATA_CALLS_LISTED = 2000  # of each verb. After that a long transfer goes on at full speed
-
-
-class _Watched:
-    """A process that has called a verb."""
-
-    def __init__(self, session: Session, host: str) -> None:
-        self.who = f"{session.name} on {host}"
-        self.ledger = Ledger()
-        self.last_call = "", ""  # its verb and its stack
 
 
 class _Exit(NamedTuple):
@@ -80,15 +70,14 @@ class ExitMonitor:
     def __init__(self, kernel: ControlledKernel, directory: str, trial_file: str | None) -> None:
         self._kernel, self._trial_file = kernel, trial_file
         self._notes, self._logs = os.path.join(directory, "exits"), os.path.join(directory, "sanitizer")
-        self._watched: dict[Session, _Watched] = {}
+        self._ledgers: dict[Session, Ledger] = {}
         self._counts: Counter[str] = Counter()
         self._hangs: list[Finding] = []
         self._found: list[Finding] = []
         self.gave_up = False  # on waiting for the command
         self._refused: dict[object, str] = {}  # the stacks of calls that failed
         wanted: dict[str, Any] = {"calls": [], "per_site": 1} if trial_file is None else _read_trial_file(trial_file)
-        self._census = Census(wanted["calls"], wanted["per_site"], lambda: self._stack)
-        self._stack = ""
+        self._census = Census(wanted["calls"], wanted["per_site"], lambda: kernel.asking and kernel.asking.stack)
         open(self._notes, "x").close()
         kernel.fabric.faults.calls.listen(self._on_call, wanted["calls"])
 
@@ -109,21 +98,16 @@ class ExitMonitor:
         session = self._kernel.asking
         if session is None or call.process.in_kernel:
             return
-        if session not in self._watched:
-            self._watched[session] = _Watched(session, call.process.host.name)
-        process = self._watched[session]
-        self._stack = stack = session.stack
-        process.last_call = call.name, stack
+        if session not in self._ledgers:
+            self._ledgers[session] = Ledger(f"{session.name} on {call.process.host.name}")
+        stack = session.stack
+        self._ledgers[session].note_call(call, stack, closes=call.name in _CLOSING)
         self._census(call)
         self._counts[call.name] += 1
         if self._counts[call.name] == _DATA_CALLS_LISTED and call.name in DATA_CALLS:
             self._kernel.fabric.faults.calls.lose_interest(call.name)
 
         def note_end(call: Call) -> None:
-            if call.name in _CLOSING:
-                process.ledger.note_close(call)
-            elif call.error is None:
-                process.ledger.note_call(call, stack)
             if call.error is not None and self._trial_file:
                 self._refused[call.error] = stack
 
@@ -131,7 +115,7 @@ class ExitMonitor:
 
     def _only_servers_remain(self, command: ChildProcess) -> bool:
         """After an injected failure a process has ended, and the command waits for servers that have no client."""
-        fabric, users = self._kernel.fabric, {session.pid for session in self._watched}
+        fabric, users = self._kernel.fabric, {session.pid for session in self._ledgers}
         if not any(getattr(fault, "refusal", None) for fault in fabric.faults):
             return False
         parents = command.processes()
@@ -153,7 +137,7 @@ class ExitMonitor:
             say("ending the run: a client has given up, and only servers that wait for one are left")
             return
         running = command.processes()
-        stuck = [process for session, process in self._watched.items() if session.pid in running]
+        stuck = [ledger for session, ledger in self._ledgers.items() if session.pid in running]
         lines = [f"{one.who} last called {one.last_call[0]} at {describe(one.last_call[1])}" for one in stuck]
         text = "\n  ".join([overdue, *lines])
         self._hangs.append(Finding("hang", text, "\n".join(["hang", *sorted(lines)])))
@@ -165,7 +149,7 @@ class ExitMonitor:
             exits[pid] = exits.get(pid, _Exit(code))._replace(code=code)
         for pid in command.told_to_stop:
             told_to_stop.add(pid, ())
-        names = {session.pid: process.who for session, process in self._watched.items()}
+        names = {session.pid: ledger.who for session, ledger in self._ledgers.items()}
         reports = dict(self._sanitizer_reports(names, ubsan_reports))
         crashes = [
             _crash(names.get(pid) or status.name or f"process {pid}", status)
@@ -173,11 +157,11 @@ class ExitMonitor:
             if -status.code in _CRASHES and pid not in reports
         ]
         leaks: list[Finding] = []
-        for session, process in self._watched.items():
+        for session, ledger in self._ledgers.items():
             exited = exits.get(session.pid, _Exit(-1)).code >= 0 and session.pid not in reports and not self._hangs
             # A process that was told to stop need not clean up. If it starts to, though, it must finish.
-            excused = not process.ledger.has_cleaned_up and told_to_stop.includes(session.pid)
-            leaks += process.ledger.leaks(process.who, at_exit=exited and not excused)
+            excused = not ledger.has_cleaned_up and told_to_stop.includes(session.pid)
+            leaks += ledger.leaks(at_exit=exited and not excused)
         self._found = [*crashes, *reports.values(), *self._hangs, *leaks]
         return [] if self._trial_file else list(map(str, self._found))
 
@@ -200,8 +184,11 @@ class ExitMonitor:
 
     def _sanitizer_reports(self, names: Mapping[int, str], noted: Mapping[int, str]) -> Iterator[tuple[int, Finding]]:
         """A process's log has the fuller report, so it comes later, to replace what was noted."""
-        logs = map(Path, sorted(glob.glob(f"{glob.escape(self._logs)}.*")))
-        for pid, output in (*noted.items(), *((int(log.suffix[1:]), log.read_text(errors="replace")) for log in logs)):
+        outputs = list(noted.items())
+        for path in sorted(glob.glob(f"{glob.escape(self._logs)}.*")):
+            with open(path, errors="replace") as log:
+                outputs.append((int(path.rpartition(".")[2]), log.read()))
+        for pid, output in outputs:
             if finding := sanitizer_finding(names.get(pid, f"process {pid}"), output):
                 yield pid, finding
 

@@ -58,11 +58,12 @@ class _ClientSocket:
 
     def _serve(self) -> None:
         try:
-            data, fds = self._receive()
+            data, ancillary, _, _ = self._peer.recvmsg(MAX_MESSAGE_BYTES, _RIGHTS_SPACE, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return
         except OSError:
-            data, fds = b"", []
+            data, ancillary = b"", []
+        fds = [fd for _, _, rights in ancillary for fd in array.array("i", rights)]
         try:
             served = bool(data) and self._send(self._session.answer(data, fds))
         finally:
@@ -70,10 +71,6 @@ class _ClientSocket:
                 os.close(fd)
         if not served:
             self._close()
-
-    def _receive(self) -> tuple[bytes, list[int]]:
-        data, ancillary, _, _ = self._peer.recvmsg(MAX_MESSAGE_BYTES, _RIGHTS_SPACE, socket.MSG_CMSG_CLOEXEC)
-        return data, [fd for _, _, rights in ancillary for fd in array.array("i", rights)]
 
     def _send(self, reply: Reply) -> bool:
         """A process has one request open at a time, so its socket always has room."""

@@ -4,25 +4,26 @@ import contextlib
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._engine import DATA_CALLS_COUNTED
 from .._engine.enums import PortState, QPState
 from ..core.host import KernelHost
 from ..errors import Refusal
-from ..host import Process, owner_number
+from ..host import owner_number
 from ..host.base import BaseHost
 from ..uapi import procfs
 from ..uapi.schema import malformed
-from ..verbs import BaseQP, Call, contexts_of
-from .arguments import call_with
+from ..verbs import BaseQP, Call
+from .arguments import with_arguments
 from .listeners import rdma_cm_listeners, tcp_listeners
 
 if TYPE_CHECKING:
     from ..uapi.session import Session
     from .control import ControlledKernel
 
+_CallCounts = Counter[tuple[BaseHost, int, str | int]]  # by host, owner, and name or data call number
 _CONDITIONS = ("call", "qp", "port", "listener", "fault")
 _LONGEST_SECONDS = 1e9
 _POLL_SECONDS = 0.005  # for what changes behind the supervisor's back: TCP sockets, and the data path
@@ -38,11 +39,9 @@ class Waits:
         self._pending: dict[int, Callable[[], dict[str, object] | None]] = {}  # by the pipe that takes the answer
         self._polling = False
         self.longest = math.inf  # in seconds
-        self._calls: Counter[tuple[BaseHost, int, str | int]] = (
-            Counter()
-        )  # by host, owner, and name or data call number
+        self._calls: _CallCounts = Counter()
         kernel.fabric.hooks.calls.append(lambda call: call.on_end.append(self._count))
-        kernel.on_leave.append(self._keep_counts)
+        kernel.on_leave.append(lambda session: self._calls.update(self._data_calls(session)))
 
     def begin(self, condition: str, timeout: float, pids: list[int], arguments: dict[str, Any]) -> int:
         """Returns a pipe, on which the answer will come. It comes early if one of `pids` ends."""
@@ -52,13 +51,13 @@ class Waits:
             raise Refusal("wait", f"the timeout is {timeout}", f"keep it between 0 and {_LONGEST_SECONDS:g} seconds")
         timeout = min(timeout, self.longest)
         scheduler = self._kernel.fabric.scheduler
-        deadline_ns, probe = scheduler.deadline(timeout), getattr(Waits, f"_{condition}")
+        deadline_ns, probe = scheduler.deadline(timeout), with_arguments(getattr(self, f"_{condition}"), arguments)
         assert deadline_ns is not None
 
         def outcome() -> dict[str, object] | None:
             ended = next(filter(_has_ended, pids), None)
             try:
-                return {"found": call_with(arguments, probe, self)}
+                return {"found": probe()}
             except NotYet as state:
                 if ended:
                     return {"ended": f"process {ended} has ended, and {state}"}
@@ -90,21 +89,12 @@ class Waits:
         if self._kernel.asking is not None and not call.process.in_kernel:
             self._calls[call.process.host, owner_number(call.process.name), call.name] += 1
 
-    def _data_calls(self, session: "Session") -> Counter[tuple[BaseHost, int, str | int]]:
+    def _data_calls(self, session: "Session") -> _CallCounts:
         counts, owner = self._kernel.fabric.engine.data_call_counts(session.space), owner_number(session.name)
         return Counter({(host, owner, call): count for host in session.processes for call, count in enumerate(counts)})
 
-    def _keep_counts(self, session: "Session") -> None:
-        self._calls += self._data_calls(session)
-
     def _hosts(self, name: str | None) -> list[KernelHost]:
         return list(self._kernel.fabric.hosts.values()) if name is None else [self._kernel.host(name)]
-
-    def _processes(self, host: str | None, program: str | None) -> Iterator[Process]:
-        hosts = self._hosts(host)
-        for session in self._kernel.sessions:
-            if program is None or owner_number(program) == owner_number(session.name):
-                yield from (process for process in session.processes.values() if process.host in hosts)
 
     # The conditions
 
@@ -130,7 +120,9 @@ class Waits:
 
     def _qp(self, state: str, count: int, host: str | None, program: str | None) -> list[int]:
         wanted = QPState[_choose("QP state", state, QPState)]
-        contexts = [context for process in self._processes(host, program) for context in contexts_of(process)]
+        hosts, owner = self._hosts(host), None if program is None else owner_number(program)
+        sessions = (one for one in self._kernel.sessions if owner in (None, owner_number(one.name)))
+        contexts = (context for one in sessions for context in one.event_files if context.device.host in hosts)
         qps = [qp for context in contexts for qp in context.resources if isinstance(qp, BaseQP)]
         if len(found := [qp.qp_num for qp in qps if qp.state is wanted]) < count:
             states = ", ".join(f"{number} in {state}" for state, number in Counter(qp.state for qp in qps).items())

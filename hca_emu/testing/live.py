@@ -138,8 +138,7 @@ class LiveFabric:
             env: More environment variables.
             **popen: Keywords of `subprocess.Popen`.
         """
-        words, variables = [str(word) for word in argv], {**self.environment(host), **env}
-        program = LiveProgram(self.launcher, words, variables, self.patience, popen, self._check_supervisor)
+        program = LiveProgram(self, [str(word) for word in argv], {**self.environment(host), **env}, **popen)
         self.programs.append(program)
         return program
 
@@ -171,8 +170,7 @@ class LiveFabric:
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
             job = pickle.dumps(sys.path) + cloudpickle.dumps((function, args))
-        name = getattr(function, "__name__", "function")
-        program = Function(self.launcher, name, job, self.environment(host), self.patience, self._check_supervisor)
+        program = Function(self, getattr(function, "__name__", "function"), job, self.environment(host))
         self.programs.append(program)
         return program
 
@@ -323,7 +321,12 @@ class LiveFabric:
         if self._failure:
             raise self._failure from None
 
-    def _check_supervisor(self) -> None:
+    def check_supervisor(self) -> None:
+        """Fail if hca-emu itself has.
+
+        Raises:
+            InternalError: It has the traceback.
+        """
         __tracebackhide__ = True
         with contextlib.suppress(RunEnded):
             self.client.ask("is_busy")

@@ -9,11 +9,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any
 
 from ..runner import HOST_VARIABLE
 from ..uapi import libc
+
+if TYPE_CHECKING:
+    from .live import LiveFabric
 
 _GRACE_SECONDS = 1
 _CALLER = os.path.join(os.path.dirname(__file__), "call_function.py")
@@ -37,23 +40,14 @@ class LiveProgram:
         process: Its `subprocess.Popen`.
     """
 
-    def __init__(
-        self,
-        launcher: Sequence[str],
-        argv: Sequence[str],
-        env: Mapping[str, str],
-        patience: float,
-        popen: Mapping[str, Any],
-        check_fabric: Callable[[], None],
-    ) -> None:
+    def __init__(self, fabric: "LiveFabric", argv: Sequence[str], env: Mapping[str, str], **popen: Any) -> None:
         self._name = f"`{shlex.join(argv)}` on {env[HOST_VARIABLE]}"
-        self._patience = patience
-        self._check_fabric = check_fabric  # raises if hca-emu has failed, which is not the program's failure
+        self._fabric = fabric
         self._noticed = False  # the test has asked how it ended
         self._last_output = ""
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
-        self.process = subprocess.Popen([*launcher, *argv], env=env, process_group=0, **{**streams, **popen})
+        self.process = subprocess.Popen([*fabric.launcher, *argv], env=env, process_group=0, **{**streams, **popen})
 
     def __str__(self) -> str:
         return self._name
@@ -89,9 +83,9 @@ class LiveProgram:
             ProgramError: It is still running.
         """
         __tracebackhide__ = True
-        self._noticed, seconds = True, self._patience if timeout is None else timeout
+        self._noticed, seconds = True, self._fabric.patience if timeout is None else timeout
         if (status := self._status(seconds)) != 0:
-            self._check_fabric()
+            self._fabric.check_supervisor()  # If hca-emu has failed, that is not the program's failure.
         if status is None:
             raise ProgramError(f"{self} is still running after {seconds:g} s:\n{self.output}")
         return status
@@ -143,21 +137,12 @@ class LiveProgram:
 class Function(LiveProgram):
     """A Python function that `LiveFabric.spawn` runs in a process of its own."""
 
-    def __init__(
-        self,
-        launcher: Sequence[str],
-        name: str,
-        job: bytes,
-        env: Mapping[str, str],
-        patience: float,
-        check_fabric: Callable[[], None],
-    ) -> None:
+    def __init__(self, fabric: "LiveFabric", name: str, job: bytes, env: Mapping[str, str]) -> None:
         self._outcome = tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as stdin:
             os.pwrite(stdin.fileno(), job, 0)
             argv = [sys.executable, "-P", "-u", _CALLER, str(self._outcome.fileno())]
-            popen = {"stdin": stdin, "pass_fds": [self._outcome.fileno()]}
-            super().__init__(launcher, argv, env, patience, popen, check_fabric)
+            super().__init__(fabric, argv, env, stdin=stdin, pass_fds=[self._outcome.fileno()])
         self._name = f"{name}() on {env[HOST_VARIABLE]}"
 
     def result(self, timeout: float | None = None) -> Any:

@@ -37,17 +37,19 @@ class EventFile:
     def hang_up(self) -> None:
         self._ours.shutdown(socket.SHUT_WR)
 
-    def take(self) -> tuple[AsyncEvent, int] | None:
-        """The oldest event, with its port number or the address of its object."""
+    def take(self) -> AsyncEvent | None:
         if not self._context.events:
             return None
         event = self._context.events.popleft()
         self._drop_spare_tokens()
-        element = event.element
-        if isinstance(element, Resource):
+        if isinstance(element := event.element, Resource):
             self._reported[element] += 1
             element.registry.auditor.events_owed[element] += 1
-        return event, element.number if isinstance(element, Port) else self._addresses.get(element, 0)
+        return event
+
+    def element_of(self, event: AsyncEvent) -> int:
+        """Its port number, or the address of its object."""
+        return event.element.number if isinstance(event.element, Port) else self._addresses.get(event.element, 0)
 
     def _drop_spare_tokens(self) -> None:
         while self._tokens > bool(self._context.events):

@@ -23,13 +23,13 @@ from .schema import FD_CHANNEL, FD_MEMORY, ObjectId, Reply, ShimRequest, declara
 if TYPE_CHECKING:
     from .files.table import Files
 
-Function = TypeVar("Function", bound=Callable[..., Reply])
+Function = TypeVar("Function", bound=Callable[..., Reply | None])
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class _Handler(NamedTuple):
-    function: Callable[..., Reply]
+    function: Callable[..., Reply | None]
     objects: dict[str, type]  # the class of each field that holds an id
     required: list[str]  # the objects and the descriptor that it cannot do without
 
@@ -41,6 +41,7 @@ def handles(function: Function) -> Function:
     """Answer the request of the function's name. After the session, its parameters must be the schema's fields.
 
     An id arrives as the process's object, of the class that the parameter has. `| None` allows 0, or no descriptor.
+    A handler whose reply has no fields returns None.
     """
     declared = declaration(function.__name__).types
     hints = {name: hint for name, hint in function.__annotations__.items() if name not in ("session", "return")}
@@ -175,7 +176,7 @@ class Session:
             for field in handler.required:
                 if fields[field] is None:
                     raise malformed(f"{name} cannot take {field} as NULL")
-            reply = handler.function(self, **fields)
+            reply = handler.function(self, **fields) or Reply()
             return reply if reply.status else reply._replace(payload=declaration(name).pack_reply(reply.fields))
         except Postponed as postponed:
             return Reply(status=max(round(postponed.seconds * 1e9), 1))

@@ -91,9 +91,9 @@ def _specials(host: KernelHost) -> dict[str, Special]:
 
 
 def _class_device(name: str, specials: Mapping[str, Special], **attributes: Node) -> Directory:
-    special = specials[name]
-    uevent = f"MAJOR={special.major}\nMINOR={special.minor}\nDEVNAME=infiniband/{name}"
-    return directory({"dev": special.numbers, "uevent": uevent, **attributes})
+    major, minor, _ = specials[name]
+    uevent = f"MAJOR={major}\nMINOR={minor}\nDEVNAME=infiniband/{name}"
+    return directory({"dev": f"{major}:{minor}", "uevent": uevent, **attributes})
 
 
 def _owned_by(device: Device) -> Entries:

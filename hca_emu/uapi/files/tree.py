@@ -23,10 +23,6 @@ class Special(NamedTuple):
     minor: int
     open: Callable[[CallingProcess, int], DeviceFile]  # given the flags of open()
 
-    @property
-    def numbers(self) -> str:
-        return f"{self.major}:{self.minor}"
-
 
 Node: TypeAlias = Directory | Symlink | Special | str | int  # the last two are an attribute's value
 

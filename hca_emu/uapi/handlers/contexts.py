@@ -1,7 +1,6 @@
 """Joining the fabric, opening devices, their events, and destroying things."""
 
 import os
-from typing import Any
 
 from ..._engine import CHANNEL_HANG_UP, MAX_SPACES
 from ..._engine.enums import EventType
@@ -23,9 +22,8 @@ def describe_device(session: Session, host: str, index: int) -> Reply:
 
 
 @handles
-def device_inspected(session: Session) -> Reply:
+def device_inspected(session: Session) -> None:
     session.kernel.device_was_inspected = True
-    return Reply()
 
 
 @handles
@@ -80,23 +78,15 @@ def _announce(session: Session, context: Context, event: AsyncEvent) -> None:
 
 
 @handles
-def close_device(session: Session, context: Context) -> Reply:
+def close_device(session: Session, context: Context) -> None:
     session.close_context(context)
-    return Reply()
 
 
 @handles
 def get_async_event(session: Session, context: Context) -> Reply:
-    reply: dict[str, Any] = {}
-
-    def take() -> AsyncEvent | None:
-        if (taken := session.event_files[context].take()) is None:
-            return None
-        reply.update(found=True, event_type=taken[0].type, element=taken[1])
-        return taken[0]
-
-    Call("get_async_event", context.process, context).make(take)
-    return Reply(reply)
+    events = session.event_files[context]
+    event = Call("get_async_event", context.process, context).make(events.take)
+    return Reply({"found": True, "event_type": event.type, "element": events.element_of(event)} if event else {})
 
 
 @handles

@@ -52,9 +52,8 @@ def borrow_umad_peer(session: Session, fd: int) -> Reply:
 
 
 @handles
-def take_over_mad(session: Session, fd: int, address: int, is_answer: bool, sent_ns: int) -> Reply:
+def take_over_mad(session: Session, fd: int, address: int, is_answer: bool, sent_ns: int) -> None:
     _umad_file(session, fd).take_over(session, address, is_answer, sent_ns)
-    return Reply()
 
 
 @handles

@@ -11,26 +11,14 @@ from ..session import Session, handles
 
 _PREFETCH, _PREFETCH_WRITE, _PREFETCH_NO_FAULT = range(3)
 
-# By enum hca_pin_error.
+# By enum hca_pin_error: what is wrong with the memory, and the fix.
 _PIN_ERRORS = {
-    "not_mapped": ("is not mapped", "check the address and the length", errno.EFAULT),
-    "not_readable": ("cannot be read", "check the address and the length, or make it readable", errno.EFAULT),
-    "not_writable": (
-        "is read-only, and the device could write to it",
-        "ask for read access only, or make it writable",
-        errno.EFAULT,
-    ),
-    "past_end_of_file": (
-        "is past the end of its file, or the file has no room for it",
-        "extend the file first",
-        errno.EFAULT,
-    ),
-    "device_mapping": (
-        "is a device's or a secret mapping, whose pages cannot be pinned",
-        "register ordinary memory",
-        errno.EFAULT,
-    ),
-    "out_of_memory": ("cannot be given pages, because the machine is out of memory", "register less", errno.ENOMEM),
+    "not_mapped": ("is not mapped", "check the address and the length"),
+    "not_readable": ("cannot be read", "check the address and the length, or make it readable"),
+    "not_writable": ("is read-only, and the device could write to it", "ask for read access only, or make it writable"),
+    "past_end_of_file": ("is past the end of its file, or the file has no room for it", "extend the file first"),
+    "device_mapping": ("is a device's or a secret mapping, whose pages cannot be pinned", "register ordinary memory"),
+    "out_of_memory": ("cannot be given pages, because the machine is out of memory", "register less"),
 }
 
 
@@ -55,33 +43,24 @@ def alloc_parent_domain(session: Session, context: Context, pd: ProtectionDomain
 def open_xrcd(session: Session, context: Context, oflags: int, fd: int | None) -> Reply:
     if fd is None:
         return Reply(session.adopt(context.open_xrcd()))
-    # The kernel's domain holds the inode, so that no new file can get its number. So does this key, while it lives.
-    key = _Inode(fd)
-    return Reply(
-        session.adopt(context.open_xrcd(key, create=bool(oflags & os.O_CREAT), exclusive=bool(oflags & os.O_EXCL)))
-    )
+    status = os.fstat(fd)
+    key = _Inode((status.st_dev, status.st_ino))
+    key.fd = os.open(f"/proc/self/fd/{fd}", os.O_PATH)  # not a dup, which would keep the program's locks
+    create, exclusive = bool(oflags & os.O_CREAT), bool(oflags & os.O_EXCL)
+    return Reply(session.adopt(context.open_xrcd(key, create=create, exclusive=exclusive)))
 
 
-class _Inode:
-    _fd: int | None = None
+class _Inode(tuple[int, int]):
+    """A file's device and inode. Like the kernel's domain it holds the inode, so no new file can get its number."""
 
-    def __init__(self, fd: int) -> None:
-        status = os.fstat(fd)
-        self._identity = status.st_dev, status.st_ino
-        self._fd = os.open(f"/proc/self/fd/{fd}", os.O_PATH)  # not a dup, which would keep the program's locks
+    fd: int | None = None
 
     def __repr__(self) -> str:
-        return f"inode {self._identity[1]}"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Inode) and self._identity == other._identity
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
+        return f"inode {self[1]}"
 
     def __del__(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
+        if self.fd is not None:
+            os.close(self.fd)
 
 
 def _keys(session: Session, keyed: Keyed) -> Reply:
@@ -89,7 +68,8 @@ def _keys(session: Session, keyed: Keyed) -> Reply:
 
 
 def _refuse_fault(what: str, address: int, error: str) -> Refusal:
-    why, fix, code = _PIN_ERRORS[error]
+    why, fix = _PIN_ERRORS[error]
+    code = errno.ENOMEM if error == "out_of_memory" else errno.EFAULT
     return Refusal(what, f"the memory at {address:#x} {why}", fix, errno=code)
 
 

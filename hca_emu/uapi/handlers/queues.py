@@ -118,12 +118,11 @@ def create_srq(
 
 
 @handles
-def modify_srq(session: Session, srq: SharedReceiveQueue, resizes: bool, arms: bool, srq_limit: int) -> Reply:
+def modify_srq(session: Session, srq: SharedReceiveQueue, resizes: bool, arms: bool, srq_limit: int) -> None:
     if resizes:
         raise Refusal(f"resize {srq}", "the device does not have IBV_DEVICE_SRQ_RESIZE", "create a larger one")
     if arms:
         srq.arm(srq_limit)
-    return Reply()
 
 
 @handles
@@ -194,12 +193,11 @@ def _address(av: Fields) -> AddressVector:
 
 
 @handles
-def modify_qp(session: Session, qp: BaseQP, mask: int, attr: Fields) -> Reply:
+def modify_qp(session: Session, qp: BaseQP, mask: int, attr: Fields) -> None:
     for name, bit in ("av", MASK_BITS["av"]), ("alt_av", MASK_BITS["alt_path"]):
         attr[name] = _address(attr[name]).to_fields(f"modify {qp}") if mask & bit else {}
     attr["access"] &= int(Access.ALL)  # drivers pick out these bits, so programs pass their MR's flags
     qp.modify_struct(new_qp_attr(attr), mask & ~_IGNORED_ATTRIBUTES.get(qp.type, 0))
-    return Reply()
 
 
 @handles
@@ -210,15 +208,13 @@ def query_qp(session: Session, qp: BaseQP) -> Reply:
 
 
 @handles
-def attach_mcast(session: Session, qp: QueuePair, gid: Fields, lid: int) -> Reply:
+def attach_mcast(session: Session, qp: QueuePair, gid: Fields, lid: int) -> None:
     qp.attach_mcast(gid["raw"], lid)
-    return Reply()
 
 
 @handles
-def detach_mcast(session: Session, qp: QueuePair, gid: Fields, lid: int) -> Reply:
+def detach_mcast(session: Session, qp: QueuePair, gid: Fields, lid: int) -> None:
     qp.detach_mcast(gid["raw"], lid)
-    return Reply()
 
 
 @handles

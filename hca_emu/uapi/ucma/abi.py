@@ -14,10 +14,10 @@ GID, SOCKADDR_IN6, SOCKADDR_STORAGE, PRIVATE_DATA = u8 * 16, u32 * 7, u64 * 16, 
 PATH_FLAGS = 0b101011  # GMP, primary, and for both directions
 
 
-def _struct(*runs: tuple[Any, str]) -> Any:
-    """From runs of fields that share a type."""
+def _struct(*runs: tuple[Any, str], **absent: int | None) -> Any:
+    """From runs of fields that share a type. `absent` gives values to fields that only a command's newer form has."""
     fields = [(name, kind) for kind, names in runs for name in names.split()]
-    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields, **absent})
 
 
 def filled(kind: Any, data: bytes) -> Any:
@@ -69,9 +69,11 @@ Header = _struct((u32, "command"), (u16, "in_size out_size"))
 CreateId = _struct((u64, "uid response"), (u16, "port_space"), (u8, "qp_type"))
 Request = _struct((u64, "response"), (u32, "id option"))
 Order = _struct((u32, "id value"))
-BindIP = _struct((u64, "response"), (SOCKADDR_IN6, "address"), (u32, "id"))
+BindIP = _struct((u64, "response"), (SOCKADDR_IN6, "address"), (u32, "id"), size=None)
 Bind = _struct((u32, "id"), (u16, "size reserved"), (SOCKADDR_STORAGE, "address"))
-ResolveIP = _struct((SOCKADDR_IN6, "source destination"), (u32, "id timeout_ms"))
+ResolveIP = _struct(
+    (SOCKADDR_IN6, "source destination"), (u32, "id timeout_ms"), source_size=None, destination_size=None
+)
 ResolveAddr = _struct(
     (u32, "id timeout_ms"),
     (u16, "source_size destination_size"),
@@ -82,7 +84,7 @@ Connect = _struct((ConnParam, "param"), (u32, "id"))
 Accept = _struct((u64, "uid"), (ConnParam, "param"), (u32, "id"))
 Reject = _struct((u32, "id"), (u8, "private_data_len reason"), (u16, "reserved"), (PRIVATE_DATA, "private_data"))
 SetOption = _struct((u64, "address"), (u32, "id level name size"))
-JoinIP = _struct((u64, "response uid"), (SOCKADDR_IN6, "address"), (u32, "id"))
+JoinIP = _struct((u64, "response uid"), (SOCKADDR_IN6, "address"), (u32, "id"), size=None, flags=0)
 Join = _struct((u64, "response uid"), (u32, "id"), (u16, "size flags"), (SOCKADDR_STORAGE, "address"))
 
 # Answers, without the fields at their ends that the library can do without

@@ -17,6 +17,7 @@ from ..files import CallingProcess, DeviceFile
 from . import abi
 
 T = TypeVar("T")
+Run = Callable[["UcmaCommand"], object]
 _HEADER_BYTES = ctypes.sizeof(abi.Header)
 
 
@@ -67,20 +68,15 @@ class UcmaCommand(NamedTuple):
         return self.file.call(self.caller, name, target, run)
 
 
-class _CommandEntry(NamedTuple):
-    run: Callable[[UcmaCommand], object]
-    struct: Any
-    least_room: int
-
-
-_COMMANDS: dict[int, _CommandEntry] = {}
+_COMMANDS: dict[int, tuple[Run, Any, int]] = {}  # each with its struct, and the least room for its answer
 # By host and not by file, since an id keeps its number when it migrates.
 _NUMBERS: weakref.WeakKeyDictionary[KernelHost, Numbers] = weakref.WeakKeyDictionary()
 
 
-def command(number: int, struct: Any, answer: Any = None) -> Callable[[Callable[[UcmaCommand], object]], None]:
-    def register(run: Callable[[UcmaCommand], object]) -> None:
-        _COMMANDS[number] = _CommandEntry(run, struct, ctypes.sizeof(answer) if answer else 0)
+def command(number: int, struct: Any, answer: Any = None) -> Callable[[Run], Run]:
+    def register(run: Run) -> Run:
+        _COMMANDS[number] = run, struct, ctypes.sizeof(answer) if answer else 0
+        return run
 
     return register
 
@@ -106,8 +102,7 @@ class ChannelFile(DeviceFile):
         self._numbers = _NUMBERS.setdefault(host, Numbers())
 
     def call(self, caller: CallingProcess, name: str, target: object, run: Callable[[], T]) -> T:
-        call = Call(f"rdma_{name}", caller.session.process_on(self.host), target)
-        return call.make(run)
+        return Call(f"rdma_{name}", caller.session.process_on(self.host), target).make(run)
 
     def add_handle(self, cm_id: CMID, uid: int, group: Address | None = None) -> Handle:
         handle = Handle(cm_id, uid, group)
@@ -143,14 +138,14 @@ class ChannelFile(DeviceFile):
         header = abi.filled(abi.Header, data)
         if size < _HEADER_BYTES + header.in_size:
             raise Refusal(what, f"{size} bytes are too few for it")
-        known = _COMMANDS.get(header.command)
-        if known is None:
+        if header.command not in _COMMANDS:
             code = errno.ENOSYS if header.command < max(_COMMANDS) else errno.EINVAL
             raise UnsupportedError(what, f"command {header.command} is not offered", errno=code)
-        if header.out_size < known.least_room:
-            raise Refusal(what, f"its answer needs {known.least_room} bytes", errno=errno.ENOSPC)
-        given = abi.filled(known.struct, data[_HEADER_BYTES : _HEADER_BYTES + header.in_size])
-        known.run(UcmaCommand(self, caller, given, header.out_size))
+        run, struct, least_room = _COMMANDS[header.command]
+        if header.out_size < least_room:
+            raise Refusal(what, f"its answer needs {least_room} bytes", errno=errno.ENOSPC)
+        given = abi.filled(struct, data[_HEADER_BYTES : _HEADER_BYTES + header.in_size])
+        run(UcmaCommand(self, caller, given, header.out_size))
         return size
 
     def flush(self, caller: CallingProcess) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._engine.enums import EventType, QPState, QPType
 from ...core.cm import RejectReason
-from ...core.rdmacm import CMID, Address, PortSpace, RdmaCMState
+from ...core.rdmacm import CMID, PortSpace, RdmaCMState
 from ...core.sa import PathRecord
 from ...errors import Refusal, UnsupportedError
 from ..files import MustWait
@@ -84,39 +84,24 @@ def _choose_port_space(cm_id: CMID, raw: Any) -> None:
         cm_id.port_space = convert.port_space_in(raw) or PortSpace.IB
 
 
-def _bind(cmd: UcmaCommand, size: int | None) -> None:
-    cm_id, address = cmd.handle().id, convert.address_from(cmd.given.address, size)
+@command(2, abi.BindIP)
+@command(20, abi.Bind)
+def bind(cmd: UcmaCommand) -> None:
+    cm_id, address = cmd.handle().id, convert.address_from(cmd.given.address, cmd.given.size)
     _choose_port_space(cm_id, cmd.given.address)
     cmd.call("bind_addr", cm_id, lambda: cm_id.bind(address))
 
 
-@command(2, abi.BindIP)
-def bind_ip(cmd: UcmaCommand) -> None:
-    _bind(cmd, None)
-
-
-@command(20, abi.Bind)
-def bind(cmd: UcmaCommand) -> None:
-    _bind(cmd, cmd.given.size)
-
-
-def _resolve(cmd: UcmaCommand, source: Address | None, destination: Address) -> None:
-    cm_id, timeout = cmd.handle().id, cmd.given.timeout_ms / 1000
-    _choose_port_space(cm_id, cmd.given.destination)
-    cmd.call("resolve_addr", cm_id, lambda: cm_id.resolve_addr(destination, source=source, timeout=timeout))
-
-
 @command(3, abi.ResolveIP)
-def resolve_ip(cmd: UcmaCommand) -> None:
-    source = convert.address_from(cmd.given.source) if any(cmd.given.source) else None
-    _resolve(cmd, source, convert.address_from(cmd.given.destination))
-
-
 @command(21, abi.ResolveAddr)
 def resolve_addr(cmd: UcmaCommand) -> None:
     given = cmd.given
-    source = convert.address_from(given.source, given.source_size) if given.source_size else None
-    _resolve(cmd, source, convert.address_from(given.destination, given.destination_size))
+    has_source = any(given.source) if given.source_size is None else given.source_size
+    source = convert.address_from(given.source, given.source_size) if has_source else None
+    destination = convert.address_from(given.destination, given.destination_size)
+    cm_id, timeout = cmd.handle().id, given.timeout_ms / 1000
+    _choose_port_space(cm_id, given.destination)
+    cmd.call("resolve_addr", cm_id, lambda: cm_id.resolve_addr(destination, source=source, timeout=timeout))
 
 
 @command(4, abi.Order)
@@ -224,28 +209,21 @@ def notify(cmd: UcmaCommand) -> None:
 # Multicast
 
 
-def _join(cmd: UcmaCommand, group: Address, *, send_only: bool) -> None:
+@command(16, abi.JoinIP, abi.Number)
+@command(22, abi.Join, abi.Number)
+def join(cmd: UcmaCommand) -> None:
+    given = cmd.given
+    if given.flags not in (_FULL_MEMBER, _SEND_ONLY):
+        raise Refusal("join a multicast group", f"join_flags is {given.flags}")
+    group, send_only = convert.address_from(given.address, given.size), given.flags == _SEND_ONLY
     cm_id = cmd.handle().id
-    handle = cmd.file.add_handle(cm_id, cmd.given.uid, group)
+    handle = cmd.file.add_handle(cm_id, given.uid, group)
     try:
         cmd.answer(bytes(abi.Number(handle.number)))
         cmd.call("join_multicast", cm_id, lambda: cm_id.join_multicast(group, send_only=send_only, context=handle))
     except BaseException:
         cmd.file.release(handle)
         raise
-
-
-@command(16, abi.JoinIP, abi.Number)
-def join_ip(cmd: UcmaCommand) -> None:
-    _join(cmd, convert.address_from(cmd.given.address), send_only=False)
-
-
-@command(22, abi.Join, abi.Number)
-def join(cmd: UcmaCommand) -> None:
-    given = cmd.given
-    if given.flags not in (_FULL_MEMBER, _SEND_ONLY):
-        raise Refusal("join a multicast group", f"join_flags is {given.flags}")
-    _join(cmd, convert.address_from(given.address, given.size), send_only=given.flags == _SEND_ONLY)
 
 
 @command(17, abi.Request, abi.Number)

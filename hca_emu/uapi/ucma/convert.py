@@ -28,7 +28,7 @@ def _sockaddr(raw: Any, size: int | None) -> Any:
     return abi.filled(kind, bytes(raw))
 
 
-def address_from(raw: Any, size: int | None = None) -> Address:
+def address_from(raw: Any, size: int | None) -> Address:
     given = _sockaddr(raw, size)
     ip = ipaddress.ip_address(bytes(given.address))
     if given.family == AF_IB:
@@ -88,15 +88,11 @@ def _device_of(cm_id: CMID) -> dict[str, int]:
     return {"node_guid": cm_id.port.node.guid, "port_num": cm_id.port.number} if cm_id.port else {}
 
 
-def _gids(cm_id: CMID) -> tuple[bytes, bytes]:
-    return cm_id.sgid, cm_id.dgid
-
-
 def addresses(cm_id: CMID, *, as_gids: bool) -> bytes:
     ends = [cm_id.local, cm_id.remote]
     if as_gids:
-        ports = (end.port if end else 0 for end in ends)
-        ends = [Address.of(gid, port)._replace(pkey=cm_id.pkey) for gid, port in zip(_gids(cm_id), ports, strict=True)]
+        pairs = (cm_id.sgid, cm_id.local), (cm_id.dgid, cm_id.remote)
+        ends = [Address.of(gid, end.port if end else 0)._replace(pkey=cm_id.pkey) for gid, end in pairs]
     packed = [sockaddr(end, cm_id.port_space) for end in ends]
     answer = abi.Addresses(**_device_of(cm_id), pkey=cm_id.pkey if cm_id.port else 0)
     answer.source_size, answer.destination_size = map(len, packed)
@@ -116,6 +112,6 @@ def route(cm_id: CMID) -> bytes:
     answer.source, answer.destination = (abi.filled(abi.SOCKADDR_IN6, end) for end in ends)
     if cm_id.path is not None:
         answer.path = abi.UserPath(**{name: getattr(cm_id.path, name) for name, _ in abi.UserPath._fields_[2:]})
-    answer.path.sgid, answer.path.dgid = map(tuple, _gids(cm_id))
+    answer.path.sgid, answer.path.dgid = tuple(cm_id.sgid), tuple(cm_id.dgid)
     answer.path.pkey = cm_id.pkey
     return bytes(answer)
