@@ -119,7 +119,7 @@ int waitid(idtype_t type, id_t id, siginfo_t *info, int options)
 int kill(pid_t pid, int number)
 {
     if (number == SIGTERM || number == SIGINT || number == SIGHUP)
-        record("dismissed", pid, number, "");
+        record("told_to_stop", pid, number, "");
     return syscall(SYS_kill, pid, number);
 }
 

@@ -173,7 +173,7 @@ class ExitMonitor:
             for note in notes.read().split("\0")[:-1]:
                 header, _, stack = note.partition("\n")
                 kind, pid, number, name = header.split(" ", 3)
-                if kind == "dismissed":
+                if kind == "told_to_stop":
                     told_to_stop.add(int(pid), exits)
                 elif kind == "ubsan":
                     ubsan_reports.setdefault(int(pid), stack)
