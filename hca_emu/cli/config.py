@@ -39,7 +39,7 @@ def _options(command: click.Command) -> dict[str, click.Option]:
 def _words(option: click.Option, value: Any) -> list[str]:
     name = f"--{_long_name(option)}"
     if option.is_flag:
-        return [name] * value
+        return [name] if value else []
     return [word for each in (value if option.multiple else [value]) for word in (name, str(each))]
 
 

@@ -21,7 +21,7 @@ def ctl() -> None:
 @ctl.command()
 @click.argument("name")
 @click.argument("state", type=click.Choice(["down", "up"], case_sensitive=False))
-@click.option("--to", metavar="NAME", help="Only the cables that lead there.")
+@click.option("--to", metavar="NAME", help="Only the cables that lead to this host or switch.")
 def link(name: str, state: str, to: str | None) -> None:
     """Unplug NAME's cables, or plug them in again. NAME is HOST, HOST/DEVICE or SWITCH, with :PORT for one port."""
     Client().change("link", name=name, up=state == "up", to=to)
@@ -29,7 +29,7 @@ def link(name: str, state: str, to: str | None) -> None:
 
 @ctl.command()
 @click.argument("action", type=click.Choice(["start", "stop", "restart", "reregister"], case_sensitive=False))
-@click.option("--on", metavar="NAME", help="Run it on this host, port or switch.")
+@click.option("--on", metavar="NAME", help="Run the SM on this host, port or switch.")
 @click.option("--reassign-lids", is_flag=True, help="Give every port another LID.")
 def sm(action: str, on: str | None, reassign_lids: bool) -> None:
     """Start, stop or restart the built-in subnet manager, or have it ask clients to re-register."""

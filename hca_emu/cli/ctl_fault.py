@@ -37,7 +37,7 @@ def list_faults(as_json: bool) -> None:
 @fault.command()
 @click.argument("number", type=int)
 def remove(number: int) -> None:
-    """Stop a fault."""
+    """Remove fault NUMBER."""
     Client().change("remove_fault", number=number)
 
 
@@ -45,18 +45,18 @@ def remove(number: int) -> None:
 @click.argument("number", type=int)
 @click.argument("count", type=click.IntRange(min=1), required=False)
 def release(number: int, count: int | None) -> None:
-    """Let a hold's oldest COUNT packets go on; or all of them, which ends it."""
+    """Release the oldest COUNT packets of the hold NUMBER. With no COUNT, release all and end the hold."""
     Client().change("remove_fault", number=number, count=count)
 
 
 @fault.command()
 @click.argument("number", type=int)
 def discard(number: int) -> None:
-    """Lose the packets that a hold has now."""
+    """Drop the packets that the hold NUMBER has now."""
     Client().change("remove_fault", number=number, discard=True)
 
 
 @fault.command()
 def clear() -> None:
-    """Stop every fault."""
+    """Remove every fault."""
     Client().change("remove_fault", number=None)

@@ -6,28 +6,36 @@ import click
 
 from ..runner.client import Client
 
-_timeout = click.option("--timeout", type=click.FloatRange(0, 1e9), default=30, metavar="SECONDS", help="Give up (30).")
+_timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e9),
+    default=30,
+    metavar="SECONDS",
+    help="Give up after this long (default: 30).",
+)
 _while = click.option(
-    "--while", "pids", type=click.IntRange(1), multiple=True, metavar="PID", help="Give up if it ends."
+    "--while", "pids", type=click.IntRange(1), multiple=True, metavar="PID", help="Give up if this process ends."
 )
 _host = click.option("--host", metavar="NAME", help="Only on this host.")
 _program = click.option("--program", metavar="NAME", help="Only in processes of this name.")
-_count = click.option("--count", type=click.IntRange(min=1), default=1, metavar="N", help="How many (1).")
+_count = click.option(
+    "--count", type=click.IntRange(min=1), default=1, metavar="N", help="Wait for this many (default: 1)."
+)
 
 
 @click.group()
 def wait() -> None:
-    """Return once something is so. Exits with 1, and says how things stand, if the timeout comes first."""
+    """Wait for a condition. If the timeout comes first, print the present state and exit with 1."""
 
 
 @wait.command()
 @click.argument("port", type=click.IntRange(1, 65535), required=False)
-@click.option("--tcp", is_flag=True, help="A TCP socket, such as a program's side channel.")
+@click.option("--tcp", is_flag=True, help="Wait for a TCP listener instead, such as a program's side channel.")
 @_host
 @_while
 @_timeout
 def listener(**arguments: Any) -> None:
-    """An rdma_cm id listens, on PORT or on any."""
+    """Wait until an rdma_cm id listens, on PORT or on any."""
     Client().wait("listener", **arguments)
 
 
@@ -39,7 +47,7 @@ def listener(**arguments: Any) -> None:
 @_while
 @_timeout
 def qp(**arguments: Any) -> None:
-    """A program's QP is in STATE, such as RTS."""
+    """Wait until a program's QP is in STATE, such as RTS."""
     Client().wait("qp", **arguments)
 
 
@@ -51,7 +59,7 @@ def qp(**arguments: Any) -> None:
 @_while
 @_timeout
 def call(**arguments: Any) -> None:
-    """VERB has been called since the run began."""
+    """Wait until VERB has been called since the run began."""
     Client().wait("call", **arguments)
 
 
@@ -61,7 +69,7 @@ def call(**arguments: Any) -> None:
 @_while
 @_timeout
 def port(**arguments: Any) -> None:
-    """Each host's port is in STATE (ACTIVE)."""
+    """Wait until each host's port is in STATE (default: ACTIVE)."""
     Client().wait("port", **arguments)
 
 
@@ -71,5 +79,5 @@ def port(**arguments: Any) -> None:
 @_while
 @_timeout
 def fault(**arguments: Any) -> None:
-    """The fault that `ctl fault` gave this number has fired."""
+    """Wait until the fault that `ctl fault` gave NUMBER has fired."""
     Client().wait("fault", **arguments)

@@ -22,6 +22,6 @@ def doctor(command: tuple[str, ...]) -> None:
     levels = set()
     for level, text, fix in itertools.chain(check_machine(), check_command(command) if command else ()):
         levels.add(level)
-        words = textwrap.indent(click.format_filename(text + f"\nFix: {fix}" * bool(fix)), " " * _MARGIN)
+        words = textwrap.indent(click.format_filename(f"{text}\nFix: {fix}" if fix else text), " " * _MARGIN)
         click.echo(click.style(level.ljust(_MARGIN), fg=_COLOURS[level]) + words[_MARGIN:])
     sys.exit(Severity.PROBLEM in levels)

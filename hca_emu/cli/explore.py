@@ -41,10 +41,29 @@ def _race_config(path: str, trials: Reruns, delays: list[Delay], failed: Rerun) 
 
 
 @rerunning_command
-@click.option("--runs", type=click.IntRange(min=1), default=100, metavar="N", help="Sets of delays to try (100).")
-@click.option("--max-delay", type=NumberRange(0.001, 3600), default=0.05, metavar="SECONDS", help="The longest (0.05).")
-@click.option("--replays", type=click.IntRange(min=1), default=10, metavar="N", help="Runs that test the file (10).")
-@click.option("--save", type=click.Path(dir_okay=False), metavar="FILE.toml", help="Where to (hca-emu-race.toml).")
+@click.option(
+    "--runs", type=click.IntRange(min=1), default=100, metavar="N", help="Sets of delays to try (default: 100)."
+)
+@click.option(
+    "--max-delay",
+    type=NumberRange(0.001, 3600),
+    default=0.05,
+    metavar="SECONDS",
+    help="The longest delay to try (default: 0.05).",
+)
+@click.option(
+    "--replays",
+    type=click.IntRange(min=1),
+    default=10,
+    metavar="N",
+    help="Runs that test the saved file (default: 10).",
+)
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False),
+    metavar="FILE.toml",
+    help="Where to save a failing set (default: hca-emu-race.toml).",
+)
 def explore(runs: int, max_delay: float, replays: int, save: str | None, **given: Any) -> None:
     """Look for a race in COMMAND, by running it under seeded delays.
 

@@ -21,7 +21,7 @@ _MAX_ANSWER_BYTES = 1 << 20
     type=NumberRange(0, 86400, min_open=True),
     default=30,
     metavar="SECONDS",
-    help="How long --check may take (30).",
+    help="How long --check may take (default: 30).",
 )
 @click.pass_context
 def learn(context: click.Context, name: str | None, no_hints: bool, answers: BinaryIO | None, timeout: float) -> None:

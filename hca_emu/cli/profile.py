@@ -1,21 +1,11 @@
 """hca-emu profile"""
 
-import contextlib
-from collections.abc import Iterator
 from typing import BinaryIO
 
 import click
 
 from ..device import ProfileError, load_profile, parse_settings, profile_names
 from ..errors.inputs import read_text
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except ProfileError as error:
-        raise click.ClickException(str(error)) from None
 
 
 @click.group(invoke_without_command=True)
@@ -40,8 +30,7 @@ def show(name: str, assignments: tuple[str, ...]) -> None:
     """Print every setting of a built-in profile or a profile file, as TOML."""
     from ..device.profile_text import to_toml
 
-    with _plain_errors():
-        click.echo(to_toml(load_profile(name, **parse_settings(assignments))._asdict()), nl=False)
+    click.echo(to_toml(load_profile(name, **parse_settings(assignments))._asdict()), nl=False)
 
 
 @profile.command("from-devinfo")
@@ -51,5 +40,4 @@ def from_devinfo(listing: BinaryIO, device: str | None) -> None:
     """Print a profile made from the output of `ibv_devinfo -v`, read from LISTING or standard input."""
     from ..device import devinfo
 
-    with _plain_errors():
-        click.echo(devinfo.from_devinfo(read_text(listing, devinfo.MAX_LISTING_BYTES, ProfileError), device), nl=False)
+    click.echo(devinfo.from_devinfo(read_text(listing, devinfo.MAX_LISTING_BYTES, ProfileError), device), nl=False)

@@ -1,6 +1,7 @@
 """hca-emu repro"""
 
 import textwrap
+from typing import Any
 
 import click
 
@@ -43,19 +44,12 @@ def _report(incident: Incident, outcome: Outcome, fixed: bool) -> None:
 @click.command()
 @click.argument("name", required=False, type=click.Choice(list(INCIDENTS)), metavar="[NAME]")
 @click.option("--fixed", is_flag=True, help="Apply the fixes that upstream made.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Turn one of the incident's knobs.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Set one of the incident's knobs.")
 @recording_options
-def repro(
-    name: str | None,
-    fixed: bool,
-    assignments: tuple[str, ...],
-    trace: str | None,
-    pcap: str | None,
-    timeline: str | None,
-) -> None:
+def repro(name: str | None, fixed: bool, assignments: tuple[str, ...], **outputs: Any) -> None:
     """Reproduce a reported incident. With no NAME, list them and their knobs."""
     if name is None:
-        if fixed or assignments or trace or pcap or timeline:
+        if fixed or assignments or any(outputs.values()):
             raise click.UsageError(f"name an incident: {', '.join(INCIDENTS)}")
         for incident in INCIDENTS.values():
             _describe(incident)
@@ -63,7 +57,7 @@ def repro(
     incident = INCIDENTS[name]
     try:
         settings = incident.parse(assignments)
-        with recording(trace, pcap, timeline, title=" ".join([name, *["--fixed"] * fixed, *assignments])) as recorded:
+        with recording(title=" ".join([f"{name} --fixed" if fixed else name, *assignments]), **outputs) as recorded:
             outcome = incident.run(fixed=fixed, **settings)
             recorded.story += outcome.story
             recorded.commit()

@@ -45,7 +45,7 @@ class _Rerunning(Configurable):
 def _for_trials(option: click.Parameter) -> click.Parameter:
     if isinstance(option, click.Option) and option.name == "timeout":
         option = copy.copy(option)
-        option.help = "When a run counts as hung (5 s more than ten times the first)."
+        option.help = "A run counts as hung after this long (default: ten times the first run, plus 5 s)."
     return option
 
 

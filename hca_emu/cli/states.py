@@ -12,9 +12,9 @@ from ..states import SUBJECTS, state_diagram
     "form",
     type=click.Choice(["text", "svg", "dot", "mermaid"], case_sensitive=False),
     default="text",
-    show_default=True,
+    help="The output format (default: text).",
 )
-@click.option("--profile", default="generic", metavar="NAME", help="Show this device's choices.")
+@click.option("--profile", default="generic", metavar="NAME", help="The device profile to draw (default: generic).")
 def states(subject: str, form: str, profile: str) -> None:
     """Draw the state diagram of a QP type, or of a port."""
     click.echo(getattr(state_diagram(subject, profile), form)(), nl=False)

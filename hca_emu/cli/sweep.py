@@ -15,11 +15,17 @@ from .rerun import clear_progress, rerunning_command, show_progress, trials_of
 
 
 @rerunning_command
-@click.option("--also", multiple=True, metavar="CALLS", help="Fail these too, as in modify_qp,posts,allocations.")
-@click.option("--errno", default="ENOMEM", metavar="NAME", help="What the calls fail with (ENOMEM).")
-@click.option("--per-site", type=click.IntRange(min=1), default=3, metavar="N", help="Calls to fail in a loop (3).")
+@click.option("--also", multiple=True, metavar="CALLS", help="Fail these calls too, as in modify_qp,posts,allocations.")
+@click.option("--errno", default="ENOMEM", metavar="NAME", help="The error that the calls fail with (default: ENOMEM).")
+@click.option(
+    "--per-site",
+    type=click.IntRange(min=1),
+    default=3,
+    metavar="N",
+    help="The most calls to fail at one call site (default: 3).",
+)
 @click.option("--persistent", is_flag=True, help="Once a process's verb has failed, it keeps failing.")
-@click.option("-j", "--jobs", type=click.IntRange(1, 1024), default=1, metavar="N", help="Runs at once (1).")
+@click.option("-j", "--jobs", type=click.IntRange(1, 1024), default=1, metavar="N", help="Parallel runs (default: 1).")
 def sweep(also: tuple[str, ...], errno: str, per_site: int, persistent: bool, jobs: int, **given: Any) -> None:
     """Fail each of COMMAND's creating verbs and rdma_cm calls in turn.
 

@@ -12,7 +12,7 @@ from ..trace.output import require_distinct
 
 @click.command()
 @click.argument("trace", metavar="TRACE.jsonl")
-@click.option("-o", "--output", metavar="FILE.html", help="Where to write the page (beside the trace).")
+@click.option("-o", "--output", metavar="FILE.html", help="Where to write the page (default: beside the trace).")
 def timeline(trace: str, output: str | None) -> None:
     """Draw a file from --trace as a timeline page."""
     page = f"{os.path.splitext(trace)[0]}.html" if output is None else output

@@ -72,7 +72,7 @@ def _run(*words: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(argv, env={**os.environ, HOST_VARIABLE: ""}, input="", capture_output=True, text=True)
 
 
-def _complaint(trial: subprocess.CompletedProcess[str]) -> tuple[str, str]:
+def _error_and_fix(trial: subprocess.CompletedProcess[str]) -> tuple[str, str]:
     text, _, fix = trial.stderr.strip().removeprefix("Error: ").partition("\n  Fix: ")
     return text.removesuffix(".") or f"it ended with status {trial.returncode}", fix.removesuffix(".")
 
@@ -80,17 +80,16 @@ def _complaint(trial: subprocess.CompletedProcess[str]) -> tuple[str, str]:
 def _trials() -> Iterator[Result]:
     trial = _run("--", *_PROBE)
     if trial.returncode:
-        text, fix = _complaint(trial)
+        text, fix = _error_and_fix(trial)
         yield Result(Severity.PROBLEM, f"a trial run failed: {text}", fix)
         return
     yield Result(Severity.OK, "a program in a trial run opened a device")
     yield _memory_access(trial.stdout.split())
     private = _run("--private-network", "--", *_PROBE)
-    yield (
-        Result(Severity.NOTE, *_complaint(private))
-        if private.returncode
-        else Result(Severity.OK, "--private-network works")
-    )
+    if private.returncode:
+        yield Result(Severity.NOTE, *_error_and_fix(private))
+    else:
+        yield Result(Severity.OK, "--private-network works")
 
 
 def _yama_scope() -> int:

@@ -126,9 +126,9 @@ class Attempt:
     def _execute(self, statement: ast.stmt) -> None:
         if not isinstance(statement, ast.Expr):
             exec(compile(ast.Module([statement], []), "your input", "exec"), self.variables)
-        elif (
-            value := eval(compile(ast.Expression(statement.value), "your input", "eval"), self.variables)
-        ) is not None:
+            return
+        value = eval(compile(ast.Expression(statement.value), "your input", "eval"), self.variables)
+        if value is not None:
             self.variables["_"] = value
             self._report(with_board=False)
             click.echo(repr(value))

@@ -18,7 +18,7 @@ def table(subject: object, rows: Iterable[Sequence[object]], header: Sequence[st
     if more := sum(1 for _ in remaining):
         shown.append(_row("td", [f"and {more} more"]))
     caption = f"<caption style=text-align:left><b>{html.escape(repr(subject).strip('<>'))}</b></caption>"
-    return f"<table>{caption}{_row('th', header) * bool(header)}{''.join(shown)}</table>"
+    return f"<table>{caption}{_row('th', header) if header else ''}{''.join(shown)}</table>"
 
 
 def fact_table(subject: object, facts: Mapping[str, object]) -> str:

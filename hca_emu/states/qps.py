@@ -107,7 +107,8 @@ def _trial(qp_type: QPType, state: QPState, profile: str) -> Iterator[_QPProbe]:
 
 def observe_qp(qp_type: QPType, profile: str) -> Machine:
     sends, receives = qp_type is not QPType.XRC_RECV, qp_type is not QPType.XRC_SEND
-    probes = [_QPProbe.post_recv] * (sends and receives) + [_QPProbe.post_send] * sends + [_QPProbe.incoming] * receives
+    applies = {_QPProbe.post_recv: sends and receives, _QPProbe.post_send: sends, _QPProbe.incoming: receives}
+    probes = [probe for probe in applies if applies[probe]]
     failures = {"a send": _QPProbe.fail_send} if sends else {}
     failures |= {"a receive": _QPProbe.fail_receive} if receives else {}
 

@@ -11,7 +11,7 @@ from ..errors import ExhaustedError, UnsupportedError
 from ..sim import Timer
 from .lids import UNICAST_LIDS, LidTable
 from .multicast import Multicast, MulticastTree
-from .routing import Routing
+from .routing import Routing, is_trunk
 
 _FIRST_GIDS = 4  # a link-local and an IPv4 address, for each version
 
@@ -72,7 +72,7 @@ class Ethernet:
         for end, far in ((one, other), (other, one)):
             if end.node.is_switch:
                 self._is_reshaped |= end.node not in self._routing.trunks
-                self._routing.trunks.setdefault(end.node, []).extend([end] * far.node.is_switch)
+                self._routing.add_cable(end, far)
             self.link_changed(end)
 
     # Changes
@@ -102,7 +102,7 @@ class Ethernet:
 
     def _route(self, changed: list[Port]) -> None:
         ends = [port for port in changed if port.netdev is not None]
-        if self._is_reshaped or any(port.node.is_switch and port.peer and port.peer.node.is_switch for port in changed):
+        if self._is_reshaped or any(map(is_trunk, changed)):
             self._is_reshaped, ends = False, list(self._eth_ids.of)
             self._routing.explore_all()
         self._routing.route(self._eth_ids, ends)

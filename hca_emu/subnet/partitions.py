@@ -20,7 +20,7 @@ def pkey_table(port: Port, partitions: Partitions, *, is_sm: bool) -> list[int]:
     wanted = {number: members[port] for number, members in partitions.items() if port in members}
     if DEFAULT_PARTITION in partitions:
         wanted[DEFAULT_PARTITION] = is_sm or port.node.is_switch or wanted.get(DEFAULT_PARTITION, False)
-    keys = {number: number | FULL_MEMBER * is_full for number, is_full in wanted.items()}
+    keys = {number: number | FULL_MEMBER if is_full else number for number, is_full in wanted.items()}
     table = port.raw_pkeys
     for index, key in enumerate(table):
         if key and key & ~FULL_MEMBER in partitions:

@@ -18,6 +18,10 @@ def _switch_port_of(end: Port) -> Port | None:
     return end.peer if end.peer is not None and end.peer.node.is_switch else None
 
 
+def is_trunk(port: Port) -> bool:
+    return port.node.is_switch and port.peer is not None and port.peer.node.is_switch
+
+
 class Routing:
     def __init__(self, engine: Engine) -> None:
         self.trunks: dict[Node, list[Port]] = {}  # each switch's ports that lead to other switches
@@ -27,6 +31,10 @@ class Routing:
         self._indexes: dict[Node, int] = {}
         self._refs: list[int] = []
         self._exits: dict[Port, tuple[int, int]] = {}  # each new switch needs those of all the end ports again
+
+    def add_cable(self, port: Port, peer: Port) -> None:
+        """Note a switch's end of a new cable."""
+        self.trunks.setdefault(port.node, []).extend([port] if peer.node.is_switch else [])
 
     def explore(self, sm_port: Port) -> None:
         first = _switch_port_of(sm_port)

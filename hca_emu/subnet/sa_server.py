@@ -197,13 +197,8 @@ class SubnetAdministrator:
         for source, target in itertools.product(self._named(query, "slid", "sgid"), self._named(query, "dlid", "dgid")):
             if (path := self._sm.path(source, target)) is None:
                 continue
-            ends: dict[str, Any] = {
-                "sgid": source.gid,
-                "dgid": target.gid,
-                "slid": source.lid,
-                "dlid": target.lid,
-            } | echoed
-            best = PathRecord(reversible=1, packet_life=0 if source is target else PACKET_LIFE, **ends)
+            best = PathRecord(sgid=source.gid, dgid=target.gid, slid=source.lid, dlid=target.lid, reversible=1)
+            best = best.replace(packet_life=0 if source is target else PACKET_LIFE, **echoed)
             best = fit(query, best, path.mtu, rate_code(path.rate_mbps))
             records = (best.replace(pkey=pkey) for pkey in path.pkeys)
             yield from itertools.islice((one for one in records if not mismatch(query, one, _UNCOMPARED)), 1)

@@ -86,7 +86,7 @@ class SubnetManager:
 
         :meta private:
         """
-        return self.running or self._timer is not None
+        return self.state != "stopped"
 
     @property
     def busy(self) -> bool:
@@ -399,8 +399,8 @@ class SubnetManager:
 
         :meta private:
         """
-        if self.running and not self._subnet.has_noted(port) and port.raw_info.state <= PortState.INIT:
-            self._subnet.note_change(port)
+        if self.running and port not in self._subnet.changed and port.raw_info.state <= PortState.INIT:
+            self._subnet.changed[port] = None
             self._plan_step()
 
     # Its own workings

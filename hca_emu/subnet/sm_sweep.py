@@ -13,7 +13,7 @@ from ..device.node import write_is_sm, write_settings, write_state
 from .lids import LidTable
 from .multicast import Multicast
 from .partitions import pkey_table
-from .routing import Routing
+from .routing import Routing, is_trunk
 
 _SUBNET_TIMEOUT = 18
 _DOWN, _ARMED, _ACTIVE = PortState.DOWN, PortState.ARMED, PortState.ACTIVE
@@ -30,34 +30,22 @@ class SubnetState:
         self.ends: dict[Port, None] = {}  # every end port that has a cable
         self.known: dict[Port, tuple[int, ...]] = {}  # the reachable end ports, with the settings that they were given
         self._cabled: list[Port] = []
-        self._changed: dict[Port, None] = {}
+        self.changed: dict[Port, None] = {}  # ports whose link has gone down or come up since the last SM sweep
         self._must_explore = True
         self._configured: list[Port] = []
         self._armed: list[Port] = []
 
     @property
     def has_work(self) -> bool:
-        return bool(self._changed or self._configured or self._armed)
+        return bool(self.changed or self._configured or self._armed)
 
     def adopt(self, port: Port, peer: Port) -> None:
         """One end of a new cable."""
-        node, trunks = port.node, self.routing.trunks
-        if not node.is_switch:
-            self.ends[port] = None
-        elif node not in trunks:
-            self.ends[node.ports[0]] = None
-            trunks[node] = []
-        if node.is_switch and peer.node.is_switch:
-            trunks[node].append(port)
+        self.ends[port.node.ports[0] if port.node.is_switch else port] = None
+        if port.node.is_switch:
+            self.routing.add_cable(port, peer)
         self._cabled.append(port)
-        self._changed[port] = None
-
-    def note_change(self, port: Port) -> None:
-        """Its link has gone down or come up."""
-        self._changed[port] = None
-
-    def has_noted(self, port: Port) -> bool:
-        return port in self._changed
+        self.changed[port] = None
 
     def find_sm_port(self) -> Port | None:
         """Unless it was told otherwise, the SM runs on the first switch, or else on the first port."""
@@ -71,7 +59,7 @@ class SubnetState:
         if self.sm_port is not None:
             write_is_sm(self.sm_port, is_sm=False)
         self.known.clear()
-        self._changed.clear()
+        self.changed.clear()
         self._configured, self._armed = [], []
         self._must_explore = True
 
@@ -80,19 +68,19 @@ class SubnetState:
             write_state(port, _ACTIVE)
         configured, self._configured, self._armed = self._configured, [], []
         for port in configured:
-            if port not in self._changed:
+            if port not in self.changed:
                 write_state(port, _ARMED)
                 self._armed.append(port)
-        if self._changed:
+        if self.changed:
             self.sweep()
 
     def sweep(self, also: Iterable[Port] = ()) -> None:
         """Look at the ports that have changed, at those that this makes reachable or unreachable, and at `also`."""
         if (sm_port := self.find_sm_port()) is None:
             return
-        changed, self._changed = self._changed, {}
+        changed, self.changed = self.changed, {}
         ports = [*changed, *also]
-        reshaped = self._must_explore or sm_port in changed or any(map(_is_trunk, changed))
+        reshaped = self._must_explore or sm_port in changed or any(map(is_trunk, changed))
         if reshaped:
             ports += self._explore(sm_port)
         ends = self._check_ports(dict.fromkeys(ports), changed)
@@ -153,7 +141,3 @@ class SubnetState:
         if settings != before:
             write_settings(port, settings, reregister=before is None)
         return settings != before
-
-
-def _is_trunk(port: Port) -> bool:
-    return port.node.is_switch and port.peer is not None and port.peer.node.is_switch

@@ -155,6 +155,11 @@ class Channel:
         for state in (QPState.INIT, QPState.RTR, QPState.RTS):
             self.qp.modify(**connection.qp_attributes(state))
 
+    def close_on_disconnect(self, event: cm.Notification) -> None:
+        """The CM handler of a passive end that has accepted."""
+        if not self.closed and event.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
+            self.close()
+
     def replenish(self) -> None:
         self.receives.post(self.qp.srq or self.qp)
 

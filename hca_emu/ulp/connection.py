@@ -1,6 +1,7 @@
 """A channel that rdma_cm connects, and the ULP that listens for and holds such channels."""
 
 import contextlib
+import errno
 from collections.abc import Callable
 from ipaddress import IPv4Address
 from typing import Any
@@ -10,6 +11,11 @@ from .channel import Channel
 from .module import Module
 
 _Event = rdmacm.CMEventType
+
+
+def check_length(what: str, payload: bytes, room: int) -> None:
+    if len(payload) > room:
+        raise Refusal(what, f"it has {len(payload)} bytes, and there is room for {room}", errno=errno.EMSGSIZE)
 
 
 class _Events(rdmacm.EventChannel):

@@ -4,14 +4,14 @@ import contextlib
 import errno
 from collections import Counter
 from collections.abc import Sequence
-from typing import Self
 
 from .. import FMR, ExhaustedError, ProtectionDomain, Refusal
+from ..host.closing import ClosesOnExit
 
 _Mapping = tuple[tuple[int, ...], int]
 
 
-class FMRPool:
+class FMRPool(ClosesOnExit):
     """A pool of `size` FMRs of `max_pages` each, like `ib_fmr_pool`.
 
     With `cache`, mapping the same pages again shares the FMR that has them. An FMR that has used up its `max_remaps`,
@@ -35,9 +35,8 @@ class FMRPool:
         cache: bool = False,
     ) -> None:
         if size < 1 or dirty_watermark < 1:
-            raise Refusal(
-                "create an FMR pool", f"size is {size} and dirty_watermark {dirty_watermark}", "use 1 or more"
-            )
+            why = f"size is {size} and dirty_watermark {dirty_watermark}"
+            raise Refusal("create an FMR pool", why, "use 1 or more")
         self._dirty_watermark = dirty_watermark
         self._cache: dict[_Mapping, FMR] | None = {} if cache else None
         self._mappings: dict[FMR, _Mapping] = {}
@@ -49,7 +48,7 @@ class FMRPool:
                 undo.enter_context(pd.alloc_fmr(access, max_pages=max_pages, max_maps=maps, page_shift=page_shift))
                 for _ in range(size)
             )
-            self.close = undo.pop_all().close
+            self._fmrs = undo.pop_all()
 
     def __repr__(self) -> str:
         return f"<FMRPool: {self.free} free, {self.in_use} in use, {self.dirty} dirty>"
@@ -114,6 +113,10 @@ class FMRPool:
         """Invalidate the keys of every released FMR, like `ib_flush_fmr_pool`."""
         self._unmap([fmr for fmr in (*self._free, *self._dirty) if fmr.maps])
 
+    def close(self) -> None:
+        """Free every FMR, those in use included. Closing again does nothing."""
+        self._fmrs.close()
+
     def _unmap(self, fmrs: list[FMR]) -> None:
         for fmr in fmrs:
             fmr.unmap()
@@ -124,9 +127,3 @@ class FMRPool:
     def _forget_mapping(self, fmr: FMR) -> None:
         if self._cache and fmr in self._mappings:
             del self._cache[self._mappings.pop(fmr)]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

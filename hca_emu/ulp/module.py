@@ -4,9 +4,10 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from .. import AsyncEvent, ClosedError, Device, Event, Fabric, Host, Port, Process, Timeout, cm
+from ..host.closing import ClosesOnExit
 
 if TYPE_CHECKING:
     from .channel import Channel
@@ -67,7 +68,7 @@ class DelayedWork:
         self._timer.cancel()
 
 
-class Module:
+class Module(ClosesOnExit):
     """A ULP that is loaded on one port. `held` has all that it must give back when it is closed."""
 
     def __init__(self, host: Host, name: str, port: Port | None = None, process: Process | None = None) -> None:
@@ -192,9 +193,3 @@ class Module:
             self.held.close()
             while self._requests:
                 self._requests.pop().close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

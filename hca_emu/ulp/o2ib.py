@@ -14,7 +14,7 @@ from .. import Host, Queue, Refusal, WorkCompletion, rdmacm
 from ..errors import check_range
 from ..host.pages import Caller
 from .channel import describe, queue_sizes
-from .connection import CMChannel, Service
+from .connection import CMChannel, Service, check_length
 from .kernel import return_code
 
 SERVICE_PORT = 987
@@ -58,10 +58,7 @@ class Network(Service):
         """
         what = "send an LNet message"
         peer = self.peer_address(what, address)
-        if len(payload) > MAX_PAYLOAD:
-            raise Refusal(
-                what, f"it has {len(payload)} bytes, and there is room for {MAX_PAYLOAD}", errno=errno.EMSGSIZE
-            )
+        check_length(what, payload, MAX_PAYLOAD)
         with self.entered(what):
             if (connection := self.peers.get(peer)) is None:
                 connection = _LNetConnection(self, peer)
@@ -94,9 +91,8 @@ class Network(Service):
         :meta private:
         """
         connection = _LNetConnection(self, peer, cm_id)
-        if _HEADER.unpack_from(private_data)[:3] == (_MAGIC, _VERSION, _CONNREQ) and private_data.startswith(
-            _PARAMETERS, _HEADER.size
-        ):
+        is_request = _HEADER.unpack_from(private_data)[:3] == (_MAGIC, _VERSION, _CONNREQ)
+        if is_request and private_data.startswith(_PARAMETERS, _HEADER.size):
             connection.accept(_REJECTION.pack(_MAGIC, _VERSION, _NO_RESOURCES))
         else:
             connection.reject(_REJECTION.pack(_MAGIC, _VERSION, _FATAL))
@@ -173,7 +169,8 @@ class _LNetConnection(CMChannel):
         self.trouble = f"failed: {describe(cause)}"
         if isinstance(cause, rdmacm.CMError) and cause.event.type is rdmacm.CMEventType.REJECTED:
             magic, _, why = _REJECTION.unpack_from(cause.event.private_data)
-            self.trouble = f"rejected: {_REJECTIONS.get(why * (magic == _MAGIC), f'reason {cause.event.status}')}"
+            reason = _REJECTIONS.get(why) if magic == _MAGIC else None
+            self.trouble = f"rejected: {reason or f'reason {cause.event.status}'}"
             self._network.log_error("kiblnd_rejected", f"{self.peer}@o2ib {self.trouble}")
         self.close()
 

@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 import hca_emu as hca
-from hca_emu.cli.profile import profile as command
+from hca_emu.cli import main
 from hca_emu.device import parse_settings
 
 LISTING = """\
@@ -32,7 +32,7 @@ hca_id:	mlx5_3
 
 
 def run(*args, stdin=None):
-    return CliRunner().invoke(command, args, input=stdin)
+    return CliRunner().invoke(main, ["profile", *args], input=stdin)
 
 
 def load(tmp_path, text):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ..._engine.enums import QPState, QPType
 from ...verbs import QPChanges
-from ..mad import MadAddress, Send
+from ..mad import Send
 from .exchange import Exchange, Handler, IBCMEventType, State
 from .messages import DREP, DREQ, MRA, REJ, REP, REQ, RTU, Addressed, Answered, RejectReason, seconds
 from .parameters import ConnParam, NegotiatedParameters
@@ -37,10 +37,10 @@ class Connection(Exchange):
     """
 
     def __init__(self, cm: "ConnectionManager", params: NegotiatedParameters, handler: Handler) -> None:
-        super().__init__(cm, params.port, MadAddress(params.av, pkey_index=params.pkey_index), handler)
+        super().__init__(cm, params.port, params.mad_address, handler)
         self.params = params
         self.remote_guid = 0
-        self._timeout, self._retries = 0.0, 0
+
         self._last_response: Addressed | None = None  # resent if the peer repeats its last message
         self._mra_received_for: Send | None = None
 
@@ -92,11 +92,8 @@ class Connection(Exchange):
         """
         self._timeout = 2 * seconds(self.params.path.packet_life) + seconds(req.remote_response_timeout)
         self._retries = req.max_cm_retries
-        self._new_transaction()
-        self._send_with_retries(
-            req.replace(local_comm_id=self.local_id), self._timeout, self._retries, IBCMEventType.REQ_UNANSWERED
-        )
-        self.state = State.REQ_SENT
+        req = req.replace(local_comm_id=self.local_id)
+        self._request(req, State.REQ_SENT, IBCMEventType.REQ_UNANSWERED)
 
     def accept(self, offer: ConnParam) -> None:
         """Send the REP, like `ib_send_cm_rep`. The QP should be in RTR by now.
@@ -109,7 +106,7 @@ class Connection(Exchange):
         """
         self._require("accept", State.REQ_RECEIVED)
         rep = self.params.reply(offer).replace(local_comm_id=self.local_id, remote_comm_id=self.remote_id)
-        self._send_with_retries(rep, self._timeout, self._retries, IBCMEventType.REP_UNANSWERED)
+        self._send_with_retries(rep, IBCMEventType.REP_UNANSWERED)
         self.state, self._last_response = State.REP_SENT, None
 
     def confirm(self, private_data: bytes = b"") -> None:
@@ -157,11 +154,8 @@ class Connection(Exchange):
         """
         self._require("reject", *_SETTING_UP)
         answers = _ANSWERS.get(self.state, Answered.OTHER)
-        self._send(
-            self._message(
-                REJ, answers=answers, reason=reason, info=info, info_length=len(info), private_data=private_data
-            )
-        )
+        rej = self._message(REJ, answers=answers, reason=reason, private_data=private_data)
+        self._send(rej.replace(info=info, info_length=len(info)))
         self._enter(State.TIMEWAIT if self.state is State.REP_SENT else State.IDLE)
 
     def notify_established(self) -> None:
@@ -194,9 +188,8 @@ class Connection(Exchange):
             return
         assert self.peer is not None
         dreq = self._message(DREQ, remote_qp_num=self.peer.qp_num, private_data=private_data)
-        self._new_transaction()
-        self._send_with_retries(dreq, self._timeout, self._retries, IBCMEventType.DREQ_UNANSWERED)
-        self.state, self._last_response = State.DREQ_SENT, None
+        self._request(dreq, State.DREQ_SENT, IBCMEventType.DREQ_UNANSWERED)
+        self._last_response = None
 
     def _send_teardown(self) -> None:
         if self.state is State.REQ_SENT:

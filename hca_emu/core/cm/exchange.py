@@ -3,11 +3,14 @@
 import contextlib
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...device import Port
 from ...errors import Refusal
+from ...host.closing import ClosesOnExit
 from ..mad import Mad, MadAddress, Method, MgmtClass, Record, Send
+from .messages import seconds
+from .parameters import CM_RETRIES, RESPONSE_TIMEOUT
 
 if TYPE_CHECKING:
     from .manager import ConnectionManager
@@ -69,17 +72,18 @@ class Notification(NamedTuple):
 Handler = Callable[[Notification], object]
 
 
-class Exchange:
+class Exchange(ClosesOnExit):
     """What the kernel calls an `ib_cm_id`. A passive one starts with its listener's `handler`."""
 
     def __init__(self, cm: "ConnectionManager", port: Port, to: MadAddress, handler: Handler) -> None:
         self.cm, self.port, self.handler = cm, port, handler
         self.state = State.IDLE
         self.closed = False
-        self.local_id = cm.new_id()
+        self.local_id = next(cm.comm_ids)
         self.remote_id = 0
         self._to = to
         self._tid = 0
+        self._timeout, self._retries = seconds(RESPONSE_TIMEOUT), CM_RETRIES
         self._pending: Send | None = None
 
     def __repr__(self) -> str:
@@ -90,13 +94,16 @@ class Exchange:
             now = "closed" if self.closed else f"in {self.state}"
             raise Refusal(what, f"the CM id is {now}, and that needs {' or '.join(map(str, states))}")
 
-    def _new_transaction(self) -> None:
+    def _request(self, message: Record, state: State, unanswered: IBCMEventType) -> None:
+        """Begin a new transaction with this message, and enter `state`."""
         self._tid = self.cm.host.mad.port(self.port).client(MgmtClass.CM).new_tid()
+        self._send_with_retries(message, unanswered)
+        self.state = state
 
     def _send(self, message: Record) -> None:
         self.cm.send(self.port, message, self._to, self._tid)
 
-    def _send_with_retries(self, message: Record, timeout: float, retries: int, unanswered: IBCMEventType) -> None:
+    def _send_with_retries(self, message: Record, unanswered: IBCMEventType) -> None:
         def give_up(send: Send) -> None:
             self._on_timeout()
             self._notify(unanswered, error=send.error)
@@ -104,7 +111,9 @@ class Exchange:
         mad = Mad.of(Method.SEND, message)
         mad.tid = self._tid
         agent = self.cm.host.mad.port(self.port).client(MgmtClass.CM)
-        self._pending = agent.send(mad, self._to, timeout=timeout, retries=retries, on_done=give_up, keep_tid=True)
+        self._pending = agent.send(
+            mad, self._to, timeout=self._timeout, retries=self._retries, on_done=give_up, keep_tid=True
+        )
 
     def _enter(self, state: State) -> None:
         if self._pending is not None:
@@ -138,9 +147,3 @@ class Exchange:
             if self.state is not State.TIMEWAIT:
                 self._enter(State.IDLE)
         self.closed = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

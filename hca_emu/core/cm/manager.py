@@ -3,31 +3,18 @@
 import contextlib
 import errno
 import itertools
-from typing import Self
 
 from ..._engine.enums import MTU, GIDType, QPType
 from ...device import Port
 from ...errors import Refusal, check_function, check_range, check_type
+from ...host.closing import ClosesOnExit
 from ..directory import ports_of
 from ..host import KernelHost
 from ..mad import Mad, MadAddress, Method, Record
 from ..sa.records import PathRecord, find_pkey
 from .connection import Connection
 from .exchange import Handler, State
-from .messages import (
-    DREP,
-    DREQ,
-    REJ,
-    REP,
-    REQ,
-    SIDR_REP,
-    SIDR_REQ,
-    Addressed,
-    Answered,
-    RejectReason,
-    SIDRStatus,
-    seconds,
-)
+from .messages import DREP, DREQ, REJ, REP, REQ, SIDR_REP, SIDR_REQ, Addressed, Answered, RejectReason, SIDRStatus
 from .parameters import CM_RETRIES, RESPONSE_TIMEOUT, ConnParam, NegotiatedParameters, passive_type, path_back
 from .sidr import SIDRExchange
 
@@ -36,7 +23,7 @@ def _is_own(port: Port, gid: bytes) -> bool:
     return port.find_gid(gid, GIDType.ROCE_V2) is not None if port.netdev else gid[8:] == port.gid[8:]
 
 
-class Listener:
+class Listener(ClosesOnExit):
     """The registration of a service id, made by `ConnectionManager.listen`. It is a context manager."""
 
     def __init__(self, cm: "ConnectionManager", key: tuple[int, Port | None], handler: Handler) -> None:
@@ -47,12 +34,6 @@ class Listener:
         """Stop listening. Existing connections stay, and closing again does nothing."""
         if self._cm.listeners.get(self._key) is self:
             del self._cm.listeners[self._key]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 class ConnectionManager:
@@ -70,14 +51,7 @@ class ConnectionManager:
         self._by_remote_id: dict[tuple[int, int], Connection] = {}
         self._by_remote_qp: dict[tuple[int, int], Connection] = {}
         self._random = host.fabric.scheduler.random
-        self._ids = itertools.count(self._random.getrandbits(31) + 1)
-
-    def new_id(self) -> int:
-        """Return an unused communication id.
-
-        :meta private:
-        """
-        return next(self._ids)
+        self.comm_ids = itertools.count(self._random.getrandbits(31) + 1)
 
     def listen(self, service_id: int, handler: Handler, *, port: Port | None = None) -> Listener:
         """Serve a service id on one port, or by default on all, like `ib_cm_listen`.
@@ -152,9 +126,8 @@ class ConnectionManager:
         """
         check_function("send a SIDR_REQ", "handler", handler)
         params = self._new_params(self._source(path), path, QPType.UD)
-        lookup = SIDRExchange(self, params.port, MadAddress(params.av, pkey_index=params.pkey_index), handler)
-        req = SIDR_REQ(pkey=path.pkey, service_id=service_id, private_data=private_data)
-        lookup.start(req, seconds(RESPONSE_TIMEOUT), CM_RETRIES)
+        lookup = SIDRExchange(self, params.port, params.mad_address, handler)
+        lookup.start(SIDR_REQ(pkey=path.pkey, service_id=service_id, private_data=private_data))
         self.lookups[lookup.local_id] = lookup
         return lookup
 
@@ -229,9 +202,8 @@ class ConnectionManager:
                 if connection := self._find_connection(message):
                     connection.on_message(message, mad.tid)
                 elif isinstance(message, DREQ):
-                    self._respond(
-                        port, mad, DREP(local_comm_id=message.remote_comm_id, remote_comm_id=message.local_comm_id)
-                    )
+                    drep = DREP(local_comm_id=message.remote_comm_id, remote_comm_id=message.local_comm_id)
+                    self._respond(port, mad, drep)
 
     def _find_connection(self, message: Addressed) -> Connection | None:
         if isinstance(message, REJ) and message.reason == RejectReason.TIMEOUT and message.info_length >= 8:
@@ -245,9 +217,8 @@ class ConnectionManager:
 
     def _refuse(self, port: Port, mad: Mad, message: REQ | REP, reason: RejectReason) -> None:
         answers, own_id = (Answered.REP, message.remote_comm_id) if isinstance(message, REP) else (Answered.REQ, 0)
-        self._respond(
-            port, mad, REJ(local_comm_id=own_id, remote_comm_id=message.local_comm_id, answers=answers, reason=reason)
-        )
+        rej = REJ(local_comm_id=own_id, remote_comm_id=message.local_comm_id, answers=answers, reason=reason)
+        self._respond(port, mad, rej)
 
     def _is_stale(self, guid: int, qp_num: int) -> bool:
         """A peer that offers a QP that is still connected here has lost that connection, so end it."""
@@ -293,9 +264,8 @@ class ConnectionManager:
         assert mad.sender is not None
         listener = self._listener(port, req.service_id)
         if listener is None:
-            self._respond(
-                port, mad, SIDR_REP(request_id=req.request_id, service_id=req.service_id, status=SIDRStatus.UNSUPPORTED)
-            )
+            rep = SIDR_REP(request_id=req.request_id, service_id=req.service_id, status=SIDRStatus.UNSUPPORTED)
+            self._respond(port, mad, rep)
             return
         lookup = SIDRExchange(self, port, mad.sender, listener.handler)
         lookup.remote_id = req.request_id

@@ -3,18 +3,20 @@
 import dataclasses
 from typing import NamedTuple, Self
 
+from ..._engine import PERMISSIVE_LID
 from ..._engine.enums import MTU, Access, QPState, QPType
 from ...device import Device, Port
 from ...errors import Refusal
 from ...verbs import QPChanges
-from ..mad.datagram import PERMISSIVE_LID
-from ..sa.records import PathRecord, Selector, find_pkey
+from ..mad.datagram import MadAddress
+from ..sa.records import EXACT_SELECTORS, PathRecord, find_pkey
 from .messages import REP, REQ
 
 RESPONSE_TIMEOUT = 20  # a time code: 4 s
 CM_RETRIES = 15
 # The transport and extended transport of a REQ, by the type of the QP that sends it.
 _TRANSPORTS = {QPType.RC: (0, 0), QPType.UC: (1, 0), QPType.XRC_SEND: (3, 1)}
+_PATH_FIELDS = ("flow_label", "hop_limit", "traffic_class", "pkey", "sl", "mtu", "rate")  # a REQ has them too
 _PASSIVE_TYPES = {code: QPType.XRC_RECV if kind is QPType.XRC_SEND else kind for kind, code in _TRANSPORTS.items()}
 
 
@@ -50,16 +52,9 @@ class ConnParam(NamedTuple):
         :meta private:
         """
         retry_count = message.retry_count if isinstance(message, REQ) else 0
-        depths = message.initiator_depth, message.responder_resources
-        return cls(
-            qp_num,
-            message.private_data,
-            *depths,
-            message.flow_control,
-            retry_count,
-            message.rnr_retry_count,
-            message.srq,
-        )
+        fields = {name: getattr(message, name) for name in ("private_data", "flow_control", "rnr_retry_count", "srq")}
+        fields |= {"responder_resources": message.initiator_depth, "initiator_depth": message.responder_resources}
+        return cls(qp_num, retry_count=retry_count, **fields)
 
     def common_fields(self) -> dict[str, int | bytes]:
         """Return the fields that a REQ and a REP both have.
@@ -83,11 +78,8 @@ def path_back(req: REQ) -> PathRecord:
         slid=req.remote_lid,
         reversible=1,
         packet_life=max(req.ack_timeout - 1, 0),
-        **{
-            name: getattr(req, name)
-            for name in ("flow_label", "hop_limit", "traffic_class", "pkey", "sl", "mtu", "rate")
-        },
-        **dict.fromkeys(("mtu_selector", "rate_selector", "packet_life_selector"), Selector.EXACTLY),
+        **{name: getattr(req, name) for name in _PATH_FIELDS},
+        **EXACT_SELECTORS,
     )
 
 
@@ -118,11 +110,11 @@ class NegotiatedParameters:
         self.device = self.port.node
         index = find_pkey(self.port, self.path.pkey)
         if index is None:
-            raise Refusal(
-                "use a path", f"{self.port} is not in its partition, {self.path.pkey:#06x}", "resolve it again"
-            )
+            why = f"{self.port} is not in its partition, {self.path.pkey:#06x}"
+            raise Refusal("use a path", why, "resolve it again")
         self.pkey_index = index
         self.av = self.path.av(self.port)
+        self.mad_address = MadAddress(self.av, pkey_index=index)
         self.ack_timeout = min(self.path.packet_life + 1, 31)
 
     def request(self, service_id: int, offer: ConnParam, response_timeout: int, retries: int) -> REQ:
@@ -146,10 +138,7 @@ class NegotiatedParameters:
             remote_gid=path.dgid,
             subnet_local=path.hop_limit <= 1,
             ack_timeout=_ack_timeout(self.device.profile.local_ca_ack_delay, path.packet_life),
-            **{
-                name: getattr(path, name)
-                for name in ("flow_label", "hop_limit", "traffic_class", "pkey", "sl", "mtu", "rate")
-            },
+            **{name: getattr(path, name) for name in _PATH_FIELDS},
             **offer.common_fields(),
         )
 
@@ -163,12 +152,12 @@ class NegotiatedParameters:
             ca_guid=self.device.guid,
             **fields,
         )
-        self.qp_num, self.responder_resources, self.initiator_depth = (
-            offer.qp_num,
-            offer.responder_resources,
-            offer.initiator_depth,
-        )
+        self.qp_num = offer.qp_num
+        self.set_depths(offer)
         return rep
+
+    def set_depths(self, param: ConnParam) -> None:
+        self.responder_resources, self.initiator_depth = param.responder_resources, param.initiator_depth
 
     def peer_qp_num(self, message: REQ | REP) -> int:
         return message.local_eecn if self.qp_type is QPType.XRC_SEND else message.qp_num
@@ -176,7 +165,7 @@ class NegotiatedParameters:
     def take_peer_params(self, message: REQ | REP) -> None:
         self.peer = peer = ConnParam.offered_by(message, self.peer_qp_num(message))
         self.sq_psn = message.starting_psn
-        self.responder_resources, self.initiator_depth = peer.responder_resources, peer.initiator_depth
+        self.set_depths(peer)
         if isinstance(message, REQ):
             self.retry_count = peer.retry_count
         else:
@@ -187,28 +176,21 @@ class NegotiatedParameters:
         kind, peer = self.qp_type, self.peer
         if state is QPState.INIT:
             reads = Access.REMOTE_READ | Access.REMOTE_ATOMIC if self.responder_resources else Access.NONE
-            changes.update(
-                {"access": Access.REMOTE_WRITE | reads, "pkey_index": self.pkey_index, "port_num": self.port.number}
-            )
+            changes |= {"access": Access.REMOTE_WRITE | reads, "pkey_index": self.pkey_index}
+            changes["port_num"] = self.port.number
         elif peer is None or state not in (QPState.RTR, QPState.RTS):
             why = "the peer's REP has not come" if peer is None else "the CM has them for INIT, RTR and RTS only"
             raise Refusal(f"give the attributes for {state}", why)
         elif state is QPState.RTR:
-            changes.update(
-                {"av": self.av, "path_mtu": MTU(self.path.mtu), "dest_qp_num": peer.qp_num, "rq_psn": self.rq_psn}
-            )
+            changes |= {"av": self.av, "path_mtu": MTU(self.path.mtu), "dest_qp_num": peer.qp_num}
+            changes["rq_psn"] = self.rq_psn
             if kind in (QPType.RC, QPType.XRC_RECV):
-                changes.update({"max_dest_rd_atomic": self.responder_resources, "min_rnr_timer": 0})
+                changes |= {"max_dest_rd_atomic": self.responder_resources, "min_rnr_timer": 0}
         else:
             changes["sq_psn"] = self.sq_psn
             if kind is not QPType.UC:
                 changes["timeout"] = self.ack_timeout
             if kind in (QPType.RC, QPType.XRC_SEND):
-                changes.update(
-                    {
-                        "retry_cnt": self.retry_count,
-                        "rnr_retry": peer.rnr_retry_count,
-                        "max_rd_atomic": self.initiator_depth,
-                    }
-                )
+                changes |= {"retry_cnt": self.retry_count, "rnr_retry": peer.rnr_retry_count}
+                changes["max_rd_atomic"] = self.initiator_depth
         return changes

@@ -24,14 +24,12 @@ class SIDRExchange(Exchange):
         super()._enter(state)
         self.cm.forget_sidr(self)
 
-    def start(self, req: SIDR_REQ, timeout: float, retries: int) -> None:
+    def start(self, req: SIDR_REQ) -> None:
         """Send the SIDR_REQ.
 
         :meta private:
         """
-        self._new_transaction()
-        self._send_with_retries(req.replace(request_id=self.local_id), timeout, retries, IBCMEventType.REQ_UNANSWERED)
-        self.state = State.REQ_SENT
+        self._request(req.replace(request_id=self.local_id), State.REQ_SENT, IBCMEventType.REQ_UNANSWERED)
 
     def on_req(self, req: SIDR_REQ, tid: int) -> None:
         """Take the SIDR_REQ.

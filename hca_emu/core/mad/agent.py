@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
-from ..._engine import ClosedError
+from ..._engine import PERMISSIVE_LID, ClosedError
 from ..._engine.enums import PortState
 from ...errors import Refusal, Timeout, check_function, check_range, check_type
 from ...errors.causes import counted
+from ...host.closing import ClosesOnExit
 from ...sim import Condition, Timer, to_ns
 from ...verbs import AddressVector
-from .datagram import PERMISSIVE_LID, RMPP_CLASSES, Mad, MadAddress, Method, Status, VendorHeader, name_of
+from .datagram import RMPP_CLASSES, Mad, MadAddress, Method, Status, VendorHeader, name_of
 from .record import Record
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from .rmpp import Transfer
 
 Target = MadAddress | AddressVector | int
+MadHandler = Callable[[Mad], object]
+OnDone = Callable[["Send"], object]
 _LOW_HALF = 0xFFFF_FFFF
 
 
@@ -55,13 +58,7 @@ class Send:
     """
 
     def __init__(
-        self,
-        agent: "Agent",
-        mad: Mad,
-        to: MadAddress,
-        timeout: float | None,
-        retries: int,
-        on_done: Callable[["Send"], object] | None,
+        self, agent: "Agent", mad: Mad, to: MadAddress, timeout: float | None, retries: int, on_done: OnDone | None
     ) -> None:
         self.agent, self.mad, self.to = agent, mad, to
         self.done = False
@@ -114,9 +111,8 @@ class Send:
         else:
             waited, port = (self._scheduler.now_ns - self._started_ns) / 1e9, self.agent.port.port
             state = "" if port.state is PortState.ACTIVE else f", and the port is {port.state}"
-            self.finish(
-                error=Timeout(f"{self} went unanswered: sent {counted('time', self.tries)} in {waited:.3g} s{state}.")
-            )
+            tries = counted("time", self.tries)
+            self.finish(error=Timeout(f"{self} went unanswered: sent {tries} in {waited:.3g} s{state}."))
 
     def finish(self, response: Mad | None = None, error: OSError | None = None) -> None:
         """End it, and call `on_done`.
@@ -153,7 +149,7 @@ class Send:
         return self.response
 
 
-class Agent:
+class Agent(ClosesOnExit):
     """Sends and receives the MADs of one class on one port, like `ib_mad_agent`.
 
     `host.mad.register` makes it. Requests go to its handler or, if it has none, wait for `receive`.
@@ -164,19 +160,13 @@ class Agent:
     """
 
     def __init__(
-        self,
-        port: "MadPort",
-        number: int,
-        mgmt_class: int,
-        oui: int,
-        rmpp: bool,
-        handler: Callable[[Mad], object] | None,
+        self, port: "MadPort", number: int, mgmt_class: int, oui: int, rmpp: bool, handler: MadHandler | None
     ) -> None:
         self.port, self.number, self.mgmt_class, self.oui, self.rmpp = port, number, mgmt_class, oui, rmpp
         self.handler = handler
         self.closed = False
         self.late_responses = 0
-        self.on_late: Callable[[Mad], object] | None = None
+        self.on_late: MadHandler | None = None
         self.sends: dict[Send, None] = {}
         self._expecting: dict[int, Send] = {}
         self._tids = itertools.count(1)
@@ -184,7 +174,8 @@ class Agent:
         self._arrived = Condition(port.scheduler)
 
     def __repr__(self) -> str:
-        return f"<Agent {self.number} for class {self.mgmt_class:#x} on {self.port.port}{', closed' * self.closed}>"
+        closed = ", closed" if self.closed else ""
+        return f"<Agent {self.number} for class {self.mgmt_class:#x} on {self.port.port}{closed}>"
 
     def _require_open(self, what: str) -> None:
         self.port.device.require_working(what)
@@ -205,7 +196,7 @@ class Agent:
         *,
         timeout: float | None = None,
         retries: int = 0,
-        on_done: Callable[[Send], object] | None = None,
+        on_done: OnDone | None = None,
         keep_tid: bool = False,
         is_sent: bool = False,
     ) -> Send:
@@ -232,9 +223,8 @@ class Agent:
         check_type(what, "mad", mad, Mad)
         if on_done is not None:
             check_function(what, "on_done", on_done)
-        to = (
-            to if isinstance(to, MadAddress) else MadAddress(to if isinstance(to, AddressVector) else AddressVector(to))
-        )
+        if not isinstance(to, MadAddress):
+            to = MadAddress(to if isinstance(to, AddressVector) else AddressVector(to))
         if not (keep_tid or mad.is_response):
             mad = dataclasses.replace(mad, tid=self.new_tid(mad.tid & _LOW_HALF))
         if self.oui and not mad.oui:
@@ -359,9 +349,3 @@ class Agent:
                 send.cancel()
             else:
                 send.finish(error=error)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

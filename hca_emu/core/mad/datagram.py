@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
+from ..._engine import PERMISSIVE_LID
 from ...errors import Refusal
 from ...verbs import AddressVector
 from .record import Bits, Record, Reserved
@@ -14,7 +15,6 @@ R = TypeVar("R", bound=Record)
 
 MAD_SIZE = 256
 GSI_QKEY = 0x80010000
-PERMISSIVE_LID = 0xFFFF
 RESPONSE = 0x80
 VENDOR_CLASSES_WITH_OUI = range(0x30, 0x50)
 _COMMON = struct.Struct(">BBBBHHQH2xI")
@@ -175,11 +175,12 @@ class Mad:
         """
         if len(path) >= _SMP_DATA:
             raise Refusal("direct an SMP", f"the path has {len(path)} hops, and the most is {_SMP_DATA - 1}")
+        header = SMPHeader.unpack(self.class_header).replace(dr_slid=PERMISSIVE_LID, dr_dlid=PERMISSIVE_LID)
         return dataclasses.replace(
             self,
             mgmt_class=MgmtClass.DIRECTED_SMP,
             class_specific=len(path),
-            class_header=bytes(SMPHeader.unpack(self.class_header).replace(dr_slid=0xFFFF, dr_dlid=0xFFFF)),
+            class_header=bytes(header),
             data=self.data[:_SMP_DATA].ljust(_SMP_DATA, b"\0") + bytes([0, *path]),
         )
 

@@ -5,13 +5,13 @@ import errno
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from ..._engine import ClosedError
+from ..._engine import PERMISSIVE_LID, ClosedError
 from ..._engine.enums import EventType, QPType
 from ...device import Device, Port
 from ...errors import Refusal
 from ..host import KernelHost
-from .agent import Agent, Target
-from .datagram import PERMISSIVE_LID, Mad, Method, MgmtClass
+from .agent import Agent, MadHandler, Target
+from .datagram import Mad, Method, MgmtClass
 from .port import MadPort
 from .record import Record
 
@@ -125,7 +125,7 @@ class MadLayer:
         self,
         mgmt_class: int,
         methods: Iterable[int] = (),
-        handler: Callable[[Mad], object] | None = None,
+        handler: MadHandler | None = None,
         *,
         port: Port | None = None,
         oui: int = 0,

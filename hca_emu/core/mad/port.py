@@ -2,13 +2,13 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ..._engine.enums import QPType
 from ...device import Device, Port
 from ...errors import BusyError, Refusal, check_function, check_range
-from .agent import Agent
+from .agent import Agent, MadHandler
 from .attributes import SMInfo
 from .datagram import SMP_CLASSES, VENDOR_CLASSES_WITH_OUI, Mad, MadAddress, Method, MgmtClass, Status
 from .queues import SpecialQueues
@@ -17,8 +17,8 @@ from .rmpp import RMPP
 if TYPE_CHECKING:
     from .layer import MadLayer
 
-_HIGHEST_PRIORITY, _MASTER = 15, 3
-_SM_KEY = 1  # as OpenSM has by default. SMs ignore each other unless their keys match
+# State 3 is master, and 15 the highest priority. The key is OpenSM's default: SMs ignore each other unless keys match.
+_MASTER_INFO = SMInfo(sm_key=1, priority=15, state=3)
 
 
 def _qp_for(mgmt_class: int) -> QPType:
@@ -45,7 +45,7 @@ class MadPort:
         self,
         mgmt_class: int,
         methods: Iterable[int],
-        handler: Callable[[Mad], object] | None,
+        handler: MadHandler | None,
         oui: int,
         rmpp: bool,
         version: int | None = None,
@@ -140,9 +140,7 @@ class MadPort:
         if request.attribute != SMInfo.attribute or not sm.running or sm.port is not self.port:
             return None
         count = self.scheduler.now_ns // 1_000_000 & 0xFFFF_FFFF
-        return SMInfo(
-            guid=self.port.guid, sm_key=_SM_KEY, activity_count=count, priority=_HIGHEST_PRIORITY, state=_MASTER
-        )
+        return _MASTER_INFO.replace(guid=self.port.guid, activity_count=count)
 
     def close(self, error: OSError | None = None) -> None:
         self.closed = True

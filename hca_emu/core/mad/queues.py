@@ -61,9 +61,8 @@ class SpecialQueues:
         self._rings: dict[int, _MadRing] = {}
         self._handles: dict[AddressVector, AddressHandle] = {}
         with contextlib.ExitStack() as undo:
-            self._context = context = undo.enter_context(
-                Context(device, device.host.kernel, host_of(device).fabric.registry)
-            )
+            self._context = context = Context(device, device.host.kernel, host_of(device).fabric.registry)
+            undo.enter_context(context)
             context.from_boot, context.on_event = from_boot, lambda event: context.events.clear()
             self._cq = undo.enter_context(context.create_cq(2 * (self._sends + self._receives)))
             self._pd = undo.enter_context(context.alloc_pd())

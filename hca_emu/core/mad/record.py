@@ -1,7 +1,6 @@
 """Wire layouts, declared as classes whose fields follow one another from the first bit."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from ...errors import Refusal, check_range
@@ -146,11 +145,6 @@ class Record:
     def given_fields(self) -> list[str]:
         """Return the names of the fields in the component mask."""
         return [name for name, field in self.layout.items() if field.component_mask & self.given]
-
-    @classmethod
-    def components(cls, names: Iterable[str]) -> int:
-        """Return the component mask that selects these fields."""
-        return sum(cls.layout[name].component_mask for name in names)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._bits == self._bits

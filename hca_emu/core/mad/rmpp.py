@@ -34,6 +34,10 @@ class _Type(enum.IntEnum):
     ABORT = 4
 
 
+def _key(mad: Mad, peer: MadAddress) -> Key:
+    return peer.av.destination, mad.mgmt_class, mad.tid, mad.is_response
+
+
 def _framed(mad: Mad, data: bytes, flip: int = 0, **fields: int) -> Mad:
     header = RMPPHeader(version=1, active=1, response_time=_NO_RESPONSE_TIME, **fields)
     class_header = bytes(header) + mad.class_header[RMPPHeader.size :]
@@ -45,7 +49,7 @@ class Transfer:
 
     def __init__(self, rmpp: "RMPP", mad: Mad, to: MadAddress, on_end: Callable[[str | None], None]) -> None:
         self._rmpp, self._mad, self._to, self._on_end = rmpp, mad, to, on_end
-        self.key: Key = (to.av.destination, mad.mgmt_class, mad.tid, mad.is_response)
+        self.key = _key(mad, to)
         self._count = max(1, -(-len(mad.data) // mad.capacity))
         self._acknowledged = self._sent = self._timeouts = 0
         self._window = 1
@@ -135,10 +139,7 @@ class RMPP:
 
     def assemble(self, mad: Mad, sender: MadAddress) -> Mad | None:
         """Take a segment. Returns the whole MAD when that completes it."""
-        header, key = (
-            RMPPHeader.unpack(mad.class_header),
-            (sender.av.destination, mad.mgmt_class, mad.tid, mad.is_response),
-        )
+        header, key = RMPPHeader.unpack(mad.class_header), _key(mad, sender)
         number, assembly = header.segment, self._receiving.get(key)
         if header.type != _Type.DATA or header.version != 1 or header.first != (number == 1):
             return None

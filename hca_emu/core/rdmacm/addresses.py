@@ -10,6 +10,7 @@ from ..sa.records import FULL_MEMBER
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 UDP_QKEY = 0x01234567
+EPHEMERAL_PORTS = range(32768, 61000)
 LOCALHOST = ipaddress.IPv4Address("127.0.0.1")
 
 
@@ -44,9 +45,7 @@ class Address(NamedTuple):
             ip = ipaddress.IPv6Address(where) if isinstance(where, bytes) else ipaddress.ip_address(where)
         except ValueError:
             raise Refusal("use an address", f"{where!r} is no IP address or GID", "use host.address") from None
-        return cls(
-            ip, check_range("use an address", "port", port, 0, 0xFFFF), 0xFFFF if isinstance(where, bytes) else None
-        )
+        return cls.of(cls(ip, port, 0xFFFF if isinstance(where, bytes) else None))
 
     def __str__(self) -> str:
         return f"{self.ip}:{self.port}" if self.ip.version == 4 else f"[{self.ip}]:{self.port}"

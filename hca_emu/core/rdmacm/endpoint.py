@@ -5,13 +5,14 @@ import dataclasses
 import enum
 import errno
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..._engine import ClosedError
 from ..._engine.enums import PortState, QPState, QPType
 from ...device import Device, Port
 from ...device.gids import gid_of
 from ...errors import Refusal, check_range, check_type
+from ...host.closing import ClosesOnExit
 from ...sim import Timer, to_ns
 from ...verbs import BaseQP, CompletionQueue, ProtectionDomain, QPChanges, QueuePair
 from ...verbs.neighbours import find_neighbour
@@ -67,7 +68,7 @@ def _require_arp_reply(port: Port, peer: Port | None, remote: Address) -> None:
         raise Refusal(what, f"{port} has yet to get its addresses back", errno=errno.ETIMEDOUT)
 
 
-class BaseID:
+class BaseID(ClosesOnExit):
     def __init__(self, stack: "RdmaCM", channel: EventChannel, space: PortSpace, qp_type: QPType | None) -> None:
         self.host, self.port_space, self.qp_type = stack.host, space, qp_type
         self.blocking = False  # if so, the channel is its own
@@ -290,9 +291,8 @@ class BaseID:
             sgid=self.sgid, dgid=self.dgid, pkey=self.pkey, num_paths=1, reversible=1, service_id=service
         )
         if self.options.tos is not None:
-            record = record.replace(
-                **{"qos_class" if self.remote.ip.version == 4 else "traffic_class": self.options.tos}
-            )
+            tos_field = "qos_class" if self.remote.ip.version == 4 else "traffic_class"
+            record = record.replace(**{tos_field: self.options.tos})
         if self.port.netdev:
             path = path_between(self.port.netdev, record, self.options.tos or 0, self.options.ack_timeout)
             self._later(0, lambda: self._take_path(path))
@@ -393,20 +393,16 @@ class BaseID:
         port, kind = self._bound_port(what), self.qp_type or QPType.RC
         if self.managed_qp() is not None:
             raise Refusal(what, f"{self} has one", "close that first")
-        for name, wanted, given in (
-            ("pd", ProtectionDomain, pd),
-            ("send_cq", CompletionQueue, keywords.get("send_cq")),
-        ):
-            if given is not None:
-                check_type(what, name, given, wanted)
+        if pd is not None:
+            check_type(what, "pd", pd, ProtectionDomain)
+        if (cq := keywords.get("send_cq")) is not None:
+            check_type(what, "send_cq", cq, CompletionQueue)
         if pd is not None and pd.device is not port.node:
             raise Refusal(what, f"{pd} is on {pd.device}, and {self} uses {port.node}")
         with contextlib.ExitStack() as made:
             if pd is None:
-                cq = keywords.get("send_cq")
-                context = (
-                    cq.context if cq else made.enter_context(self.host.open(self.device, process=self.channel.process))
-                )
+                process = self.channel.process
+                context = cq.context if cq else made.enter_context(self.host.open(self.device, process=process))
                 pd = made.enter_context(context.alloc_pd())
             if "send_cq" not in keywords:
                 slots = sum(keywords.get(name) or _DEFAULT_SLOTS for name in ("max_send_wr", "max_recv_wr"))
@@ -440,13 +436,12 @@ class BaseID:
         assert device is not None
         self._stop_resolving()
         self.state = RdmaCMState.REMOVED
-        self.report(
-            CMEventType.DEVICE_REMOVAL,
-            why=f"{device.name} of {self.host} {'was removed' if device.removed else 'has failed'}",
-        )
+        what = "was removed" if device.removed else "has failed"
+        self.report(CMEventType.DEVICE_REMOVAL, why=f"{device.name} of {self.host} {what}")
 
     def _release(self) -> None:
-        self._stop_resolving()
+        """Give up the connection, the groups and any query."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Destroy the id in any state, like `rdma_destroy_id`. Closing again does nothing.
@@ -466,9 +461,3 @@ class BaseID:
         self._owned.close()
         if self.blocking:
             self.channel.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from ..._engine import ClosedError
 from ...errors import Refusal
 from ...host import Process
+from ...host.closing import ClosesOnExit
 from ...sim import Condition
 from ...verbs import AddressVector
 from ..cm import ConnParam
@@ -73,7 +74,8 @@ class CMEvent:
     origin: object = None  # the membership behind it
 
     def __repr__(self) -> str:
-        return f"<CMEvent {self.type}{f' status={self.status}' * bool(self.status)} on {self.id}>"
+        status = f" status={self.status}" if self.status else ""
+        return f"<CMEvent {self.type}{status} on {self.id}>"
 
     @property
     def owner(self) -> "CMID":
@@ -85,7 +87,7 @@ class CMEvent:
 
     def explain(self) -> str:
         """Say what happened and, for a failure, why."""
-        status = f" with status {self.status}" * bool(self.status)
+        status = f" with status {self.status}" if self.status else ""
         return f"{self.type} on {self.id}{status}." + (self.why and f"\n  Why: {self.why.rstrip('.')}.")
 
 
@@ -112,13 +114,13 @@ class CMError(Refusal):
     def instead_of(cls, wanted: CMEventType, event: CMEvent) -> Self:
         """Make the error for getting `event` while waiting for `wanted`."""
         code = -event.status if event.status < 0 else _ERRNOS.get(event.type, errno.EPROTO)
-        came = f"{event.type} came" + f" with status {event.status}" * bool(event.status)
+        came = f"{event.type} came with status {event.status}" if event.status else f"{event.type} came"
         error = cls(f"get {wanted} on {event.id}", came + (event.why and f": {event.why.rstrip('.')}"), errno=code)
         error.event = event
         return error
 
 
-class EventChannel:
+class EventChannel(ClosesOnExit):
     """The queue of some ids' events, like `rdma_event_channel`. `host.rdma_cm.create_event_channel` makes it."""
 
     def __init__(self, process: Process) -> None:
@@ -207,9 +209,3 @@ class EventChannel:
             for cm_id in reversed(list(self.ids)):
                 cm_id.close()
             self._changed.notify_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

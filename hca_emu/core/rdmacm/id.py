@@ -208,9 +208,8 @@ class CMID(BaseID):
     def _modify_qp_rts(self, offer: ConnParam | None) -> None:
         if qp := self.managed_qp():
             assert isinstance(self.exchange, Connection)
-            params = self.exchange.params
             if offer is not None:
-                params.responder_resources, params.initiator_depth = offer.responder_resources, offer.initiator_depth
+                self.exchange.params.set_depths(offer)
             for state in (QPState.INIT, QPState.RTR, QPState.RTS):
                 qp.modify(**self.init_qp_attr(state))
 
@@ -405,7 +404,7 @@ class CMID(BaseID):
         group.leave()
 
     def _release(self) -> None:
-        super()._release()
+        self._stop_resolving()
         while self._groups:
             self._groups.popitem()[1].leave()
         if self.exchange is not None:

@@ -1,13 +1,13 @@
 """What rdma_cm works out by itself on RoCE, where InfiniBand asks the SA."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from ...device.gids import gid_of, is_group
 from ...errors import Refusal
 from ...verbs.neighbours import DEFAULT_HOP_LIMIT
 from ..sa import MCMemberRecord, PathRecord
-from ..sa.records import Selector
+from ..sa.records import EXACT_SELECTORS
 from .addresses import Address
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def path_between(netdev: "NetDevice", query: PathRecord, tos: int, ack_timeout: 
         qos_class=0,
         mtu=netdev.port.raw_info.active_mtu,
         packet_life=ack_timeout - 1 if ack_timeout else _PACKET_LIFE,
-        **dict.fromkeys(("mtu_selector", "rate_selector", "packet_life_selector"), Selector.EXACTLY),
+        **EXACT_SELECTORS,
     )
 
 
@@ -33,11 +33,7 @@ class OwnMembership:
     error = None
 
     def __init__(
-        self,
-        netdev: "NetDevice",
-        group: Address,
-        request: MCMemberRecord,
-        on_change: Callable[["OwnMembership"], object],
+        self, netdev: "NetDevice", group: Address, request: MCMemberRecord, on_change: Callable[[Self], object]
     ) -> None:
         mgid = gid_of(group.ip)
         if not is_group(mgid):

@@ -17,13 +17,12 @@ from ...trace.callsites import is_users
 from ..cm import Connection, Listener, Notification, RejectReason, SIDRStatus
 from ..directory import ports_of
 from ..host import KernelHost
-from .addresses import IP, Address, IPHeader, PortSpace, service_id
+from .addresses import EPHEMERAL_PORTS, IP, Address, IPHeader, PortSpace, service_id
 from .calls import rdma_call
 from .endpoint import RdmaCMState, Where
 from .events import EventChannel
 from .id import CMID
 
-_EPHEMERAL_PORTS = range(32768, 61000)
 _DEFAULT_TYPES = {PortSpace.TCP: QPType.RC, PortSpace.UDP: QPType.UD, PortSpace.IPOIB: QPType.UD}
 
 
@@ -165,11 +164,9 @@ class RdmaCM:
 
     def _port_at(self, address: Address) -> Port | None:
         ip = address.plain_ip
-        return (
-            self._directory.by_address(ip)
-            if isinstance(ip, ipaddress.IPv4Address)
-            else self._directory.by_gid(ip.packed)
-        )
+        if isinstance(ip, ipaddress.IPv4Address):
+            return self._directory.by_address(ip)
+        return self._directory.by_gid(ip.packed)
 
     def own_port(self, address: Address) -> Port:
         """Return the local port that has an address.
@@ -178,10 +175,8 @@ class RdmaCM:
         """
         port = self.route(None, address)[0] if address.is_any else self._port_at(address)
         if port is None or port not in ports_of(self.host):
-            fix = f"use {self.host.address} or a wildcard"
-            raise Refusal(
-                f"bind to {address.ip}", f"it is not an address of {self.host}", fix, errno=errno.EADDRNOTAVAIL
-            )
+            why, fix = f"it is not an address of {self.host}", f"use {self.host.address} or a wildcard"
+            raise Refusal(f"bind to {address.ip}", why, fix, errno=errno.EADDRNOTAVAIL)
         return port
 
     def route(self, bound: Port | None, remote: Address) -> tuple[Port, Port | None]:
@@ -202,9 +197,8 @@ class RdmaCM:
         :meta private:
         """
         if remote.is_any and not remote.is_gid:
-            return (
-                remote.ip if int(remote.ip) else ipaddress.ip_address("127.0.0.1" if remote.ip.version == 4 else "::1")
-            )
+            loopback = "127.0.0.1" if remote.ip.version == 4 else "::1"
+            return remote.ip if int(remote.ip) else ipaddress.ip_address(loopback)
         if port.netdev:
             source = ipaddress.IPv6Address(port.netdev.source_gid(gid_of(remote.ip)))
             return source.ipv4_mapped or source if remote.ip.version == 4 else source
@@ -221,8 +215,8 @@ class RdmaCM:
         :meta private:
         """
         if not address.port:
-            start = self.host.fabric.scheduler.random.randrange(len(_EPHEMERAL_PORTS))
-            ports = (_EPHEMERAL_PORTS[start - step] for step in range(len(_EPHEMERAL_PORTS)))
+            start = self.host.fabric.scheduler.random.randrange(len(EPHEMERAL_PORTS))
+            ports = (EPHEMERAL_PORTS[start - step] for step in range(len(EPHEMERAL_PORTS)))
             port = next((port for port in ports if service_id(cm_id.port_space, port) not in self._bound), None)
             if port is None:
                 raise ExhaustedError(

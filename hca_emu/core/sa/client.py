@@ -1,8 +1,8 @@
 """The SA client, as the kernel's ib_sa."""
 
 import errno
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 from ..._engine.enums import EventType
 from ...device import Device, Port
@@ -11,24 +11,19 @@ from ...errors.causes import gid_text
 from ...verbs import AddressVector
 from ..host import KernelHost
 from ..mad import Mad, MadAddress, MadError, Method, MgmtClass, Record, Send, Status
-from .multicast import Groups, Membership
+from .multicast import Groups, Membership, OnChange
 from .records import MCMemberRecord, PathRecord, find_pkey
 
 R = TypeVar("R", bound=Record)
 
 _TRIES = 10  # within a query's timeout
-_HINTS: dict[tuple[int, int], str] = {
-    (MCMemberRecord.attribute, Status.NO_RESOURCES): ": the subnet has no multicast LID left",
-    (MCMemberRecord.attribute, Status.REQUEST_INVALID): ": the SA refused this port, P_Key or set of group parameters",
-    (
-        MCMemberRecord.attribute,
-        Status.INSUFFICIENT_COMPONENTS,
-    ): ": there is no such group, and too little was given to create it",
-    (
-        PathRecord.attribute,
-        Status.NO_RECORDS,
-    ): ": the SM knows no such path, within one partition and between active ports",
+_JOIN_HINTS = {
+    Status.NO_RESOURCES: ": the subnet has no multicast LID left",
+    Status.REQUEST_INVALID: ": the SA refused this port, P_Key or set of group parameters",
+    Status.INSUFFICIENT_COMPONENTS: ": there is no such group, and too little was given to create it",
 }
+_PATH_HINTS = {Status.NO_RECORDS: ": the SM knows no such path, within one partition and between active ports"}
+_HINTS: dict[int, Mapping[Any, str]] = {MCMemberRecord.attribute: _JOIN_HINTS, PathRecord.attribute: _PATH_HINTS}
 
 
 class Query(Generic[R]):
@@ -52,14 +47,7 @@ class Query(Generic[R]):
         return self.send.done
 
     def _subject(self) -> str:
-        record = self._record
-        gid = (
-            record.dgid
-            if isinstance(record, PathRecord)
-            else record.mgid
-            if isinstance(record, MCMemberRecord)
-            else b""
-        )
+        gid: bytes = getattr(self._record, "dgid", None) or getattr(self._record, "mgid", b"")
         return f" for {gid_text(gid)}" if any(gid) else ""
 
     def on_response(self, send: Send) -> None:
@@ -74,7 +62,7 @@ class Query(Generic[R]):
                 trouble = fabric.sa.trouble()
                 self.error = Timeout(f"the query{self._subject()} failed. {send.error}{trouble and ' ' + trouble}")
         elif response.error:
-            hint = _HINTS.get((response.attribute, response.error), "")
+            hint = _HINTS.get(response.attribute, {}).get(response.error, "")
             self.error = MadError.from_response(f"complete {send.mad}{self._subject()}", response, hint)
         else:
             self.records = response.read_table(type(self._record))
@@ -156,9 +144,8 @@ class SAClient:
             why = f"an event on {port} has dropped the handle to the SM"
             raise Refusal("query the SA", why, "try again in a moment", errno=errno.EAGAIN)
         attributes = port.query()
-        sm = MadAddress(
-            AddressVector(attributes.sm_lid, port.number, attributes.sm_sl), pkey_index=find_pkey(port, 0xFFFF) or 0
-        )
+        av = AddressVector(attributes.sm_lid, port.number, attributes.sm_sl)
+        sm = MadAddress(av, pkey_index=find_pkey(port, 0xFFFF) or 0)
         query = Query(self.host, record, on_done)
         query.send = mad_port.client(MgmtClass.SA).send(
             Mad.of(method, record), sm, timeout=timeout / _TRIES, retries=_TRIES - 1, on_done=query.on_response
@@ -198,7 +185,7 @@ class SAClient:
     def join(
         self,
         record: MCMemberRecord,
-        on_change: Callable[[Membership], object] | None = None,
+        on_change: OnChange | None = None,
         *,
         port: Port | None = None,
         rejoin: bool = False,

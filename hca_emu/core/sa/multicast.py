@@ -21,6 +21,9 @@ _LEAVE_ATTEMPTS = 3
 _RESETS = (EventType.PORT_ERR, EventType.LID_CHANGE, EventType.SM_CHANGE, EventType.CLIENT_REREGISTER)
 
 
+OnChange = Callable[["Membership"], object]
+
+
 class Membership:
     """One user's membership of a group, like `ib_sa_multicast`. `SAClient.join` makes it.
 
@@ -29,13 +32,7 @@ class Membership:
         error: What ended it, if anything has. That may happen after a success.
     """
 
-    def __init__(
-        self,
-        group: "_PortGroup",
-        request: MCMemberRecord,
-        on_change: Callable[["Membership"], object] | None,
-        rejoin: bool,
-    ) -> None:
+    def __init__(self, group: "_PortGroup", request: MCMemberRecord, on_change: OnChange | None, rejoin: bool) -> None:
         self.request, self.rejoin = request, rejoin
         self.record: MCMemberRecord | None = None
         self.error: OSError | None = None
@@ -180,9 +177,8 @@ class _PortGroup:
             if member.rejoin and event is not EventType.DEVICE_FATAL:
                 member.record = None
             else:
-                member.complete(
-                    None, Refusal(f"keep {self}", f"the port had {event}", "join again", errno=errno.ENETRESET)
-                )
+                error = Refusal(f"keep {self}", f"the port had {event}", "join again", errno=errno.ENETRESET)
+                member.complete(None, error)
 
 
 class Groups:
@@ -193,16 +189,13 @@ class Groups:
         self.by_mgid: dict[bytes, _PortGroup] = {}
         self._all: dict[_PortGroup, None] = {}  # with those whose MGID the SA has yet to choose
 
-    def join(
-        self, record: MCMemberRecord, on_change: Callable[[Membership], object] | None, rejoin: bool
-    ) -> Membership:
+    def join(self, record: MCMemberRecord, on_change: OnChange | None, rejoin: bool) -> Membership:
         group = self.by_mgid.get(record.mgid) or _PortGroup(self, record.mgid)
         self._all[group] = None
         if any(record.mgid):
             self.by_mgid[record.mgid] = group
-        member = Membership(
-            group, record.replace(join_state=record.join_state or JoinState.FULL_MEMBER), on_change, rejoin
-        )
+        request = record.replace(join_state=record.join_state or JoinState.FULL_MEMBER)
+        member = Membership(group, request, on_change, rejoin)
         group.members.append(member)
         group.work_soon()
         return member

@@ -44,6 +44,10 @@ class Selector(enum.IntEnum):
     BEST = 3
 
 
+# For a record whose MTU, rate and packet lifetime are actual values, and not bounds.
+EXACT_SELECTORS = dict.fromkeys(("mtu_selector", "rate_selector", "packet_life_selector"), Selector.EXACTLY)
+
+
 class JoinState(enum.IntFlag):
     """The kinds of membership of a multicast group."""
 
@@ -128,10 +132,8 @@ class PathRecord(Record, mgmt_class=MgmtClass.SA, attribute=0x35):
         if port.netdev:
             return _with_grh(_from_gid(port, self.sgid), self.dgid, self)
         check_type("use a path", "port", port, Port)
-        path_bits = self.slid & (1 << port.query().lmc) - 1
-        local = AddressVector(
-            self.dlid, port.number, self.sl, hop_limit=0, src_path_bits=path_bits, static_rate=self.rate
-        )
+        bits = self.slid & (1 << port.query().lmc) - 1
+        local = AddressVector(self.dlid, port.number, self.sl, hop_limit=0, src_path_bits=bits, static_rate=self.rate)
         return _with_grh(local, self.dgid, self) if self.hop_limit else local
 
 
@@ -181,8 +183,7 @@ def fit(query: Routed, record: Routed, mtu: int, rate: int) -> Routed:
     if "rate" in given:
         slower = sorted((code for code in RATES if RATES[code] <= RATES[rate]), key=lambda code: -RATES[code])
         rate = next((one for one in slower if _satisfies(query, given, "rate", one)), rate)
-    exactly = dict.fromkeys(("mtu_selector", "rate_selector", "packet_life_selector"), Selector.EXACTLY)
-    return record.replace(mtu=mtu, rate=rate, **exactly)
+    return record.replace(mtu=mtu, rate=rate, **EXACT_SELECTORS)
 
 
 def _from_gid(port: Port, gid: bytes) -> AddressVector:

@@ -33,7 +33,8 @@ def to_dot(machines: Sequence[Machine]) -> str:
     for number, machine in enumerate(machines, 1):
         lines += [f"  subgraph cluster_{number} {{", f'    label="{machine.title}"']
         for name, text in _nodes(machine, number):
-            lines.append(f'    {name} [label="{newline.join(text)}"{" shape=plain" * name.startswith(ANY)}]')
+            shape = " shape=plain" if name.startswith(ANY) else ""
+            lines.append(f'    {name} [label="{newline.join(text)}"{shape}]')
         for move in machine.moves:
             style = " style=dashed" if move.cause else ""
             lines.append(f'    {" -> ".join(_ends(move, number))} [label="{newline.join(_label(move))}"{style}]')

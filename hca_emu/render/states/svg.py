@@ -70,10 +70,10 @@ def _stack(parent: Element, lines: Sequence[str], foot: complex, css: str) -> No
 class _Drawing:
     def __init__(self, machine: Machine, scale: _Scale, top: float) -> None:
         self._machine, self._scale = machine, scale
-        facts = max(len(state.facts) for state in machine.states) * scale.labelled
-        self._half = complex(scale.box_width, 30 + (facts * _LINE + 6) * bool(facts)) / 2
-        tallest = max(len(move.needs) for move in machine.moves) * _LINE * scale.labelled
-        first_row = top + 30 + max(self._half.imag + _STUB + _LINE * scale.labelled, tallest)
+        facts = max(len(state.facts) for state in machine.states) if scale.labelled else 0
+        self._half = complex(scale.box_width, 30 + (facts * _LINE + 6 if facts else 0)) / 2
+        tallest = max(len(move.needs) for move in machine.moves) * _LINE if scale.labelled else 0
+        first_row = top + 30 + max(self._half.imag + _STUB + (_LINE if scale.labelled else 0), tallest)
         self._centres = {
             state.name: complex(
                 _MARGIN + self._half.real + column * (scale.box_width + scale.gap),
@@ -84,12 +84,13 @@ class _Drawing:
         self._top = top
         self.right = max(centre.real for centre in self._centres.values()) + self._half.real + _MARGIN
         self.bottom = max(centre.imag for centre in self._centres.values()) + self._half.imag + _MARGIN
-        self.bottom += _LOOP * any(self._is_loop(move) and self._is_low(move.start) for move in machine.moves)
+        if any(self._is_loop(move) and self._is_low(move.start) for move in machine.moves):
+            self.bottom += _LOOP
 
     def _cells(self) -> list[tuple[int, int]]:
         """The last state off the spine goes under the first on it, and the others under its end."""
         spine, others = self._machine.spine, len(self._machine.states) - self._machine.spine
-        below = [(spine - 1 - index, 1) for index in range(others - 1)] + [(0, 1)] * bool(others)
+        below = [(spine - 1 - index, 1) for index in range(others - 1)] + ([(0, 1)] if others else [])
         return [(column, 0) for column in range(spine)] + below
 
     def _is_low(self, name: str) -> bool:
@@ -110,19 +111,20 @@ class _Drawing:
             elif move.start != move.end and move.end not in sinks:
                 self._edge(self._group(root, [move]), move)
         for state in self._machine.states:
-            self._box(_add(root, "g", css="current" * (state.name == current), **{"data-state": state.name}), state)
+            css = "current" if state.name == current else ""
+            self._box(_add(root, "g", css=css, **{"data-state": state.name}), state)
 
     def _box(self, group: Element, state: DiagramState) -> None:
         corner, size = self._centres[state.name] - self._half, self._half * 2
         _add(group, "rect", x=corner.real, y=corner.imag, width=size.real, height=size.imag, rx=7)
         _add(group, "text", state.name, "name", x=corner.real + self._half.real, y=corner.imag + 20)
-        for row, (name, fact) in enumerate(state.facts * self._scale.labelled):
+        for row, (name, fact) in enumerate(state.facts if self._scale.labelled else ()):
             y = corner.imag + 39 + row * _LINE
             _add(group, "text", name, "left", x=corner.real + 9, y=y)
             _add(group, "text", fact, "right fact", x=corner.real + size.real - 9, y=y)
 
     def _group(self, root: Element, moves: list[Move]) -> Element:
-        group = _add(root, "g", css="failure" * all(move.cause and self._is_low(move.end) for move in moves))
+        group = _add(root, "g", css="failure" if all(move.cause and self._is_low(move.end) for move in moves) else "")
         _add(
             group, "title", "\n".join(line for move in moves for line in (f"{move.origin} → {move.end}", *move.labels))
         )
@@ -142,21 +144,15 @@ class _Drawing:
 
     def _border(self, name: str, direction: complex, shift: complex) -> complex:
         """Where a line in that direction, from a shifted centre, leaves a state's box."""
-        sides = [
-            (half - math.copysign(1, step) * offset) / abs(step)
-            for half, step, offset in (
-                (self._half.real, direction.real, shift.real),
-                (self._half.imag, direction.imag, shift.imag),
-            )
-            if step
-        ]
+        axes = (self._half.real, direction.real, shift.real), (self._half.imag, direction.imag, shift.imag)
+        sides = [(half - math.copysign(1, step) * offset) / abs(step) for half, step, offset in axes if step]
         return self._centres[name] + shift + direction * min(sides)
 
     def _edge(self, group: Element, move: Move) -> None:
         span = self._centres[move.end] - self._centres[move.start]
         direction = span / abs(span)
         has_return = any((other.start, other.end) == (move.end, move.start) for other in self._machine.moves)
-        offset = direction * 1j * (_PAIR_OFFSET if self._scale.labelled else _PAIR_OFFSET / 3) * has_return
+        offset = direction * 1j * (_PAIR_OFFSET if self._scale.labelled else _PAIR_OFFSET / 3) if has_return else 0j
         start, end = self._border(move.start, direction, offset), self._border(move.end, -direction, offset)
         _arrow(group, start, end)
         if self._scale.labelled:

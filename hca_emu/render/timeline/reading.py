@@ -126,7 +126,7 @@ class _ChartBuilder:
     def _sent(self, event: events.PacketSent, item: Item) -> None:
         self._packet(event, item)
         item.shape = "resend" if event.retry else "mad" if event.transport in _MANAGEMENT else "send"
-        item.label += " again" * event.retry
+        item.label += " again" if event.retry else ""
         if event.kind.endswith("NAK"):
             item.level = Level.WARNING
         self._sendings[event.id] = item

@@ -59,9 +59,7 @@ class TimelineWriter(_Page):
         super().__init__(path)
         self._title, self._story = title, story
         self._excerpt = _Excerpt()
-
-    def add(self, event: events.TraceEvent) -> None:
-        self._excerpt.add(event)
+        self.add = self._excerpt.add
 
     def close(self) -> None:
         try:

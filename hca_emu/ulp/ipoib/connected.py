@@ -75,9 +75,8 @@ class Outbound(_RCConnection):
         try:
             self._create_qp(interface.behaviour.send_slots, 1)
             service, handler = SERVICE_BASE | self._peer.qp_num, interface.work.deferred(self._cm_handler)
-            self.connection = self.held.enter_context(
-                interface.host.cm.connect(record, service, self._offer(), handler)
-            )
+            self.connection = interface.host.cm.connect(record, service, self._offer(), handler)
+            self.held.enter_context(self.connection)
         except Refusal as refusal:
             interface.log(f"failed to create tx qp: {return_code(refusal)}")
             self._give_up(refusal)
@@ -129,17 +128,13 @@ class Inbound(_RCConnection):
         if earlier := interface.inbound.get(self._peer):
             earlier.close()
         interface.inbound[self._peer] = self
-        self.connection.handler = interface.work.deferred(self._cm_handler)
+        self.connection.handler = interface.work.deferred(self.close_on_disconnect)
         try:
             self._create_qp(1, interface.behaviour.receive_slots)
             self.move_qp(self.connection)
             self.connection.accept(self._offer())
         except Refusal as refusal:
             interface.log(f"failed to accept a connection: {return_code(refusal)}")
-            self.close()
-
-    def _cm_handler(self, event: cm.Notification) -> None:
-        if not self.closed and event.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
             self.close()
 
     def close(self) -> None:

@@ -462,9 +462,8 @@ class Interface(Module):
 
         :meta private:
         """
-        for packet in datagram.fragments(
-            CONNECTED_MTU if self.connects_to(to) else self._group_mtu - Encapsulation.size
-        ):
+        mtu = CONNECTED_MTU if self.connects_to(to) else self._group_mtu - Encapsulation.size
+        for packet in datagram.fragments(mtu):
             self.transmit(EtherType.IPV4, packet, to)
 
     def transmit(self, ether_type: EtherType, packet: bytes, to: LinkAddress) -> None:

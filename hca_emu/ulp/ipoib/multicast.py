@@ -2,12 +2,12 @@
 
 import contextlib
 import errno
+from ipaddress import IPv6Address
 from typing import TYPE_CHECKING
 
 from ... import EventType, PortState, Refusal, sa
 from ..kernel import return_code
 from ..module import DelayedWork
-from .packets import gid_text
 from .route import Route
 
 if TYPE_CHECKING:
@@ -84,7 +84,8 @@ class IPoIBGroup(Route):
         if self.listeners and not self.interface.device.failed:
             self._log_count += 1
             if self._log_count <= _MAX_LOGGED_FAILURES:
-                self.interface.log(f"multicast join failed for {gid_text(self.gid)}, status {return_code(error)}")
+                mgid = IPv6Address(self.gid).exploded
+                self.interface.log(f"multicast join failed for {mgid}, status {return_code(error)}")
             self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
             self._retry = self.interface.work.later(self._backoff, self.rejoin, background=True)
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterator
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address
 from typing import NamedTuple, Self
 
 from ... import MULTICAST_QPN
@@ -47,14 +47,10 @@ class LinkAddress(NamedTuple):
         return self.qp_num == MULTICAST_QPN
 
     def __bytes__(self) -> bytes:
-        return bytes([_CONNECTED_FLAG * self.connected]) + self.qp_num.to_bytes(3) + self.gid
+        return bytes([_CONNECTED_FLAG if self.connected else 0]) + self.qp_num.to_bytes(3) + self.gid
 
     def __str__(self) -> str:
         return bytes(self).hex(":")
-
-
-def gid_text(gid: bytes) -> str:
-    return IPv6Address(gid).exploded
 
 
 class Arp(Record):

@@ -4,17 +4,18 @@ import errno
 import math
 from collections import deque
 from ipaddress import IPv4Address
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from ... import ClosedError, ExhaustedError, Refusal, Timeout
+from ...core.rdmacm.addresses import EPHEMERAL_PORTS
 from ...errors import InputError, check_range
+from ...host.closing import ClosesOnExit
 from .inet import check_size, ip_address
 from .packets import ECHO_REQUEST, UDP, Echo, Protocol
 
 if TYPE_CHECKING:
     from .interface import Interface
 
-_EPHEMERAL_PORTS = range(32768, 61000)
 _LONGEST_PING = 0xFFFF  # a sequence number for each second
 _RECEIVE_BUFFER = 16 << 20
 
@@ -51,7 +52,7 @@ def ping(interface: "Interface", address: IPv4Address | str, size: int, timeout:
     raise Timeout(f"{interface} had no reply from {ip} in {timeout:g} s: {interface.trouble(ip)}.")
 
 
-class UDPSocket:
+class UDPSocket(ClosesOnExit):
     """A UDP socket, made by `Interface.udp`. After `close`, sending, receiving and joining raise `ClosedError`.
 
     Attributes:
@@ -63,7 +64,7 @@ class UDPSocket:
         what, taken = "open a UDP socket", interface.inet.sockets
         if check_range(what, "port", port, 0, 0xFFFF) in taken:
             raise Refusal(what, f"port {port} of {interface} is in use", "use another", errno=errno.EADDRINUSE)
-        self.port = port or next((number for number in _EPHEMERAL_PORTS if number not in taken), 0)
+        self.port = port or next((number for number in EPHEMERAL_PORTS if number not in taken), 0)
         if not self.port:
             raise ExhaustedError(what, f"{interface} has no free port", "close some", errno=errno.EADDRNOTAVAIL)
         self.groups: set[IPv4Address] = set()
@@ -164,9 +165,3 @@ class UDPSocket:
         """Leave its groups, drop what is unread and free its port. Closing again does nothing."""
         with self._interface.work.lock:
             self.shut()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

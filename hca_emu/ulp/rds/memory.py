@@ -39,9 +39,8 @@ class Fragments:
     def _wait_for_page(self, gfp: GFP, caller: Caller) -> None:
         now = self._host.fabric.now
         try:
-            self._host.memory.alloc_pages(
-                0, gfp | GFP.NOWARN if now < self._quiet_until else gfp, caller=caller
-            ).close()
+            flags = gfp | GFP.NOWARN if now < self._quiet_until else gfp
+            self._host.memory.alloc_pages(0, flags, caller=caller).close()
         except PageAllocationError:
             self.shortfalls += 1
             if now >= self._quiet_until:

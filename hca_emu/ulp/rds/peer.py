@@ -144,7 +144,8 @@ class Peer:
 
     def _send(self, link: "RDSConnection", message: _Message) -> None:
         sequence, rdma, self._owes_ack = message.header.sequence, message.rdma, False
-        flags = _ACK_REQUIRED | _RETRANSMITTED if message.is_resent else _ACK_REQUIRED * (sequence % _ACK_INTERVAL == 1)
+        flags = _ACK_REQUIRED if sequence % _ACK_INTERVAL == 1 else 0
+        flags |= _ACK_REQUIRED | _RETRANSMITTED if message.is_resent else 0
         header = message.header.replace(ack=self.received_up_to, flags=flags)
         data = bytes(header.replace(checksum=checksum(bytes(header)))) + message.payload
         if rdma is None:

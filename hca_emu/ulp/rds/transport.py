@@ -4,11 +4,11 @@ import errno
 from collections import deque
 from collections.abc import Sequence
 from ipaddress import IPv4Address
-from typing import Self
 
 from ... import ClosedError, Host, Refusal, WorkCompletion, rdmacm
 from ...errors import check_range
-from ..connection import Service
+from ...host.closing import ClosesOnExit
+from ..connection import Service, check_length
 from ..kernel import system_call
 from .memory import Fragments, Regions
 from .peer import FRAGMENT_SIZE, RDMA, Peer
@@ -92,7 +92,7 @@ class Transport(Service):
         return socket is not None
 
 
-class Socket:
+class Socket(ClosesOnExit):
     """An RDS socket, made by `Transport.bind`. After `close`, its calls raise `ClosedError`.
 
     Messages from one socket to another arrive once and in order, unless they carry an RDMA over a reconnect.
@@ -120,10 +120,7 @@ class Socket:
         what, transport = "send an RDS message", self.transport
         self._require_open(what)
         peer, port = transport.peer_address(what, address[0]), check_range(what, "port", address[1], 1, 0xFFFF)
-        if len(payload) > FRAGMENT_SIZE:
-            raise Refusal(
-                what, f"it has {len(payload)} bytes, and there is room for {FRAGMENT_SIZE}", errno=errno.EMSGSIZE
-            )
+        check_length(what, payload, FRAGMENT_SIZE)
         with transport.entered(what):
             transport.peer(peer).submit(self.port, port, bytes(payload), rdma)
 
@@ -170,9 +167,3 @@ class Socket:
             self.transport.fragments.give_back(len(self.unread))
             self.unread.clear()
             self.readable.set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

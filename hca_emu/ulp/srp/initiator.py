@@ -97,12 +97,8 @@ class Initiator(Module):
                 outcome = session.submit(command.replace(address=region.iova, rkey=region.rkey))
             status = outcome.get(timeout=_COMMAND_TIMEOUT)
         if status is None:
-            raise Refusal(
-                what,
-                f"the connection is lost: {session.error and describe(session.error)}",
-                "log in again",
-                errno=errno.EIO,
-            )
+            why = f"the connection is lost: {session.error and describe(session.error)}"
+            raise Refusal(what, why, "log in again", errno=errno.EIO)
         if status != units.GOOD:
             why = f"the target answered CHECK CONDITION for blocks {block} to {block + command.blocks - 1}"
             raise Refusal(what, why, "stay within the disk", errno=errno.EIO)

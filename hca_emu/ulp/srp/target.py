@@ -82,7 +82,7 @@ class _Login(Channel):
     def __init__(self, target: Target, connection: cm.Connection) -> None:
         super().__init__(target)
         self._target, self._connection = target, self.held.enter_context(connection)
-        connection.handler = target.work.deferred(self._cm_handler)
+        connection.handler = target.work.deferred(self.close_on_disconnect)
         target.channels[self] = None
 
     def accept(self, request: LoginRequest) -> None:
@@ -121,21 +121,13 @@ class _Login(Channel):
             self._connection.reject(private_data=bytes(unit))
         self.close()
 
-    def _cm_handler(self, event: cm.Notification) -> None:
-        if event.type not in (cm.IBCMEventType.ESTABLISHED, cm.IBCMEventType.MRA_RECEIVED):
-            self.close()
-
     def received(self, data: bytes, wc: WorkCompletion) -> None:
         command, region = SRPCommand.unpack(data), self._target.disk_region
         start, length = command.block * BLOCK_SIZE, command.blocks * BLOCK_SIZE
         response = Response(opcode=Unit.RSP, request_limit_delta=1, tag=command.tag)
         direction = _DIRECTIONS.get(command.operation)
-        if (
-            command.opcode != Unit.CMD
-            or direction is None
-            or length != command.length
-            or start + length > region.length
-        ):
+        is_valid = command.opcode == Unit.CMD and length == command.length and start + length <= region.length
+        if direction is None or not is_valid:
             self.send(bytes(response.replace(status=units.CHECK_CONDITION)))
             return
         remote = RemoteAddress(command.address, command.rkey)
