@@ -6,23 +6,13 @@
 #include "shim.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int socket_fd = -1;
-static struct ucred supervisor;
+int connection_fd = -1;
+pid_t supervisor_pid;
 
 union fd_space {
     struct cmsghdr alignment;
     char bytes[CMSG_SPACE(HCA_MAX_MESSAGE_FDS * sizeof(int))];
 };
-
-int connection_fd(void)
-{
-    return socket_fd;
-}
-
-pid_t supervisor_pid(void)
-{
-    return supervisor.pid;
-}
 
 static void lock_connection(void)
 {
@@ -37,9 +27,9 @@ static void unlock_connection(void)
 /* The supervisor learns of an exec by the hang-up, so a child must not keep the socket open. */
 static void drop_connection_in_child(void)
 {
-    if (is_still_private(socket_fd))
-        close_private(socket_fd);
-    socket_fd = -1;
+    if (is_still_private(connection_fd))
+        close_private(connection_fd);
+    connection_fd = -1;
     unlock_connection();
 }
 
@@ -70,12 +60,14 @@ static int dial(int *connected)
 
 static int connect_to_supervisor(void)
 {
-    int err = dial(&socket_fd);
+    int err = dial(&connection_fd);
     if (err)
         return err;
-    socket_fd = keep_private(socket_fd);
+    connection_fd = keep_private(connection_fd);
+    struct ucred supervisor = { 0 };
     socklen_t size = sizeof supervisor;
-    getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &supervisor, &size);
+    getsockopt(connection_fd, SOL_SOCKET, SO_PEERCRED, &supervisor, &size);
+    supervisor_pid = supervisor.pid;
     return 0;
 }
 
@@ -131,9 +123,9 @@ int exchange(struct message *message)
     pthread_once(&once, watch_forks);
     lock_connection();
     /* A program that closes every descriptor by raw system calls may since have reused the number. */
-    int err = is_still_private(socket_fd) ? 0 : connect_to_supervisor();
+    int err = is_still_private(connection_fd) ? 0 : connect_to_supervisor();
     if (!err)
-        err = send_request(socket_fd, message) ?: receive_reply(socket_fd, message);
+        err = send_request(connection_fd, message) ?: receive_reply(connection_fd, message);
     unlock_connection();
     leave_critical();
     return err;

@@ -24,7 +24,7 @@ static bool is_running;
 
 static void *await_supervisor_exit(void *unused)
 {
-    struct pollfd lifeline = { .fd = connection_fd(), .events = POLLRDHUP };
+    struct pollfd lifeline = { .fd = connection_fd, .events = POLLRDHUP };
     TEMP_FAILURE_RETRY(poll(&lifeline, 1, -1));
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
 

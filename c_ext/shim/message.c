@@ -1,13 +1,7 @@
-#include "message.h"
-
-#include <errno.h>
-#include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <time.h>
-#include <unistd.h>
 
+#include "shim.h"
 #include "stack.h"
 
 bool all_requests_have_stack;
@@ -90,7 +84,7 @@ int call_using(struct message *message, const struct request *request, bool with
 NOINLINE int call(const struct request *request)
 {
     struct message message;
-    bool is_wanted = request->flags & HCA_WITH_STACK || all_requests_have_stack || is_traced_in_process() ||
+    bool is_wanted = request->flags & HCA_WITH_STACK || all_requests_have_stack || (embedder && embedder->traced) ||
                      getenv(EXIT_MONITOR_VARIABLE);
     return call_using(&message, request, is_wanted && !(request->flags & HCA_OWN_CONNECTION));
 }

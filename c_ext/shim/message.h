@@ -37,7 +37,6 @@ int call(const struct request *request);
 
 /* Requests that findings may point at always carry their caller's stack. For a trace, all do. */
 extern bool all_requests_have_stack;
-bool is_traced_in_process(void);
 
 /* A request as it is sent, which is then overwritten with its reply. */
 struct message {

@@ -77,9 +77,9 @@ static int join(void)
         return err;
 
     /* Under Yama this lets the supervisor's descendants, which are the run, copy to us. Elsewhere it fails. */
-    prctl(PR_SET_PTRACER, supervisor_pid(), 0, 0, 0);
+    prctl(PR_SET_PTRACER, supervisor_pid, 0, 0, 0);
 
-    process = hca_join(reply.fds[0], keep_private(reply.fds[1]), connection_fd(), reply.space, fetch_fd, close_private);
+    process = hca_join(reply.fds[0], keep_private(reply.fds[1]), connection_fd, reply.space, fetch_fd, close_private);
     if (!process) {
         err = errno;
         dprintf(STDERR_FILENO, "hca-emu: cannot map the fabric's %d GiB of address space: %m. See `ulimit -v`.\n",
@@ -120,6 +120,17 @@ int destroy_and_free(void *object, object_id id)
     int err = destroy_object(NULL, id);
     if (!err)
         free(object);
+    return err;
+}
+
+int destroy_and_quiesce(struct destroyed_reply *reply, object_id id)
+{
+    if (inherited(id))
+        return 0;
+    struct hca_actor *actor = actor_for(id); /* first, since without one this thread could not wait */
+    int err = actor ? destroy_object(reply, id) : errno;
+    if (!err)
+        hca_quiesce(actor);
     return err;
 }
 

@@ -194,7 +194,7 @@ static inline void unlock_critical(pthread_mutex_t *mutex)
 
 /* Move a descriptor out of the program's way, and return its new number. Only close_private closes it. */
 int keep_private(int fd);
-void close_private(int fd);
+int close_private(int fd);
 
 /* Whether the number still names a file that was given to keep_private, here or in a parent process. */
 bool is_still_private(int fd);
@@ -202,8 +202,8 @@ bool is_still_private(int fd);
 /* ---- connection.c ---- */
 
 /* The supervisor's socket, which hangs up when it dies, and its process. Valid once a request has been answered. */
-int connection_fd(void);
-pid_t supervisor_pid(void);
+extern int connection_fd;
+extern pid_t supervisor_pid;
 
 /* ---- inprocess/exits.c ---- */
 
@@ -286,6 +286,8 @@ void *create_object(size_t size, const struct request *request);
 /* 0 if the caller should now free its side of the object. `reply` may be NULL, and is not always written. */
 int destroy_object(struct destroyed_reply *reply, object_id id);
 int destroy_and_free(void *object, object_id id);
+/* As destroy_object, and then waits out the copies in progress, after which the object's memory is safe to reuse. */
+int destroy_and_quiesce(struct destroyed_reply *reply, object_id id);
 
 /* ---- verbs/observe.c ---- */
 
@@ -339,10 +341,6 @@ static inline void record_send_callsite(struct hca_actor *actor, struct qp *qp)
 
 /* In the child of a fork, this first opens an inherited context anew. */
 object_id context_id(struct ibv_context *context);
-
-/* Memory is safe to reuse once the supervisor has destroyed its object and the copies in progress have ended. */
-void reclaim_memory(struct ibv_context *context);
-int destroy_and_reclaim(struct destroyed_reply *reply, struct ibv_context *context, object_id id);
 
 /* ---- Each file adds its verbs to a new context ---- */
 
@@ -428,6 +426,5 @@ struct ibv_ah_attr from_av(struct hca_av av);
 void install_extended_poll(struct ibv_cq_ex *cq);
 struct hca_binding window_binding(struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info);
 bool builder_create(struct qp *qp);
-void builder_destroy(struct qp *qp);
 
 #pragma GCC visibility pop

@@ -82,8 +82,8 @@ UNLOCKED void audit_demand(struct hca_actor *actor, struct cq *cq)
         return;
     }
     for (enum side side = SENDS; side <= RECEIVES; side++) {
-        for (hca_ref ref = load(&audit->queues[side]); ref; ref = load(&link_at(actor, ref, side)->next)) {
-            struct qp_view view = view_of(actor, at(actor, ref));
+        FOR_EACH_LINKED (struct qp, qp, load(&audit->queues[side]), on_cq[side].next) {
+            struct qp_view view = view_of(actor, qp);
             demand[side] += demand_of(&view, side, &audit->work);
         }
     }
@@ -100,10 +100,8 @@ UNLOCKED void audit_demand(struct hca_actor *actor, struct cq *cq)
 static uint32_t total_entries(const struct hca_actor *actor, struct cq *cq, bool received)
 {
     uint32_t count = 0;
-    for (hca_ref ref = load(&cq->queue.rings); ref; ref = ((struct producer_ring *)at(actor, ref))->next) {
-        struct producer_ring *ring = at(actor, ref);
+    FOR_EACH_LINKED (struct producer_ring, ring, load(&cq->queue.rings), next)
         count += load(received ? &ring->received : &ring->sent);
-    }
     return count;
 }
 
@@ -124,11 +122,10 @@ bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel)
     bool has_unsignalled = false, has_event = false;
     enter(actor);
     fence();
-    for (hca_ref next = load(&((struct channel *)at(actor, channel))->cqs); next && !has_event;) {
-        struct cq *cq = at(actor, next);
-        has_event = cq_events_unread(cq);
-        has_unsignalled |= !has_event && cq_is_armed(cq) && unsignalled_cqes(actor, cq);
-        next = load(&cq->next_on_channel);
+    FOR_EACH_LINKED (struct cq, cq, load(&((struct channel *)at(actor, channel))->cqs), next_on_channel) {
+        if ((has_event = cq_events_unread(cq)))
+            break;
+        has_unsignalled |= cq_is_armed(cq) && unsignalled_cqes(actor, cq);
     }
     leave(actor);
     return has_unsignalled && !has_event;
@@ -143,13 +140,11 @@ void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel)
 {
     enter(actor);
     fence();
-    for (hca_ref next = load(&((struct channel *)at(actor, channel))->cqs); next;) {
-        struct cq *cq = at(actor, next);
+    FOR_EACH_LINKED (struct cq, cq, load(&((struct channel *)at(actor, channel))->cqs), next_on_channel) {
         if (cq_is_armed(cq) && !cq->audit.has_judged_sleep && (cq->audit.slept_on = unsignalled_cqes(actor, cq))) {
             cq->audit.sleeper_callsite = actor->caller.callsite;
             store(&cq->audit.sleeper, thread_of(actor));
         }
-        next = load(&cq->next_on_channel);
     }
     leave(actor);
     actor->caller.callsite = 0;

@@ -18,11 +18,10 @@ static _Atomic hca_ref *bucket_of(struct hca_actor *actor, uint64_t key)
 
 uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t key)
 {
-    hca_ref ref = load(bucket_of(actor, key));
-    for (const struct callsite *callsite; ref; ref = callsite->next)
-        if ((callsite = at(actor, ref))->key == key && callsite->space == actor->space)
-            break;
-    return ref;
+    FOR_EACH_LINKED (struct callsite, callsite, load(bucket_of(actor, key)), next)
+        if (callsite->key == key && callsite->space == actor->space)
+            return ref_of(actor, callsite);
+    return 0;
 }
 
 uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t key, const char *text, uint32_t length)

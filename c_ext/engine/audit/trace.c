@@ -114,14 +114,11 @@ void trace_queued(struct hca_actor *actor, const struct completion *completion)
     record(actor, &queued);
 }
 
-static uint32_t node_id_of(const struct hca_actor *actor, const struct cq *cq)
-{
-    return ((const struct node *)at(actor, cq->node))->config.id;
-}
-
 void trace_polled(struct hca_actor *actor, const struct cq *cq, const struct hca_wc *wc, bool is_send)
 {
-    struct hca_record polled = { .kind = HCA_RECORD_POLLED, .node = node_id_of(actor, cq), .qp = wc->qp_num };
+    struct hca_record polled = { .kind = HCA_RECORD_POLLED,
+                                 .node = node_at(actor, cq->node)->config.id,
+                                 .qp = wc->qp_num };
     polled.completion =
         (struct hca_completion_record){ wc->wr_id, cq->attr.number, wc->byte_len, is_send, wc->status, wc->opcode };
     if (wc->status)
@@ -132,7 +129,7 @@ void trace_polled(struct hca_actor *actor, const struct cq *cq, const struct hca
 
 void trace_cq(struct hca_actor *actor, const struct cq *cq, enum hca_record_kind kind, bool solicited_only)
 {
-    struct hca_record call = of_call(actor, kind, node_id_of(actor, cq), 0);
+    struct hca_record call = of_call(actor, kind, node_at(actor, cq->node)->config.id, 0);
     call.a = solicited_only;
     call.completion.cq = cq->attr.number;
     record(actor, &call);

@@ -70,7 +70,6 @@ void record_with_payload(struct hca_actor *actor, const struct hca_record *conte
 {
     struct trace *trace = trace_of(actor);
     struct mpsc_reservation reservation;
-    struct hca_cause unreadable;
     assert(bytes <= HCA_TRACE_PAYLOAD);
     if (!(is_supervisor(actor) || await_room(actor, trace)) ||
         !mpsc_reserve(actor, &trace->records, (uint32_t)sizeof(*content) + bytes, &reservation)) {
@@ -79,7 +78,7 @@ void record_with_payload(struct hca_actor *actor, const struct hca_record *conte
     }
     struct hca_record *stored = reservation.attachment;
     *stored = *content;
-    if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), payload, bytes, &unreadable))
+    if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), payload, bytes, IGNORED_CAUSE))
         stored->payload_bytes = (uint16_t)bytes;
     stored->time_ns = now(actor);
     mpsc_take_seq(&trace->records, &reservation);

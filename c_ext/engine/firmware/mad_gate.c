@@ -78,14 +78,13 @@ static enum hca_mad_fate pass(struct hca_actor *actor, struct mad_gate *gate, ui
 
     struct mad_packet request;
     struct awaited_mad awaited = { port, mad, false };
-    struct hca_cause unused;
     put(mad->bytes, MAD_TID_HIGH, tid_high);
     memcpy(request.bytes, mad->bytes, HCA_MAD_BYTES);
     mad_address(actor, &request, port,
                 &(struct hca_av){ .dlid = mad->lid, .sl = mad->sl & 0xf, .src_path_bits = mad->path_bits });
     request.packet.pkey = port_pkey(actor, port, mad->pkey_index);
     actor->awaited = &awaited;
-    wire_send(actor, &request.packet, &unused);
+    wire_send(actor, &request.packet, IGNORED_CAUSE);
     actor->awaited = NULL;
     return awaited.has_come ? HCA_MAD_ANSWERED : HCA_MAD_UNANSWERED;
 }

@@ -46,19 +46,17 @@ static bool mad_read(struct hca_actor *actor, struct mad_packet *mad, const stru
 
 void firmware_send_later(struct hca_actor *actor, struct packet *packet, int64_t delay_ns)
 {
-    struct hca_cause unused;
     packet->traits |= PACKET_UNSENT;
-    inflight_schedule(actor, packet, delay_ns, true, &unused);
+    inflight_schedule(actor, packet, delay_ns, true, IGNORED_CAUSE);
 }
 
 void firmware_transmit(struct hca_actor *actor, struct packet *packet)
 {
-    struct hca_cause unused;
     packet->traits &= (uint8_t)~PACKET_UNSENT;
     if (get(packet->payload.bytes, MAD_METHOD) == METHOD_TRAP)
         trap_transmit(actor, packet);
     else
-        wire_send(actor, packet, &unused);
+        wire_send(actor, packet, IGNORED_CAUSE);
 }
 
 /* `directed_ns` is the latency of the directed part of the request's way, which is charged here for both directions. */
@@ -83,14 +81,6 @@ static void respond(struct hca_actor *actor, struct port *port, struct mad_packe
         firmware_transmit(actor, &mad->packet);
 }
 
-static bool is_in_partition(const struct hca_actor *actor, const struct port *port, uint16_t pkey)
-{
-    for (uint32_t index = 0; index < port_node(actor, port)->config.pkey_table_size; index++)
-        if (pkeys_match(pkey, port_pkey(actor, port, index)))
-            return true;
-    return false;
-}
-
 /* A performance MAD with a wrong key is left to QP1, which counts the violation. */
 static bool is_for_firmware(const struct hca_actor *actor, const struct port *port, const struct mad_packet *mad)
 {
@@ -102,16 +92,15 @@ static bool is_for_firmware(const struct hca_actor *actor, const struct port *po
     if (packet->dest_qp == HCA_QPT_SMI)
         return is_smp(mad->bytes) && get(mad->bytes, MAD_ATTRIBUTE) != ATTRIBUTE_SM_INFO;
     return get(mad->bytes, MAD_CLASS) == CLASS_PERFORMANCE && packet->qkey == GSI_QKEY &&
-           is_in_partition(actor, port, packet->pkey);
+           port_find_pkey(actor, port, packet->pkey, &(uint32_t){ 0 });
 }
 
 static void consume(struct hca_actor *actor, struct port *entry, struct mad_packet *mad, int64_t directed_ns)
 {
     struct port *port = end_port(actor, entry);
-    struct hca_cause unused;
     if (!is_for_firmware(actor, port, mad)) {
         if (!actor->awaited || !catch_awaited_mad(actor, port, mad))
-            deliver_to_port(actor, port, &mad->packet, &unused);
+            deliver_to_port(actor, port, &mad->packet, IGNORED_CAUSE);
         return;
     }
     TRACE(actor, arrival, actor, &mad->packet, port_node(actor, entry), mad->packet.dest_qp);
@@ -171,9 +160,8 @@ static void follow_route(struct hca_actor *actor, struct port *port, struct mad_
     if (mad->av.dlid == HCA_PERMISSIVE_LID) {
         consume(actor, port, mad, latency_ns);
     } else if (port_node(actor, port)->config.is_switch || !hops) {
-        struct hca_cause unused;
         mad->packet.slid = end_port(actor, port)->info.settings.lid;
-        wire_route(actor, end_port(actor, port), &mad->packet, &unused);
+        wire_route(actor, end_port(actor, port), &mad->packet, IGNORED_CAUSE);
     }
 }
 

@@ -187,7 +187,7 @@ void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t number, u
                         uint32_t count)
 {
     struct port *port = port_at(actor, node, number);
-    assert(first + count <= ((struct node *)at(actor, node))->config.pkey_table_size);
+    assert(first + count <= node_at(actor, node)->config.pkey_table_size);
     uint16_t *entries = (uint16_t *)at(actor, port->pkeys) + first;
     bool differs = memcmp(entries, pkeys, count * sizeof(*pkeys));
     memcpy(entries, pkeys, count * sizeof(*pkeys));
@@ -202,7 +202,7 @@ void hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first
                            uint32_t count)
 {
     assert(first_lid + count <= HCA_FIRST_MULTICAST_LID);
-    uint8_t *routes = at(actor, ((struct node *)at(actor, node))->routes);
+    uint8_t *routes = at(actor, node_at(actor, node)->routes);
     for (uint32_t i = 0; i < count; i++)
         routes[first_lid + i] = (uint8_t)~ports[i];
     hca_invalidate_routes(actor);
@@ -211,7 +211,7 @@ void hca_switch_set_routes(struct hca_actor *actor, hca_ref node, uint32_t first
 void hca_switch_set_top_lid(struct hca_actor *actor, hca_ref node, uint16_t lid)
 {
     assert(lid < HCA_FIRST_MULTICAST_LID);
-    ((struct node *)at(actor, node))->top_lid = lid;
+    node_at(actor, node)->top_lid = lid;
     hca_invalidate_routes(actor);
 }
 

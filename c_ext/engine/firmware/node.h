@@ -80,6 +80,11 @@ static inline uint32_t mtu_bytes(uint32_t code)
     return 128u << code;
 }
 
+static inline struct node *node_at(const struct hca_actor *actor, hca_ref ref)
+{
+    return at(actor, ref);
+}
+
 static inline struct node *port_node(const struct hca_actor *actor, const struct port *port)
 {
     return at(actor, port->node);
@@ -129,6 +134,16 @@ static inline bool port_owns_lid(const struct port *port, uint16_t lid)
 static inline bool pkeys_match(uint16_t a, uint16_t b)
 {
     return a & 0x7fff && !((a ^ b) & 0x7fff) && (a | b) & 0x8000;
+}
+
+/* The first entry of the port's table that matches. *index is left alone if there is none. */
+static inline bool port_find_pkey(const struct hca_actor *actor, const struct port *port, uint16_t pkey,
+                                  uint32_t *index)
+{
+    for (uint32_t i = 0; i < port_node(actor, port)->config.pkey_table_size; i++)
+        if (pkeys_match(pkey, port_pkey(actor, port, i)))
+            return *index = i, true;
+    return false;
 }
 
 static inline uint8_t stored_route(const struct hca_actor *actor, const struct node *node, uint32_t lid)

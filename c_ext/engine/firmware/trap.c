@@ -52,10 +52,9 @@ void trap_transmit(struct hca_actor *actor, struct packet *trap)
     if (!settings->sends_traps || load(&port_records(actor, trap->source)->trap) != get(trap->payload.bytes, MAD_TID))
         return;
     struct packet sent = *trap;
-    struct hca_cause unused;
     sent.slid = settings->lid;
     sent.av = &(struct hca_av){ .dlid = settings->sm_lid, .sl = settings->sm_sl };
-    wire_send(actor, &sent, &unused);
+    wire_send(actor, &sent, IGNORED_CAUSE);
     if (++trap->psn < MAX_SENDS)
         firmware_send_later(actor, trap, TIMEOUT_UNIT_NS << MAX(settings->subnet_timeout, SHORTEST_TIMEOUT));
 }

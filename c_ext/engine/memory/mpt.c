@@ -28,7 +28,7 @@ static void make_invalid(struct hca_actor *actor, struct mpt *mpt)
 {
     uint32_t version = load(&mpt->version);
     if (is_valid(version) && atomic_compare_exchange_strong(&mpt->version, &version, version + 1))
-        ((struct node *)at(actor, mpt->node))->invalidations++;
+        node_at(actor, mpt->node)->invalidations++;
     hca_ref region = atomic_exchange(&mpt->region, 0);
     if (region)
         ((struct mpt *)at(actor, region))->windows--;

@@ -75,7 +75,7 @@ static void give_back(struct hca_actor *actor, struct block *block, unsigned ord
 
 uint64_t hca_mtt_free_orders(struct hca_actor *actor, hca_ref node)
 {
-    return ((struct block *)at(actor, ((struct node *)at(actor, node))->mtt_blocks))->free_orders;
+    return ((struct block *)at(actor, node_at(actor, node)->mtt_blocks))->free_orders;
 }
 
 int64_t hca_mtt_alloc(struct hca_actor *actor, hca_ref ref, uint64_t pages)
@@ -95,10 +95,15 @@ void hca_mtt_free(struct hca_actor *actor, hca_ref ref, uint32_t segment, uint64
     give_back(actor, at(actor, node->mtt_blocks), node->config.log_num_mtt, segment, order_for(node, pages));
 }
 
+/* As page_entry, but it adds the leaf if there is none. NULL if the arena is full. */
 uint64_t *page_entry_ensure(struct hca_actor *actor, struct table *table, uint64_t index)
 {
-    uint64_t *leaf = table_ensure(actor, table, (uint32_t)(index / ENTRIES_PER_LEAF), ENTRIES_PER_LEAF * sizeof(*leaf));
-    return leaf ? leaf + index % ENTRIES_PER_LEAF : NULL;
+    if (!page_entry(actor, table, index)) {
+        hca_ref leaf = arena_alloc(actor, ENTRIES_PER_LEAF * sizeof(uint64_t));
+        if (leaf && !table_set(actor, table, (uint32_t)(index / ENTRIES_PER_LEAF), leaf))
+            arena_free(actor, leaf, ENTRIES_PER_LEAF * sizeof(uint64_t));
+    }
+    return page_entry(actor, table, index);
 }
 
 bool hca_iommu_map(struct hca_actor *actor, hca_ref ref, uint64_t bus, uint64_t address, uint64_t length)

@@ -30,7 +30,7 @@ static void set_frozen_by(struct hca_actor *actor, const struct hca_pinned_regio
     struct mpt *mpt = enter_region(actor, region);
     if (mpt) {
         store(&mpt->frozen_by, slot);
-        ((struct node *)at(actor, mpt->node))->invalidations++;
+        node_at(actor, mpt->node)->invalidations++;
     }
     leave(actor);
 }
@@ -71,8 +71,7 @@ void free_relocations(struct hca_actor *actor, void *region)
 struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t origin,
                                    uint64_t *length)
 {
-    for (hca_ref ref = load(&region->relocations); ref;) {
-        struct relocation *relocation = at(actor, ref);
+    FOR_EACH_LINKED (struct relocation, relocation, load(&region->relocations), older) {
         const struct hca_relocation *pages = &relocation->pages;
         if (origin - pages->origin < pages->length) {
             *length = MIN(*length, pages->origin + pages->length - origin);
@@ -80,7 +79,6 @@ struct relocation *find_relocation(const struct hca_actor *actor, const struct m
         }
         if (pages->origin > origin)
             *length = MIN(*length, pages->origin - origin);
-        ref = relocation->older;
     }
     return NULL;
 }

@@ -34,8 +34,7 @@ bool inflight_create(struct hca_actor *actor, const struct packet *packet, bool 
     hca_ref ref = ++actor->fabric->inflight_packets <= MAX_INFLIGHT_PACKETS ? arena_alloc_raw(actor, bytes, 0) : 0;
     if (!ref) {
         actor->fabric->inflight_packets--;
-        packet_drop(actor, packet, CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, ARENA_FULL));
-        return true;
+        return DROP(port_node(actor, packet->source), packet->src_qp, ARENA_FULL);
     }
     struct inflight_packet *inflight = at(actor, ref);
     inflight->timer = (struct timer){ .kind = TIMER_INFLIGHT };

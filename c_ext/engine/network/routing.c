@@ -35,7 +35,7 @@ static void find_trunks(struct hca_actor *actor, const hca_ref *switches, struct
             if (port->info.state == HCA_PORT_DOWN)
                 continue;
             hca_ref far = ((struct port *)at(actor, port->peer))->node;
-            uint32_t far_index = ((struct node *)at(actor, far))->routing_index;
+            uint32_t far_index = node_at(actor, far)->routing_index;
             if (far_index < graph->count && switches[far_index] == far)
                 graph->trunks[found++] = (struct trunk){ far_index, number };
         }

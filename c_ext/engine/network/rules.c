@@ -88,7 +88,7 @@ static bool is_matching_mad(struct hca_actor *actor, const struct hca_match *mat
 {
     unsigned char header[HCA_MAD_HEADER_SIZE];
     if (!is_datagram(packet->transport) || packet->dest_qp > HCA_QPT_GSI || packet->length < sizeof(header) ||
-        !dma_snapshot(actor, header, &packet->payload, sizeof(header), &(struct hca_cause){ 0 }))
+        !dma_snapshot(actor, header, &packet->payload, sizeof(header), IGNORED_CAUSE))
         return false;
     for (size_t i = 0; i < sizeof(header); i++)
         if ((header[i] ^ match->mad_bits[i]) & match->mad_mask[i])
@@ -165,10 +165,10 @@ static void wait_until_removed(struct hca_actor *actor, struct rule *rule)
 
 static struct rule *first_rule_from(struct hca_actor *actor, uint32_t id)
 {
-    hca_ref ref = load(&actor->fabric->rules);
-    while (ref && ((struct rule *)at(actor, ref))->given.id < id)
-        ref = load(&((struct rule *)at(actor, ref))->next);
-    return ref ? at(actor, ref) : NULL;
+    FOR_EACH_LINKED (struct rule, rule, load(&actor->fabric->rules), next)
+        if (rule->given.id >= id)
+            return rule;
+    return NULL;
 }
 
 static bool send_with_bit_flipped(struct hca_actor *actor, const struct packet *packet, uint32_t next_id,
@@ -176,8 +176,8 @@ static bool send_with_bit_flipped(struct hca_actor *actor, const struct packet *
 {
     unsigned char bytes[MAX_PAYLOAD];
     struct packet damaged = *packet;
-    struct hca_cause unreadable;
-    if (packet->length <= sizeof(bytes) && dma_snapshot(actor, bytes, &packet->payload, packet->length, &unreadable)) {
+    if (packet->length <= sizeof(bytes) &&
+        dma_snapshot(actor, bytes, &packet->payload, packet->length, IGNORED_CAUSE)) {
         uint32_t bit = (uint32_t)(random_fraction(actor) * packet->length * 8);
         bytes[bit / 8] ^= (unsigned char)(1 << bit % 8);
         damaged.payload = (struct buffer){ .bytes = bytes };

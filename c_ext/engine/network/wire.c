@@ -7,7 +7,7 @@
 
 struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
 {
-    struct qp *qp = table_get(actor, &((struct node *)at(actor, origin->node))->qps, origin->qp_key);
+    struct qp *qp = table_get(actor, &node_at(actor, origin->node)->qps, origin->qp_key);
     return qp && view_of(actor, qp).ctx->serial == origin->serial ? qp : NULL;
 }
 
@@ -56,13 +56,7 @@ static bool find_pkey(const struct qp_view *view, const struct port *port, uint1
     *index = view->ctx->attr.pkey_index;
     if (view->qp->init.type == HCA_QPT_SMI || pkeys_match(pkey, port_pkey(view->actor, port, *index)))
         return true;
-    for (uint32_t i = 0; view->qp->init.type == HCA_QPT_GSI && i < view->node->config.pkey_table_size; i++) {
-        if (pkeys_match(pkey, port_pkey(view->actor, port, i))) {
-            *index = i;
-            return true;
-        }
-    }
-    return false;
+    return view->qp->init.type == HCA_QPT_GSI && port_find_pkey(view->actor, port, pkey, index);
 }
 
 COLD static void follow_migration(const struct qp_view *view, const struct port *port, const struct packet *packet)

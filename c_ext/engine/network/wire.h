@@ -7,7 +7,6 @@
 #pragma once
 #include "memory/memory.h"
 #include "platform/timer.h"
-#include <hca/faults.h>
 
 #define PSN_MASK 0xffffffu
 #define MAX_RUN_BYTES (4u << 20)

@@ -87,6 +87,10 @@ static inline hca_ref ref_of(const struct hca_actor *actor, const void *object)
     return (hca_ref)((size_t)((const char *)object - (const char *)actor->fabric) / LINE);
 }
 
+/* Loops over a list of `type` that begins at the reference `first` and goes on through each one's member `link`. */
+#define FOR_EACH_LINKED(type, each, first, link)                                                                       \
+    for (type *each = at(actor, first); each != at(actor, 0); each = at(actor, each->link))
+
 static inline struct thread_slot *thread_slot_at(const struct hca_actor *actor, uint32_t number)
 {
     return (struct thread_slot *)at(actor, actor->fabric->thread_slots) + (number - 1);

@@ -210,15 +210,3 @@ bool table_set(struct hca_actor *actor, struct table *table, uint32_t key, hca_r
     store(slot, value);
     return true;
 }
-
-void *table_ensure(struct hca_actor *actor, struct table *table, uint32_t key, uint64_t bytes)
-{
-    void *found = table_get(actor, table, key);
-    if (found)
-        return found;
-    hca_ref block = arena_alloc(actor, bytes);
-    if (block && table_set(actor, table, key, block))
-        return at(actor, block);
-    arena_free(actor, block, bytes);
-    return NULL;
-}

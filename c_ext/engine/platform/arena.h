@@ -50,6 +50,3 @@ static inline void *table_get(const struct hca_actor *actor, struct table *table
 }
 
 bool table_set(struct hca_actor *actor, struct table *table, uint32_t key, hca_ref value);
-
-/* The block under `key`, made of `bytes` zeroes if there is none. NULL if the arena is full. */
-void *table_ensure(struct hca_actor *actor, struct table *table, uint32_t key, uint64_t bytes);

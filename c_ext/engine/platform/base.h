@@ -26,6 +26,8 @@
 #define store(p, value) atomic_store_explicit(p, value, memory_order_release)
 #define fence() atomic_thread_fence(memory_order_seq_cst)
 
+#define IGNORED_CAUSE (&(struct hca_cause){ 0 }) /* a `why` that nobody reads */
+
 /* Why something failed, as cause.h lists it. The values after the code fill a, b, c and d. */
 #define CAUSE(node_id, qp_number, code_, ...)                                                                          \
     ((struct hca_cause){ .code = HCA_WHY_##code_, .node = (node_id), .qpn = (qp_number), __VA_ARGS__ })

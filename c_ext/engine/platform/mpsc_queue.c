@@ -55,14 +55,12 @@ COLD static void producer_inherit(struct hca_actor *actor, struct producer_ring 
 
 static struct producer_ring *own_ring(struct hca_actor *actor, struct mpsc_queue *queue)
 {
-    for (hca_ref ref = load(&queue->rings); ref;) {
-        struct producer_ring *ring = at(actor, ref);
+    FOR_EACH_LINKED (struct producer_ring, ring, load(&queue->rings), next) {
         if (ring->slot == actor->number) {
             if (unlikely(ring->slot_generation != actor->slot_generation))
                 producer_inherit(actor, ring);
             return ring;
         }
-        ref = ring->next;
     }
     return producer_create(actor, queue);
 }
@@ -127,14 +125,12 @@ struct producer_ring *mpsc_oldest(const struct hca_actor *actor, struct mpsc_que
     uint64_t lowest = UINT64_MAX;
     do {
         before = oldest;
-        for (hca_ref ref = load(&queue->rings); ref;) {
-            struct producer_ring *ring = at(actor, ref);
+        FOR_EACH_LINKED (struct producer_ring, ring, load(&queue->rings), next) {
             uint64_t seq = ring == before ? 0 : producer_waiting_seq(actor, ring);
             if (seq && seq < lowest) {
                 lowest = seq;
                 oldest = ring;
             }
-            ref = ring->next;
         }
     } while (oldest != before);
     return oldest;
@@ -152,12 +148,10 @@ void producer_pop(const struct hca_actor *actor, struct producer_ring *ring)
 uint32_t mpsc_count(const struct hca_actor *actor, struct mpsc_queue *queue)
 {
     uint32_t count = 0;
-    for (hca_ref ref = load(&queue->rings); ref;) {
-        struct producer_ring *ring = at(actor, ref);
+    FOR_EACH_LINKED (struct producer_ring, ring, load(&queue->rings), next) {
         uint32_t sent = load(&ring->sent);
         int32_t waiting = (int32_t)(sent - load(&ring->received));
         count += (uint32_t)MAX(waiting, 0);
-        ref = ring->next;
     }
     return count;
 }

@@ -74,8 +74,8 @@ static inline uint64_t producer_waiting_seq(const struct hca_actor *actor, struc
 /* Any thread may call this. It can be wrong only about entries that the consumer is taking. */
 static inline bool mpsc_is_empty(const struct hca_actor *actor, struct mpsc_queue *queue)
 {
-    for (hca_ref ref = load(&queue->rings); ref; ref = ((struct producer_ring *)at(actor, ref))->next)
-        if (producer_waiting_seq(actor, at(actor, ref)))
+    FOR_EACH_LINKED (struct producer_ring, ring, load(&queue->rings), next)
+        if (producer_waiting_seq(actor, ring))
             return false;
     return true;
 }

@@ -128,11 +128,6 @@ static uint64_t count_sleeps(const struct thread_slot *slot)
     return thread_state(slot, &sleeps) == 'R' ? 0 : sleeps;
 }
 
-static void close_fd(int fd)
-{
-    close(fd);
-}
-
 static void close_fabric(struct hca_actor *actor)
 {
     if (actor->fabric->supervisor_mutex)
@@ -192,7 +187,7 @@ struct hca_actor *open_shared(const struct hca_fabric_attr *attr)
     struct shared_actor *supervisor = calloc(1, sizeof(*supervisor));
     int arena_fd = memfd_create("hca-emu", MFD_CLOEXEC), wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (!supervisor || arena_fd < 0 || wakeup_fd < 0 || ftruncate(arena_fd, ARENA_BYTES) ||
-        !(supervisor->process = process_create(arena_fd, wakeup_fd, close_fd))) {
+        !(supervisor->process = process_create(arena_fd, wakeup_fd, close))) {
         int error = errno;
         close(wakeup_fd);
         close(arena_fd);

@@ -78,9 +78,8 @@ NOINLINE void timer_set(struct hca_actor *actor, struct timer *timer, int64_t de
 
 static void set_alarm(struct hca_actor *actor, const struct alarm *alarm)
 {
-    struct timer *timer = alarm->inflight
-                              ? at(actor, alarm->inflight)
-                              : table_get(actor, &((struct node *)at(actor, alarm->node))->qps, alarm->qp_key);
+    struct timer *timer = alarm->inflight ? at(actor, alarm->inflight)
+                                          : table_get(actor, &node_at(actor, alarm->node)->qps, alarm->qp_key);
     if (timer && alarm->deadline_ns < deadline_of(actor, timer))
         timer_set(actor, timer, alarm->deadline_ns);
 }

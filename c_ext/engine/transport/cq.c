@@ -110,19 +110,16 @@ void hca_req_notify_cq(struct hca_actor *actor, hca_ref ref, bool solicited_only
     if (!cq_is_armed(cq))
         audit_arming(actor, cq);
     cq->notification |= solicited_only ? ARMED_FOR_SOLICITED : ARMED_FOR_ANY;
-    if (((struct node *)at(actor, cq->node))->config.quirks.notifies_for_old && hca_cq_pending(actor, ref))
+    if (node_at(actor, cq->node)->config.quirks.notifies_for_old && hca_cq_pending(actor, ref))
         raise_completion_event(actor, cq, false);
 }
 
 static struct cq *cq_with_oldest_event(struct hca_actor *actor, struct channel *channel)
 {
     struct cq *oldest = NULL;
-    for (hca_ref next = load(&channel->cqs); next;) {
-        struct cq *cq = at(actor, next);
+    FOR_EACH_LINKED (struct cq, cq, load(&channel->cqs), next_on_channel)
         if (cq_events_unread(cq) && (!oldest || load(&cq->oldest_event) < load(&oldest->oldest_event)))
             oldest = cq;
-        next = load(&cq->next_on_channel);
-    }
     return oldest;
 }
 
@@ -219,7 +216,7 @@ bool cq_push(struct hca_actor *actor, struct completion *completion)
     }
     if (unlikely(load(&cq->watched)) && atomic_exchange(&cq->watched, false))
         report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_CQ_READY,
-                                                         .node = ((struct node *)at(actor, cq->node))->config.id,
+                                                         .node = node_at(actor, cq->node)->config.id,
                                                          .object = cq->attr.number,
                                                          .cookie = cq->attr.cookie });
     return true;
@@ -259,7 +256,7 @@ int hca_cq_resize(struct hca_actor *actor, hca_ref ref, uint32_t size, struct hc
     struct cq *cq = at(actor, ref);
     uint32_t held = hca_cq_pending(actor, ref);
     if (size < held) {
-        *why = CAUSE(((struct node *)at(actor, cq->node))->config.id, 0, CQ_TOO_SMALL, size, held);
+        *why = CAUSE(node_at(actor, cq->node)->config.id, 0, CQ_TOO_SMALL, size, held);
         return EINVAL;
     }
     cq->attr.size = size;

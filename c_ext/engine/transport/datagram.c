@@ -209,8 +209,7 @@ bool datagram_receive(const struct qp_view *view, struct port *port, uint32_t pk
     struct srq *srq = view->qp->init.srq ? at(actor, view->qp->init.srq) : NULL;
     if (view->qp->init.type != HCA_QPT_SMI && packet->qkey != view->ctx->attr.qkey) {
         __atomic_fetch_add(&port->info.qkey_violation_count, 1, __ATOMIC_RELAXED);
-        packet_drop(actor, packet, CAUSE_AT(view, QKEY_MISMATCH, packet->qkey, view->ctx->attr.qkey));
-        return true;
+        return DROP(view->node, view->qp->init.number, QKEY_MISMATCH, packet->qkey, view->ctx->attr.qkey);
     }
 
     enum copy_result result = COPIED;
@@ -241,11 +240,9 @@ bool multicast_receive(struct hca_actor *actor, struct port *port, const struct 
 {
     struct node *node = port_node(actor, port);
     bool is_member = false;
-    for (hca_ref ref = load(&node->attachments); ref && packet->av->is_global;) {
-        struct attachment *attachment = at(actor, ref);
-        ref = load(&attachment->next);
+    FOR_EACH_LINKED (struct attachment, attachment, load(&node->attachments), next) {
         hca_ref qp = load(&attachment->qp);
-        if (!qp || memcmp(attachment->mgid, packet->av->dgid, sizeof(attachment->mgid)))
+        if (!qp || !packet->av->is_global || memcmp(attachment->mgid, packet->av->dgid, sizeof(attachment->mgid)))
             continue;
         struct qp_view view = view_of(actor, at(actor, qp));
         bool is_own = view.ctx->serial == packet->origin.serial;

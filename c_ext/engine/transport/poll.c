@@ -95,7 +95,7 @@ COLD static void after_failed_receive(const struct qp_view *view, const struct h
 COLD static void fail_scatter(const struct qp_view *view, const struct buffer *target, struct hca_wc *wc)
 {
     /* The key was good on arrival, so the receive succeeded. But memory that was deregistered may be anyone's now. */
-    if (!buffer_check(view->actor, target, wc->byte_len, &(struct hca_cause){ 0 })) {
+    if (!buffer_check(view->actor, target, wc->byte_len, IGNORED_CAUSE)) {
         report_finding(view->actor, HCA_FINDING_POLLED_LATE, view->qp->init.cookie, 0, wc->wr_id,
                        &(struct hca_cause){ .a = wc->byte_len });
         return;

@@ -228,7 +228,7 @@ int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_rec
     for (uint32_t i = 0; i < kept; i++)
         post_to_srq(actor, srq, &wrs[i]);
     if (unlikely(error)) {
-        why->node = ((struct node *)at(actor, srq->node))->config.id;
+        why->node = node_at(actor, srq->node)->config.id;
         TRACE(actor, refusal, actor, HCA_QUEUE_SHARED, srq->attr.number, error, why);
         if (srq->attr.space != HCA_SUPERVISOR_SPACE && is_new_refusal(&srq->last_refusal, why))
             report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_SRQ_REFUSED,

@@ -19,7 +19,7 @@ hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_s
     srq->serial = new_serial(actor);
     if (ring_create(actor, &srq->slots, attr->max_wr, recv_stride(attr->max_sge)) &&
         ring_create(actor, &srq->posted_slots, attr->max_wr, sizeof(uint32_t)) &&
-        table_set(actor, &((struct node *)at(actor, node))->srqs, attr->number, ref))
+        table_set(actor, &node_at(actor, node)->srqs, attr->number, ref))
         return ref;
     ring_retire(actor, &srq->posted_slots);
     ring_retire(actor, &srq->slots);
@@ -30,7 +30,7 @@ hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_s
 void hca_srq_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct srq *srq = at(actor, ref);
-    table_set(actor, &((struct node *)at(actor, srq->node))->srqs, srq->attr.number, 0);
+    table_set(actor, &node_at(actor, srq->node)->srqs, srq->attr.number, 0);
     ring_retire(actor, &srq->posted_slots);
     ring_retire(actor, &srq->slots);
     arena_retire(actor, ref, sizeof(*srq));

@@ -47,11 +47,6 @@ int exchange_in_process(struct message *message)
     return err;
 }
 
-bool is_traced_in_process(void)
-{
-    return embedder && embedder->traced;
-}
-
 int give_way(const char *awaited)
 {
     return ASK(give_way, NULL, .body = awaited);

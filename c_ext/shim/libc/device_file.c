@@ -103,7 +103,7 @@ long call_device_file(int fd, enum hca_file_op operation, const void *address, s
     return result;
 }
 
-static __attribute__((noinline)) void flush(int fd)
+static NOINLINE void flush(int fd)
 {
     PRESERVE_ERRNO;
     if (is_umad(fd))

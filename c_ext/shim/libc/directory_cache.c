@@ -68,17 +68,6 @@ bool directory_cache_find(struct resolved_path *resolved, const char *path, unsi
     return resolved->kind;
 }
 
-static void add(const struct resolved_path *resolved, const char *path, uint64_t count)
-{
-    struct cached_directory *cached = &directories[added++ % COUNT_OF(directories)];
-    cached->generation = count;
-    strcpy(cached->host, own_host());
-    strcpy(cached->asked, path);
-    strcpy(cached->real, resolved->path);
-    if (resolved->kind == ATTRIBUTE) /* No link leads to an attribute, so both paths end with its name. */
-        *strrchr(cached->asked, '/') = *strrchr(cached->real, '/') = '\0';
-}
-
 void directory_cache_add(const struct resolved_path *resolved, const char *path, uint64_t count, int arena_fd)
 {
     if (atomic_flag_test_and_set(&is_busy))
@@ -87,7 +76,14 @@ void directory_cache_add(const struct resolved_path *resolved, const char *path,
         generation = hca_map_route_generation(arena_fd);
         snprintf(run, sizeof run, "%s", getenv("HCA_EMU_SOCKET"));
     }
-    if (is_same_run() && strlen(own_host()) < sizeof directories->host)
-        add(resolved, path, count);
+    if (is_same_run() && strlen(own_host()) < sizeof directories->host) {
+        struct cached_directory *cached = &directories[added++ % COUNT_OF(directories)];
+        cached->generation = count;
+        strcpy(cached->host, own_host());
+        strcpy(cached->asked, path);
+        strcpy(cached->real, resolved->path);
+        if (resolved->kind == ATTRIBUTE) /* No link leads to an attribute, so both paths end with its name. */
+            *strrchr(cached->asked, '/') = *strrchr(cached->real, '/') = '\0';
+    }
     atomic_flag_clear(&is_busy);
 }

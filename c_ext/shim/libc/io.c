@@ -5,7 +5,7 @@
 #include <sys/ioctl.h>
 
 /* Point `fd` at the current value. The mirror makes a new file for each, so no reader sees a mix. False if gone. */
-static __attribute__((noinline)) bool refresh(int fd)
+static NOINLINE bool refresh(int fd)
 {
     char text[LONGEST_TREE_PATH];
     const char *path = path_of(fd, text);

@@ -33,10 +33,10 @@ int keep_private(int fd)
     return fd;
 }
 
-void close_private(int fd)
+int close_private(int fd)
 {
     track_fd(fd, ELSEWHERE, 0);
-    close(fd);
+    return close(fd);
 }
 
 bool is_still_private(int fd)

@@ -140,7 +140,7 @@ static bool normalize(char *path)
     return false;
 }
 
-static __attribute__((noinline)) int ask_supervisor(struct resolved_path *resolved, const char *path, unsigned how)
+static NOINLINE int ask_supervisor(struct resolved_path *resolved, const char *path, unsigned how)
 {
     struct path_reply reply;
     if (ASK(look_up, &reply, .host = own_host(), .body = path, .follow = how & FOLLOW, .opening = how & OPENING))
@@ -156,7 +156,7 @@ static __attribute__((noinline)) int ask_supervisor(struct resolved_path *resolv
     return 0;
 }
 
-static __attribute__((noinline)) bool look_up(struct resolved_path *resolved, unsigned how)
+static NOINLINE bool look_up(struct resolved_path *resolved, unsigned how)
 {
     char path[LONGEST_TREE_PATH];
     int saved = errno, err = 0;

@@ -46,7 +46,7 @@ static struct {
     _Atomic uint32_t locks[LOCKS];
     struct interval *tree;
     LIST_HEAD(, pin) pins;
-    struct hca_actor *live_actor;
+    struct hca_actor *shared_actor;
     union slot *free_slots;
 } state;
 
@@ -330,12 +330,12 @@ static struct hca_actor *pages_actor(struct hca_actor *caller)
         lock_critical(&mutex);
         if (owner != getpid()) {
             state = (__typeof__(state)){ 0 };
-            state.live_actor = embedder ? NULL : hca_pages_actor(caller, NULL);
-            owner = embedder || state.live_actor ? getpid() : 0;
+            state.shared_actor = embedder ? NULL : hca_pages_actor(caller, NULL);
+            owner = embedder || state.shared_actor ? getpid() : 0;
         }
         unlock_critical(&mutex);
     }
-    return embedder ? hca_pages_actor(caller, release_fabric) : state.live_actor;
+    return embedder ? hca_pages_actor(caller, release_fabric) : state.shared_actor;
 }
 
 static struct hca_pinned_region region_of(const struct mr *mr)

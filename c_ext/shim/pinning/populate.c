@@ -6,9 +6,6 @@
 
 #include "pinning.h"
 
-#define WRITING_ACCESS                                                                                                 \
-    (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)
-
 static int advise(uintptr_t start, size_t length, int advice)
 {
     return -KERNEL(madvise, page_floor(start), start - page_floor(start) + length, advice);
@@ -75,7 +72,7 @@ bool accessible(uintptr_t start, size_t length, bool for_writing)
 
 bool is_writable_access(unsigned access)
 {
-    return access & WRITING_ACCESS;
+    return access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND);
 }
 
 enum hca_pin_error pin_range(const void *addr, size_t length, unsigned access, uintptr_t *fault_address)

@@ -1,37 +1,27 @@
 /* Address handles. The supervisor checks and counts them; each send carries a copy of the address. */
 #include "shim.h"
 
+/* Initialisers for the members that struct hca_av shares with struct ibv_ah_attr, and with its GRH. */
+#define LOCAL_ROUTE(from)                                                                                              \
+    .dlid = (from).dlid, .sl = (from).sl, .src_path_bits = (from).src_path_bits, .static_rate = (from).static_rate,    \
+    .port_num = (from).port_num, .is_global = (from).is_global
+#define GLOBAL_ROUTE(from)                                                                                             \
+    .flow_label = (from).flow_label, .sgid_index = (from).sgid_index, .hop_limit = (from).hop_limit,                   \
+    .traffic_class = (from).traffic_class
+
 struct ibv_ah_attr from_av(struct hca_av av)
 {
-    struct ibv_ah_attr attr = { .dlid = av.dlid,
-                                .sl = av.sl,
-                                .src_path_bits = av.src_path_bits,
-                                .static_rate = av.static_rate,
-                                .port_num = av.port_num,
-                                .is_global = av.is_global };
-    attr.grh = (struct ibv_global_route){ .flow_label = av.flow_label,
-                                          .sgid_index = av.sgid_index,
-                                          .hop_limit = av.hop_limit,
-                                          .traffic_class = av.traffic_class };
+    struct ibv_ah_attr attr = { LOCAL_ROUTE(av), .grh = { GLOBAL_ROUTE(av) } };
     memcpy(attr.grh.dgid.raw, av.dgid, sizeof av.dgid);
     return attr;
 }
 
 struct hca_av to_av(const struct ibv_ah_attr *attr)
 {
-    struct hca_av av = { .dlid = attr->dlid,
-                         .sl = attr->sl,
-                         .src_path_bits = attr->src_path_bits,
-                         .static_rate = attr->static_rate,
-                         .port_num = attr->port_num,
-                         .is_global = attr->is_global };
-    if (av.is_global) {
-        memcpy(av.dgid, attr->grh.dgid.raw, sizeof av.dgid);
-        av.flow_label = attr->grh.flow_label;
-        av.sgid_index = attr->grh.sgid_index;
-        av.hop_limit = attr->grh.hop_limit;
-        av.traffic_class = attr->grh.traffic_class;
-    }
+    if (!attr->is_global)
+        return (struct hca_av){ LOCAL_ROUTE(*attr) };
+    struct hca_av av = { LOCAL_ROUTE(*attr), GLOBAL_ROUTE(attr->grh) };
+    memcpy(av.dgid, attr->grh.dgid.raw, sizeof av.dgid);
     return av;
 }
 

@@ -27,21 +27,16 @@ static const struct ibv_qp_cap *cap_of(struct ibv_qp_ex *qp)
     return &((struct qp *)qp)->cap;
 }
 
-static uint32_t current_index(const struct builder *builder)
-{
-    return builder->count ? builder->count - 1 : 0;
-}
-
 static struct hca_send_wr *current(struct ibv_qp_ex *qp)
 {
     struct builder *builder = builder_of(qp);
-    return &builder->wrs[current_index(builder)];
+    return &builder->wrs[builder->count ? builder->count - 1 : 0];
 }
 
 static void *current_payload(struct ibv_qp_ex *qp)
 {
     struct builder *builder = builder_of(qp);
-    return builder->payloads + current_index(builder) * builder->payload_size;
+    return builder->payloads + (current(qp) - builder->wrs) * builder->payload_size;
 }
 
 static struct hca_send_wr *add(struct ibv_qp_ex *qp, enum hca_wr_opcode opcode)
@@ -249,9 +244,4 @@ bool builder_create(struct qp *qp)
     qp->builder = builder;
     install_builders(&qp->extended);
     return true;
-}
-
-void builder_destroy(struct qp *qp)
-{
-    free(qp->builder);
 }

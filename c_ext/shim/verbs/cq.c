@@ -1,8 +1,10 @@
 /* Creating, resizing and destroying completion queues. */
 #include "shim.h"
 
-static struct ibv_cq *create_cq(struct ibv_context *verbs, const struct ibv_cq_init_attr_ex *attr)
+static struct ibv_cq_ex *create_cq_ex(struct ibv_context *verbs, struct ibv_cq_init_attr_ex *attr)
 {
+    if (attr->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
+        return fail_null(EINVAL);
     uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
     struct ibv_pd *parent = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? attr->parent_domain : NULL;
     struct allocation allocation;
@@ -35,7 +37,7 @@ static struct ibv_cq *create_cq(struct ibv_context *verbs, const struct ibv_cq_i
         ibv_destroy_cq(&cq->verbs);
         return fail_null(ENOMEM);
     }
-    return &cq->verbs;
+    return &cq->extended;
 }
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context, struct ibv_comp_channel *channel,
@@ -44,14 +46,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
     struct ibv_cq_init_attr_ex attr = {
         .cqe = cqe, .cq_context = cq_context, .channel = channel, .comp_vector = comp_vector
     };
-    return create_cq(context, &attr);
-}
-
-static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
-{
-    if (attr->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
-        return fail_null(EINVAL);
-    return (struct ibv_cq_ex *)create_cq(context, attr);
+    return ibv_cq_ex_to_cq(create_cq_ex(context, &attr));
 }
 
 int ibv_resize_cq(struct ibv_cq *cq, int cqe)

@@ -9,8 +9,11 @@
 /* Never freed: programs go on using a device, and comparing pointers to it, after freeing the list. */
 static struct device *_Atomic known_devices;
 
-static struct device *new_device(uint64_t guid, const char *name, int index)
+static struct device *find_or_add_device(uint64_t guid, const char *name, int index)
 {
+    for (struct device *known = known_devices; known; known = known->next)
+        if (known->guid == guid && !strcmp(known->verbs.name, name))
+            return known;
     struct device *device = calloc(1, sizeof *device);
     if (!device)
         return NULL;
@@ -26,14 +29,6 @@ static struct device *new_device(uint64_t guid, const char *name, int index)
     while (!atomic_compare_exchange_weak(&known_devices, &device->next, device))
         ;
     return device;
-}
-
-static struct device *find_device(uint64_t guid, const char *name, int index)
-{
-    for (struct device *device = known_devices; device; device = device->next)
-        if (device->guid == guid && !strcmp(device->verbs.name, name))
-            return device;
-    return new_device(guid, name, index);
 }
 
 struct ibv_device **ibv_get_device_list(int *num_devices)
@@ -59,7 +54,7 @@ struct ibv_device **ibv_get_device_list(int *num_devices)
                 *num_devices = index;
             return list;
         }
-        if (!(list[index] = (struct ibv_device *)find_device(reply.guid, reply.name, index)))
+        if (!(list[index] = (struct ibv_device *)find_or_add_device(reply.guid, reply.name, index)))
             break;
     }
     free(list);
@@ -197,24 +192,4 @@ int ibv_close_device(struct ibv_context *verbs)
     free(context);
     leave_critical();
     return 0;
-}
-
-void reclaim_memory(struct ibv_context *verbs)
-{
-    struct hca_actor *actor = actor_for(to_context(verbs)->id);
-    if (actor)
-        hca_quiesce(actor);
-}
-
-int destroy_and_reclaim(struct destroyed_reply *reply, struct ibv_context *context, object_id id)
-{
-    if (inherited(id)) /* its context may have been freed */
-        return destroy_object(reply, id);
-    /* Without an actor this thread could not wait for copies in flight. */
-    if (!actor_for(id))
-        return errno;
-    int err = destroy_object(reply, id);
-    if (!err)
-        reclaim_memory(context);
-    return err;
 }

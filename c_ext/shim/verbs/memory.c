@@ -50,7 +50,8 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
         errno = EINVAL;
         return IBV_REREG_MR_ERR_INPUT;
     }
-    if (!actor_for(mr->id))
+    struct hca_actor *actor = actor_for(mr->id);
+    if (!actor)
         return IBV_REREG_MR_ERR_CMD;
 
     addr = moves ? addr : verbs->addr;
@@ -67,7 +68,7 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
             .address = (uintptr_t)addr, .length = length, .changes_access = changes_access, .access = new_access,
             .pin_error = pin_error, .fault_address = fault_address))
         return IBV_REREG_MR_ERR_CMD;
-    reclaim_memory(verbs->context);
+    hca_quiesce(actor);
     init_region(mr, &reply, changes_pd ? pd : verbs->pd, addr, length, new_access);
     if (keeps_pages) {
         repin_region(mr);
@@ -82,7 +83,7 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
-    int err = destroy_and_reclaim(NULL, mr->context, ID_OF(mr, mr));
+    int err = destroy_and_quiesce(NULL, ID_OF(mr, mr));
     if (err)
         return err;
     unpin_region((struct mr *)mr);
@@ -124,7 +125,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 
 static int dealloc_mw(struct ibv_mw *mw)
 {
-    int err = destroy_and_reclaim(NULL, mw->context, ID_OF(mw, mw));
+    int err = destroy_and_quiesce(NULL, ID_OF(mw, mw));
     if (!err)
         free(mw);
     return err;

@@ -83,7 +83,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
     if (ASK(create_qp, &reply, .context = context_id(context), .element = (uintptr_t)qp, .qp_type = attr->qp_type,
             .pd = ID_OF(pd, qp->verbs.pd), .xrcd = given & IBV_QP_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0,
             .send_cq = ID_OF(cq, qp->verbs.send_cq), .recv_cq = ID_OF(cq, qp->verbs.recv_cq),
-            .srq = ID_OF(srq, qp->verbs.srq), .cap = CAPS(hca_caps, attr->cap), .sq_sig_all = attr->sq_sig_all,
+            .srq = ID_OF(srq, qp->verbs.srq), .cap = CAPS(hca_qp_cap, attr->cap), .sq_sig_all = attr->sq_sig_all,
             .create_flags = given & IBV_QP_INIT_ATTR_CREATE_FLAGS ? attr->create_flags : 0,
             .send_ops_flags = given & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ? attr->send_ops_flags : 0)) {
         queue_free(qp, allocation);
@@ -100,15 +100,8 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 {
-    struct ibv_qp_init_attr_ex extended = { .qp_context = attr->qp_context,
-                                            .send_cq = attr->send_cq,
-                                            .recv_cq = attr->recv_cq,
-                                            .srq = attr->srq,
-                                            .cap = attr->cap,
-                                            .qp_type = attr->qp_type,
-                                            .sq_sig_all = attr->sq_sig_all,
-                                            .comp_mask = IBV_QP_INIT_ATTR_PD,
-                                            .pd = pd };
+    struct ibv_qp_init_attr_ex extended = { .comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd };
+    memcpy(&extended, attr, offsetof(struct ibv_qp_init_attr_ex, comp_mask)); /* it begins as the old struct does */
     struct ibv_qp *qp = create_qp_ex(pd->context, &extended);
     attr->cap = extended.cap;
     return qp;
@@ -257,7 +250,7 @@ int ibv_destroy_qp(struct ibv_qp *verbs)
     int err = inherited(qp->id) ? 0 : destroy_own_qp(qp);
     if (err)
         return err;
-    builder_destroy(qp);
+    free(qp->builder);
     queue_free(qp, qp->allocation);
     return 0;
 }

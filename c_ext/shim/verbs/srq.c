@@ -72,7 +72,7 @@ int ibv_destroy_srq(struct ibv_srq *verbs)
 {
     struct srq *srq = (struct srq *)verbs;
     struct destroyed_reply reply = { 0 };
-    int err = destroy_and_reclaim(&reply, verbs->context, srq->id);
+    int err = destroy_and_quiesce(&reply, srq->id);
     if (err)
         return err;
     if (srq->cq && !inherited(srq->id))

@@ -156,10 +156,6 @@ HCA_REQUEST(advise_mr, address, 0, hca_id pd, uint32_t advice, uint64_t iova, ui
 
 /* ---- Queues and address handles ---- */
 
-struct hca_caps {
-    uint32_t max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data;
-};
-
 HCA_REPLY(channel, hca_id id, hca_ref ref, int32_t fd); /* the supervisor's copy, for code in its own process */
 HCA_REQUEST(create_comp_channel, channel, HCA_WITH_FD, hca_id context);
 HCA_REPLY(cq, hca_id id, hca_ref ref, uint32_t cqe);
@@ -175,9 +171,9 @@ HCA_REQUEST(modify_srq, empty, 0, hca_id srq, bool resizes, bool arms, uint32_t 
 HCA_REPLY(srq_attr, uint32_t max_wr, uint32_t max_sge, uint32_t srq_limit);
 HCA_REQUEST(query_srq, srq_attr, 0, hca_id srq);
 
-HCA_REPLY(qp, hca_id id, hca_ref ref, uint32_t qp_num, int64_t posts_to_note, struct hca_caps cap);
+HCA_REPLY(qp, hca_id id, hca_ref ref, uint32_t qp_num, int64_t posts_to_note, struct hca_qp_cap cap);
 HCA_REQUEST(create_qp, qp, HCA_WITH_STACK, hca_id context, uint64_t element, uint32_t qp_type, hca_id pd, hca_id xrcd,
-            hca_id send_cq, hca_id recv_cq, hca_id srq, struct hca_caps cap, bool sq_sig_all, uint32_t create_flags,
+            hca_id send_cq, hca_id recv_cq, hca_id srq, struct hca_qp_cap cap, bool sq_sig_all, uint32_t create_flags,
             uint64_t send_ops_flags);
 HCA_REQUEST(open_qp, qp, 0, hca_id xrcd, uint64_t element, uint32_t qp_num);
 HCA_REQUEST(modify_qp, empty, HCA_WITH_STACK, hca_id qp, uint32_t mask, struct hca_qp_attr attr);

@@ -52,7 +52,7 @@ struct hca_process;
 typedef int (*hca_fetch_fd)(enum hca_fd_kind kind, uint32_t id);
 
 /* Closes a descriptor that the engine owns. */
-typedef void (*hca_release_fd)(int fd);
+typedef int (*hca_release_fd)(int fd);
 
 /* A new page at a random address. Copies touch it first, so they fail harmlessly after an exec or a reused pid. */
 uint64_t hca_guard_page(void);
