@@ -104,7 +104,7 @@ static bool is_being_delivered_to(const struct qp_view *view)
 {
     for (uint32_t number = load(&view->actor->fabric->last_thread_slot); number; number--) {
         const struct thread_slot *slot = thread_slot_at(view->actor, number);
-        if (slot != view->actor->slot && load(&slot->delivering_to) == view->qp->init.space && load(&slot->entered))
+        if (slot != view->actor->slot && load(&slot->delivering_to) == view->qp->init.space)
             return true;
     }
     return false;

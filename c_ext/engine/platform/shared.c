@@ -307,6 +307,7 @@ static void release_dead_slot(struct hca_actor *actor, uint32_t number)
     cq_notify_for_dead(actor, slot);
     slot->visiting_node = 0;
     slot->has_datagram_claim = false;
+    store(&slot->delivering_to, 0);
     store(&slot->copies_by_call, false);
     store(&slot->copies, (load(&slot->copies) + 1) & ~1u);
     store(&slot->entered, 0);
