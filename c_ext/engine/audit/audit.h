@@ -7,10 +7,10 @@
 #define WQE_AUDITED 0x40  /* its `callsite` and `arrivals` are filled in */
 #define WQE_DIGESTED 0x80 /* and `digest` is a hash of its buffer as it was posted */
 
-/* audit_sends.c: a send is posted, its buffer is read by the device, is reused, and its completion is polled. */
+/* audit_sends.c: a send is posted, its buffer is read by the device, is given back, and its completion is polled. */
 COLD void audit_posted(const struct qp_view *view, uint32_t count);
-COLD void audit_reading(const struct qp_view *view, struct send_wqe *wqe);
-COLD void audit_returning(const struct qp_view *view, uint32_t position);
+COLD void audit_buffer_read(const struct qp_view *view, struct send_wqe *wqe);
+COLD void audit_buffer_released(const struct qp_view *view, uint32_t position);
 COLD void audit_polled(const struct qp_view *view, uint32_t position);
 COLD void audit_count_packet(const struct qp_view *receiver, const struct packet *packet);
 COLD void audit_count_arrival(struct hca_actor *actor, uint32_t space);
@@ -58,18 +58,18 @@ static inline void audit_delivered(const struct qp_view *receiver, const struct 
 }
 
 /* audit_cq.c: a CQ keeps a list of its QPs, to count the completions that they may demand room for. */
-void audit_enrol(struct hca_actor *actor, struct qp *qp);
-void audit_withdraw(struct hca_actor *actor, struct qp *qp);
-COLD void audit_demand(struct hca_actor *actor, struct cq *cq);
+void audit_add_qp(struct hca_actor *actor, struct qp *qp);
+void audit_remove_qp(struct hca_actor *actor, struct qp *qp);
+COLD void audit_cq_capacity(struct hca_actor *actor, struct cq *cq);
 void audit_arming(struct hca_actor *actor, struct cq *cq);
 COLD void audit_poll(struct hca_actor *actor, struct cq *cq);
 
 /* Threads may race over `headroom`, which only says when to count again. */
-static inline void audit_growth(struct hca_actor *actor, hca_ref ref, uint32_t requests)
+static inline void audit_cq_posted(struct hca_actor *actor, hca_ref ref, uint32_t requests)
 {
     struct cq *cq = at(actor, ref);
     int64_t headroom = load(&cq->audit.headroom) - requests;
     store(&cq->audit.headroom, headroom);
     if (unlikely(headroom < 0))
-        audit_demand(actor, cq);
+        audit_cq_capacity(actor, cq);
 }

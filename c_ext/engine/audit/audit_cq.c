@@ -24,7 +24,7 @@ static struct qp_link *link_at(const struct hca_actor *actor, hca_ref qp, enum s
     return &((struct qp *)at(actor, qp))->on_cq[side];
 }
 
-void audit_enrol(struct hca_actor *actor, struct qp *qp)
+void audit_add_qp(struct hca_actor *actor, struct qp *qp)
 {
     qp->audits_left = qp->init.type > HCA_QPT_GSI ? HCA_AUDITED_SENDS : 0;
     for (enum side side = SENDS; side <= RECEIVES; side++) {
@@ -42,7 +42,7 @@ void audit_enrol(struct hca_actor *actor, struct qp *qp)
     }
 }
 
-void audit_withdraw(struct hca_actor *actor, struct qp *qp)
+void audit_remove_qp(struct hca_actor *actor, struct qp *qp)
 {
     for (enum side side = SENDS; side <= RECEIVES; side++) {
         struct cq *cq = cq_of(actor, qp, side);
@@ -73,7 +73,7 @@ UNLOCKED static uint32_t demand_of(const struct qp_view *view, enum side side, u
     return signalled;
 }
 
-UNLOCKED void audit_demand(struct hca_actor *actor, struct cq *cq)
+UNLOCKED void audit_cq_capacity(struct hca_actor *actor, struct cq *cq)
 {
     struct cq_audit *audit = &cq->audit;
     uint64_t demand[2] = { 0 }, budget = actor->fabric->audits_everything ? FULL_COUNTING_BUDGET : COUNTING_BUDGET;
@@ -141,7 +141,7 @@ void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel)
     enter(actor);
     fence();
     FOR_EACH_LINKED (struct cq, cq, load(&((struct channel *)at(actor, channel))->cqs), next_on_channel) {
-        if (cq_is_armed(cq) && !cq->audit.has_judged_sleep && (cq->audit.slept_on = unsignalled_cqes(actor, cq))) {
+        if (cq_is_armed(cq) && !cq->audit.is_sleep_checked && (cq->audit.slept_on = unsignalled_cqes(actor, cq))) {
             cq->audit.sleeper_callsite = actor->caller.callsite;
             store(&cq->audit.sleeper, thread_of(actor));
         }
@@ -152,7 +152,7 @@ void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel)
 
 static void report_sleeper(struct hca_actor *actor, struct cq *cq)
 {
-    cq->audit.has_judged_sleep = true;
+    cq->audit.is_sleep_checked = true;
     report_finding(actor, HCA_FINDING_ASLEEP, cq->attr.cookie, cq->audit.sleeper_callsite, 0,
                    &(struct hca_cause){ .a = cq->audit.slept_on });
 }
@@ -160,7 +160,7 @@ static void report_sleeper(struct hca_actor *actor, struct cq *cq)
 /* One thread may wait for events and leave the polling to others. */
 void audit_poll(struct hca_actor *actor, struct cq *cq)
 {
-    cq->audit.has_judged_sleep = true;
+    cq->audit.is_sleep_checked = true;
     if (atomic_exchange(&cq->audit.sleeper, 0) == thread_of(actor))
         report_sleeper(actor, cq);
 }

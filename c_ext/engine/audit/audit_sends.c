@@ -126,7 +126,7 @@ static bool has_changed(const struct qp_view *view, struct send_wqe *wqe)
     return digest_of(view, wqe, &digest) && digest != wqe->digest;
 }
 
-void audit_reading(const struct qp_view *view, struct send_wqe *wqe)
+void audit_buffer_read(const struct qp_view *view, struct send_wqe *wqe)
 {
     if (has_changed(view, wqe))
         report_on_send(view, HCA_FINDING_BUFFER_CHANGED, wqe, &(struct hca_cause){ .a = true });
@@ -143,7 +143,7 @@ static bool is_followed_by_fetch(const struct qp_view *view, uint32_t position)
 
 /* Another thread may poll the completion during the comparison, and a reply may land, so both are ruled out afterwards.
  */
-void audit_returning(const struct qp_view *view, uint32_t position)
+void audit_buffer_released(const struct qp_view *view, uint32_t position)
 {
     struct send_wqe *wqe = send_wqe_at(view, position);
     if (load(&view->ctx->findings) >> HCA_FINDING_BUFFER_CHANGED & 1 || arrivals_now(view) != wqe->arrivals ||
@@ -159,7 +159,7 @@ void audit_polled(const struct qp_view *view, uint32_t position)
 {
     for (uint32_t next = load(&view->ctx->sends_polled); (int32_t)(position - next) >= 0; next++)
         if (send_wqe_at(view, next)->flags & WQE_DIGESTED)
-            audit_returning(view, next);
+            audit_buffer_released(view, next);
 }
 
 static bool overlaps(const struct send_wqe *one, const struct send_wqe *other)
@@ -181,9 +181,9 @@ static void audit_reuse(const struct qp_view *view, uint32_t position)
         if (!(earlier->flags & WQE_AUDITED) || earlier->arrivals != wqe->arrivals)
             return;
         if (earlier->flags & WQE_DIGESTED && overlaps(earlier, wqe)) {
-            /* One that has yet to start is checked when it does. */
+            /* One that has yet to start is checked later. */
             if ((int32_t)(position - age - view->ctx->requester.started) < 0)
-                audit_returning(view, position - age);
+                audit_buffer_released(view, position - age);
             return;
         }
     }

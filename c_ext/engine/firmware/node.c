@@ -36,7 +36,7 @@ static void port_init(struct hca_actor *actor, struct node *node, uint8_t number
                   .settings.gid_prefix = DEFAULT_GID_PREFIX,
                   .guid = config->guid + (config->is_switch ? 0 : number) },
     };
-    port_offer(port, config->width, config->speed);
+    port_set_supported(port, config->width, config->speed);
     if (end_port(actor, port) == port)
         *(uint16_t *)at(actor, pkeys) = DEFAULT_PKEY;
 }

@@ -23,7 +23,7 @@ struct port {
     uint32_t index; /* among all the fabric's ports */
     uint8_t number;
     bool is_embedded;   /* it belongs to the HCA inside a switch, and its peer is that switch's port 0 */
-    uint8_t next_trunk; /* see first_trunk */
+    uint8_t next_trunk; /* see node.first_trunk */
     _Atomic bool is_plugged;
     _Atomic bool is_disabled;
     struct link_modes supported, enabled;
@@ -166,11 +166,11 @@ static inline struct port_set *multicast_route(const struct hca_actor *actor, co
 struct port_records *port_records(const struct hca_actor *actor, const struct port *port);
 void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_state state); /* trace and raise events */
 
-/* link.c. port_offer sets the widths and speeds that a port supports. */
-void port_offer(struct port *port, uint8_t width, uint16_t speed);
+/* link.c. port_set_supported sets the widths and speeds that a port supports. */
+void port_set_supported(struct port *port, uint8_t width, uint16_t speed);
 
-/* Bring the link into line with its cable and both its ports. `afresh` takes it down first. */
-void link_train(struct hca_actor *actor, struct port *port, bool afresh);
+/* Bring the link into line with its cable and both its ports. `retrain` takes it down first. */
+void link_train(struct hca_actor *actor, struct port *port, bool retrain);
 
 void raise_event(struct hca_actor *actor, const struct node *node, enum hca_event event, uint32_t object,
                  uint64_t cookie, const struct hca_cause *cause);

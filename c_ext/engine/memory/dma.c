@@ -355,9 +355,9 @@ static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer 
     return result;
 }
 
-static bool may_continue(const struct hca_actor *actor, _Atomic uint32_t *guard)
+static bool may_continue(const struct hca_actor *actor, _Atomic uint32_t *qp_state)
 {
-    uint32_t state = load(guard);
+    uint32_t state = load(qp_state);
     return state != HCA_QPS_RESET && state != HCA_QPS_ERR &&
            (!actor->write_lock || load(actor->write_lock) == actor->number);
 }
@@ -375,7 +375,7 @@ static COLD enum copy_result await_thaw(struct hca_actor *actor, uint32_t frozen
 }
 
 static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const struct buffer *to,
-                                                 const struct buffer *from, uint64_t length, _Atomic uint32_t *guard,
+                                                 const struct buffer *from, uint64_t length, _Atomic uint32_t *qp_state,
                                                  struct hca_cause *why)
 {
     struct thread_slot *slot = actor->slot;
@@ -390,8 +390,9 @@ static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const 
         }
         store(&slot->copy_spaces[0], ANY_SPACE);
         uint32_t copies = ++slot->copies;
-        result = !guard || may_continue(actor, guard) ? copy_batch(actor, to, from, &done, length, &frozen_by, why)
-                                                      : COPY_ABANDONED;
+        result = !qp_state || may_continue(actor, qp_state)
+                     ? copy_batch(actor, to, from, &done, length, &frozen_by, why)
+                     : COPY_ABANDONED;
         store(&slot->copies, copies + 1);
         if (unlikely(frozen_by))
             result = await_thaw(actor, frozen_by, &spins, why);
@@ -431,12 +432,12 @@ static inline bool copy_local_announced(struct hca_actor *actor, const struct bu
 }
 
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
-                          _Atomic uint32_t *guard, struct hca_cause *why)
+                          _Atomic uint32_t *qp_state, struct hca_cause *why)
 {
-    if (is_shared(actor) ? !guard && copy_local_announced(actor, to, from, length)
+    if (is_shared(actor) ? !qp_state && copy_local_announced(actor, to, from, length)
                          : copy_local(actor, to, from, length))
         return COPIED;
-    return copy_in_batches(actor, to, from, length, guard, why);
+    return copy_in_batches(actor, to, from, length, qp_state, why);
 }
 
 bool dma_scatter(struct hca_actor *actor, const struct buffer *to, unsigned char *bytes, uint64_t length,

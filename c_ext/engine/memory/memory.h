@@ -127,8 +127,8 @@ bool dma_snapshot(struct hca_actor *actor, unsigned char *bytes, const struct bu
 bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer *from, uint64_t length);
 
 /*
- * Copy, checking and translating both sides. hca_quiesce waits for it. `guard` points to a QP's state, and the copy
- * is abandoned once that is RESET or ERR. Only the owner of the memory, or the supervisor, may copy with no guard.
+ * Copy, checking and translating both sides. hca_quiesce waits for it. The copy is abandoned once *qp_state is
+ * RESET or ERR. Only the owner of the memory, or the supervisor, may pass NULL for that.
  */
 enum copy_result dma_copy(struct hca_actor *actor, const struct buffer *to, const struct buffer *from, uint64_t length,
-                          _Atomic uint32_t *guard, struct hca_cause *why);
+                          _Atomic uint32_t *qp_state, struct hca_cause *why);

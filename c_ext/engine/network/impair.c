@@ -3,7 +3,8 @@
 
 void hca_send_singly(struct hca_actor *actor, bool singly)
 {
-    actor->fabric->run_cutters = (actor->fabric->run_cutters & ~CUT_FOR_STEPPING) | (singly ? CUT_FOR_STEPPING : 0);
+    actor->fabric->split_reasons =
+        (actor->fabric->split_reasons & ~SPLIT_FOR_STEPPING) | (singly ? SPLIT_FOR_STEPPING : 0);
 }
 
 void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment)
@@ -11,7 +12,8 @@ void hca_impair(struct hca_actor *actor, const struct hca_impairment *impairment
     struct fabric *fabric = actor->fabric;
     fabric->impairment = *impairment;
     fabric->impaired = impairment->loss > 0 || impairment->duplication > 0 || impairment->delay > 0;
-    fabric->run_cutters = (fabric->run_cutters & ~CUT_FOR_IMPAIRMENT) | (fabric->impaired ? CUT_FOR_IMPAIRMENT : 0);
+    fabric->split_reasons =
+        (fabric->split_reasons & ~SPLIT_FOR_IMPAIRMENT) | (fabric->impaired ? SPLIT_FOR_IMPAIRMENT : 0);
 }
 
 static bool happens(struct hca_actor *actor, double chance)

@@ -13,7 +13,7 @@ static void port_run_at(struct port *port, uint8_t width, uint16_t speed)
     port->info.rate_mbps = lanes[__builtin_ctz(width)] * lane_mbps[__builtin_ctz(speed)];
 }
 
-void port_offer(struct port *port, uint8_t width, uint16_t speed)
+void port_set_supported(struct port *port, uint8_t width, uint16_t speed)
 {
     assert(width && speed);
     port->supported.widths = width | WIDTH_1X | (width & (WIDTH_8X | WIDTH_12X) ? WIDTH_4X : 0);
@@ -37,7 +37,7 @@ void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_re
         ends[i]->latency_ns = cable->latency_ns;
         if (!near->config.is_ethernet) /* Ethernet does not negotiate its MTU. */
             ends[i]->info.active_mtu = MIN(ends[0]->info.active_mtu, ends[1]->info.active_mtu);
-        port_offer(ends[i], cable->width, cable->speed);
+        port_set_supported(ends[i], cable->width, cable->speed);
     }
     actor->fabric->is_uneven |= cable->latency_ns > 0;
     if (!actor->fabric->rate_mbps)
@@ -86,7 +86,7 @@ static bool come_up(struct hca_actor *actor, struct port *port, struct link_mode
     return true;
 }
 
-void link_train(struct hca_actor *actor, struct port *near, bool afresh)
+void link_train(struct hca_actor *actor, struct port *near, bool retrain)
 {
     if (!near->number)
         return;
@@ -96,11 +96,11 @@ void link_train(struct hca_actor *actor, struct port *near, bool afresh)
     /* Another actor may be changing the link too. Whoever finishes last has seen both changes. */
     do {
         mode = negotiate(ends[0], ends[1]);
-        for (int i = 0; i < 2 && (afresh || !mode.widths); i++)
+        for (int i = 0; i < 2 && (retrain || !mode.widths); i++)
             changed[i] |= go_down(actor, ends[i]);
         for (int i = 0; i < 2 && mode.widths; i++)
             changed[i] |= come_up(actor, ends[i], mode);
-        afresh = false;
+        retrain = false;
     } while (!mode.widths != !negotiate(ends[0], ends[1]).widths);
     hca_invalidate_routes(actor);
 

@@ -27,7 +27,7 @@ hca_ref hca_rule_add(struct hca_actor *actor, const struct hca_rule *given)
     if (!ref)
         return 0;
     ((struct rule *)at(actor, ref))->given = *given;
-    actor->fabric->run_cutters += given->match.is_mad ? 0 : CUT_FOR_RULE; /* A MAD is one packet anyway. */
+    actor->fabric->split_reasons += given->match.is_mad ? 0 : SPLIT_FOR_RULE; /* A MAD is one packet anyway. */
     store(link_to(actor, 0), ref);
     return ref;
 }
@@ -36,7 +36,7 @@ void hca_rule_remove(struct hca_actor *actor, hca_ref ref)
 {
     struct rule *rule = at(actor, ref);
     store(link_to(actor, ref), load(&rule->next));
-    actor->fabric->run_cutters -= rule->given.match.is_mad ? 0 : CUT_FOR_RULE;
+    actor->fabric->split_reasons -= rule->given.match.is_mad ? 0 : SPLIT_FOR_RULE;
     store(&rule->removed, true);
     arena_retire_behind(actor, ref, sizeof(*rule), ANY_HOLDER);
 }

@@ -76,12 +76,12 @@ static inline uint32_t packets_in(uint64_t bytes, uint32_t mtu)
     return bytes <= mtu ? 1 : (uint32_t)((bytes + mtu - 1) / mtu);
 }
 
-/* What must see each packet by itself. The first two are flags, and each fault rule adds CUT_FOR_RULE. */
-enum run_cutter { CUT_FOR_STEPPING = 1, CUT_FOR_IMPAIRMENT = 2, CUT_FOR_RULE = 4 };
+/* What must see each packet by itself. The first two are flags, and each fault rule adds SPLIT_FOR_RULE. */
+enum split_reason { SPLIT_FOR_STEPPING = 1, SPLIT_FOR_IMPAIRMENT = 2, SPLIT_FOR_RULE = 4 };
 
 static inline uint32_t run_limit(const struct hca_actor *actor, uint32_t mtu)
 {
-    return actor->fabric->run_cutters ? mtu : MAX_RUN_BYTES;
+    return actor->fabric->split_reasons ? mtu : MAX_RUN_BYTES;
 }
 
 /* The run without its first `count` packets, which must not be all of them. */

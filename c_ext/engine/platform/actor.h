@@ -54,7 +54,7 @@ struct hca_actor {
     struct awaited_mad *awaited;         /* during hca_mad_send */
     struct path_cache *path_recording;   /* being filled with the route of a packet and its ACK */
     void (*on_shut)(struct hca_actor *); /* see hca_pages_actor */
-    struct hca_cause last_refusal;       /* why its last post failed; see scalar.h */
+    struct hca_cause last_refusal;       /* why its last post failed; see hca_last_refusal */
     struct translation translations[TRANSLATIONS];
 };
 

@@ -19,24 +19,24 @@ struct mpsc_queue {
 };
 
 struct fabric {
-    bool impaired;        /* packets are lost, duplicated or delayed at random */
-    uint32_t run_cutters; /* enum run_cutter: while this is not 0, packets are sent one by one */
+    bool impaired;          /* packets are lost, duplicated or delayed at random */
+    uint32_t split_reasons; /* enum split_reason: while this is not 0, packets are sent one by one */
     bool data_calls_watched[HCA_DATA_CALLS];
     bool is_traced;
     bool audits_everything;
     _Atomic hca_ref rules; /* the injected packet faults; see rules.c */
     bool is_uneven;        /* links differ in rate or have latencies, so a packet's time depends on its path */
     uint32_t rate_mbps;    /* of every link, if not */
-    uint32_t ports;
+    uint32_t ports;        /* how many there are */
     int64_t latency_ns;
     struct hca_impairment impairment;
-    hca_ref thread_slots;
+    hca_ref thread_slots; /* an array of struct thread_slot */
     hca_ref trace;
     hca_ref spaces;           /* a shared fabric's; see process.h */
     hca_ref supervisor_mutex; /* a shared fabric's. It is held for as long as the supervisor lives */
     bool process_vm_kills;    /* a seccomp filter kills callers of process_vm_readv */
     bool virtual_time;
-    _Atomic uint32_t last_thread_slot;
+    _Atomic uint32_t last_thread_slot; /* the highest that has ever been taken */
     _Atomic uint64_t epoch;            /* counts retired blocks; see arena.h */
     _Atomic uint64_t route_generation; /* see hca_invalidate_routes() */
 
@@ -56,10 +56,10 @@ struct fabric {
 
     /* Only the supervisor writes these. */
     OWN_LINE int64_t now_ns; /* the virtual clock */
-    hca_ref timers;
+    hca_ref timers;          /* a heap; see timer.c */
     uint32_t timer_count;
-    uint64_t timers_set;
-    uint32_t qps;
-    hca_ref oldest_retired, newest_retired;
+    uint64_t timers_set;                    /* so far, which orders equal deadlines */
+    uint32_t qps;                           /* how many there are */
+    hca_ref oldest_retired, newest_retired; /* a list of blocks that wait to be freed; see arena.c */
     uint32_t retired_count, held_at_last_scan;
 };

@@ -32,8 +32,8 @@ struct producer_ring {
     uint32_t slot_generation;
     uint32_t attachment_lines; /* used in the current chunk */
     uint64_t last_seq;
-    uint64_t roomy_until; /* for a CQ: no sequence number up to this can overrun a size of roomy_for */
-    uint32_t roomy_for;
+    uint64_t room_until_seq; /* for a CQ: no sequence number up to this can overrun it */
+    uint32_t room_for_size;  /* as long as its size is this */
 
     /* The consumer's. */
     OWN_LINE _Atomic hca_ref head;

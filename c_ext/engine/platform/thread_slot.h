@@ -11,7 +11,7 @@
 struct claim {
     uint32_t srq_number;
     uint32_t srq_serial; /* 0 for the QP's own queue. An XRC SRQ can be destroyed under a claim. */
-    uint32_t index;
+    uint32_t index;      /* its position in the QP's receive queue, or its slot in the SRQ */
 };
 
 struct datagram_source {
@@ -50,8 +50,8 @@ struct thread_slot {
     struct claim datagram_claim;    /* from an SRQ, until its CQE is queued */
     bool has_datagram_claim;
     struct delivery delivery;
-    bool completing_solicited;
-    hca_ref completing_cq; /* a CQ with a channel, from before its CQE is queued until any event is signalled */
+    bool completing_solicited; /* whether the CQE for completing_cq is solicited */
+    hca_ref completing_cq;     /* a CQ with a channel, from before its CQE is queued until any event is signalled */
 
     _Atomic hca_ref signalling;    /* the completion channel whose eventfd it is writing */
     _Atomic uint64_t signal_value; /* what it writes. Another thread cancels the write by storing SIGNAL_CANCELLED */

@@ -33,7 +33,7 @@ static NOINLINE void complete(const struct qp_view *view, enum hca_wc_status sta
         requester->reads_open--;
     if (!status && !(wqe->flags & HCA_SEND_SIGNALED)) {
         if (unlikely(wqe->flags & WQE_DIGESTED))
-            audit_returning(view, position);
+            audit_buffer_released(view, position);
         return;
     }
 

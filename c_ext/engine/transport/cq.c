@@ -167,13 +167,13 @@ static bool has_room(struct hca_actor *actor, struct cq *cq, const struct mpsc_r
 {
     struct producer_ring *ring = reservation->ring;
     uint32_t size = cq->attr.size;
-    if (likely(reservation->seq <= ring->roomy_until && ring->roomy_for == size))
+    if (likely(reservation->seq <= ring->room_until_seq && ring->room_for_size == size))
         return true;
     uint32_t held = hca_cq_pending(actor, ref_of(actor, cq));
     if (held >= size)
         return false;
-    ring->roomy_until = reservation->seq + (size - held - 1);
-    ring->roomy_for = size;
+    ring->room_until_seq = reservation->seq + (size - held - 1);
+    ring->room_for_size = size;
     return true;
 }
 

@@ -65,7 +65,7 @@ struct cq_audit {
     uint32_t sent_when_armed;  /* CQEs queued before it was last armed */
     uint32_t sleeper_callsite;
     uint32_t slept_on;     /* completions that it held then */
-    bool has_judged_sleep; /* only the first sleep is checked */
+    bool is_sleep_checked; /* only the first sleep is */
     bool has_ack;          /* the program has acknowledged an event */
 };
 

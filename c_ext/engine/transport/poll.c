@@ -101,7 +101,7 @@ COLD static void fail_scatter(const struct qp_view *view, const struct buffer *t
         return;
     }
     wc->status = HCA_WC_LOC_PROT_ERR;
-    view->ctx->only_flushes = true;
+    view->ctx->has_polled_error = true;
     after_failed_receive(view, wc);
     mark_failed(wc, &view->node->config.quirks);
 }
@@ -156,7 +156,7 @@ static bool finish_from_rq(const struct qp_view *view, struct cqe *cqe, void *at
         return false;
     const struct recv_wqe *wqe = ring_at(view->actor, &view->qp->rq, cqe->index);
     wc->wr_id = wqe->wr_id;
-    if (unlikely(ctx->only_flushes)) {
+    if (unlikely(ctx->has_polled_error)) {
         wc->status = HCA_WC_WR_FLUSH_ERR;
         wc->cause = ctx->first_error;
     } else if (cqe->traits & CQE_STAGED) {
@@ -164,7 +164,7 @@ static bool finish_from_rq(const struct qp_view *view, struct cqe *cqe, void *at
     }
     store(&ctx->receives_polled, cqe->index + 1);
     if (unlikely(wc->status)) {
-        ctx->only_flushes = true;
+        ctx->has_polled_error = true;
         after_failed_receive(view, wc);
     }
     return true;

@@ -131,7 +131,7 @@ FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca
     if (unlikely(view.qp->audits_left))
         audit_posted(&view, kept);
     if (likely(kept))
-        audit_growth(actor, view.qp->init.send_cq, kept);
+        audit_cq_posted(actor, view.qp->init.send_cq, kept);
     if (unlikely(error) && is_new_refusal(&requester->last_refusal, why))
         qp_report_failure(&view, HCA_REPORT_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
     requester->is_early_retry = !in_virtual_time(actor) && requester->rnr_deadline != HCA_NEVER;
@@ -189,7 +189,7 @@ int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr
     ctx->receives_written = position;
     store(&ctx->receives_posted, position);
     if (likely(kept))
-        audit_growth(actor, view.qp->init.recv_cq, kept);
+        audit_cq_posted(actor, view.qp->init.recv_cq, kept);
     if (unlikely(error)) {
         why->node = view.node->config.id;
         why->qpn = view.qp->init.number;

@@ -80,7 +80,7 @@ hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node_ref, const struct hc
         ring_create(actor, &qp->rq, init->srq ? 0 : cap->max_recv_wr, recv_stride(cap->max_recv_sge)) &&
         qp_new_context(actor, qp) && table_set(actor, &node->qps, qp->key, ref)) {
         actor->fabric->qps++;
-        audit_enrol(actor, qp);
+        audit_add_qp(actor, qp);
         return ref;
     }
     arena_free(actor, load(&qp->ctx), context_bytes(node)); /* Each of these ignores a block that was never made. */
@@ -94,7 +94,7 @@ void hca_qp_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct qp_view view = view_of(actor, at(actor, ref));
     table_set(actor, &view.node->qps, view.qp->key, 0);
-    audit_withdraw(actor, view.qp);
+    audit_remove_qp(actor, view.qp);
     retire_context(&view);
     ring_retire(actor, &view.qp->rq);
     ring_retire(actor, &view.qp->sq);

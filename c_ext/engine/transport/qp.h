@@ -54,7 +54,7 @@ struct requester {
     struct hca_cause last_drop;
     uint64_t retransmissions;
     uint64_t rnr_naks;
-    uint64_t drops;
+    uint64_t drops; /* of its requests */
 };
 
 struct atomic_result {
@@ -71,20 +71,20 @@ struct responder {
     bool nak_sent;          /* for the expected PSN */
     bool established;       /* a packet has arrived, so COMM_EST is not raised again */
     bool in_message;        /* between a first packet and its last */
-    bool has_claim;
+    bool has_claim;         /* `claim` is the receive WQE that this message is filling */
     uint8_t message_kind;
     struct claim claim;
     uint32_t received;     /* bytes of this message */
     struct hca_sge target; /* the RETH of the current WRITE */
-    uint32_t next_result;
-    uint32_t msn; /* messages executed, for captures */
+    uint32_t next_result;  /* counts the entries written to atomic_results */
+    uint32_t msn;          /* messages executed, for captures */
     uint64_t duplicates;
 };
 
 struct qp_context {
     uint32_t serial; /* unique in the fabric, so it tells a CQE or packet from before a reset */
     _Atomic uint32_t state;
-    bool has_migrated;
+    bool has_migrated; /* to its alternate path, so its packets have MigReq set */
     struct hca_qp_attr attr;
     _Atomic bool has_error;
     _Atomic uint32_t findings; /* a bit for each enum hca_finding that was reported */
@@ -93,16 +93,16 @@ struct qp_context {
     OWN_LINE struct requester requester;
 
     /* The receive queue's producer, under the QP's lock. Senders read the count from a cache line of its own. */
-    uint32_t receives_written;
-    uint32_t flushed_until; /* the next receive to flush */
-    bool flushed;
+    uint32_t receives_written;      /* the producer's own copy of receives_posted */
+    uint32_t flushed_until;         /* the next receive to flush */
+    bool flushed;                   /* the flush of its receives has begun */
     _Atomic uint64_t first_flushed; /* one more than the position of the first receive flushed, set before its CQE */
     OWN_LINE _Atomic uint32_t receives_posted;
 
     /* Written by the threads that poll its CQs. */
     OWN_LINE _Atomic uint32_t sends_polled;
     _Atomic uint32_t receives_polled;
-    bool only_flushes; /* an error was polled, so any later receive completes as flushed */
+    bool has_polled_error; /* so any later receive completes as flushed */
 
     OWN_LINE struct responder responder;
     struct atomic_result atomic_results[]; /* the last max_qp_rd_atom, for responding to duplicates */

@@ -4,7 +4,7 @@
  * A WQE is started once: may_start() applies the ordering rules, check_wqe() finds local errors, and it gets its PSNs.
  * It may then be sent many times, from any of its packets on, because the completer rewinds next_psn after a loss (rxe:
  * req_retry). A response can arrive within the call that sends the request. So next_psn advances before a packet is
- * sent, as it does in rxe, and all state is read again afterwards.
+ * sent, and all state is read again afterwards.
  *
  * Unlike rxe, it sends a whole run of packets at once (wire.h), and each run is acknowledged. A UD message longer than
  * the MTU fails with LOC_LEN_ERR, where rxe cites C10-93.1.1 and reports success without sending it.
@@ -84,7 +84,7 @@ static void start_wqe(const struct qp_view *view, struct send_wqe *wqe)
     struct requester *requester = &view->ctx->requester;
     uint8_t traits = opcodes[wqe->opcode].traits;
     if (unlikely(wqe->flags & WQE_DIGESTED) && in_virtual_time(view->actor))
-        audit_reading(view, wqe);
+        audit_buffer_read(view, wqe);
     wqe->status = check_wqe(view, wqe, &requester->local_error);
     wqe->first_psn = requester->free_psn;
     wqe->packets = wqe->status || traits & OP_LOCAL ? 0 : packets_in(wqe->length, mtu_of(view));

@@ -2,7 +2,7 @@
  * The responder of a connected QP (RC, UC or XRC). It runs in the sender's thread.
  *
  * Its steps are those of rxe_responder() in Linux's rxe_resp.c, whose functions are named in brackets: the PSN
- * (check_psn), the order of opcodes (check_op_seq), a receive WQE (check_resource), the keys (check_op_valid,
+ * (check_psn), the order of opcodes (check_op_seq), a receive WQE (check_resource), access rights (check_op_valid,
  * check_rkey), the copy (execute), and the CQE (do_complete). Each step returns a verdict, and the first that is not
  * EXECUTED ends the request. apply_verdict() then moves the QP to ERR if it must. response.c responds after the
  * responder's lock is released, because the response may run the sender's completer, which may send again.
@@ -37,7 +37,7 @@ static enum verdict verdict_of_copy(struct request *request, enum copy_result re
     }
 }
 
-/* A UC message that was cut short leaves its receive claimed for the next (rxe: do_class_d1e_error). */
+/* A UC message that was cut short leaves its receive claimed for the next (rxe: class D1, but only with no SRQ). */
 static enum verdict claim_receive(struct request *request)
 {
     const struct qp_view *view = request->view;

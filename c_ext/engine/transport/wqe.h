@@ -22,9 +22,9 @@ struct send_wqe {
     uint8_t num_sge;
     uint8_t status;    /* a local error, reported once the WQEs before it have completed */
     uint32_t callsite; /* These four are set only if it is audited; see audit_sends.c. */
-    uint32_t arrivals;
-    uint32_t digest;
-    bool is_sampled;
+    uint32_t arrivals; /* its process's count of arrivals when it was posted */
+    uint32_t digest;   /* a hash of its buffer then */
+    bool is_sampled;   /* the hash covers only HCA_AUDITED_BYTES at each end */
     union {
         struct {
             uint64_t addr;

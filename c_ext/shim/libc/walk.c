@@ -103,7 +103,7 @@ static int walk_from(const char *path, __nftw_func_t visit, __ftw_func_t visit_a
     if (!walk)
         return -1;
     *walk = (struct walk){ .visit = visit, .visit_as_ftw = visit_as_ftw, .flags = flags, .start = AT_FDCWD };
-    for (char *end = stpcpy(walk->path, path); end[-1] == '/';) /* locate has taken it, so it fits and is not "/" */
+    for (char *end = stpcpy(walk->path, path); end[-1] == '/';) /* resolve_path took it, so it fits and is not "/" */
         *--end = '\0';
     const char *slash = strrchr(walk->path, '/');
     int result = -1;

@@ -36,7 +36,7 @@ bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel);
 /* The caller is about to wait anyway. That is a finding unless another thread polls those completions. */
 void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel);
 
-/* Before a destroy: report a thread still asleep on the CQ. Returns its events taken, if none was acknowledged. */
+/* Before a destroy: report a thread still asleep on the CQ. Returns the events taken, or 0 if any was acked. */
 uint32_t hca_cq_conclude(struct hca_actor *actor, hca_ref cq);
 void hca_cq_note_ack(struct hca_actor *actor, hca_ref cq);
 

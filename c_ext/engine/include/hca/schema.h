@@ -171,6 +171,7 @@ HCA_REQUEST(modify_srq, empty, 0, hca_id srq, bool resizes, bool arms, uint32_t 
 HCA_REPLY(srq_attr, uint32_t max_wr, uint32_t max_sge, uint32_t srq_limit);
 HCA_REQUEST(query_srq, srq_attr, 0, hca_id srq);
 
+/* `posts_to_note` is how many sends are to record their call site. If negative, all do, and receives too. */
 HCA_REPLY(qp, hca_id id, hca_ref ref, uint32_t qp_num, int64_t posts_to_note, struct hca_qp_cap cap);
 HCA_REQUEST(create_qp, qp, HCA_WITH_STACK, hca_id context, uint64_t element, uint32_t qp_type, hca_id pd, hca_id xrcd,
             hca_id send_cq, hca_id recv_cq, hca_id srq, struct hca_qp_cap cap, bool sq_sig_all, uint32_t create_flags,

@@ -43,7 +43,7 @@ void hca_invalidate_routes(struct hca_actor *actor);
 
 /* ---- Programs ---- */
 
-/* That count, for a process that need not have joined. It stays mapped. NULL on failure. */
+/* The route generation, for a process that need not have joined. It stays mapped. NULL on failure. */
 const uint64_t *hca_map_route_generation(int arena_fd);
 
 struct hca_process;
