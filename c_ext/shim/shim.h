@@ -166,7 +166,7 @@ static inline void restore_errno(const int *saved)
 }
 
 /* errno gets its present value back at the end of the scope. */
-#define PRESERVE_ERRNO __attribute__((cleanup(restore_errno))) const int saved_errno = errno
+#define PRESERVE_ERRNO __attribute__((cleanup(restore_errno), unused)) const int saved_errno = errno
 
 /* ---- libc/signals.c ---- */
 

@@ -130,7 +130,7 @@ static bool fires(struct hca_actor *actor, struct rule *rule, const struct packe
     const struct hca_rule *given = &rule->given;
     if (given->counts_with)
         rule = at(actor, given->counts_with);
-    uint64_t matched = ++rule->matched, bytes = rule->bytes += packet->length;
+    uint64_t matched = ++rule->matched, bytes = atomic_fetch_add(&rule->bytes, packet->length) + packet->length;
     if (given->action == HCA_ACTION_TRIP && load(&rule->fired))
         return true;
     return matched > given->skip && (!given->skip_bytes || bytes > given->skip_bytes) &&

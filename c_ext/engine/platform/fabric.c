@@ -79,7 +79,8 @@ uint32_t new_serial(struct hca_actor *actor)
 /* SplitMix64, whose only state is a counter, so that actors can share it. */
 double random_fraction(struct hca_actor *actor)
 {
-    uint64_t bits = actor->fabric->random += UINT64_C(0x9e3779b97f4a7c15);
+    const uint64_t step = UINT64_C(0x9e3779b97f4a7c15);
+    uint64_t bits = atomic_fetch_add(&actor->fabric->random, step) + step;
     bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
     bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
     return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;

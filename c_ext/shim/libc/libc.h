@@ -57,9 +57,14 @@ struct fd_info {
 #define MAX_TRACKED_FDS (1 << 20)
 extern _Atomic struct fd_info fd_table[MAX_TRACKED_FDS];
 
+static inline struct fd_info unchecked_fd_info(int fd)
+{
+    return atomic_load_explicit(&fd_table[fd], memory_order_relaxed);
+}
+
 static inline bool maybe_tracked(int fd)
 {
-    return unlikely((unsigned)fd < MAX_TRACKED_FDS && atomic_load_explicit(&fd_table[fd], memory_order_relaxed).kind);
+    return unlikely((unsigned)fd < MAX_TRACKED_FDS && unchecked_fd_info(fd).kind);
 }
 
 /* The entry, after checking that the number still names the same file. */
@@ -152,7 +157,7 @@ long call_device_file(int fd, enum hca_file_op operation, const void *address, s
 /* For a DEVICE. hca_emu/uapi/files/sysfs.py gives out the numbers. */
 static inline bool is_umad(int fd)
 {
-    dev_t rdev = ((struct fd_info)fd_table[fd]).rdev;
+    dev_t rdev = unchecked_fd_info(fd).rdev;
     return major(rdev) == 231 && minor(rdev) < 64;
 }
 

@@ -46,8 +46,7 @@ bool is_still_private(int fd)
 
 bool is_private(int fd)
 {
-    return maybe_tracked(fd) && ((struct fd_info)fd_table[fd]).kind == PRIVATE && owner_pid == getpid() &&
-           is_still_private(fd);
+    return maybe_tracked(fd) && unchecked_fd_info(fd).kind == PRIVATE && owner_pid == getpid() && is_still_private(fd);
 }
 
 int close_range(unsigned first, unsigned last, int flags)

@@ -84,7 +84,7 @@ void close_fast_path(int fd)
 {
     enter_critical();
     pthread_rwlock_wrlock(&lock);
-    struct fast_path *path = find(((struct fd_info)fd_table[fd]).identity);
+    struct fast_path *path = find(unchecked_fd_info(fd).identity);
     if (path) {
         hangup_remove_fd(&path->peer);
         discard(path);
@@ -96,7 +96,7 @@ void close_fast_path(int fd)
 /* Returns with the lock held for reading, unless it returns NULL. */
 static struct fast_path *hold_fast_path(int fd)
 {
-    uint32_t identity = ((struct fd_info)fd_table[fd]).identity;
+    uint32_t identity = unchecked_fd_info(fd).identity;
     for (bool has_asked = false;; has_asked = true) {
         pthread_rwlock_rdlock(&lock);
         struct fast_path *path = find(identity);
