@@ -90,12 +90,6 @@ struct ah {
     struct hca_av av;
 };
 
-/* Where a queue's memory came from. */
-struct allocation {
-    struct pd *owner; /* the parent domain whose allocator gave it, or NULL */
-    uint64_t resource_type;
-};
-
 struct cq {
     union {
         struct ibv_cq verbs;
@@ -108,7 +102,7 @@ struct cq {
     bool is_being_destroyed; /* under its mutex: the engine may have destroyed it */
     pthread_mutex_t polling; /* from ibv_start_poll to ibv_end_poll */
     struct hca_wc current;
-    struct allocation allocation;
+    struct pd *allocator; /* see queue_alloc */
 };
 
 struct srq {
@@ -116,8 +110,8 @@ struct srq {
     object_id id;
     hca_ref ref;
     uint32_t number;
-    struct allocation allocation;
-    struct cq *cq; /* an XRC SRQ's */
+    struct pd *allocator; /* see queue_alloc */
+    struct cq *cq;        /* an XRC SRQ's */
 };
 
 struct qp {
@@ -131,7 +125,7 @@ struct qp {
     bool sq_sig_all;
     _Atomic int64_t posts_to_note; /* sends left that record their call site; < 0: all, and receives too */
     struct builder *builder;       /* only with the ibv_wr_* interface */
-    struct allocation allocation;
+    struct pd *allocator;          /* see queue_alloc */
     LIST_ENTRY(qp) link;
 };
 
@@ -358,9 +352,9 @@ void install_post_ops(struct verbs_context *ops);
 
 enum queue_kind { QUEUE_QP = 1, QUEUE_CQ, QUEUE_SRQ };
 
-/* Zeroed memory, from the allocator of `pd` if it is a parent domain that has one. NULL and errno on failure. */
-void *queue_alloc(struct ibv_pd *pd, enum queue_kind kind, size_t size, struct allocation *allocation);
-void queue_free(void *queue, struct allocation allocation);
+/* Zeroed memory, or NULL and errno. *allocator becomes `pd` if that is a parent domain and gave it, or else NULL. */
+void *queue_alloc(struct ibv_pd *pd, enum queue_kind kind, size_t size, struct pd **allocator);
+void queue_free(void *queue, enum queue_kind kind, struct pd *allocator);
 
 /* ---- pinning/populate.c ---- */
 

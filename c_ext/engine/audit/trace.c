@@ -77,15 +77,6 @@ void trace_refusal(struct hca_actor *actor, enum hca_queue queue, uint32_t numbe
     record(actor, &refused);
 }
 
-/* The receive that a CQE is for. */
-static const struct recv_wqe *receive_of(const struct qp_view *view, const struct cqe *cqe)
-{
-    if (cqe->kind != CQE_SRQ)
-        return ring_at(view->actor, &view->qp->rq, cqe->index);
-    const struct srq *srq = table_get(view->actor, &view->node->srqs, cqe->srq_number);
-    return srq ? ring_at(view->actor, &srq->slots, cqe->index) : NULL;
-}
-
 void trace_queued(struct hca_actor *actor, const struct completion *completion)
 {
     const struct cqe *cqe = &completion->cqe;
@@ -100,14 +91,14 @@ void trace_queued(struct hca_actor *actor, const struct completion *completion)
                                                         .is_send = cqe->kind == CQE_SEND,
                                                         .status = cqe->status,
                                                         .opcode = cqe->opcode };
-    const struct recv_wqe *receive;
+    const struct srq *srq = cqe->kind == CQE_SRQ ? table_get(actor, &node->srqs, cqe->srq_number) : NULL;
     if (cqe->kind == CQE_SEND) {
         const struct send_wqe *wqe = send_wqe_at(&view, cqe->index);
         queued.completion.wr_id = wqe->wr_id;
         queued.completion.opcode = opcodes[wqe->opcode].wc_opcode;
         queued.completion.byte_len = (uint32_t)wqe->length;
-    } else if ((receive = receive_of(&view, cqe))) {
-        queued.completion.wr_id = receive->wr_id;
+    } else if (srq || cqe->kind == CQE_RECV) {
+        queued.completion.wr_id = recv_wqe_at(&view, srq, cqe->index)->wr_id;
     }
     if (cqe->status)
         queued.cause = completion->details->cause;

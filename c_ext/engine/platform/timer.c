@@ -1,7 +1,6 @@
 /* A binary heap that only the supervisor touches. Programs send it alarms, which are requests to set a timer. */
 #include "timer.h"
 #include "mpsc_queue.h"
-#include "network/wire.h"
 #include "transport/qp.h"
 
 struct deadline {

@@ -191,7 +191,8 @@ static bool deliver_to_srq(const struct qp_view *view, struct srq *srq, const st
     struct completion completion;
     if (!srq_claim(view, srq, &slot->datagram_claim, &slot->has_datagram_claim))
         return false;
-    *result = fill_receive(view, claim_wqe(view, srq, &slot->datagram_claim), srq->attr.pd, packet, receipt, why);
+    *result =
+        fill_receive(view, recv_wqe_at(view, srq, slot->datagram_claim.index), srq->attr.pd, packet, receipt, why);
     if (unlikely(*result != COPIED)) {
         receive_abandon_claim(view, view->actor->number);
     } else if (begin_completion(view, srq, slot->datagram_claim.index, receipt, &completion)) {

@@ -149,6 +149,12 @@ static inline struct send_wqe *send_wqe_at(const struct qp_view *view, uint32_t 
     return ring_at(view->actor, &view->qp->sq, position);
 }
 
+/* `index` is a slot of `srq`, or with no SRQ a position in the QP's own queue. */
+static inline struct recv_wqe *recv_wqe_at(const struct qp_view *view, const struct srq *srq, uint32_t index)
+{
+    return ring_at(view->actor, srq ? &srq->slots : &view->qp->rq, index);
+}
+
 static inline uint32_t special_qp_key(uint32_t port, uint32_t number)
 {
     return SPECIAL_QP_KEY | port << 1 | number;
@@ -260,7 +266,6 @@ enum copy_result atomic_execute(const struct qp_view *view, const struct packet 
 bool srq_claim(const struct qp_view *view, struct srq *srq, struct claim *claim, bool *has_claim);
 void srq_publish(struct hca_actor *actor, struct srq *srq, uint32_t slot);
 void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot);
-struct recv_wqe *claim_wqe(const struct qp_view *view, const struct srq *srq, const struct claim *claim);
 
 /* Begin a completion whose other fields are set. False, with the QP in ERR, if the CQ has overrun. */
 bool receive_begin(const struct qp_view *view, const struct srq *srq, uint32_t index, struct completion *completion);

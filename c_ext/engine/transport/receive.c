@@ -96,11 +96,6 @@ void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot)
     unlock(&srq->lock);
 }
 
-struct recv_wqe *claim_wqe(const struct qp_view *view, const struct srq *srq, const struct claim *claim)
-{
-    return ring_at(view->actor, srq ? &srq->slots : &view->qp->rq, claim->index);
-}
-
 static struct cq *receive_cq(const struct qp_view *view, const struct srq *srq)
 {
     return at(view->actor, srq && srq->attr.cq ? srq->attr.cq : view->qp->init.recv_cq);
@@ -151,7 +146,8 @@ void receive_return_claim(const struct qp_view *view)
     struct claim claim = responder->claim;
     struct srq *srq =
         responder->has_claim && claim.srq_serial ? table_get(view->actor, &view->node->srqs, claim.srq_number) : NULL;
-    if (srq && srq->serial == claim.srq_serial && is_claimed_by(claim_wqe(view, srq, &claim), view->ctx->serial)) {
+    if (srq && srq->serial == claim.srq_serial &&
+        is_claimed_by(recv_wqe_at(view, srq, claim.index), view->ctx->serial)) {
         atomic_exchange(&view->ctx->first_flushed, claim.index + UINT64_C(1));
         receive_fail(view, srq, claim.index, HCA_WC_WR_FLUSH_ERR, &view->ctx->first_error);
     }
@@ -167,7 +163,7 @@ void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number)
     struct srq *srq = view->qp->init.srq ? at(view->actor, view->qp->init.srq) : NULL;
     uint64_t mark = claim_mark(view->ctx->serial, slot_number, slot->slot_generation);
     if (!slot->has_datagram_claim || !srq || srq->serial != slot->datagram_claim.srq_serial ||
-        load(&claim_wqe(view, srq, &slot->datagram_claim)->claim) != mark)
+        load(&recv_wqe_at(view, srq, slot->datagram_claim.index)->claim) != mark)
         return;
     struct completion completion = { .cqe.traits = CQE_REPOST };
     memcpy(completion.cqe.data, &mark, sizeof(mark));

@@ -109,7 +109,7 @@ static enum verdict execute_send(struct request *request)
     enum verdict verdict = claim_receive(request);
     if (verdict != EXECUTED)
         return verdict;
-    const struct recv_wqe *wqe = claim_wqe(view, request->srq, &request->responder->claim);
+    const struct recv_wqe *wqe = recv_wqe_at(view, request->srq, request->responder->claim.index);
     struct key_user receiver = key_user_of(view, request->srq ? request->srq->attr.pd : request->pd);
     struct buffer target = receive_buffer(&receiver, wqe);
     target.offset = received;

@@ -23,14 +23,6 @@ static void prepare(struct page_change *change, uintptr_t start, size_t length, 
         prepare_page_change(change, start, page_ceiling(start + length), effect);
 }
 
-static void prepare_advice(struct page_change *change, uintptr_t start, size_t length, int advice)
-{
-    if (advice == MADV_DONTNEED || advice == ADVICE_DONTNEED_LOCKED || advice == ADVICE_GUARD_INSTALL)
-        prepare(change, start, length, PAGES_DISCARDED);
-    else if (advice == MADV_REMOVE)
-        prepare(change, start, length, PAGES_ERASED);
-}
-
 static void prepare_remap(struct page_change *change, uintptr_t start, size_t length, size_t new_length, int flags,
                           uintptr_t target)
 {
@@ -79,6 +71,7 @@ static long intercept(long number, const long arguments[6])
     struct page_change change = { 0 };
     uintptr_t start = arguments[0];
     size_t length = arguments[1];
+    int advice = arguments[2];
     switch (number) {
     case SYS_munmap:
         prepare(&change, start, length, start + length < LOWEST_ADDRESS_LIMIT ? PAGES_UNMAPPED : PAGES_REPLACED);
@@ -92,9 +85,12 @@ static long intercept(long number, const long arguments[6])
         break;
     case SYS_madvise:
         /* Linux never reclaims a pinned page, and this advice only allows it to. */
-        if ((int)arguments[2] == MADV_FREE && has_pinned_pages(start, start + length))
+        if (advice == MADV_FREE && has_pinned_pages(start, start + length))
             return 0;
-        prepare_advice(&change, start, length, arguments[2]);
+        if (advice == MADV_DONTNEED || advice == ADVICE_DONTNEED_LOCKED || advice == ADVICE_GUARD_INSTALL)
+            prepare(&change, start, length, PAGES_DISCARDED);
+        else if (advice == MADV_REMOVE)
+            prepare(&change, start, length, PAGES_ERASED);
         break;
     case SYS_mprotect:
         if (~arguments[2] & (PROT_READ | PROT_WRITE))

@@ -7,8 +7,8 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *verbs, struct ibv_cq_i
         return fail_null(EINVAL);
     uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
     struct ibv_pd *parent = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? attr->parent_domain : NULL;
-    struct allocation allocation;
-    struct cq *cq = queue_alloc(parent, QUEUE_CQ, sizeof *cq, &allocation);
+    struct pd *allocator;
+    struct cq *cq = queue_alloc(parent, QUEUE_CQ, sizeof *cq, &allocator);
     if (!cq)
         return NULL;
 
@@ -16,13 +16,13 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *verbs, struct ibv_cq_i
     if (ASK(create_cq, &reply, .context = context_id(verbs), .element = (uintptr_t)cq, .cqe = attr->cqe,
             .channel = channel_id(attr->channel), .comp_vector = attr->comp_vector, .wc_flags = attr->wc_flags,
             .flags = flags, .parent = ID_OF(pd, parent))) {
-        queue_free(cq, allocation);
+        queue_free(cq, QUEUE_CQ, allocator);
         return NULL;
     }
     cq->id = reply.id;
     cq->ref = reply.ref;
     cq->verbs.cqe = reply.cqe;
-    cq->allocation = allocation;
+    cq->allocator = allocator;
     cq->single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
     cq->verbs.context = verbs;
     cq->verbs.channel = attr->channel;
@@ -89,7 +89,7 @@ int ibv_destroy_cq(struct ibv_cq *verbs)
     struct cq *cq = (struct cq *)verbs;
     int err = inherited(cq->id) ? 0 : destroy_own_cq(cq);
     if (!err)
-        queue_free(cq, cq->allocation);
+        queue_free(cq, QUEUE_CQ, cq->allocator);
     return err;
 }
 

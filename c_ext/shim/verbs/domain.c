@@ -50,10 +50,10 @@ static struct ibv_pd *alloc_parent_domain(struct ibv_context *context, struct ib
     return (struct ibv_pd *)pd;
 }
 
-void *queue_alloc(struct ibv_pd *verbs, enum queue_kind kind, size_t size, struct allocation *allocation)
+void *queue_alloc(struct ibv_pd *verbs, enum queue_kind kind, size_t size, struct pd **allocator)
 {
     struct pd *pd = (struct pd *)verbs;
-    *allocation = (struct allocation){ .resource_type = kind };
+    *allocator = NULL;
     if (!pd || !pd->parent.alloc)
         return calloc(1, size);
 
@@ -63,18 +63,17 @@ void *queue_alloc(struct ibv_pd *verbs, enum queue_kind kind, size_t size, struc
         return calloc(1, size);
     if (!queue)
         return fail_null(ENOMEM);
-    allocation->owner = pd;
+    *allocator = pd;
     return memset(queue, 0, size);
 }
 
-void queue_free(void *queue, struct allocation allocation)
+void queue_free(void *queue, enum queue_kind kind, struct pd *pd)
 {
-    struct pd *pd = allocation.owner;
     PRESERVE_ERRNO;
     if (!pd)
         free(queue);
     else if (pd->parent.free)
-        pd->parent.free(&pd->verbs, pd->parent.pd_context, queue, allocation.resource_type);
+        pd->parent.free(&pd->verbs, pd->parent.pd_context, queue, kind);
 }
 
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)

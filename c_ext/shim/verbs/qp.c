@@ -69,12 +69,12 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 {
     if (attr->comp_mask & ~KNOWN_INIT_ATTRS)
         return fail_null(EOPNOTSUPP);
-    struct allocation allocation;
+    struct pd *allocator;
     struct qp *qp =
-        queue_alloc(attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL, QUEUE_QP, sizeof *qp, &allocation);
+        queue_alloc(attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL, QUEUE_QP, sizeof *qp, &allocator);
     if (!qp)
         return NULL;
-    qp->allocation = allocation;
+    qp->allocator = allocator;
     qp->sq_sig_all = attr->sq_sig_all;
     take_parents(&qp->verbs, attr);
 
@@ -86,7 +86,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
             .srq = ID_OF(srq, qp->verbs.srq), .cap = CAPS(hca_qp_cap, attr->cap), .sq_sig_all = attr->sq_sig_all,
             .create_flags = given & IBV_QP_INIT_ATTR_CREATE_FLAGS ? attr->create_flags : 0,
             .send_ops_flags = given & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ? attr->send_ops_flags : 0)) {
-        queue_free(qp, allocation);
+        queue_free(qp, QUEUE_QP, allocator);
         return NULL;
     }
     adopt(qp, context, &reply);
@@ -251,7 +251,7 @@ int ibv_destroy_qp(struct ibv_qp *verbs)
     if (err)
         return err;
     free(qp->builder);
-    queue_free(qp, qp->allocation);
+    queue_free(qp, QUEUE_QP, qp->allocator);
     return 0;
 }
 

@@ -9,8 +9,8 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
     if (!(given & IBV_SRQ_INIT_ATTR_PD) || !attr->pd)
         return fail_null(EINVAL);
 
-    struct allocation allocation;
-    struct srq *srq = queue_alloc(attr->pd, QUEUE_SRQ, sizeof *srq, &allocation);
+    struct pd *allocator;
+    struct srq *srq = queue_alloc(attr->pd, QUEUE_SRQ, sizeof *srq, &allocator);
     if (!srq)
         return NULL;
     struct srq_reply reply;
@@ -18,7 +18,7 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
             .max_sge = attr->attr.max_sge, .srq_type = given & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC,
             .xrcd = given & IBV_SRQ_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0,
             .cq = given & IBV_SRQ_INIT_ATTR_CQ ? ID_OF(cq, attr->cq) : 0)) {
-        queue_free(srq, allocation);
+        queue_free(srq, QUEUE_SRQ, allocator);
         return NULL;
     }
     srq->id = reply.id;
@@ -26,7 +26,7 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
     srq->number = reply.number;
     attr->attr.max_wr = reply.max_wr;
     attr->attr.max_sge = reply.max_sge;
-    srq->allocation = allocation;
+    srq->allocator = allocator;
     srq->cq = given & IBV_SRQ_INIT_ATTR_CQ && given & IBV_SRQ_INIT_ATTR_XRCD ? (struct cq *)attr->cq : NULL;
     srq->verbs =
         (struct ibv_srq){ .context = context, .srq_context = attr->srq_context, .pd = attr->pd, .handle = srq->id };
@@ -78,7 +78,7 @@ int ibv_destroy_srq(struct ibv_srq *verbs)
     if (srq->cq && !inherited(srq->id))
         hca_cq_clean(actor_for(srq->id), srq->cq->ref); /* or a new SRQ with its number could inherit its CQEs */
     await_acks(&verbs->mutex, &verbs->cond, &verbs->events_completed, reply.events_reported);
-    queue_free(srq, srq->allocation);
+    queue_free(srq, QUEUE_SRQ, srq->allocator);
     return 0;
 }
 
