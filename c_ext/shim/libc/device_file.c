@@ -33,12 +33,12 @@ NOINLINE int open_device_file(const struct resolved_path *resolved, int flags)
 /*
  * fd_table is lost at exec, so inherited device files must identify themselves. The supervisor stores a tag and
  * the device number in the socket's send timeout, which is then millions of years. Binding a name would work too, but
- * anyone on the machine could see it.
+ * anyone on the machine could see it. Most runs never use the tree, and their processes skip the search.
  */
 static __attribute__((constructor)) void track_inherited_files(void)
 {
     PRESERVE_ERRNO;
-    DIR *descriptors = under_supervisor() ? NEXT(opendir)("/proc/self/fd") : NULL;
+    DIR *descriptors = under_supervisor() && mirror_may_exist() ? NEXT(opendir)("/proc/self/fd") : NULL;
     for (struct dirent *entry; descriptors && (entry = NEXT(readdir)(descriptors));) {
         struct timeval tag;
         socklen_t size = sizeof tag;

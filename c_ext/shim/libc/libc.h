@@ -120,6 +120,8 @@ bool is_rdma_name(const char *name, size_t length);
 bool has_rdma_name(const char *path);
 
 void invalidate_cwd(void);
+/* Under a supervisor: false if no process of the run has used the tree. */
+bool mirror_may_exist(void);
 
 /* A simulation in this process has no tree. */
 static inline bool under_supervisor(void)

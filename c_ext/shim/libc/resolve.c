@@ -56,6 +56,15 @@ const char *shown_path(const char *real)
     return shown && has_rdma_name(shown) ? shown : real;
 }
 
+/* The supervisor makes the mirror, beside its socket, when a path in the tree is first looked up. */
+bool mirror_may_exist(void)
+{
+    const char *socket_path = getenv("HCA_EMU_SOCKET");
+    char path[LONGEST_TREE_PATH];
+    snprintf(path, sizeof path, "%.*s" MIRROR, (int)(basename(socket_path) - socket_path), socket_path);
+    return !syscall(SYS_faccessat, AT_FDCWD, path, F_OK) || errno != ENOENT;
+}
+
 const char *path_of(int fd, char *text)
 {
     if (fd == AT_FDCWD)
