@@ -99,11 +99,6 @@ void raise_event(struct hca_actor *actor, const struct node *node, enum hca_even
                                                      .cause = cause ? *cause : (struct hca_cause){ 0 } });
 }
 
-static const struct hca_quirks *quirks_of(const struct hca_actor *actor, const struct port *port)
-{
-    return &port_node(actor, port)->config.quirks;
-}
-
 static void raise_port_event(struct hca_actor *actor, const struct port *port, enum hca_event event)
 {
     struct node *node = port_node(actor, port);
@@ -126,7 +121,8 @@ void port_announce(struct hca_actor *actor, struct port *port, enum hca_port_sta
                                                      .object = port->number });
     if (state == HCA_PORT_ACTIVE)
         raise_port_event(actor, port, HCA_EVENT_PORT_ACTIVE);
-    if (state == HCA_PORT_DOWN || (state == HCA_PORT_INIT && quirks_of(actor, port)->reports_init_as_error))
+    if (state == HCA_PORT_DOWN ||
+        (state == HCA_PORT_INIT && port_node(actor, port)->config.quirks.reports_init_as_error))
         raise_port_event(actor, port, HCA_EVENT_PORT_ERR);
 }
 
@@ -164,7 +160,7 @@ void hca_port_configure(struct hca_actor *actor, hca_ref node, uint8_t number, c
     if (settings->gid_prefix != old.gid_prefix)
         raise_port_event(actor, port, HCA_EVENT_GID_CHANGE);
     bool has_other_sm = old.sm_lid && (settings->sm_lid != old.sm_lid || settings->sm_sl != old.sm_sl);
-    if (has_other_sm && quirks_of(actor, port)->reports_sm_change)
+    if (has_other_sm && port_node(actor, port)->config.quirks.reports_sm_change)
         raise_port_event(actor, port, HCA_EVENT_SM_CHANGE);
 }
 
@@ -194,7 +190,7 @@ void hca_port_set_pkeys(struct hca_actor *actor, hca_ref node, uint8_t number, u
     hca_invalidate_routes(actor);
     if (processor_of(actor, port))
         hca_port_set_pkeys(actor, processor_of(actor, port), 1, first, pkeys, count);
-    if (differs || quirks_of(actor, port)->reports_same_pkeys)
+    if (differs || port_node(actor, port)->config.quirks.reports_same_pkeys)
         raise_port_event(actor, port, HCA_EVENT_PKEY_CHANGE);
 }
 

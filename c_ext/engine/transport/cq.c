@@ -271,13 +271,6 @@ void hca_cq_watch(struct hca_actor *actor, hca_ref ref, bool watched)
     cq->watched = watched;
 }
 
-static void cq_finish(struct hca_actor *actor, void *block)
-{
-    struct cq *cq = block;
-    mpsc_free(actor, &cq->queue);
-    cq_free_backlog(actor, cq);
-}
-
 void hca_cq_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
@@ -289,5 +282,5 @@ void hca_cq_destroy(struct hca_actor *actor, hca_ref ref)
             link = &((struct cq *)at(actor, load(link)))->next_on_channel;
         store(link, load(&cq->next_on_channel));
     }
-    arena_retire_with(actor, ref, sizeof(*cq), cq_finish);
+    arena_retire_with(actor, ref, sizeof(*cq), cq_free_entries);
 }

@@ -122,5 +122,5 @@ static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *attachment)
 void cq_notify_for_dead(struct hca_actor *actor, struct thread_slot *dead);
 
 uint32_t cq_events_unread(struct cq *cq);
-bool cq_is_armed(struct cq *cq); /* for any completion */
-void cq_free_backlog(struct hca_actor *actor, struct cq *cq);
+bool cq_is_armed(struct cq *cq);                         /* for any completion */
+void cq_free_entries(struct hca_actor *actor, void *cq); /* the finisher of a destroyed CQ */

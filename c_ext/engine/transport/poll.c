@@ -218,8 +218,10 @@ static void backlog_drop(struct hca_actor *actor, struct cq *cq, hca_ref *link, 
     arena_free(actor, ref, sizeof(struct backlog_entry));
 }
 
-void cq_free_backlog(struct hca_actor *actor, struct cq *cq)
+void cq_free_entries(struct hca_actor *actor, void *block)
 {
+    struct cq *cq = block;
+    mpsc_free(actor, &cq->queue);
     while (cq->backlog_head)
         backlog_drop(actor, cq, &cq->backlog_head, 0);
 }

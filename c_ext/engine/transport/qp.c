@@ -19,7 +19,7 @@ void ring_retire(struct hca_actor *actor, const struct ring *ring)
 
 static size_t context_bytes(const struct node *node)
 {
-    return sizeof(struct qp_context) + MAX(node->config.max_qp_rd_atom, 1) * sizeof(struct atomic_result);
+    return sizeof(struct qp_context) + results_kept(node) * sizeof(struct atomic_result);
 }
 
 /* Free a context once no actor can be using it. It must be unreachable already. */

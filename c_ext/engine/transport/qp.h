@@ -190,6 +190,12 @@ static inline uint32_t read_depth(const struct qp_view *view, uint32_t attribute
     return MAX(attribute, view->node->config.quirks.zero_depth_is_one);
 }
 
+/* The length of qp_context.atomic_results. */
+static inline uint32_t results_kept(const struct node *node)
+{
+    return MAX(node->config.max_qp_rd_atom, 1);
+}
+
 static inline struct key_user key_user_of(const struct qp_view *view, uint32_t pd)
 {
     return (struct key_user){ view->node, pd, view->qp->init.number };

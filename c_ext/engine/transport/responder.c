@@ -181,11 +181,6 @@ static NOINLINE enum verdict check_read(struct request *request)
     return check_remote_access(request, &source);
 }
 
-static uint32_t results_kept(const struct qp_view *view)
-{
-    return MAX(view->node->config.max_qp_rd_atom, 1);
-}
-
 static NOINLINE enum verdict execute_atomic(struct request *request)
 {
     const struct qp_view *view = request->view;
@@ -199,7 +194,7 @@ static NOINLINE enum verdict execute_atomic(struct request *request)
         return verdict;
     enum copy_result result = atomic_execute(view, packet, &target, &request->old_value, &request->why);
     if (result == COPIED && is_atomic(packet))
-        view->ctx->atomic_results[request->responder->next_result++ % results_kept(view)] =
+        view->ctx->atomic_results[request->responder->next_result++ % results_kept(view->node)] =
             (struct atomic_result){ packet->psn + 1, request->old_value };
     return verdict_of_copy(request, result == COPY_SOURCE_FAULT ? COPY_TARGET_FAULT : result, ACCESS_DENIED);
 }
@@ -256,9 +251,9 @@ static NOINLINE enum verdict handle_duplicate(struct request *request)
     if (!is_atomic(packet))
         return DUPLICATE;
     /* Newest first, since PSNs wrap. */
-    for (uint32_t age = 1; age <= results_kept(view); age++) {
+    for (uint32_t age = 1; age <= results_kept(view->node); age++) {
         const struct atomic_result *kept =
-            &view->ctx->atomic_results[(request->responder->next_result - age) % results_kept(view)];
+            &view->ctx->atomic_results[(request->responder->next_result - age) % results_kept(view->node)];
         if (kept->psn_plus_one == packet->psn + 1) {
             request->old_value = kept->value;
             return DUPLICATE;

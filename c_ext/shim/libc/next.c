@@ -6,7 +6,8 @@ extern __attribute__((visibility("hidden"))) struct next __start_hca_next[], __s
 
 void *find_next(struct next *next)
 {
-    if (!(next->function = dlsym(RTLD_NEXT, next->name)))
+    next->function = dlsym(RTLD_NEXT, next->name);
+    if (!next->function)
         dlerror(); /* an older libc lacks it, and so has no program that calls it */
     return next->function;
 }

@@ -362,7 +362,8 @@ bool pin_region(struct mr *mr)
 
     lock(STATE_LOCK);
     if (reserve_slots()) {
-        *(pin->extents = take_slot()) = (struct extent){ .range = { start, end }, .pin = pin, .pages = pages };
+        *(pin->extents = take_slot()) =
+            (struct extent){ .range = { .start = start, .end = end }, .pin = pin, .pages = pages };
         add_to_tree(pin->extents);
         if (pages.state != HCA_PAGES_IN_PLACE)
             report_relocation(pin->extents);
