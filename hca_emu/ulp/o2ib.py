@@ -1,6 +1,6 @@
 """Lustre's o2iblnd of 2007: connections made on demand, which carry immediate messages under credits.
 
-There is no LNet above it, and so no bulk transfer, but the queues are sized for one as the real driver's are.
+There is no LNet above it, and so no bulk transfer, but the queues are sized for one as the real ULP's are.
 """
 
 import contextlib

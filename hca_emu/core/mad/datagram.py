@@ -119,10 +119,6 @@ def name_of(kind: type[enum.IntEnum], code: int) -> str:
         return f"{code:#x}"
 
 
-def default_version(mgmt_class: int) -> int:
-    return 2 if mgmt_class in (MgmtClass.SA, MgmtClass.CM) else 1
-
-
 class MadAddress(NamedTuple):
     """Where a MAD goes. Without a `qp_num`, that is QP0 for an SMP and QP1 for the rest."""
 
@@ -200,7 +196,8 @@ class Mad:
 
     def __bytes__(self) -> bytes:
         """The headers and the data, without the zeros that fill the datagram."""
-        version = default_version(self.mgmt_class) if self.class_version is None else self.class_version
+        usual = 2 if self.mgmt_class in (MgmtClass.SA, MgmtClass.CM) else 1
+        version = usual if self.class_version is None else self.class_version
         head = (self.base_version, self.mgmt_class, version, self.method, self.status, self.class_specific)
         size = _CLASS_HEADER_SIZES.get(self.mgmt_class, 0)
         if len(self.class_header) > size:

@@ -439,10 +439,6 @@ class BaseID(ClosesOnExit):
         what = "was removed" if device.removed else "has failed"
         self.report(CMEventType.DEVICE_REMOVAL, why=f"{device.name} of {self.host} {what}")
 
-    def _release(self) -> None:
-        """Give up the connection, the groups and any query."""
-        raise NotImplementedError
-
     def close(self) -> None:
         """Destroy the id in any state, like `rdma_destroy_id`. Closing again does nothing.
 
@@ -457,7 +453,7 @@ class BaseID(ClosesOnExit):
         for event in unread:
             event.id.close()
         if not self.host.fabric.engine.closed:
-            self._release()
+            self._id._release()
         self._owned.close()
         if self.blocking:
             self.channel.close()
