@@ -23,11 +23,11 @@ HEADERS = [
     "schema.h",
 ]
 
-ANY_THREAD = {"hca_claim", "hca_close"}  # the collector closes a fabric that was dropped
+ANY_THREAD = {"hca_bind_thread", "hca_close"}  # the collector closes a fabric that was dropped
 REFUSE_OTHER_THREADS = """\
-  if (x0 && hca_is_claimed_elsewhere(x0)) {
+  if (x0 && hca_is_bound_elsewhere(x0)) {
     if (large_args_free != NULL) _cffi_free_array_arguments(large_args_free);
-    if (hca_is_shut(x0))
+    if (hca_is_arena_freed(x0))
       PyErr_SetString(PyExc_ValueError, "the fabric is closed");
     else
       PyErr_SetString(PyExc_RuntimeError, "a fabric in virtual time is for the thread that made it, and its tasks: "

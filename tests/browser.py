@@ -37,7 +37,7 @@ def chromium():
     options = webdriver.ChromeOptions()
     options.binary_location = installed("chromium")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for flag in FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):
+    for flag in [*FLAGS, "--no-sandbox"] if os.geteuid() == 0 else FLAGS:
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(installed("chromedriver"))) as driver:
         yield Browser(driver)
@@ -54,14 +54,14 @@ class Browser:
         self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
         self.driver.get(Path(path).absolute().as_uri())
         WebDriverWait(self.driver, 60, 0.02).until(lambda _: self.is_ready())
-        self.settle()
+        self.wait_until_drawn()
         return self
 
     def is_ready(self):
         assert self.complaints() == []
         return self.count("body[data-ready]")
 
-    def settle(self):
+    def wait_until_drawn(self):
         """Scrolling and resizing redraw the page in the next frame."""
         self.driver.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
 
@@ -86,15 +86,15 @@ class Browser:
     def click(self, selector, text=""):
         index = next(index for index, whole in enumerate(self.texts(selector)) if text in whole)
         self.driver.find_elements(By.CSS_SELECTOR, selector)[index].click()
-        self.settle()
+        self.wait_until_drawn()
 
     def choose(self, selector, text):
         Select(self.driver.find_element(By.CSS_SELECTOR, selector)).select_by_visible_text(text)
-        self.settle()
+        self.wait_until_drawn()
 
     def press(self, *keys):
         ActionChains(self.driver).send_keys(*keys).perform()
-        self.settle()
+        self.wait_until_drawn()
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
  * verbs/ has the verbs, libc/ the libc functions that we interpose, pinning/ what keeps a region's pages, and
  * inprocess/ what differs when the shim is loaded into the supervisor itself.
  *
- * Locks are taken in this order: a context's, a QP's (hca_qp_hold), the connection's. Whatever is neither static nor
+ * Locks are taken in this order: a context's, a QP's (hca_qp_lock), the connection's. Whatever is neither static nor
  * declared in one of our headers is exported.
  */
 #pragma once
@@ -216,7 +216,7 @@ extern const struct hca_embedder *_Atomic embedder;
 int exchange_in_process(struct message *message);
 
 /* Let other tasks run, and virtual time pass, before another try. `awaited` completes "waits for". */
-int give_way(const char *awaited);
+int yield_task(const char *awaited);
 
 /* True, with errno, if the caller is librdmacm, which needs the kernel's descriptors. */
 bool refuse_rdma_cm(const void *caller);
@@ -236,7 +236,7 @@ static inline void lock_across_verbs(pthread_mutex_t *mutex)
 static inline int after_post(int err)
 {
     if (unlikely(err) && embedder)
-        give_way("a queue to take its request");
+        yield_task("a queue to take its request");
     return err;
 }
 
@@ -263,7 +263,7 @@ struct hca_actor *create_thread_actor(void);
  */
 static inline bool inherited(object_id id)
 {
-    return id < first_own_id && !(embedder && embedder->holds(id));
+    return id < first_own_id && !(embedder && embedder->exists(id));
 }
 
 /* The actor through which this thread uses an object. NULL and errno if it cannot. */
@@ -362,7 +362,7 @@ void queue_free(void *queue, enum queue_kind kind, struct pd *allocator);
 bool accessible(uintptr_t start, size_t length, bool for_writing);
 
 /* Fault a range in. If it cannot be, tell why, and where it first lacks the access. */
-enum hca_pin_error pin_range(const void *addr, size_t length, unsigned access, uintptr_t *fault_address);
+enum hca_pin_error pin_range(const void *addr, size_t length, unsigned access, uintptr_t *bad_address);
 
 bool is_writable_access(unsigned access);
 

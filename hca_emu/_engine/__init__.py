@@ -15,7 +15,7 @@ CHANNEL_HANG_UP: int = _lib.HCA_CHANNEL_HANG_UP
 DATA_CALLS_COUNTED: int = _lib.HCA_DATA_CALLS_COUNTED
 FIRST_MULTICAST_LID: int = _lib.HCA_FIRST_MULTICAST_LID
 GRH_SIZE: int = _lib.HCA_GRH_SIZE
-GUEST_SPACE: int = _lib.HCA_GUEST_SPACE
+INPROCESS_SPACE: int = _lib.HCA_INPROCESS_SPACE
 MAX_PORTS: int = _lib.HCA_MAX_PORTS
 MAX_SPACES: int = _lib.HCA_MAX_SPACES
 MULTICAST_QPN: int = _lib.HCA_MULTICAST_QPN
@@ -36,7 +36,7 @@ class Cause(NamedTuple):
 
     code: int
     status: int = 0
-    on_answer: int = 0
+    on_response: int = 0
     attempts: int = 0
     node: int = 0
     qpn: int = 0
@@ -44,7 +44,7 @@ class Cause(NamedTuple):
     b: int = 0
     c: int = 0
     d: int = 0
-    extent: int = 0
+    region_length: int = 0
 
     @classmethod
     def read(cls, struct: Any) -> Self:
@@ -82,7 +82,7 @@ class Engine:
         """In virtual time, refuse the calls of every thread but this one from now on."""
         self.thread = _thread.get_ident()
         if self.virtual_time:
-            _lib.hca_claim(self.actor)
+            _lib.hca_bind_thread(self.actor)
 
     def require_own_thread(self) -> None:
         """Fail early on another thread, before a step that must not be left half done by a refused call."""
@@ -140,9 +140,9 @@ class Engine:
         """Whether that process ended of its own accord."""
         return bool(_lib.hca_space_has_exited(self.actor, space))
 
-    def watch_data_calls(self, calls: Iterable[int]) -> None:
+    def intercept_data_calls(self, calls: Iterable[int]) -> None:
         """Have programs ask the supervisor before each of these data verbs."""
-        _lib.hca_watch_data_calls(self.actor, sum(1 << call for call in calls))
+        _lib.hca_intercept_data_calls(self.actor, sum(1 << call for call in calls))
 
     def data_call_counts(self, space: int) -> list[int]:
         return [_lib.hca_data_calls_counted(self.actor, space, call) for call in range(_lib.HCA_DATA_CALLS)]
@@ -156,4 +156,4 @@ class Engine:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            (_ffi.release if self.shared else _lib.hca_shut)(vars(self).pop("actor"))
+            (_ffi.release if self.shared else _lib.hca_free_arena)(vars(self).pop("actor"))

@@ -11,6 +11,6 @@ def transition_keywords(qp_type: QPType, start: QPState, end: QPState) -> tuple[
 
     The result is None if there is no such move.
     """
-    rule = lib.hca_qp_rule(QPType(qp_type), QPState(start), QPState(end))
+    rule = lib.hca_qp_transition(QPType(qp_type), QPState(start), QPState(end))
     needs, accepts = ([name for name, bit in MASK_BITS.items() if bit & mask] for mask in (rule.needs, rule.accepts))
     return (needs, accepts) if rule.legal else None

@@ -9,7 +9,7 @@ from .._engine import SUPERVISOR_SPACE, Cause, Engine
 from .._engine.enums import FindingKind, QPState, WCStatus
 from ..errors import word
 from ..errors.causes import counted
-from ..trace.callers import Site, place_of
+from ..trace.callers import Site, callsite_of
 from ..trace.callsites import is_test_runners
 from ..verbs import BaseQP, CompletionQueue, Context, Keyed, QueuePair, Resource, SharedReceiveQueue
 from ..verbs.cq import finish_audit
@@ -91,7 +91,7 @@ class Auditor:
             request = f"{'send' if use.is_send else 'receive'}{self._numbered(use.wr_id)}"
             text = f"{region} at {region.device} was deregistered while the {request} on {queue} still needed it"
             site = self.findings.callers.here()
-            if not self._engine.shared and (callsite := place_of(site)) and is_test_runners(callsite.file):
+            if not self._engine.shared and (callsite := callsite_of(site)) and is_test_runners(callsite.file):
                 site = self._sites[queue]
                 text += ". Python freed it as the test returned; the queue was made here"
             report = functools.partial(self.findings.add, "buffer-deregistered", region.context, site, text)
@@ -155,7 +155,9 @@ class Auditor:
             posted = f"{counted('receive', cause.a)} and {counted('signalled send', cause.b)}"
             text = f"{where}, created here, holds {counted('completion', queue.cqe)}, and had {posted} posted at once"
             add("cq-too-small", queue.context, site, text)
-        else:
+        elif report.code == FindingKind.ASLEEP:
             held = counted("completion", cause.a)
             text = f"a wait for an event began while {where} held {held} from before it was armed"
             add("asleep-on-cq", queue.context, site, text)
+        else:
+            raise AssertionError(f"no wording for finding {report.code} on {queue}")

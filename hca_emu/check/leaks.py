@@ -8,7 +8,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .._engine import GUEST_SPACE
+from .._engine import INPROCESS_SPACE
 from ..core.fabric import CoreFabric
 from ..device import Device
 from ..errors.causes import counted
@@ -72,7 +72,7 @@ def _contexts(fabric: CoreFabric) -> Iterator[Context]:
 def _collect_garbage(fabric: CoreFabric) -> None:
     """pyverbs closes an object when it is freed, so garbage is no leak. The youngest generation is quick to search."""
     for generation in (0, 2):
-        if any(context.process.space == GUEST_SPACE for context in _contexts(fabric)) and not fabric.engine.shared:
+        if any(context.process.space == INPROCESS_SPACE for context in _contexts(fabric)) and not fabric.engine.shared:
             gc.collect(generation)
 
 

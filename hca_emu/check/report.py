@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..errors.causes import counted
 from ..sim import Scheduler
 from ..trace import Trace
-from ..trace.callers import Site, place_of
+from ..trace.callers import Site, callsite_of
 from ..trace.callsites import CallSite
 from .finding import NAMES, Finding
 
@@ -153,8 +153,8 @@ class Findings:
 
         def finding() -> Finding:
             """Made only when it is read, since looking up a program's line is slow."""
-            filled, callsite = text, place_of(key[2])
-            for other in map(place_of, others):
+            filled, callsite = text, callsite_of(key[2])
+            for other in map(callsite_of, others):
                 filled = filled.replace("{}", f" ({other})" if other else "", 1)
             return Finding(name, filled, f"{name} {callsite!r}", callsite, host, time)
 

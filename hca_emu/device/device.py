@@ -22,7 +22,6 @@ _MELLANOX_VENDOR_ERRORS = {WCStatus.RETRY_EXC_ERR: 0x81, WCStatus.RNR_RETRY_EXC_
 _QUIRKS = {"generic": Quirks, "ehca": EhcaQuirks}  # by a profile's `driver`
 _QUIRK_FLAGS = (
     "poisons_failed_wc",
-    "notifies_for_old",
     "qp_access_is_key_error",
     "zero_depth_is_one",
     "reports_sm_change",
@@ -67,6 +66,7 @@ def _node_config(profile: Profile) -> Any:
         "quirks": {
             "scatter_to_cqe": profile.scatter_to_cqe,
             "has_sqd": profile.sqd,
+            "notifies_if_not_empty": profile.notifies_for_old,
             "vendor_err": [vendor_errors.get(status, 0) for status in WCStatus],
             **{name: getattr(errno, getattr(profile, name), 0) for name in errnos},
             **{name: getattr(profile, name) for name in _QUIRK_FLAGS},

@@ -183,7 +183,7 @@ class NetDevice:
         entries = [GIDEntry(slot, gid_of(ip), kind) for slot, kind in zip(self._free_slots(), _VERSIONS, strict=False)]
         for entry in entries:
             self._slots[entry.slot] = entry
-            write_gid(self.port, entry, is_listed=True)
+            write_gid(self.port, entry, is_present=True)
         if len(entries) < len(_VERSIONS):
             self.host.log.write(f"{self.device.name}: unable to add gid {gid_text(gid_of(ip))} error=-{errno.ENOSPC}")
         return len(entries)
@@ -192,7 +192,7 @@ class NetDevice:
         entries = [entry for entry in self._slots.values() if entry.gid == gid_of(ip)]
         for entry in entries:
             self._unlisted[entry.slot] = self._slots.pop(entry.slot)
-            write_gid(self.port, entry, is_listed=False)
+            write_gid(self.port, entry, is_present=False)
         return len(entries)
 
     def _announce(self, changes: int) -> None:

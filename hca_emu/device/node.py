@@ -374,6 +374,6 @@ def write_ethernet_mtu(port: Port, active: MTU, max_payload: int) -> None:
     lib.hca_ethernet_set_mtu(port.node.engine.actor, port.node.ref, port.number, active, max_payload)
 
 
-def write_gid(port: Port, entry: GIDEntry, is_listed: bool) -> None:
-    fields = [(entry.gid, entry.network, is_listed)]
+def write_gid(port: Port, entry: GIDEntry, is_present: bool) -> None:
+    fields = [(entry.gid, entry.network, is_present)]
     lib.hca_ethernet_set_gid(port.node.engine.actor, port.node.ref, port.number, entry.slot, fields)

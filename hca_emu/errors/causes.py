@@ -147,7 +147,7 @@ def explain_completion(engine: Engine, subject: str, status: int, cause: Cause) 
         why = f"{attempts} went unanswered: {why}"
         fix = "find out why that QP stopped. It may have received this request first, if the ACK was lost"
     elif status == WCStatus.RETRY_EXC_ERR:
-        dropped = "went unanswered" if cause.on_answer else f"{'was' if cause.attempts == 1 else 'were'} dropped"
+        dropped = "went unanswered" if cause.on_response else f"{'was' if cause.attempts == 1 else 'were'} dropped"
         why = f"{attempts} {dropped}: {why}"
     return _paragraph(f"{subject} ended in {WCStatus(status)}", why, fix)
 

@@ -82,7 +82,7 @@ WORDING: dict[str, tuple[str, str]] = {
     ),
     "KEY_RANGE": (
         "the access covers {c:byte} at {b:#x}, offset {d:signed} of the region {a:#x} at {node}, "
-        "which is {extent:byte} long",
+        "which is {region_length:byte} long",
         "keep the address and length inside the region",
     ),
     "NOT_MAPPED": (

@@ -2,7 +2,7 @@
 
 from ..fabric import Fabric
 from ..sim.explored import ChoiceKind, ChoicePoint
-from ..trace.callers import place_of
+from ..trace.callers import callsite_of
 from ..trace.callsites import CallSite
 from .schedule import Schedule
 from .tokens import Token, fingerprint, name_code
@@ -33,7 +33,9 @@ class Replay(Schedule):
         fabric = self.fabric
         in_a_task = point.kind in (ChoiceKind.TASK, ChoiceKind.RANGE)
         self.callsites.append(
-            place_of(fabric.trace.callers.here()) if fabric and in_a_task and not fabric.scheduler.in_callback else None
+            callsite_of(fabric.trace.callers.here())
+            if fabric and in_a_task and not fabric.scheduler.in_callback
+            else None
         )
         return self.token.deviations.get((name_code(point.who), point.nth), 0)
 

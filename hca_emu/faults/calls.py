@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.fabric import CoreFabric
 from ..errors import ExhaustedError, Postponed, Refusal
-from ..host import Process, owner_number
+from ..host import Process, program_number
 from ..verbs import Call
 from .fault import Fault
 from .names import ALLOCATIONS, COMPLETION, DATA_CALLS
@@ -32,7 +32,7 @@ class CallFault(Fault):
         super().__init__(plan, action or name, options)
         self.name = name
         self._host = plan.host(options["host"]) if "host" in options else None
-        self._owner = owner_number(options["program"]) if "program" in options else 0
+        self._owner = program_number(options["program"]) if "program" in options else 0
         self._skip, self._times = skip_and_times(options)
 
     def _begin(self) -> None:
@@ -46,7 +46,7 @@ class CallFault(Fault):
         if self._host not in (None, process.host) or self.options.get("instance", process.instance) != process.instance:
             return False
         if self._owner:
-            return self._owner == owner_number(process.name)
+            return self._owner == program_number(process.name)
         # In a live run a fault is meant for the programs' calls, and not for those that the kernel makes for MADs.
         return not (process.in_kernel and self.plan.engine.shared) or self.name == "alloc.pages"
 
@@ -130,7 +130,7 @@ class CallWatch:
         self._hooks.calls[:] = [self._pause, *others, self._see] if watching else others
         names = self._wanted | self._faults.keys()
         self._hooks.before_allocation = None if names.isdisjoint(ALLOCATIONS) else self._see_allocation
-        engine.watch_data_calls(number for number, name in enumerate(DATA_CALLS) if name in names)
+        engine.intercept_data_calls(number for number, name in enumerate(DATA_CALLS) if name in names)
 
     def _pause(self, call: Call) -> None:
         engine = self._engine

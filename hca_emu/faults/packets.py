@@ -11,7 +11,7 @@ from ..core.host import KernelHost, host_of
 from ..device import Device
 from ..device.node import require_room
 from ..errors import Refusal
-from ..host import owner_number
+from ..host import program_number
 from ..sim import Condition
 from .fault import Fault
 from .options import MOST, choose, skip_and_times
@@ -67,7 +67,7 @@ def _matches(plan: "Faults", what: str, options: Mapping[str, Any]) -> Iterator[
     if not isinstance(qp, int):
         ends["either"], qp = [plan.own(what, qp).device.ref], qp.qp_num
     common = {
-        "owner": owner_number(options["program"]) if "program" in options else 0,
+        "program": program_number(options["program"]) if "program" in options else 0,
         "qp_number": qp,
         "kinds": _bits(what, "kind of packet", options.get("kind", ""), _KINDS),
         "transports": _bits(what, "transport", options.get("transport", ""), _TRANSPORTS),

@@ -4,4 +4,4 @@ from .closing import Closeable, ClosesOnExit
 from .kernel_log import KernelLog
 from .memory import AddressSpace, Buffer, Pin, pages_touched
 from .pinning import PinnedPages, parse_size
-from .process import Process, owner_number
+from .process import Process, program_number

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .base import BaseHost
 
 
-def owner_number(name: str) -> int:
+def program_number(name: str) -> int:
     """What stands for a program's name or path in fault rules. Linux keeps 15 bytes of a name."""
     return zlib.crc32(os.fsencode(os.path.basename(name))[:15]) or 1
 

@@ -15,7 +15,7 @@ from ..uapi.schema import Reply, ShimRequest, parse_request, refused
 from ..verbs import CompletionQueue
 from .guest import Guest, named_ids
 from .program import Program, block_for_good, this_thread
-from .waits import let_others_run, poll_in_vain
+from .waits import idle_after_empty_poll, let_others_run
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _DESTRUCTIONS = ("destroy", "close_device")
 # A loop of these may be waiting for the answer to change.
 _QUESTIONS = ("query_", "describe_device", "open_device", "close_device")
 _FREE_QUESTIONS = 64
-_WAITS = ("give_way", "await_", "data_call")
+_WAITS = ("yield_task", "await_", "data_call")
 _TOLERATED_ERRORS = 1000
 _FAILED = refused(errno.EIO)
 _NO_HOST = refused(
@@ -158,7 +158,7 @@ def _answer(text: Any, length: Any, fds: Any, fd_count: Any) -> int:
     return 0
 
 
-def _holds(number: int) -> bool:
+def _exists(number: int) -> bool:
     return Guest.holding(number) is not None
 
 
@@ -184,7 +184,7 @@ def _polled(number: int, found: bool) -> int:
 
 def _idle(cq: CompletionQueue) -> int:
     try:
-        poll_in_vain(cq)
+        idle_after_empty_poll(cq)
     except ClosedError:
         return errno.EINVAL
     return 0
@@ -210,7 +210,7 @@ _CALLBACKS = {
     name: ffi.callback(_FIELDS[name].type, function, error=failure, onerror=_keep)
     for name, function, failure in (
         ("answer", _answer, errno.EIO),
-        ("holds", _holds, True),
+        ("exists", _exists, True),
         ("actor_for", _actor_for, ffi.NULL),
         ("polled", _polled, errno.EIO),
         ("end_task", _end_task, errno.EINTR),

@@ -73,7 +73,7 @@ class Guest(Session):
         self.explanations = _RecentExplanations()
         super().__init__(_InProcessKernel(fabric, self.explanations), os.getpid())
         self.fabric, self.scheduler = fabric, fabric.scheduler
-        self.space = lib.HCA_GUEST_SPACE
+        self.space = lib.HCA_INPROCESS_SPACE
         self.first_id = next(self._numbers) << _HANDLE_BITS
         self.programs: dict[Task[object], Program] = {}  # those that have not ended
         watchdog = Watchdog(self)

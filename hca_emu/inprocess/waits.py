@@ -18,7 +18,7 @@ def let_others_run(scheduler: Scheduler, awaited: str) -> None:
         scheduler.park(f"{awaited}, trying again and again{_ADVICE}", scheduler.current.back_off(), spinning=True)
 
 
-def poll_in_vain(cq: CompletionQueue) -> None:
+def idle_after_empty_poll(cq: CompletionQueue) -> None:
     cq.idle(_PollWait(cq), _POLL_NS)
 
 
@@ -36,7 +36,7 @@ def _nothing_yet(scheduler: Scheduler, awaited: str) -> Reply:
 
 
 @handles
-def give_way(session: Session, body: str) -> Reply:
+def yield_task(session: Session, body: str) -> Reply:
     scheduler = session.kernel.fabric.scheduler
     if scheduler.in_callback:
         return refused(errno.EDEADLK)

@@ -11,7 +11,7 @@ from .._engine import DATA_CALLS_COUNTED
 from .._engine.enums import PortState, QPState
 from ..core.host import KernelHost
 from ..errors import Refusal
-from ..host import owner_number
+from ..host import program_number
 from ..host.base import BaseHost
 from ..uapi import procfs
 from ..uapi.schema import malformed
@@ -87,10 +87,10 @@ class Waits:
 
     def _count(self, call: Call) -> None:
         if self._kernel.asking is not None and not call.process.in_kernel:
-            self._calls[call.process.host, owner_number(call.process.name), call.name] += 1
+            self._calls[call.process.host, program_number(call.process.name), call.name] += 1
 
     def _data_calls(self, session: "Session") -> _CallCounts:
-        counts, owner = self._kernel.fabric.engine.data_call_counts(session.space), owner_number(session.name)
+        counts, owner = self._kernel.fabric.engine.data_call_counts(session.space), program_number(session.name)
         return Counter({(host, owner, call): count for host in session.processes for call, count in enumerate(counts)})
 
     def _hosts(self, name: str | None) -> list[KernelHost]:
@@ -112,7 +112,7 @@ class Waits:
         made = sum(
             number
             for (where, owner, called), number in calls.items()
-            if called == key and where in hosts and (program is None or owner == owner_number(program))
+            if called == key and where in hosts and (program is None or owner == program_number(program))
         )
         if made < count:
             raise NotYet(f"{name} has been called {made} time(s), not {count}")
@@ -120,8 +120,8 @@ class Waits:
 
     def _qp(self, state: str, count: int, host: str | None, program: str | None) -> list[int]:
         wanted = QPState[_choose("QP state", state, QPState)]
-        hosts, owner = self._hosts(host), None if program is None else owner_number(program)
-        sessions = (one for one in self._kernel.sessions if owner in (None, owner_number(one.name)))
+        hosts, owner = self._hosts(host), None if program is None else program_number(program)
+        sessions = (one for one in self._kernel.sessions if owner in (None, program_number(one.name)))
         contexts = (context for one in sessions for context in one.event_files if context.device.host in hosts)
         qps = [qp for context in contexts for qp in context.resources if isinstance(qp, BaseQP)]
         if len(found := [qp.qp_num for qp in qps if qp.state is wanted]) < count:

@@ -49,7 +49,7 @@ class Backtrace:
 
 
 def describe(stack: str) -> str:
-    return ", from ".join(user_frames(stack)) or "an unknown place"
+    return ", from ".join(user_frames(stack)) or "an unknown call site"
 
 
 def _short(path: str) -> str:

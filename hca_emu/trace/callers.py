@@ -13,7 +13,7 @@ Site: TypeAlias = CallSite | Callable[[], CallSite | None] | None
 _LOWEST_POINTER = 1 << 20
 
 
-def place_of(site: Site) -> CallSite | None:
+def callsite_of(site: Site) -> CallSite | None:
     return site() if callable(site) else site
 
 

@@ -21,7 +21,7 @@ from .._engine.enums import (
 from ..errors import PostError, explain_completion, refusal_from, word
 from ..errors.causes import gid_text
 from . import events
-from .callers import Callers, Site, place_of
+from .callers import Callers, Site, callsite_of
 
 MadReader = Callable[[bytes], tuple[Any, ...]]  # gives the fields of MadSent from `name` on
 
@@ -38,7 +38,7 @@ _ADDRESS_FIELDS: dict[int, str] = {Why.KEY_RANGE: "b", Why.NOT_MAPPED: "b", Why.
 
 def short_callsite(site: Site) -> str | None:
     """Without its directory, which differs from machine to machine."""
-    found = place_of(site)
+    found = callsite_of(site)
     return found and os.path.basename(found.file) + (f":{found.line}" if found.line else "")
 
 

@@ -69,7 +69,7 @@ class CompletionChannel(Resource):
                 raise self.device.failure("get a completion event")
             return found
 
-        if not self.closed and timeout != 0 and lib.hca_channel_has_unsignalled_cqes(self.engine.actor, self.ref):
+        if not self.closed and timeout != 0 and lib.hca_channel_has_unnotified_cqes(self.engine.actor, self.ref):
             self._note_sleep()
         self.arrived.wait_for(taken, _EventWait(self), timeout)
         cq = self.registry.objects[cookie[0]]
@@ -371,4 +371,4 @@ class CompletionQueue(Resource):
 
 def finish_audit(cq: CompletionQueue) -> int:
     """Report a thread that still sleeps on it. Returns how many events were taken, if none was acknowledged."""
-    return int(lib.hca_cq_conclude(cq.engine.actor, cq.ref))
+    return int(lib.hca_cq_audit_destroy(cq.engine.actor, cq.ref))

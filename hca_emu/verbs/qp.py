@@ -10,7 +10,7 @@ from ..device import Lease, take_queue_memory
 from ..device.gids import is_group
 from ..device.node import require_room
 from ..errors import BusyError, PostError, Refusal, UnsupportedError, check_range, refusal_from, require_infiniband
-from ..host import owner_number
+from ..host import program_number
 from .address import SGE, Destination, RemoteAddress, check_gid
 from .calls import verb
 from .cq import CompletionQueue
@@ -129,7 +129,7 @@ class QueuePair(BaseQP):
             "cap": self.cap,
             "sq_sig_all": self.sq_sig_all,
             "blocks_own_multicast": bool(request.block_own_multicast),
-            "owner": owner_number(self.context.process.name),
+            "program": program_number(self.context.process.name),
             "cookie": self.handle,
         }
         self.ref = create_in_engine(self.device, lease.what, fields)

@@ -17,7 +17,7 @@ SOURCE = (HERE / "programs" / "mistakes.c").read_text()
 @pytest.mark.parametrize("case", re.findall(r"CASE\((\w+)\)", SOURCE))
 def test_a_c_programs_mistake_is_found_at_its_line(run, build, case):
     name = case.partition("__")[0].replace("_", "-")
-    stderr = run(build("mistakes", "-g"), case, options=["--sm", "none"] * (name == "lid-unassigned")).stderr
+    stderr = run(build("mistakes", "-g"), case, options=["--sm", "none"] if name == "lid-unassigned" else []).stderr
     assert re.findall(r"hca-emu: finding ([\w-]+)", stderr) == [name]
     assert name in SOURCE.splitlines()[int(re.search(r"At: \S*mistakes\.c:(\d+)", stderr)[1]) - 1]
 

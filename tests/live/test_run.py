@@ -231,8 +231,9 @@ os.execlp("ibv_devices", "ibv_devices")
 @pytest.fixture
 def run_copy(tmp_path):
     """Run a copy of the package that lies in a directory with an awkward name, after `change` has had it."""
-    import hca_emu
     import hca_emu._engine._binding as binding
+
+    import hca_emu
 
     package = tmp_path / "site packages" / "hca_emu"
     shutil.copytree(Path(hca_emu.__file__).parent, package)

@@ -12,18 +12,18 @@ SERVICE = 0x1000
 
 class Side:
     def __init__(self, host):
-        self.host, self.news = host, host.fabric.queue()
+        self.host, self.events = host, host.fabric.queue()
         self.connection = None
 
     def next(self, kind):
-        news = self.news.get()
-        assert news.type is kind
-        self.connection = news.source
-        return news.message or news.error
+        event = self.events.get()
+        assert event.type is kind
+        self.connection = event.source
+        return event.message or event.error
 
     def connect(self, peer, offer=None, **keywords):
         path = self.host.sa.path(peer.host.port.gid)
-        self.connection = self.host.cm.connect(path, SERVICE, offer or ConnParam(10), self.news.put, **keywords)
+        self.connection = self.host.cm.connect(path, SERVICE, offer or ConnParam(10), self.events.put, **keywords)
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def active(a):
 @pytest.fixture
 def passive(b):
     side = Side(b)
-    side.listener = b.cm.listen(SERVICE, side.news.put)
+    side.listener = b.cm.listen(SERVICE, side.events.put)
     return side
 
 
@@ -100,7 +100,7 @@ def test_a_lost_or_doubled_message_changes_no_outcome(fabric, active, passive, m
         side.next(IBCMEventType.TIMEWAIT_EXIT)
     passive.listener.close()
     fabric.run()
-    assert [(len(side.news), leftovers(side.host)) for side in (active, passive)] == [(0, [])] * 2
+    assert [(len(side.events), leftovers(side.host)) for side in (active, passive)] == [(0, [])] * 2
 
 
 @pytest.mark.parametrize("asks", [False, True])
@@ -153,7 +153,7 @@ def test_a_dreq_that_overtakes_the_rtu_ends_the_connection(fabric, active, passi
     passive.next(IBCMEventType.DREQ_RECEIVED)
     hold.release()
     fabric.sleep(1)
-    assert (passive.connection.state, len(passive.news)) == (State.DREQ_RECEIVED, 0)
+    assert (passive.connection.state, len(passive.events)) == (State.DREQ_RECEIVED, 0)
 
 
 def test_crossing_disconnects_both_end_in_timewait(fabric, active, passive):
@@ -177,7 +177,7 @@ def test_an_old_req_in_timewait_is_rejected_as_stale(fabric, active, passive):
     passive.connection.close()
     fabric.run()
     assert [one.record.reason for one in rejections] == [RejectReason.STALE_CONNECTION]
-    assert len(passive.news) == 0
+    assert len(passive.events) == 0
 
 
 def test_a_peer_that_forgot_a_connection_is_told_stale_and_then_gets_in(fabric, active, passive):
@@ -220,8 +220,8 @@ def test_a_dreq_to_a_dead_peer_ends_by_itself(active, passive):
 @pytest.mark.parametrize("lost", ["SIDR_REQ", "SIDR_REP"])
 def test_a_service_lookup_survives_a_loss(fabric, a, b, active, lost):
     fabric.faults.drop(mad=f"cm.{lost}", nth=1)
-    b.cm.listen(SERVICE, lambda news: news.source.answer(33, 44, news.message.private_data[:136]))
-    a.cm.look_up(a.sa.path(b.port.gid), SERVICE, active.news.put, b"x" * 216)
+    b.cm.listen(SERVICE, lambda event: event.source.answer(33, 44, event.message.private_data[:136]))
+    a.cm.look_up(a.sa.path(b.port.gid), SERVICE, active.events.put, b"x" * 216)
     rep = active.next(IBCMEventType.REP_RECEIVED)
     assert (rep.status, rep.qp_num, rep.qkey, rep.private_data) == (0, 33, 44, b"x" * 136)
     assert a.cm.lookups == b.cm.lookups == {}

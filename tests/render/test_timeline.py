@@ -79,7 +79,7 @@ def test_an_incident_opens_with_its_cause_in_sight(browser, page, incident, sele
     assert selected in browser.text(SELECTED)
     assert [words for words in in_sight if words not in browser.text("#rows")] == []
     assert browser.texts("#story li")[-1] in printed
-    assert browser.texts(".pool.full span:first-child") == ["MTT entries"] * (incident == "rds-refill-fmr")
+    assert browser.texts(".pool.full span:first-child") == (["MTT entries"] if incident == "rds-refill-fmr" else [])
 
 
 def test_a_fixed_incident_shows_no_error(browser, page):
@@ -191,7 +191,7 @@ def test_users_text_stays_text_and_nothing_else_may_load(browser, page):
     assert browser.count("img") == 0
     assert browser.driver.execute_script("return performance.getEntriesByType('resource')") == []
     browser.driver.execute_script("new Image().src = 'data:image/gif,'")
-    browser.settle()
+    browser.wait_until_drawn()
     assert "default-src 'none'" in "".join(browser.complaints())
 
 
@@ -205,7 +205,7 @@ def test_a_long_trace_keeps_its_first_error_and_draws_only_what_is_in_sight(brow
     assert "modify_qp refused" in browser.open(page).text(SELECTED)
     assert re.search(r"\d+ events are missing", browser.text(".note"))
     browser.driver.execute_script("document.getElementById('scroller').scrollTop = 1e9")
-    browser.settle()
+    browser.wait_until_drawn()
     assert "WRITE PSN 999, 5 B" in browser.texts(".label")
     assert browser.count(".row") < 50
     assert "RC QP 0xc4: RTS" in browser.texts(".band title")

@@ -1,4 +1,7 @@
-/* Audits look for misuse of verbs that hardware lets pass. Each hook costs one test, which soon stops being true. */
+/*
+ * Audits look for misuse of verbs that hardware lets pass. The data path pays one test for each. Unless the checks are
+ * strict, the tests fail once a queue has spent its budget, such as the first HCA_AUDITED_SENDS sends of a QP.
+ */
 #pragma once
 #include "transport/qp.h"
 #include <hca/audit.h>
@@ -18,7 +21,7 @@ COLD void audit_drop(const struct qp_view *sender, const struct packet *packet, 
 void report_finding(struct hca_actor *actor, enum hca_finding finding, uint64_t cookie, uint32_t callsite,
                     uint64_t wr_id, const struct hca_cause *cause);
 
-/* Each process has a count of the messages that arrive for it. It stands still until a send sets this low bit. */
+/* Each process has a count of arrivals: messages that reach it. It stands still until a send sets this low bit. */
 #define ARRIVAL_AWAITED 1u
 
 /* Processes that share a count can hide a finding, but never cause one. A private fabric is one process. */
@@ -38,7 +41,7 @@ static inline void audit_receive_polled(struct hca_actor *actor)
         audit_count_arrival(actor, actor->space);
 }
 
-/* A request, or the answer to a READ or an atomic. */
+/* A request, or the response to a READ or an atomic. */
 static inline void audit_packet(const struct qp_view *receiver, const struct packet *packet)
 {
     if (unlikely(awaits_arrival(receiver->actor, receiver->qp->init.space)))
@@ -48,13 +51,13 @@ static inline void audit_packet(const struct qp_view *receiver, const struct pac
 /* These go around the delivery of a request, whose data may be seen before it has been counted. */
 static inline void audit_delivering(const struct qp_view *receiver)
 {
-    store(&receiver->actor->slot->delivering_to, receiver->qp->init.space);
+    store(&receiver->actor->thread_slot->delivering_to, receiver->qp->init.space);
 }
 
 static inline void audit_delivered(const struct qp_view *receiver, const struct packet *packet)
 {
     audit_packet(receiver, packet);
-    store(&receiver->actor->slot->delivering_to, 0);
+    store(&receiver->actor->thread_slot->delivering_to, 0);
 }
 
 /* audit_cq.c: a CQ keeps a list of its QPs, to count the completions that they may demand room for. */

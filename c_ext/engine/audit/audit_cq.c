@@ -36,7 +36,7 @@ void audit_add_qp(struct hca_actor *actor, struct qp *qp)
         if (first)
             link_at(actor, first, side)->previous = ref_of(actor, qp);
         store(&cq->audit.queues[side], ref_of(actor, qp));
-        cq->audit.slots += slots_of(qp, side);
+        cq->audit.wqe_capacity += slots_of(qp, side);
         if (cq->audit.headroom > cq->attr.size)
             cq->audit.headroom = 0;
     }
@@ -52,7 +52,7 @@ void audit_remove_qp(struct hca_actor *actor, struct qp *qp)
         store(previous ? &link_at(actor, previous, side)->next : &cq->audit.queues[side], next);
         if (next)
             link_at(actor, next, side)->previous = previous;
-        cq->audit.slots -= slots_of(qp, side);
+        cq->audit.wqe_capacity -= slots_of(qp, side);
     }
 }
 
@@ -77,7 +77,7 @@ UNLOCKED void audit_cq_capacity(struct hca_actor *actor, struct cq *cq)
 {
     struct cq_audit *audit = &cq->audit;
     uint64_t demand[2] = { 0 }, budget = actor->fabric->audits_everything ? FULL_COUNTING_BUDGET : COUNTING_BUDGET;
-    if (audit->slots <= cq->attr.size || cq->attr.ignore_overrun || audit->work > budget) {
+    if (audit->wqe_capacity <= cq->attr.size || cq->attr.ignore_overrun || audit->work > budget) {
         audit->headroom = INT64_MAX;
         return;
     }
@@ -117,7 +117,7 @@ static uint32_t unsignalled_cqes(const struct hca_actor *actor, struct cq *cq)
     return load(&cq->has_stale) ? 0 : (uint32_t)MAX((int32_t)(cq->audit.sent_when_armed - taken), 0);
 }
 
-bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel)
+bool hca_channel_has_unnotified_cqes(struct hca_actor *actor, hca_ref channel)
 {
     bool has_unsignalled = false, has_event = false;
     enter(actor);
@@ -170,7 +170,7 @@ void hca_cq_note_ack(struct hca_actor *actor, hca_ref cq)
     ((struct cq *)at(actor, cq))->audit.has_ack = true;
 }
 
-uint32_t hca_cq_conclude(struct hca_actor *actor, hca_ref ref)
+uint32_t hca_cq_audit_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct cq *cq = at(actor, ref);
     if (atomic_exchange(&cq->audit.sleeper, 0))

@@ -104,7 +104,7 @@ static bool is_being_delivered_to(const struct qp_view *view)
 {
     for (uint32_t number = load(&view->actor->fabric->last_thread_slot); number; number--) {
         const struct thread_slot *slot = thread_slot_at(view->actor, number);
-        if (slot != view->actor->slot && load(&slot->delivering_to) == view->qp->init.space)
+        if (slot != view->actor->thread_slot && load(&slot->delivering_to) == view->qp->init.space)
             return true;
     }
     return false;
@@ -214,7 +214,7 @@ void audit_posted(const struct qp_view *view, uint32_t count)
 void audit_drop(const struct qp_view *sender, const struct packet *packet, const struct hca_cause *cause)
 {
     struct requester *requester = &sender->ctx->requester;
-    if (sender->actor->holding != sender->qp || is_response(packet) || !packet->av || is_multicast(packet->av->dlid))
+    if (sender->actor->locked_qp != sender->qp || is_response(packet) || !packet->av || is_multicast(packet->av->dlid))
         return;
     const struct send_wqe *wqe = send_wqe_at(sender, requester->sending);
     /* A connection that has carried something finds its peer in RESET or INIT when that has given up on it. */
@@ -272,10 +272,10 @@ bool hca_qp_uses_key(struct hca_actor *actor, hca_ref ref, uint32_t lkey, struct
 bool hca_srq_uses_key(struct hca_actor *actor, hca_ref ref, uint32_t lkey, struct hca_key_use *use)
 {
     const struct srq *srq = at(actor, ref);
-    for (uint32_t slot = 0; slot < srq->slots_touched; slot++) {
-        const struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
+    for (uint32_t slot = 0; slot < srq->wqe_slots_touched; slot++) {
+        const struct recv_wqe *wqe = ring_at(actor, &srq->wqes, slot);
         *use = (struct hca_key_use){ wqe->wr_id, false, false };
-        if (load(&wqe->claim) & SLOT_POSTED && names_key(wqe->sges, MIN(wqe->num_sge, srq->attr.max_sge), lkey))
+        if (load(&wqe->claim) & SRQ_WQE_POSTED && names_key(wqe->sges, MIN(wqe->num_sge, srq->attr.max_sge), lkey))
             return true;
     }
     return false;

@@ -5,26 +5,27 @@
 #define MAX_CALLSITES 65536
 
 struct callsite {
-    uint64_t key;
+    uint64_t local_id;
     uint32_t space;
     hca_ref next;
     char text[];
 };
 
-static _Atomic hca_ref *bucket_of(struct hca_actor *actor, uint64_t key)
+static _Atomic hca_ref *bucket_of(struct hca_actor *actor, uint64_t local_id)
 {
-    return &actor->fabric->callsites[((key + actor->space) * UINT64_C(0x9e3779b97f4a7c15) >> 32) % CALLSITE_BUCKETS];
+    return &actor->fabric
+                ->callsites[((local_id + actor->space) * UINT64_C(0x9e3779b97f4a7c15) >> 32) % CALLSITE_BUCKETS];
 }
 
-uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t key)
+uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t local_id)
 {
-    FOR_EACH_LINKED (struct callsite, callsite, load(bucket_of(actor, key)), next)
-        if (callsite->key == key && callsite->space == actor->space)
+    FOR_EACH_LINKED (struct callsite, callsite, load(bucket_of(actor, local_id)), next)
+        if (callsite->local_id == local_id && callsite->space == actor->space)
             return ref_of(actor, callsite);
     return 0;
 }
 
-uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t key, const char *text, uint32_t length)
+uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t local_id, const char *text, uint32_t length)
 {
     bool has_room = load(&actor->fabric->callsite_count) < MAX_CALLSITES;
     hca_ref ref = has_room ? arena_alloc(actor, sizeof(struct callsite) + length + 1) : 0;
@@ -32,8 +33,8 @@ uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t key, const char *tex
         return 0;
     actor->fabric->callsite_count++;
     struct callsite *callsite = at(actor, ref);
-    _Atomic hca_ref *bucket = bucket_of(actor, key);
-    *callsite = (struct callsite){ key, actor->space, load(bucket) };
+    _Atomic hca_ref *bucket = bucket_of(actor, local_id);
+    *callsite = (struct callsite){ local_id, actor->space, load(bucket) };
     memcpy(callsite->text, text, length);
     while (!atomic_compare_exchange_weak(bucket, &callsite->next, ref))
         continue;

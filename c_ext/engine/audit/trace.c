@@ -81,7 +81,7 @@ void trace_queued(struct hca_actor *actor, const struct completion *completion)
 {
     const struct cqe *cqe = &completion->cqe;
     struct node *node = at(actor, completion->cq->node);
-    struct qp *qp = table_get(actor, &node->qps, cqe->qp_key);
+    struct qp *qp = table_get(actor, &node->qps, cqe->qp_index);
     if (!qp || is_routine(qp->init.number, cqe->status) || cqe->traits & CQE_REPOST)
         return;
     struct qp_view view = view_of(actor, qp);

@@ -10,7 +10,7 @@
 #define BACKLOG_RECORDS 4096
 #define PATIENCE_NS 2000000000 /* of real time, since the virtual clock stands still while a program waits */
 
-static_assert(sizeof(struct hca_record) + HCA_TRACE_PAYLOAD <= MAX_ATTACHMENT, "a whole packet must fit");
+static_assert(sizeof(struct hca_record) + HCA_TRACE_PAYLOAD <= MAX_TRAILER_BYTES, "a whole packet must fit");
 
 void hca_trace_configure(struct hca_actor *actor, const struct hca_trace_options *options)
 {
@@ -58,7 +58,7 @@ static bool await_room(struct hca_actor *actor, struct trace *trace)
         if (load(&trace->stuck_at) == progress)
             return false;
         deadline = MIN(deadline, monotonic_ns() + PATIENCE_NS);
-        if (wait_for(actor, SUPERVISOR_SLOT, &spins) || monotonic_ns() > deadline)
+        if (wait_for(actor, SUPERVISOR_THREAD_SLOT, &spins) || monotonic_ns() > deadline)
             store(&trace->stuck_at, progress);
     }
     return true;
@@ -76,7 +76,7 @@ void record_with_payload(struct hca_actor *actor, const struct hca_record *conte
         trace->lost++;
         return;
     }
-    struct hca_record *stored = reservation.attachment;
+    struct hca_record *stored = reservation.trailer;
     *stored = *content;
     if (bytes && dma_snapshot(actor, (unsigned char *)(stored + 1), payload, bytes, IGNORED_CAUSE))
         stored->payload_bytes = (uint16_t)bytes;
@@ -104,7 +104,7 @@ bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t 
         atomic_exchange(&trace->is_reported, false);
         ring = mpsc_oldest(actor, &trace->records);
     }
-    const struct hca_record *oldest = ring ? at(actor, producer_head(actor, ring)->attachment) : NULL;
+    const struct hca_record *oldest = ring ? at(actor, producer_head(actor, ring)->trailer) : NULL;
     /* What was forgotten came before all that is waiting, and what was lost came after it. */
     uint64_t missing = trace->forgotten ?: oldest ? 0 : atomic_exchange(&trace->lost, 0);
     if (missing) {

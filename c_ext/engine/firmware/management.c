@@ -27,7 +27,7 @@ void mad_address(struct hca_actor *actor, struct mad_packet *mad, struct port *f
         .count = 1,
         .length = HCA_MAD_BYTES,
         .qkey = qp ? GSI_QKEY : 0,
-        .origin = { .node = from->node, .qp_key = NO_QP },
+        .origin = { .node = from->node, .qp_index = NO_QP },
         .source = from,
         .av = &mad->av,
         .payload.bytes = mad->bytes,

@@ -119,7 +119,7 @@ void firmware_transmit(struct hca_actor *actor, struct packet *packet);
 bool catch_awaited_mad(struct hca_actor *actor, const struct port *port, const struct mad_packet *arrival);
 
 /* trap.c */
-void report_link_change(struct hca_actor *actor, struct node *node);
+void trap_link_change(struct hca_actor *actor, struct node *node);
 void trap_transmit(struct hca_actor *actor, struct packet *trap);
 void trap_repress(struct hca_actor *actor, struct port *port, uint64_t tid);
 

@@ -22,8 +22,8 @@ struct port {
     hca_ref pkeys;
     uint32_t index; /* among all the fabric's ports */
     uint8_t number;
-    bool is_embedded;   /* it belongs to the HCA inside a switch, and its peer is that switch's port 0 */
-    uint8_t next_trunk; /* see node.first_trunk */
+    bool is_embedded;         /* it belongs to the HCA inside a switch, and its peer is that switch's port 0 */
+    uint8_t next_switch_link; /* see node.first_switch_link */
     _Atomic bool is_plugged;
     _Atomic bool is_disabled;
     struct link_modes supported, enabled;
@@ -63,11 +63,11 @@ struct node {
     _Atomic uint64_t invalidations; /* of keys: each empties every actor's cache of this device's translations */
 
     /* A switch's. */
-    hca_ref routes;           /* a port for each unicast LID, stored inverted so that zeroed memory routes nowhere */
-    hca_ref multicast_routes; /* a port_set for each multicast LID */
-    uint16_t top_lid;         /* LinearFDBTop */
-    uint8_t first_trunk;      /* begins a list of trunks: ports that lead to other switches */
-    uint32_t routing_index;   /* scratch space for hca_route() */
+    hca_ref routes;            /* a port for each unicast LID, stored inverted so that zeroed memory routes nowhere */
+    hca_ref multicast_routes;  /* a port_set for each multicast LID */
+    uint16_t top_lid;          /* LinearFDBTop */
+    uint8_t first_switch_link; /* begins a list of the ports that lead to other switches */
+    uint32_t routing_index;    /* scratch space for hca_route() */
     _Atomic bool port_state_changed;
     uint8_t switch_info[HCA_SMP_DATA_BYTES]; /* the fields that are kept just as an SM set them */
 
@@ -130,7 +130,7 @@ static inline bool port_owns_lid(const struct port *port, uint16_t lid)
     return lid && (lid & ~port_path_bits(port)) == port->info.settings.lid;
 }
 
-/* Two keys match if they name one valid partition and at least one of them is a full member. */
+/* Two P_Keys match if they name one valid partition and at least one of them is a full member. */
 static inline bool pkeys_match(uint16_t a, uint16_t b)
 {
     return a & 0x7fff && !((a ^ b) & 0x7fff) && (a | b) & 0x8000;

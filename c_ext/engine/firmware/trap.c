@@ -64,7 +64,7 @@ void trap_repress(struct hca_actor *actor, struct port *port, uint64_t tid)
     atomic_compare_exchange_strong(&port_records(actor, port)->trap, &tid, 0);
 }
 
-void report_link_change(struct hca_actor *actor, struct node *node)
+void trap_link_change(struct hca_actor *actor, struct node *node)
 {
     struct mad_packet trap = { 0 };
     node->port_state_changed = true;

@@ -13,7 +13,7 @@
 /* False if the spans are full. */
 static bool append(struct spans *spans, uint64_t address, uint64_t length)
 {
-    struct iovec *next = &spans->pieces[spans->count];
+    struct iovec *next = &spans->iovecs[spans->count];
     if (spans->count && (uintptr_t)next[-1].iov_base + next[-1].iov_len == address) {
         next[-1].iov_len += length;
     } else if (spans->count < MAX_SPANS) {
@@ -80,21 +80,21 @@ static COLD void append_relocated(const struct hca_actor *actor, struct node *no
     if ((spans->frozen_by = load(&region->frozen_by)))
         return;
     for (uint64_t offset = grant->offset, piece; (piece = length); offset += piece, length -= piece) {
-        uint64_t origin = region->attr.address + offset, before = spans->bytes;
-        struct relocation *relocation = find_relocation(actor, region, origin, &piece);
+        uint64_t registered_at = region->attr.address + offset, before = spans->bytes;
+        struct relocation *relocation = find_relocation(actor, region, registered_at, &piece);
         const struct hca_relocation *pages = relocation ? &relocation->pages : NULL;
         if (!pages) {
             append_pages(actor, node, spans, region, offset, piece);
         } else {
-            spans->may_fault = true;
-            spans->is_unwatched |= pages->state == HCA_PAGES_UNWATCHED;
-            spans->ignores_protection |= pages->state != HCA_PAGES_UNWATCHED;
+            spans->may_segfault = true;
+            spans->may_vanish |= pages->state == HCA_PAGES_MAY_VANISH;
+            spans->ignores_protection |= pages->state != HCA_PAGES_MAY_VANISH;
             if (pages->state == HCA_PAGES_GONE) {
                 spans->stale = relocation;
                 spans->stale_key = region->attr.lkey;
             }
             if (pages->address)
-                append(spans, pages->address + (origin - pages->origin), piece);
+                append(spans, pages->address + (registered_at - pages->registered_at), piece);
         }
         if (spans->bytes - before < piece)
             return;
@@ -117,7 +117,7 @@ static void translate(const struct hca_actor *actor, struct node *node, struct s
     spans->space = space;
     switch (attr->kind) {
     case HCA_MR_ON_DEMAND:
-        spans->may_fault |= is_shared(actor); /* In a private fabric, Python objects keep the buffers mapped. */
+        spans->may_segfault |= is_shared(actor); /* In a private fabric, Python objects keep the buffers mapped. */
         append(spans, attr->address + grant->offset, length);
         break;
     case HCA_MR_DEVICE:
@@ -238,7 +238,7 @@ static bool resolve(const struct hca_actor *actor, const struct buffer *buffer, 
     uint64_t offset = buffer->offset + done;
     spans->space = spans->count = 0;
     spans->bytes = 0;
-    spans->may_fault = spans->is_unwatched = spans->ignores_protection = false;
+    spans->may_segfault = spans->may_vanish = spans->ignores_protection = false;
     spans->frozen_by = 0;
     spans->stale = NULL;
     spans->by_call = actor->write_lock && buffer->access; /* A send buffer needs no access flags, and is only read. */
@@ -299,9 +299,9 @@ static void move_tail_last(char *to, const char *from, size_t length)
 
 void copy_directly(const struct spans *to, const struct spans *from)
 {
-    const struct iovec *source = from->pieces;
+    const struct iovec *source = from->iovecs;
     size_t taken = 0;
-    for (const struct iovec *target = to->pieces; target < to->pieces + to->count; target++) {
+    for (const struct iovec *target = to->iovecs; target < to->iovecs + to->count; target++) {
         for (size_t filled = 0; filled < target->iov_len;) {
             if (taken == source->iov_len) {
                 source++;
@@ -332,26 +332,26 @@ static enum copy_result copy_batch(struct hca_actor *actor, const struct buffer 
     struct spans target, source;
     if (!prepare(actor, from, *done, MIN(length - *done, MAX_BATCH_BYTES), false, &source, why)) {
         *frozen_by = source.frozen_by;
-        return COPY_SOURCE_FAULT;
+        return COPY_BAD_SOURCE;
     }
     if (!prepare(actor, to, *done, source.bytes, true, &target, why)) {
         *frozen_by = target.frozen_by;
-        return COPY_TARGET_FAULT;
+        return COPY_BAD_TARGET;
     }
-    store(&actor->slot->copy_spaces[1], source.space);
-    store(&actor->slot->copy_spaces[0], target.space); /* last, since until now it said ANY_SPACE */
+    store(&actor->thread_slot->copy_spaces[1], source.space);
+    store(&actor->thread_slot->copy_spaces[0], target.space); /* last, since until now it said ANY_SPACE */
     if (is_direct(actor, &target) && is_direct(actor, &source)) {
         copy_directly(&target, &source);
         *done += target.bytes;
         return COPIED;
     }
     uint64_t copied = 0;
-    store(&actor->slot->copies_by_call, true);
+    store(&actor->thread_slot->copies_by_call, true);
     enum copy_result result = actor->platform->copy(actor, &target, &source, &copied);
-    store(&actor->slot->copies_by_call, false);
+    store(&actor->thread_slot->copies_by_call, false);
     *done += copied;
-    if (result == COPY_SOURCE_FAULT || result == COPY_TARGET_FAULT)
-        refuse_unmapped(result == COPY_SOURCE_FAULT ? from : to, *done, why);
+    if (result == COPY_BAD_SOURCE || result == COPY_BAD_TARGET)
+        refuse_unmapped(result == COPY_BAD_SOURCE ? from : to, *done, why);
     return result;
 }
 
@@ -378,7 +378,7 @@ static NOINLINE enum copy_result copy_in_batches(struct hca_actor *actor, const 
                                                  const struct buffer *from, uint64_t length, _Atomic uint32_t *qp_state,
                                                  struct hca_cause *why)
 {
-    struct thread_slot *slot = actor->slot;
+    struct thread_slot *slot = actor->thread_slot;
     enum copy_result result = COPIED;
     uint32_t spins = 0;
     for (uint64_t done = 0; done < length && result == COPIED;) {
@@ -423,7 +423,7 @@ static inline bool copy_local(struct hca_actor *actor, const struct buffer *to, 
 static inline bool copy_local_announced(struct hca_actor *actor, const struct buffer *to, const struct buffer *from,
                                         uint64_t length)
 {
-    struct thread_slot *slot = actor->slot;
+    struct thread_slot *slot = actor->thread_slot;
     store(&slot->copy_spaces[0], actor->space);
     uint32_t copies = ++slot->copies;
     bool is_copied = copy_local(actor, to, from, length);
@@ -466,9 +466,9 @@ bool dma_peek(struct hca_actor *actor, unsigned char *bytes, const struct buffer
             return false;
         if (source.space <= HCA_SUPERVISOR_SPACE && is_direct(actor, &source)) {
             target.count = 1;
-            target.pieces[0] = (struct iovec){ bytes + done, source.bytes };
+            target.iovecs[0] = (struct iovec){ bytes + done, source.bytes };
             copy_directly(&target, &source);
-        } else if (is_foreign(actor, source.space) || !read_nofault(actor, bytes + done, &source)) {
+        } else if (is_foreign(actor, source.space) || !read_via_kernel(actor, bytes + done, &source)) {
             return false;
         }
     }

@@ -20,7 +20,7 @@ struct mpt {
     uint32_t pages;           /* FMR and FAST: the length of the page list */
 
     /* A pinned region's; see relocation.c. */
-    _Atomic uint32_t frozen_by;  /* the slot of a thread that is moving its pages; copies wait meanwhile */
+    _Atomic uint32_t frozen_by;  /* the thread slot of whoever is moving its pages; copies wait meanwhile */
     _Atomic hca_ref relocations; /* a list, newest first */
 
     /* A window's. */
@@ -103,8 +103,8 @@ bool key_invalidate(struct hca_actor *actor, const struct key_user *user, uint32
 
 /* relocation.c */
 
-/* The relocation of the page registered at `origin`, or NULL. *length is cut to where the answer changes. */
-struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t origin,
+/* The relocation of the page that was at `registered_at`, or NULL. *length is cut to where the answer changes. */
+struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t registered_at,
                                    uint64_t *length);
 void free_relocations(struct hca_actor *actor, void *region);
 COLD void report_stale_use(struct hca_actor *actor, const struct key_user *user, const struct spans *spans,

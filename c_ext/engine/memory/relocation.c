@@ -6,11 +6,11 @@
 #include "audit/audit.h"
 #include "platform/process.h"
 
-struct hca_actor *hca_pages_actor(struct hca_actor *actor, void (*on_shut)(struct hca_actor *))
+struct hca_actor *hca_pages_actor(struct hca_actor *actor, void (*on_arena_free)(struct hca_actor *))
 {
     if (is_shared(actor))
         return hca_actor_create(process_of(actor));
-    actor->on_shut = on_shut;
+    actor->on_arena_free = on_arena_free;
     return actor;
 }
 
@@ -39,7 +39,7 @@ void hca_mr_freeze(struct hca_actor *actor, const struct hca_pinned_region *regi
 {
     if (!is_shared(actor))
         return;
-    actor->slot->tid = tid;
+    actor->thread_slot->tid = tid;
     set_frozen_by(actor, region, actor->number);
 }
 
@@ -68,17 +68,17 @@ void free_relocations(struct hca_actor *actor, void *region)
     }
 }
 
-struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t origin,
+struct relocation *find_relocation(const struct hca_actor *actor, const struct mpt *region, uint64_t registered_at,
                                    uint64_t *length)
 {
     FOR_EACH_LINKED (struct relocation, relocation, load(&region->relocations), older) {
         const struct hca_relocation *pages = &relocation->pages;
-        if (origin - pages->origin < pages->length) {
-            *length = MIN(*length, pages->origin + pages->length - origin);
+        if (registered_at - pages->registered_at < pages->length) {
+            *length = MIN(*length, pages->registered_at + pages->length - registered_at);
             return relocation;
         }
-        if (pages->origin > origin)
-            *length = MIN(*length, pages->origin - origin);
+        if (pages->registered_at > registered_at)
+            *length = MIN(*length, pages->registered_at - registered_at);
     }
     return NULL;
 }
@@ -86,9 +86,9 @@ struct relocation *find_relocation(const struct hca_actor *actor, const struct m
 /* Where the request that this actor is carrying was posted, if that is known. */
 static uint32_t callsite_of_request(struct hca_actor *actor)
 {
-    if (!actor->holding)
+    if (!actor->locked_qp)
         return 0;
-    struct qp_view view = view_of(actor, actor->holding);
+    struct qp_view view = view_of(actor, actor->locked_qp);
     const struct requester *requester = &view.ctx->requester;
     const struct send_wqe *wqe = send_wqe_at(&view, requester->sending - (requester->sending == requester->posted));
     return wqe->flags & WQE_AUDITED ? wqe->callsite : 0;

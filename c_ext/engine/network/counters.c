@@ -52,7 +52,7 @@ struct traffic traffic_of(const struct packet *packet)
 COLD hca_ref traffic_block_create(struct hca_actor *actor, uint32_t port_index)
 {
     hca_ref block = arena_alloc(actor, PORTS_PER_TRAFFIC_BLOCK * sizeof(struct traffic));
-    store(&actor->slot->traffic[port_index / PORTS_PER_TRAFFIC_BLOCK], block);
+    store(&actor->thread_slot->traffic[port_index / PORTS_PER_TRAFFIC_BLOCK], block);
     return block;
 }
 

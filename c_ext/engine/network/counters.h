@@ -29,7 +29,7 @@ static inline void tally(uint64_t *total, uint64_t amount)
 
 static inline void count_traffic(struct hca_actor *actor, uint32_t exit, const struct traffic *run)
 {
-    hca_ref block = load(&actor->slot->traffic[exit / PORTS_PER_TRAFFIC_BLOCK]);
+    hca_ref block = load(&actor->thread_slot->traffic[exit / PORTS_PER_TRAFFIC_BLOCK]);
     if (unlikely(!block) && !(block = traffic_block_create(actor, exit)))
         return;
     struct traffic *total = (struct traffic *)at(actor, block) + exit % PORTS_PER_TRAFFIC_BLOCK;

@@ -2,7 +2,7 @@
 #include "counters.h"
 #include "network.h"
 
-static struct hca_gid_slot *gid_table(const struct hca_actor *actor, const struct port *port)
+static struct hca_gid_entry *gid_table(const struct hca_actor *actor, const struct port *port)
 {
     return at(actor, port->gids);
 }
@@ -13,7 +13,7 @@ bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t number, 
     port->info.settings.lid = eth_id;
     port->info.guid = guid;
     port->info.capabilities = ETHERNET_CAPABILITIES;
-    port->gids = arena_alloc(actor, port_node(actor, port)->config.gid_table_size * sizeof(struct hca_gid_slot));
+    port->gids = arena_alloc(actor, port_node(actor, port)->config.gid_table_size * sizeof(struct hca_gid_entry));
     return port->gids;
 }
 
@@ -27,11 +27,11 @@ void hca_ethernet_set_mtu(struct hca_actor *actor, hca_ref node, uint8_t number,
 }
 
 void hca_ethernet_set_gid(struct hca_actor *actor, hca_ref node, uint8_t number, uint32_t index,
-                          const struct hca_gid_slot *slot)
+                          const struct hca_gid_entry *entry)
 {
     struct port *port = port_at(actor, node, number);
     assert(index < port_node(actor, port)->config.gid_table_size);
-    gid_table(actor, port)[index] = *slot;
+    gid_table(actor, port)[index] = *entry;
     hca_invalidate_routes(actor);
 }
 
@@ -42,10 +42,10 @@ const uint8_t *ethernet_sgid(const struct hca_actor *actor, const struct packet 
 
 static bool has_gid(const struct hca_actor *actor, const struct port *port, const struct hca_av *av)
 {
-    const struct hca_gid_slot *slots = gid_table(actor, port);
+    const struct hca_gid_entry *entries = gid_table(actor, port);
     for (uint32_t index = 0; index < port_node(actor, port)->config.gid_table_size; index++)
-        if (slots[index].is_listed && slots[index].network == av->network &&
-            !memcmp(slots[index].gid, av->dgid, sizeof(av->dgid)))
+        if (entries[index].is_present && entries[index].network == av->network &&
+            !memcmp(entries[index].gid, av->dgid, sizeof(av->dgid)))
             return true;
     return false;
 }

@@ -31,15 +31,15 @@ void hca_link_create(struct hca_actor *actor, hca_ref node, uint8_t port, hca_re
         ends[i]->peer = ref_of(actor, ends[!i]);
         struct node *near = port_node(actor, ends[i]);
         if (near->config.is_switch && port_node(actor, ends[!i])->config.is_switch) {
-            ends[i]->next_trunk = near->first_trunk;
-            near->first_trunk = ends[i]->number;
+            ends[i]->next_switch_link = near->first_switch_link;
+            near->first_switch_link = ends[i]->number;
         }
         ends[i]->latency_ns = cable->latency_ns;
         if (!near->config.is_ethernet) /* Ethernet does not negotiate its MTU. */
             ends[i]->info.active_mtu = MIN(ends[0]->info.active_mtu, ends[1]->info.active_mtu);
         port_set_supported(ends[i], cable->width, cable->speed);
     }
-    actor->fabric->is_uneven |= cable->latency_ns > 0;
+    actor->fabric->timing_depends_on_path |= cable->latency_ns > 0;
     if (!actor->fabric->rate_mbps)
         actor->fabric->rate_mbps = ends[0]->info.rate_mbps;
 }
@@ -81,7 +81,7 @@ static bool come_up(struct hca_actor *actor, struct port *port, struct link_mode
     port->info.phys_state = HCA_PHYS_LINK_UP;
     port_run_at(port, mode.widths, mode.speeds);
     if (port->info.rate_mbps != actor->fabric->rate_mbps)
-        actor->fabric->is_uneven = true;
+        actor->fabric->timing_depends_on_path = true;
     port_announce(actor, port, up);
     return true;
 }
@@ -106,7 +106,7 @@ void link_train(struct hca_actor *actor, struct port *near, bool retrain)
 
     for (int i = 0; i < 2; i++)
         if (changed[i] && port_node(actor, ends[i])->config.is_switch)
-            report_link_change(actor, port_node(actor, ends[i]));
+            trap_link_change(actor, port_node(actor, ends[i]));
 }
 
 void hca_link_set(struct hca_actor *actor, hca_ref node, uint8_t number, bool up)

@@ -7,15 +7,15 @@
 
 #define UNREACHABLE MAX_HOPS
 
-struct trunk { /* a link to another switch */
+struct switch_link { /* a link to another switch */
     uint32_t far_index;
     uint8_t port;
 };
 
 struct graph {
     uint32_t count;
-    uint32_t *first_trunk; /* of each switch, and then the end of the last one's */
-    struct trunk *trunks;
+    uint32_t *first_switch_link; /* of each switch, and then the end of the last one's */
+    struct switch_link *switch_links;
     uint8_t *distances; /* a row for each switch */
 };
 
@@ -24,23 +24,23 @@ static uint8_t *distances_from(const struct graph *graph, uint32_t index)
     return graph->distances + (size_t)index * graph->count;
 }
 
-static void find_trunks(struct hca_actor *actor, const hca_ref *switches, struct graph *graph)
+static void find_switch_links(struct hca_actor *actor, const hca_ref *switches, struct graph *graph)
 {
     uint32_t found = 0;
     for (uint32_t index = 0; index < graph->count; index++) {
         const struct node *node = at(actor, switches[index]);
-        graph->first_trunk[index] = found;
-        for (uint8_t number = node->first_trunk; number; number = node->ports[number].next_trunk) {
+        graph->first_switch_link[index] = found;
+        for (uint8_t number = node->first_switch_link; number; number = node->ports[number].next_switch_link) {
             const struct port *port = &node->ports[number];
             if (port->info.state == HCA_PORT_DOWN)
                 continue;
             hca_ref far = ((struct port *)at(actor, port->peer))->node;
             uint32_t far_index = node_at(actor, far)->routing_index;
             if (far_index < graph->count && switches[far_index] == far)
-                graph->trunks[found++] = (struct trunk){ far_index, number };
+                graph->switch_links[found++] = (struct switch_link){ far_index, number };
         }
     }
-    graph->first_trunk[graph->count] = found;
+    graph->first_switch_link[graph->count] = found;
 }
 
 /* Relax a switch's distances through a neighbour's. Nonzero if any changed. Written so that it is vectorized. */
@@ -63,10 +63,10 @@ static void find_distances(const struct graph *graph)
     for (uint8_t changes = 1; changes;) {
         changes = 0;
         for (uint32_t index = 0; index < graph->count; index++)
-            for (uint32_t i = graph->first_trunk[index]; i < graph->first_trunk[index + 1]; i++)
-                if (graph->trunks[i].far_index != index)
-                    changes |= relax(distances_from(graph, index), distances_from(graph, graph->trunks[i].far_index),
-                                     graph->count);
+            for (uint32_t i = graph->first_switch_link[index]; i < graph->first_switch_link[index + 1]; i++)
+                if (graph->switch_links[i].far_index != index)
+                    changes |= relax(distances_from(graph, index),
+                                     distances_from(graph, graph->switch_links[i].far_index), graph->count);
     }
 }
 
@@ -75,9 +75,9 @@ static uint32_t find_exits(const struct graph *graph, uint32_t index, uint32_t t
 {
     const uint8_t *distances = distances_from(graph, target);
     uint32_t count = 0;
-    for (uint32_t i = graph->first_trunk[index]; i < graph->first_trunk[index + 1]; i++) {
-        exits[count] = graph->trunks[i].port;
-        count += distances[graph->trunks[i].far_index] < distances[index];
+    for (uint32_t i = graph->first_switch_link[index]; i < graph->first_switch_link[index + 1]; i++) {
+        exits[count] = graph->switch_links[i].port;
+        count += distances[graph->switch_links[i].far_index] < distances[index];
     }
     if (!count)
         exits[count++] = NO_EXIT;
@@ -118,18 +118,18 @@ bool hca_route(struct hca_actor *actor, const hca_ref *switches, uint32_t switch
         ports += node->config.num_ports;
     }
     struct graph graph = { .count = switch_count,
-                           .first_trunk = malloc((switch_count + 1) * sizeof(uint32_t)),
-                           .trunks = malloc(ports * sizeof(struct trunk)),
+                           .first_switch_link = malloc((switch_count + 1) * sizeof(uint32_t)),
+                           .switch_links = malloc(ports * sizeof(struct switch_link)),
                            .distances = malloc((size_t)switch_count * switch_count) };
-    bool has_memory = graph.first_trunk && graph.trunks && graph.distances;
+    bool has_memory = graph.first_switch_link && graph.switch_links && graph.distances;
     if (has_memory) {
-        find_trunks(actor, switches, &graph);
+        find_switch_links(actor, switches, &graph);
         find_distances(&graph);
         for (uint32_t index = 0; index < switch_count; index++)
             fill_table(actor, switches[index], &graph, destinations, destinations + destination_count);
     }
     free(graph.distances);
-    free(graph.trunks);
-    free(graph.first_trunk);
+    free(graph.switch_links);
+    free(graph.first_switch_link);
     return has_memory;
 }

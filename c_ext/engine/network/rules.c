@@ -38,7 +38,7 @@ void hca_rule_remove(struct hca_actor *actor, hca_ref ref)
     store(link_to(actor, ref), load(&rule->next));
     actor->fabric->split_reasons -= rule->given.match.is_mad ? 0 : SPLIT_FOR_RULE;
     store(&rule->removed, true);
-    arena_retire_behind(actor, ref, sizeof(*rule), ANY_HOLDER);
+    arena_retire_behind(actor, ref, sizeof(*rule), ANY_REFERRER);
 }
 
 uint64_t hca_rule_matched(struct hca_actor *actor, hca_ref rule)
@@ -52,15 +52,15 @@ uint64_t hca_rule_fired(struct hca_actor *actor, hca_ref ref)
     return MIN(load(&rule->fired), rule->given.times);
 }
 
-void hca_watch_data_calls(struct hca_actor *actor, uint32_t calls)
+void hca_intercept_data_calls(struct hca_actor *actor, uint32_t calls)
 {
     for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
-        actor->fabric->data_calls_watched[call] = calls >> call & 1;
+        actor->fabric->data_calls_intercepted[call] = calls >> call & 1;
 }
 
-const bool *hca_data_calls_watched(struct hca_actor *actor)
+const bool *hca_data_calls_intercepted(struct hca_actor *actor)
 {
-    return actor->fabric->data_calls_watched;
+    return actor->fabric->data_calls_intercepted;
 }
 
 static bool is_bound_for(const struct hca_actor *actor, const struct packet *packet, hca_ref ref)
@@ -117,9 +117,9 @@ static bool matches(struct hca_actor *actor, const struct hca_rule *rule, const 
         (match->transports && !(match->transports >> packet->transport & 1)) ||
         !endpoints_match(actor, match, packet) || !can_act_on(rule->action, packet))
         return false;
-    if (match->owner) {
+    if (match->program) {
         struct qp *qp = origin_qp(actor, &packet->origin);
-        if (!qp || qp->init.owner != match->owner)
+        if (!qp || qp->init.program != match->program)
             return false;
     }
     return !match->is_mad || is_matching_mad(actor, match, packet);
@@ -159,7 +159,7 @@ static bool hold(struct hca_actor *actor, enum hca_report_kind kind, const struc
 static void wait_until_removed(struct hca_actor *actor, struct rule *rule)
 {
     report_rule(actor, HCA_REPORT_TRIPPED, rule, 0);
-    for (uint32_t spins = 0; !load(&rule->removed) && !wait_for(actor, SUPERVISOR_SLOT, &spins);)
+    for (uint32_t spins = 0; !load(&rule->removed) && !wait_for(actor, SUPERVISOR_THREAD_SLOT, &spins);)
         continue;
 }
 

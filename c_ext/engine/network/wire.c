@@ -7,7 +7,7 @@
 
 struct qp *origin_qp(struct hca_actor *actor, const struct origin *origin)
 {
-    struct qp *qp = table_get(actor, &node_at(actor, origin->node)->qps, origin->qp_key);
+    struct qp *qp = table_get(actor, &node_at(actor, origin->node)->qps, origin->qp_index);
     return qp && view_of(actor, qp).ctx->serial == origin->serial ? qp : NULL;
 }
 
@@ -26,7 +26,7 @@ NOINLINE void packet_drop(struct hca_actor *actor, const struct packet *packet, 
         return;
     requester->has_drop = true;
     requester->last_drop = cause;
-    requester->last_drop.on_answer = is_response(packet);
+    requester->last_drop.on_response = is_response(packet);
 }
 
 /* A port in INIT passes subnet management only, and an armed one receives data but sends none. */
@@ -72,9 +72,9 @@ COLD static void follow_migration(const struct qp_view *view, const struct port 
 static void hand_to_completer(const struct qp_view *view, const struct packet *packet)
 {
     struct hca_actor *actor = view->actor;
-    if (likely(actor->holding == view->qp)) {
+    if (likely(actor->locked_qp == view->qp)) {
         completer_receive(view, packet);
-    } else if (!is_supervisor(actor) || actor->holding || !qp_trylock(actor, view->qp)) {
+    } else if (!is_supervisor(actor) || actor->locked_qp || !qp_trylock(actor, view->qp)) {
         packet_drop(actor, packet, CAUSE_AT(view, RESPONDER_BUSY));
     } else {
         struct qp_view held = view_of(actor, view->qp);
@@ -134,9 +134,9 @@ bool deliver_to_port(struct hca_actor *actor, struct port *port, const struct pa
     if (unlikely(is_multicast(packet->av->dlid)))
         return multicast_receive(actor, port, packet, why);
     struct node *node = port_node(actor, port);
-    uint32_t key = packet->dest_qp <= HCA_QPT_GSI ? special_qp_key(port->number, packet->dest_qp) : packet->dest_qp;
-    struct qp *qp = table_get(actor, &node->qps, key);
-    if (unlikely(is_response(packet) && (port->node != packet->origin.node || key != packet->origin.qp_key)))
+    uint32_t index = packet->dest_qp <= HCA_QPT_GSI ? special_qp_index(port->number, packet->dest_qp) : packet->dest_qp;
+    struct qp *qp = table_get(actor, &node->qps, index);
+    if (unlikely(is_response(packet) && (port->node != packet->origin.node || index != packet->origin.qp_index)))
         packet_drop(actor, packet,
                     CAUSE(port_node(actor, packet->source)->config.id, packet->src_qp, MISDIRECTED, packet->dest_qp,
                           packet->av->dlid));

@@ -25,7 +25,7 @@ enum packet_trait {
 /* Not on the wire: the requester that a packet is from or for, so that it can be told why the packet was lost. */
 struct origin {
     hca_ref node;
-    uint32_t qp_key;
+    uint32_t qp_index;
     uint32_t serial;
     uint32_t number; /* of the packet, in the trace */
 };
@@ -127,7 +127,7 @@ struct hca_path path_follow(const struct hca_actor *actor, struct port *from, ui
 static inline struct hca_path path_timing(const struct hca_actor *actor, struct port *from, uint16_t dlid)
 {
     struct hca_path path = { .rate_mbps = from->info.rate_mbps };
-    if (unlikely(actor->fabric->is_uneven) && in_virtual_time(actor))
+    if (unlikely(actor->fabric->timing_depends_on_path) && in_virtual_time(actor))
         path = path_follow(actor, from, dlid);
     path.latency_ns += actor->fabric->latency_ns;
     return path;

@@ -41,20 +41,20 @@ struct hca_actor {
     struct hca_caller caller;
     struct fabric *fabric; /* the start of the arena */
     const struct platform_ops *platform;
-    struct thread_slot *slot;
+    struct thread_slot *thread_slot;
     uint32_t number; /* of its thread slot, from 1 */
     uint32_t space;  /* of its process */
     uint32_t slot_generation;
     uint32_t depth;                    /* of nested calls of enter() */
     void (*volatile on_leaving)(void); /* set by a signal handler that interrupted the engine */
     bool shared, virtual_time;
-    const void *claimant;                /* the thread that last called hca_claim */
-    struct qp *holding;                  /* the QP that it has locked, to run its requester */
-    _Atomic uint32_t *write_lock;        /* one that it believes it holds; see revocable_lock.h */
-    struct awaited_mad *awaited;         /* during hca_mad_send */
-    struct path_cache *path_recording;   /* being filled with the route of a packet and its ACK */
-    void (*on_shut)(struct hca_actor *); /* see hca_pages_actor */
-    struct hca_cause last_refusal;       /* why its last post failed; see hca_last_refusal */
+    const void *bound_thread;                  /* the thread that last called hca_bind_thread */
+    struct qp *locked_qp;                      /* the QP that it has locked, to run its requester */
+    _Atomic uint32_t *write_lock;              /* one that it believes it holds; see revocable_lock.h */
+    struct awaited_mad *awaited;               /* during hca_mad_send */
+    struct path_cache *path_recording;         /* being filled with the route of a packet and its ACK */
+    void (*on_arena_free)(struct hca_actor *); /* see hca_pages_actor */
+    struct hca_cause last_refusal;             /* why its last post failed; see hca_last_refusal */
     struct translation translations[TRANSLATIONS];
 };
 
@@ -98,7 +98,7 @@ static inline struct thread_slot *thread_slot_at(const struct hca_actor *actor, 
 
 static inline bool is_supervisor(const struct hca_actor *actor)
 {
-    return actor->number == SUPERVISOR_SLOT;
+    return actor->number == SUPERVISOR_THREAD_SLOT;
 }
 
 /* Whether the space is another process's. All the spaces of a private fabric are in one process. */
@@ -110,7 +110,7 @@ static inline bool is_foreign(const struct hca_actor *actor, uint32_t space)
 /* Whether plain loads and stores may be used on the spans. */
 static inline bool is_direct(const struct hca_actor *actor, const struct spans *spans)
 {
-    return !spans->space || (spans->space == actor->space && !spans->may_fault && !spans->by_call);
+    return !spans->space || (spans->space == actor->space && !spans->may_segfault && !spans->by_call);
 }
 
 /*
@@ -130,7 +130,7 @@ static inline void enter(struct hca_actor *actor)
 {
     TELL_SANITIZER(AnnotateIgnoreWritesBegin);
     if (!actor->depth++)
-        store(&actor->slot->entered, load(&actor->fabric->epoch));
+        store(&actor->thread_slot->entered, load(&actor->fabric->epoch));
     atomic_signal_fence(memory_order_seq_cst);
 }
 
@@ -138,7 +138,7 @@ static inline void leave(struct hca_actor *actor)
 {
     atomic_signal_fence(memory_order_seq_cst);
     if (!--actor->depth)
-        store(&actor->slot->entered, 0);
+        store(&actor->thread_slot->entered, 0);
     TELL_SANITIZER(AnnotateIgnoreWritesEnd);
     atomic_signal_fence(memory_order_seq_cst);
     void (*callback)(void) = actor->on_leaving;
@@ -148,7 +148,7 @@ static inline void leave(struct hca_actor *actor)
     }
 }
 
-/* A spinlock is a word that holds its holder's slot number, or 0. */
+/* A spinlock is a word that holds its holder's thread slot number, or 0. */
 static inline bool try_lock(const struct hca_actor *actor, _Atomic uint32_t *lock)
 {
     uint32_t vacant = 0;
@@ -169,7 +169,7 @@ static inline void unlock(_Atomic uint32_t *lock)
     store(lock, 0);
 }
 
-/* One round of a loop that waits for the actor in slot `number`. True if that is stopped or dead. */
+/* One round of a loop that waits for the actor in thread slot `number`. True if that is stopped or dead. */
 bool wait_for(struct hca_actor *actor, uint32_t number, uint32_t *spins);
 
 struct hca_actor *open_private(const struct hca_fabric_attr *attr);
@@ -177,7 +177,7 @@ struct hca_actor *open_shared(const struct hca_fabric_attr *attr);
 /* Make `actor` the supervisor of a new fabric in a zeroed arena. */
 void fabric_format(struct hca_actor *actor, void *arena, const struct platform_ops *platform,
                    const struct hca_fabric_attr *attr);
-void actor_take_slot(struct hca_actor *actor, uint32_t number, uint32_t space);
+void actor_take_thread_slot(struct hca_actor *actor, uint32_t number, uint32_t space);
 
 uint32_t new_serial(struct hca_actor *actor); /* a number, never 0, that tells an object from earlier ones */
 double random_fraction(struct hca_actor *actor);

@@ -112,7 +112,7 @@ static void reclaim_at(struct hca_actor *actor, hca_ref *link)
 /* The lowest block that the thread in this slot cannot have seen, as it has been stopped since before that was made. */
 static uint64_t horizon_of(struct hca_actor *actor, struct thread_slot *slot, uint64_t entered)
 {
-    uint64_t sleeps = slot == actor->slot ? 0 : actor->platform->count_sleeps(slot);
+    uint64_t sleeps = slot == actor->thread_slot ? 0 : actor->platform->count_sleeps(slot);
     struct stall *stall = &slot->stall;
     if (!sleeps || sleeps != stall->sleeps || entered != stall->entered)
         *stall = (struct stall){ entered, sleeps, load(&actor->fabric->top) };
@@ -145,7 +145,7 @@ static void scan_retired(struct hca_actor *actor)
         fabric->newest_retired = *link;
         link = &retired->next;
     }
-    fabric->held_at_last_scan = fabric->retired_count;
+    fabric->retired_after_scan = fabric->retired_count;
 }
 
 static void reclaim(struct hca_actor *actor)
@@ -155,7 +155,7 @@ static void reclaim(struct hca_actor *actor)
     while (fabric->oldest_retired && ((struct retired *)at(actor, fabric->oldest_retired))->epoch < oldest)
         reclaim_at(actor, &fabric->oldest_retired);
     /* Scans grow rarer as more is held, so that their cost for each block stays the same. */
-    uint32_t held = fabric->held_at_last_scan = MIN(fabric->held_at_last_scan, fabric->retired_count);
+    uint32_t held = fabric->retired_after_scan = MIN(fabric->retired_after_scan, fabric->retired_count);
     if (fabric->retired_count - held >= RECLAIM_INTERVAL + held / 8)
         scan_retired(actor);
 }
@@ -191,21 +191,21 @@ void arena_retire_with(struct hca_actor *actor, hca_ref block, uint64_t bytes, f
     retire(actor, (struct retired){ .block = block, .reached_from = block, .bytes = bytes, .finish = finish });
 }
 
-void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes, hca_ref holder)
+void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes, hca_ref referrer)
 {
-    retire(actor, (struct retired){ .block = block, .reached_from = MIN(block, holder), .bytes = bytes });
+    retire(actor, (struct retired){ .block = block, .reached_from = MIN(block, referrer), .bytes = bytes });
 }
 
-bool table_set(struct hca_actor *actor, struct table *table, uint32_t key, hca_ref value)
+bool table_set(struct hca_actor *actor, struct table *table, uint32_t index, hca_ref value)
 {
-    assert(key >> 2 * TABLE_BITS < TABLE_ROOTS);
-    _Atomic hca_ref *slot = &table->roots[key >> 2 * TABLE_BITS];
+    assert(index >> 2 * TABLE_BITS < TABLE_ROOTS);
+    _Atomic hca_ref *slot = &table->roots[index >> 2 * TABLE_BITS];
     for (int shift = TABLE_BITS; shift >= 0; shift -= TABLE_BITS) {
         if (!load(slot))
             store(slot, arena_alloc(actor, TABLE_FANOUT * sizeof(hca_ref)));
         if (!load(slot))
             return false;
-        slot = (_Atomic hca_ref *)at(actor, load(slot)) + (key >> shift) % TABLE_FANOUT;
+        slot = (_Atomic hca_ref *)at(actor, load(slot)) + (index >> shift) % TABLE_FANOUT;
     }
     store(slot, value);
     return true;

@@ -26,27 +26,27 @@ void arena_retire(struct hca_actor *actor, hca_ref block, uint64_t bytes);
 typedef void (*finisher)(struct hca_actor *actor, void *block);
 void arena_retire_with(struct hca_actor *actor, hca_ref block, uint64_t bytes, finisher finish);
 
-/* Likewise, for a block that is still referred to by an older one, `holder`, which is also being retired. */
-#define ANY_HOLDER 0 /* for when any block may refer to it, as in a list that grows at its end */
-void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes, hca_ref holder);
+/* Likewise, for a block that is still referred to by an older one, `referrer`, which is also being retired. */
+#define ANY_REFERRER 0 /* for when any block may refer to it, as in a list that grows at its end */
+void arena_retire_behind(struct hca_actor *actor, hca_ref block, uint64_t bytes, hca_ref referrer);
 
 #define TABLE_BITS 10
 #define TABLE_FANOUT (1u << TABLE_BITS)
 #define TABLE_ROOTS 64
 
-/* A radix tree from 26-bit keys to references. The supervisor writes it while others read. It never shrinks. */
+/* A radix tree from 26-bit indexes to references. The supervisor writes it while others read. It never shrinks. */
 struct table {
     _Atomic hca_ref roots[TABLE_ROOTS];
 };
 
-static inline void *table_get(const struct hca_actor *actor, struct table *table, uint32_t key)
+static inline void *table_get(const struct hca_actor *actor, struct table *table, uint32_t index)
 {
-    hca_ref ref = key >> 2 * TABLE_BITS < TABLE_ROOTS ? load(&table->roots[key >> 2 * TABLE_BITS]) : 0;
+    hca_ref ref = index >> 2 * TABLE_BITS < TABLE_ROOTS ? load(&table->roots[index >> 2 * TABLE_BITS]) : 0;
     if (ref)
-        ref = load((_Atomic hca_ref *)at(actor, ref) + (key >> TABLE_BITS) % TABLE_FANOUT);
+        ref = load((_Atomic hca_ref *)at(actor, ref) + (index >> TABLE_BITS) % TABLE_FANOUT);
     if (ref)
-        ref = load((_Atomic hca_ref *)at(actor, ref) + key % TABLE_FANOUT);
+        ref = load((_Atomic hca_ref *)at(actor, ref) + index % TABLE_FANOUT);
     return ref ? at(actor, ref) : NULL;
 }
 
-bool table_set(struct hca_actor *actor, struct table *table, uint32_t key, hca_ref value);
+bool table_set(struct hca_actor *actor, struct table *table, uint32_t index, hca_ref value);

@@ -43,11 +43,11 @@ bool process_vm_kills(void)
     return WIFSIGNALED(status);
 }
 
-bool read_nofault(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from)
+bool read_via_kernel(const struct hca_actor *actor, unsigned char *bytes, const struct spans *from)
 {
     struct iovec to = { bytes, from->bytes };
     return !actor->fabric->process_vm_kills &&
-           process_vm_readv(gettid(), &to, 1, from->pieces, from->count, 0) == (ssize_t)from->bytes;
+           process_vm_readv(gettid(), &to, 1, from->iovecs, from->count, 0) == (ssize_t)from->bytes;
 }
 
 /* It races with the filling of the vector by design; see is_revoked. */
@@ -62,7 +62,7 @@ static int take_pieces(struct iovec *vector, const struct spans *spans, uint64_t
 {
     int count = 0;
     for (; bytes; count++) {
-        vector[count] = (struct iovec){ spans->pieces[count].iov_base, MIN(spans->pieces[count].iov_len, bytes) };
+        vector[count] = (struct iovec){ spans->iovecs[count].iov_base, MIN(spans->iovecs[count].iov_len, bytes) };
         bytes -= vector[count].iov_len;
     }
     struct iovec *last = &vector[count - 1];
@@ -84,7 +84,7 @@ static bool is_revoked(struct thread_slot *slot)
 /* The descriptor ignores page protection, which was checked at registration for all but on-demand regions. */
 static bool needs_protection(const struct spans *far)
 {
-    return far->may_fault && !far->is_unwatched && !far->ignores_protection;
+    return far->may_segfault && !far->may_vanish && !far->ignores_protection;
 }
 
 /* How many of `length` bytes at `address` precede a page that forbids the access. All, if /proc does not say. */
@@ -107,21 +107,21 @@ static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *
     int fd = fd_get(process_of(actor), HCA_FD_MEMORY, far->space);
     if (fd < 0)
         return REFUSED;
-    off_t address = (off_t)(uintptr_t)far->pieces[0].iov_base;
-    bytes = MIN(bytes, far->pieces[0].iov_len);
+    off_t address = (off_t)(uintptr_t)far->iovecs[0].iov_base;
+    bytes = MIN(bytes, far->iovecs[0].iov_len);
     if (needs_protection(far) &&
-        !(bytes = permitted_bytes(space_slot(actor, far->space)->pid, (uint64_t)address, bytes, is_write))) {
+        !(bytes = permitted_bytes(space_entry(actor, far->space)->pid, (uint64_t)address, bytes, is_write))) {
         fd_put(process_of(actor));
-        return load(&space_slot(actor, far->space)->id) == far->space ? FAULTED : GONE;
+        return load(&space_entry(actor, far->space)->id) == far->space ? FAULTED : GONE;
     }
-    struct iovec *vector = actor->slot->vector;
+    struct iovec *vector = actor->thread_slot->vector;
     int count = take_pieces(vector, near, bytes);
     long call = is_write ? SYS_pwritev : SYS_preadv;
-    ssize_t result = is_revoked(actor->slot) ? -1 : syscall(call, (long)fd, vector, (long)count, address, 0L);
+    ssize_t result = is_revoked(actor->thread_slot) ? -1 : syscall(call, (long)fd, vector, (long)count, address, 0L);
     int error = errno;
     fd_put(process_of(actor));
     if (result <= 0)
-        return !result ? GONE : load(&actor->slot->revoked) || error == EINTR ? MOVED : FAULTED;
+        return !result ? GONE : load(&actor->thread_slot->revoked) || error == EINTR ? MOVED : FAULTED;
     *moved = (uint64_t)result;
     return MOVED;
 }
@@ -129,14 +129,14 @@ static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *
 static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, const struct spans *far, uint64_t bytes,
                             bool is_write, uint64_t *moved)
 {
-    struct space *slot = space_slot(actor, far->space);
-    struct iovec *local = actor->slot->vector, remote[MAX_IOVECS];
+    struct space *slot = space_entry(actor, far->space);
+    struct iovec *local = actor->thread_slot->vector, remote[MAX_IOVECS];
     pid_t pid = slot->pid;
     local[0] = (struct iovec){ &((struct shared_actor *)actor)->guard_byte, 1 };
     remote[0] = (struct iovec){ (void *)(uintptr_t)slot->guard, 1 };
     unsigned long local_count = 1ul + take_pieces(local + 1, near, bytes);
     unsigned long remote_count = 1ul + take_pieces(remote + 1, far, bytes);
-    if (is_revoked(actor->slot))
+    if (is_revoked(actor->thread_slot))
         return MOVED;
     if (load(&slot->id) != far->space)
         return GONE;
@@ -145,7 +145,7 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
     if (result < 0 && (errno == EPERM || errno == ENOSYS))
         store(&process_of(actor)->lacks_process_vm, true);
     if (result < 1)
-        return load(&actor->slot->revoked) ? MOVED : REFUSED;
+        return load(&actor->thread_slot->revoked) ? MOVED : REFUSED;
     *moved = (uint64_t)result - 1;
     return *moved ? MOVED : FAULTED;
 }
@@ -158,7 +158,7 @@ static bool may_go_by_pid(struct hca_actor *actor, const struct spans *far)
 
 static bool is_mapped(const struct spans *near)
 {
-    uintptr_t page = (uintptr_t)near->pieces[0].iov_base & -(uintptr_t)getpagesize();
+    uintptr_t page = (uintptr_t)near->iovecs[0].iov_base & -(uintptr_t)getpagesize();
     /* madvise fails past the end of a file. */
     return !msync((void *)page, 1, MS_ASYNC) && (!madvise((void *)page, 1, MADV_POPULATE_READ) || errno != EFAULT);
 }
@@ -177,7 +177,7 @@ static enum copy_result transfer(struct hca_actor *actor, const struct spans *ne
     if (result == REFUSED && !prefers_pid && may_go_by_pid(actor, far))
         result = by_pid(actor, near, far, bytes, is_write, moved);
     if (result == FAULTED)
-        return is_write == is_mapped(near) ? COPY_TARGET_FAULT : COPY_SOURCE_FAULT;
+        return is_write == is_mapped(near) ? COPY_BAD_TARGET : COPY_BAD_SOURCE;
     return result == MOVED ? COPIED : COPY_ABANDONED;
 }
 
@@ -185,7 +185,7 @@ static enum copy_result transfer(struct hca_actor *actor, const struct spans *ne
 static bool is_local(const struct hca_actor *actor, const struct spans *spans)
 {
     return is_direct(actor, spans) ||
-           (spans->space == actor->space && spans->is_unwatched && !spans->ignores_protection && !spans->by_call);
+           (spans->space == actor->space && spans->may_vanish && !spans->ignores_protection && !spans->by_call);
 }
 
 enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, const struct spans *from,
@@ -198,7 +198,7 @@ enum copy_result copy_across(struct hca_actor *actor, const struct spans *to, co
 
     struct spans bounce;
     uint64_t fetched;
-    bounce.pieces[0] = (struct iovec){ ((struct shared_actor *)actor)->bounce, BOUNCE_BYTES };
+    bounce.iovecs[0] = (struct iovec){ ((struct shared_actor *)actor)->bounce, BOUNCE_BYTES };
     enum copy_result result = transfer(actor, &bounce, from, MIN(to->bytes, BOUNCE_BYTES), false, &fetched);
     return result == COPIED && fetched ? transfer(actor, &bounce, to, fetched, true, copied) : result;
 }

@@ -24,19 +24,19 @@ void fabric_format(struct hca_actor *actor, void *arena, const struct platform_o
     fabric->top = sizeof(*fabric) / LINE;
     fabric->epoch = 1;
     fabric->random = attr->seed;
-    fabric->last_thread_slot = SUPERVISOR_SLOT;
+    fabric->last_thread_slot = SUPERVISOR_THREAD_SLOT;
     fabric->thread_slots = arena_alloc(actor, (attr->shared ? HCA_MAX_ACTORS : 1) * sizeof(struct thread_slot));
     timers_init(actor);
-    thread_slot_at(actor, SUPERVISOR_SLOT)->space = HCA_SUPERVISOR_SPACE;
-    actor_take_slot(actor, SUPERVISOR_SLOT, HCA_SUPERVISOR_SPACE);
+    thread_slot_at(actor, SUPERVISOR_THREAD_SLOT)->space = HCA_SUPERVISOR_SPACE;
+    actor_take_thread_slot(actor, SUPERVISOR_THREAD_SLOT, HCA_SUPERVISOR_SPACE);
 }
 
-void actor_take_slot(struct hca_actor *actor, uint32_t number, uint32_t space)
+void actor_take_thread_slot(struct hca_actor *actor, uint32_t number, uint32_t space)
 {
     actor->number = number;
     actor->space = space;
-    actor->slot = thread_slot_at(actor, number);
-    actor->slot_generation = ++actor->slot->slot_generation;
+    actor->thread_slot = thread_slot_at(actor, number);
+    actor->slot_generation = ++actor->thread_slot->slot_generation;
 }
 
 void hca_close(struct hca_actor *actor)
@@ -44,15 +44,15 @@ void hca_close(struct hca_actor *actor)
     actor->platform->close(actor);
 }
 
-void hca_claim(struct hca_actor *actor)
+void hca_bind_thread(struct hca_actor *actor)
 {
     if (actor->fabric)
-        actor->claimant = (const void *)pthread_self();
+        actor->bound_thread = (const void *)pthread_self();
 }
 
-bool hca_is_claimed_elsewhere(const struct hca_actor *actor)
+bool hca_is_bound_elsewhere(const struct hca_actor *actor)
 {
-    return actor->claimant && actor->claimant != (const void *)pthread_self();
+    return actor->bound_thread && actor->bound_thread != (const void *)pthread_self();
 }
 
 NOINLINE int64_t monotonic_ns(void)
@@ -104,7 +104,7 @@ NOINLINE void lock_slowly(struct hca_actor *actor, _Atomic uint32_t *lock)
     for (uint32_t spins = 0; !try_lock(actor, lock);) {
         uint32_t holder = load(lock);
         /* A stopped thread of this process will go on and unlock. A dead supervisor will not. */
-        if (holder && wait_for(actor, holder, &spins) && holder == SUPERVISOR_SLOT)
+        if (holder && wait_for(actor, holder, &spins) && holder == SUPERVISOR_THREAD_SLOT)
             atomic_compare_exchange_strong(lock, &holder, 0);
     }
 }

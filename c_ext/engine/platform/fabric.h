@@ -1,6 +1,7 @@
 /*
  * The root of a fabric's state. All of that state lies in one mapping, the arena, which begins with struct fabric.
- * Objects refer to each other by hca_ref, an offset into the arena, so each process may map it at any address.
+ * Objects refer to each other by hca_ref, which counts 64-byte lines from the arena's start, so each process may map
+ * it at any address.
  */
 #pragma once
 #include "base.h"
@@ -21,13 +22,13 @@ struct mpsc_queue {
 struct fabric {
     bool impaired;          /* packets are lost, duplicated or delayed at random */
     uint32_t split_reasons; /* enum split_reason: while this is not 0, packets are sent one by one */
-    bool data_calls_watched[HCA_DATA_CALLS];
+    bool data_calls_intercepted[HCA_DATA_CALLS];
     bool is_traced;
     bool audits_everything;
-    _Atomic hca_ref rules; /* the injected packet faults; see rules.c */
-    bool is_uneven;        /* links differ in rate or have latencies, so a packet's time depends on its path */
-    uint32_t rate_mbps;    /* of every link, if not */
-    uint32_t ports;        /* how many there are */
+    _Atomic hca_ref rules;       /* the injected packet faults; see rules.c */
+    bool timing_depends_on_path; /* links differ in rate or have latencies */
+    uint32_t rate_mbps;          /* of every link, if not */
+    uint32_t ports;              /* how many there are */
     int64_t latency_ns;
     struct hca_impairment impairment;
     hca_ref thread_slots; /* an array of struct thread_slot */
@@ -61,5 +62,6 @@ struct fabric {
     uint64_t timers_set;                    /* so far, which orders equal deadlines */
     uint32_t qps;                           /* how many there are */
     hca_ref oldest_retired, newest_retired; /* a list of blocks that wait to be freed; see arena.c */
-    uint32_t retired_count, held_at_last_scan;
+    uint32_t retired_count;
+    uint32_t retired_after_scan; /* how many of them the last scan could not free */
 };

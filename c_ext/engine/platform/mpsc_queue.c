@@ -30,7 +30,7 @@ COLD static struct producer_ring *producer_create(struct hca_actor *actor, struc
     *link_of(actor, chunk) = chunk;
     struct producer_ring *ring = at(actor, ref);
     *ring = (struct producer_ring){
-        .slot = actor->number, .slot_generation = actor->slot_generation, .tail = chunk + 1, .head = chunk + 1
+        .thread_slot = actor->number, .slot_generation = actor->slot_generation, .tail = chunk + 1, .head = chunk + 1
     };
     ring->next = load(&queue->rings);
     while (!atomic_compare_exchange_weak(&queue->rings, &ring->next, ref))
@@ -56,7 +56,7 @@ COLD static void producer_inherit(struct hca_actor *actor, struct producer_ring 
 static struct producer_ring *own_ring(struct hca_actor *actor, struct mpsc_queue *queue)
 {
     FOR_EACH_LINKED (struct producer_ring, ring, load(&queue->rings), next) {
-        if (ring->slot == actor->number) {
+        if (ring->thread_slot == actor->number) {
             if (unlikely(ring->slot_generation != actor->slot_generation))
                 producer_inherit(actor, ring);
             return ring;
@@ -79,27 +79,27 @@ static NOINLINE hca_ref following_chunk(struct hca_actor *actor, struct producer
     return added;
 }
 
-bool mpsc_reserve(struct hca_actor *actor, struct mpsc_queue *queue, uint32_t attachment_bytes,
+bool mpsc_reserve(struct hca_actor *actor, struct mpsc_queue *queue, uint32_t trailer_bytes,
                   struct mpsc_reservation *reservation)
 {
-    assert(attachment_bytes <= MAX_ATTACHMENT);
+    assert(trailer_bytes <= MAX_TRAILER_BYTES);
     struct producer_ring *ring = own_ring(actor, queue);
     if (unlikely(!ring))
         return false;
 
     hca_ref tail = load(&ring->tail), chunk = chunk_of(tail), next = tail + 1;
-    uint32_t used = tail == chunk + 1 ? 0 : ring->attachment_lines;
-    hca_ref attachment = chunk + CHUNK_ENTRY_LINES + used;
-    used += (attachment_bytes + LINE - 1) / LINE;
-    if (unlikely(next == chunk + CHUNK_ENTRY_LINES || CHUNK_ENTRY_LINES + used + MAX_ATTACHMENT / LINE > CHUNK_LINES)) {
+    uint32_t used = tail == chunk + 1 ? 0 : ring->trailer_lines;
+    hca_ref trailer = chunk + CHUNK_ENTRY_LINES + used;
+    used += (trailer_bytes + LINE - 1) / LINE;
+    if (unlikely(next == chunk + CHUNK_ENTRY_LINES ||
+                 CHUNK_ENTRY_LINES + used + MAX_TRAILER_BYTES / LINE > CHUNK_LINES)) {
         hca_ref following = following_chunk(actor, ring, chunk);
         if (!following)
             return false;
         next = following + 1;
     }
-    *reservation = (struct mpsc_reservation){
-        .ring = ring, .attachment = at(actor, attachment), .next = next, .attachment_lines = used
-    };
+    *reservation =
+        (struct mpsc_reservation){ .ring = ring, .trailer = at(actor, trailer), .next = next, .trailer_lines = used };
     return true;
 }
 
@@ -108,10 +108,10 @@ void mpsc_publish(struct hca_actor *actor, const struct mpsc_reservation *reserv
 {
     struct producer_ring *ring = reservation->ring;
     struct mpsc_entry *entry = at(actor, load(&ring->tail));
-    ring->attachment_lines = reservation->attachment_lines;
+    ring->trailer_lines = reservation->trailer_lines;
     ring->last_seq = reservation->seq;
     memcpy(entry->body, body, ENTRY_BYTES);
-    entry->attachment = ref_of(actor, reservation->attachment);
+    entry->trailer = ref_of(actor, reservation->trailer);
     entry->next = reservation->next;
     store(&entry->seq, reservation->seq);
     producer_advance(ring, reservation->next);
@@ -161,7 +161,7 @@ bool mpsc_send(struct hca_actor *actor, struct mpsc_queue *queue, const void *me
     struct mpsc_reservation reservation;
     if (!mpsc_reserve(actor, queue, bytes, &reservation))
         return false;
-    memcpy(reservation.attachment, message, bytes);
+    memcpy(reservation.trailer, message, bytes);
     mpsc_take_seq(queue, &reservation);
     mpsc_publish(actor, &reservation, (unsigned char[ENTRY_BYTES]){ 0 });
     return true;
@@ -172,7 +172,7 @@ bool mpsc_receive(struct hca_actor *actor, struct mpsc_queue *queue, void *messa
     struct producer_ring *ring = mpsc_oldest(actor, queue);
     if (!ring)
         return false;
-    memcpy(message, at(actor, producer_head(actor, ring)->attachment), bytes);
+    memcpy(message, at(actor, producer_head(actor, ring)->trailer), bytes);
     producer_pop(actor, ring);
     return true;
 }

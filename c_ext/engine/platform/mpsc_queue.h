@@ -2,7 +2,7 @@
  * A multi-producer, single-consumer queue that no producer can block.
  *
  * Each actor writes to a producer_ring of its own, a circular list of chunks that grows when the consumer lags. An
- * entry is one cache line and may have an attachment, which is more bytes, in the same chunk. It appears when its
+ * entry is one cache line and may have a trailer, which is more bytes, in the same chunk. It appears when its
  * sequence number is stored; sequence numbers come from one counter, and the consumer always takes the lowest that it
  * can see. So entries come out in the order in which they were sent, and an actor that stalls with a sequence number in
  * hand holds up nobody.
@@ -11,26 +11,26 @@
 #include "arena.h"
 
 #define ENTRY_BYTES 48
-#define MAX_ATTACHMENT 4352
+#define MAX_TRAILER_BYTES 4352
 #define CHUNK_LINES (ARENA_ALIGNMENT / LINE)
 #define CHUNK_ENTRY_LINES 64 /* the first holds the link to the next chunk */
 
 struct mpsc_entry {
     _Atomic uint64_t seq;
-    hca_ref attachment;
+    hca_ref trailer;
     hca_ref next; /* where the following entry will be */
     _Alignas(8) unsigned char body[ENTRY_BYTES];
 };
 
 struct producer_ring {
     hca_ref next;
-    uint32_t slot; /* the producer's thread slot */
+    uint32_t thread_slot; /* the producer's, by number */
 
     /* The producer's. */
     OWN_LINE _Atomic hca_ref tail;
     _Atomic uint32_t sent;
     uint32_t slot_generation;
-    uint32_t attachment_lines; /* used in the current chunk */
+    uint32_t trailer_lines; /* used in the current chunk */
     uint64_t last_seq;
     uint64_t room_until_seq; /* for a CQ: no sequence number up to this can overrun it */
     uint32_t room_for_size;  /* as long as its size is this */
@@ -43,14 +43,14 @@ struct producer_ring {
 
 struct mpsc_reservation {
     struct producer_ring *ring;
-    void *attachment;
+    void *trailer;
     hca_ref next;
-    uint32_t attachment_lines;
+    uint32_t trailer_lines;
     uint64_t seq;
 };
 
-/* Reserve, fill the attachment, take a sequence number, publish ENTRY_BYTES. Stopping at any step is harmless. */
-bool mpsc_reserve(struct hca_actor *actor, struct mpsc_queue *queue, uint32_t attachment_bytes,
+/* Reserve, fill the trailer, take a sequence number, publish ENTRY_BYTES. Stopping at any step is harmless. */
+bool mpsc_reserve(struct hca_actor *actor, struct mpsc_queue *queue, uint32_t trailer_bytes,
                   struct mpsc_reservation *reservation);
 void mpsc_publish(struct hca_actor *actor, const struct mpsc_reservation *reservation, const void *body);
 
@@ -87,7 +87,7 @@ void producer_pop(const struct hca_actor *actor, struct producer_ring *ring);
 /* While others use the queue, the count may be too low, but never too high. */
 uint32_t mpsc_count(const struct hca_actor *actor, struct mpsc_queue *queue);
 
-/* A whole message as the attachment of an empty entry. */
+/* A whole message as the trailer of an empty entry. */
 bool mpsc_send(struct hca_actor *actor, struct mpsc_queue *queue, const void *message, uint32_t bytes);
 bool mpsc_receive(struct hca_actor *actor, struct mpsc_queue *queue, void *message, uint32_t bytes);
 

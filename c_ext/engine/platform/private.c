@@ -10,15 +10,15 @@ static enum copy_result copy_nofault(struct hca_actor *actor, const struct spans
 {
     (void)actor;
     pid_t self = getpid();
-    ssize_t moved = process_vm_readv(self, to->pieces, to->count, from->pieces, from->count, 0);
+    ssize_t moved = process_vm_readv(self, to->iovecs, to->count, from->iovecs, from->count, 0);
     if (moved > 0) {
         *copied = (uint64_t)moved;
         return COPIED;
     }
     if (errno == EFAULT) {
         char first;
-        bool is_readable = process_vm_readv(self, &(struct iovec){ &first, 1 }, 1, from->pieces, 1, 0) > 0;
-        return is_readable ? COPY_TARGET_FAULT : COPY_SOURCE_FAULT;
+        bool is_readable = process_vm_readv(self, &(struct iovec){ &first, 1 }, 1, from->iovecs, 1, 0) > 0;
+        return is_readable ? COPY_BAD_TARGET : COPY_BAD_SOURCE;
     }
     copy_directly(to, from); /* a sandbox forbids the call */
     *copied = to->bytes;
@@ -31,16 +31,16 @@ static bool signal_channel(struct hca_actor *actor, uint32_t id)
     return true;
 }
 
-void hca_shut(struct hca_actor *actor)
+void hca_free_arena(struct hca_actor *actor)
 {
-    if (actor->on_shut)
-        actor->on_shut(actor);
+    if (actor->on_arena_free)
+        actor->on_arena_free(actor);
     munmap(actor->fabric, ARENA_BYTES);
     actor->fabric = NULL;
-    actor->claimant = actor; /* which is no thread, so the binding refuses them all */
+    actor->bound_thread = actor; /* which is no thread, so the binding refuses them all */
 }
 
-bool hca_is_shut(const struct hca_actor *actor)
+bool hca_is_arena_freed(const struct hca_actor *actor)
 {
     return !actor->fabric;
 }
@@ -48,7 +48,7 @@ bool hca_is_shut(const struct hca_actor *actor)
 static void close_fabric(struct hca_actor *actor)
 {
     if (actor->fabric)
-        hca_shut(actor);
+        hca_free_arena(actor);
     free(actor);
 }
 

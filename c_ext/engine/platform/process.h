@@ -5,7 +5,7 @@
 
 #define BOUNCE_BYTES (256u << 10)
 #define FD_KINDS 2
-#define FD_SLOTS 65536
+#define FD_TABLE_SIZE 65536
 
 /* A process that has joined. The low 16 bits of its id index fabric.spaces, and the rest count that entry's uses. */
 struct space {
@@ -34,8 +34,8 @@ struct hca_process {
 
     /* Other processes' descriptors. Read-locked while one is in use, so that its number cannot be reused meanwhile. */
     pthread_rwlock_t fds_lock;
-    uint32_t fd_slots_used;
-    struct known_fd fds[FD_SLOTS][FD_KINDS];
+    uint32_t fd_entries_used;
+    struct known_fd fds[FD_TABLE_SIZE][FD_KINDS];
 };
 
 struct shared_actor {
@@ -50,9 +50,9 @@ static inline struct hca_process *process_of(struct hca_actor *actor)
     return ((struct shared_actor *)actor)->process;
 }
 
-static inline struct space *space_slot(const struct hca_actor *actor, uint32_t id)
+static inline struct space *space_entry(const struct hca_actor *actor, uint32_t id)
 {
-    return (struct space *)at(actor, actor->fabric->spaces) + id % FD_SLOTS;
+    return (struct space *)at(actor, actor->fabric->spaces) + id % FD_TABLE_SIZE;
 }
 
 /* The descriptor of a space or a channel, or -1 if that is gone. Otherwise call fd_put when done. */

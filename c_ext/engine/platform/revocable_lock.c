@@ -40,8 +40,8 @@ bool revocable_unlock(struct hca_actor *actor, _Atomic uint32_t *write_lock)
     return replace(actor, write_lock, 0);
 }
 
-uint32_t revocable_commit(struct hca_actor *actor, _Atomic uint32_t *write_lock, uint32_t job)
+uint32_t revocable_commit(struct hca_actor *actor, _Atomic uint32_t *write_lock, uint32_t commit_id)
 {
-    uint32_t word = actor->number | LOCK_COMMITTED | job << LOCK_JOB_SHIFT;
+    uint32_t word = actor->number | LOCK_COMMITTED | commit_id << LOCK_COMMIT_ID_SHIFT;
     return replace(actor, write_lock, word) ? word : 0;
 }

@@ -15,7 +15,7 @@
 
 int fd_get(struct hca_process *process, enum hca_fd_kind kind, uint32_t id)
 {
-    struct known_fd *known = &process->fds[id % FD_SLOTS][kind];
+    struct known_fd *known = &process->fds[id % FD_TABLE_SIZE][kind];
     for (;;) {
         pthread_rwlock_rdlock(&process->fds_lock);
         if (known->id_plus_one == id + 1)
@@ -29,7 +29,7 @@ int fd_get(struct hca_process *process, enum hca_fd_kind kind, uint32_t id)
         if (known->id_plus_one)
             process->release(known->fd);
         *known = (struct known_fd){ id + 1, fd };
-        process->fd_slots_used = MAX(process->fd_slots_used, id % FD_SLOTS + 1);
+        process->fd_entries_used = MAX(process->fd_entries_used, id % FD_TABLE_SIZE + 1);
         pthread_rwlock_unlock(&process->fds_lock);
     }
 }
@@ -41,7 +41,7 @@ void fd_put(struct hca_process *process)
 
 void hca_lend_fd(struct hca_actor *actor, enum hca_fd_kind kind, uint32_t id, int fd)
 {
-    process_of(actor)->fds[id % FD_SLOTS][kind] = (struct known_fd){ fd < 0 ? 0 : id + 1, fd };
+    process_of(actor)->fds[id % FD_TABLE_SIZE][kind] = (struct known_fd){ fd < 0 ? 0 : id + 1, fd };
 }
 
 /* A thread that was cancelled in a system call of ours would exit with a QP locked. A card leaves errno alone, too. */
@@ -61,9 +61,9 @@ static bool write_signal(struct hca_actor *actor, uint32_t id)
     int fd = fd_get(process_of(actor), HCA_FD_CHANNEL, id);
     if (fd < 0)
         return true;
-    long written = syscall(SYS_write, (long)fd, &actor->slot->signal_value, sizeof(eventfd_t));
+    long written = syscall(SYS_write, (long)fd, &actor->thread_slot->signal_value, sizeof(eventfd_t));
     fd_put(process_of(actor));
-    return written > 0 || load(&actor->slot->signal_value) != SIGNAL_CANCELLED;
+    return written > 0 || load(&actor->thread_slot->signal_value) != SIGNAL_CANCELLED;
 }
 
 static bool signal_channel(struct hca_actor *actor, uint32_t id)
@@ -107,7 +107,7 @@ static bool may_be_copying(const struct thread_slot *slot)
 
 static bool is_stopped_or_dead(struct hca_actor *actor, struct thread_slot *other)
 {
-    if (other == thread_slot_at(actor, SUPERVISOR_SLOT))
+    if (other == thread_slot_at(actor, SUPERVISOR_THREAD_SLOT))
         return poll(&(struct pollfd){ .fd = process_of(actor)->lifeline }, 1, 0) > 0;
     if (may_be_copying(other))
         return false;
@@ -251,7 +251,7 @@ const uint64_t *hca_map_route_generation(int arena_fd)
 uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
 {
     for (uint32_t index = HCA_SUPERVISOR_SPACE + 1; index <= HCA_SUPERVISOR_SPACE + HCA_MAX_SPACES; index++) {
-        struct space *slot = space_slot(actor, index);
+        struct space *slot = space_entry(actor, index);
         if (load(&slot->id))
             continue;
         slot->pid = pid;
@@ -259,7 +259,7 @@ uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
         slot->has_exited = false;
         for (unsigned call = 0; call < HCA_DATA_CALLS; call++)
             store(&slot->data_calls[call], 0);
-        store(&slot->id, slot->uses++ * FD_SLOTS + index);
+        store(&slot->id, slot->uses++ * FD_TABLE_SIZE + index);
         return load(&slot->id);
     }
     return 0;
@@ -267,22 +267,22 @@ uint32_t hca_space_create(struct hca_actor *actor, int32_t pid, uint64_t guard)
 
 void hca_note_exit(struct hca_actor *actor)
 {
-    space_slot(actor, actor->space)->has_exited = true;
+    space_entry(actor, actor->space)->has_exited = true;
 }
 
 bool hca_space_has_exited(struct hca_actor *actor, uint32_t space)
 {
-    return space_slot(actor, space)->has_exited;
+    return space_entry(actor, space)->has_exited;
 }
 
 bool hca_count_data_call(struct hca_actor *actor, enum hca_data_call call)
 {
-    return is_shared(actor) && ++space_slot(actor, actor->space)->data_calls[call] < HCA_DATA_CALLS_COUNTED;
+    return is_shared(actor) && ++space_entry(actor, actor->space)->data_calls[call] < HCA_DATA_CALLS_COUNTED;
 }
 
 uint32_t hca_data_calls_counted(struct hca_actor *actor, uint32_t space, enum hca_data_call call)
 {
-    return load(&space_slot(actor, space)->data_calls[call]);
+    return load(&space_entry(actor, space)->data_calls[call]);
 }
 
 static void release_if_held(_Atomic uint32_t *lock, uint32_t holder)
@@ -316,7 +316,7 @@ static void release_dead_slot(struct hca_actor *actor, uint32_t number)
 
 void hca_space_destroy(struct hca_actor *actor, uint32_t space)
 {
-    store(&space_slot(actor, space)->id, 0);
+    store(&space_entry(actor, space)->id, 0);
     for (uint32_t number = load(&actor->fabric->last_thread_slot); number; number--)
         if (load(&thread_slot_at(actor, number)->space) == space)
             release_dead_slot(actor, number);
@@ -351,7 +351,7 @@ struct hca_process *hca_join(int arena_fd, int wakeup_fd, int lifeline, uint32_t
 
 void hca_unmap_after_fork(struct hca_process *process)
 {
-    for (uint32_t slot = 0; slot < process->fd_slots_used; slot++)
+    for (uint32_t slot = 0; slot < process->fd_entries_used; slot++)
         for (int kind = 0; kind < FD_KINDS; kind++)
             if (process->fds[slot][kind].id_plus_one)
                 process->release(process->fds[slot][kind].fd);
@@ -370,15 +370,15 @@ struct hca_actor *hca_actor_create(struct hca_process *process)
     actor->virtual_time = actor->fabric->virtual_time;
     made->process = process;
     made->guard_byte = 0;
-    for (uint32_t number = SUPERVISOR_SLOT + 1; number <= HCA_MAX_ACTORS; number++) {
+    for (uint32_t number = SUPERVISOR_THREAD_SLOT + 1; number <= HCA_MAX_ACTORS; number++) {
         uint32_t vacant = 0, last = load(&actor->fabric->last_thread_slot);
         while (last < number && !atomic_compare_exchange_weak(&actor->fabric->last_thread_slot, &last, number))
             continue;
         if (!atomic_compare_exchange_strong(&thread_slot_at(actor, number)->space, &vacant, process->space))
             continue;
-        actor_take_slot(actor, number, process->space);
-        actor->slot->pid = space_slot(actor, process->space)->pid;
-        actor->slot->tid = gettid();
+        actor_take_thread_slot(actor, number, process->space);
+        actor->thread_slot->pid = space_entry(actor, process->space)->pid;
+        actor->thread_slot->tid = gettid();
         return actor;
     }
     free(made);
@@ -394,6 +394,6 @@ bool hca_call_on_leaving(struct hca_actor *actor, void (*callback)(void))
 
 void hca_actor_destroy(struct hca_actor *actor)
 {
-    store(&actor->slot->space, 0);
+    store(&actor->thread_slot->space, 0);
     free(actor);
 }

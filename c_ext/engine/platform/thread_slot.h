@@ -1,8 +1,8 @@
-/* A thread's slot in the arena says what it is doing, so that others can wait for it, or clean up if it dies. */
+/* A thread slot, in the arena, says what a thread is doing, so others can wait for it, or clean up if it dies. */
 #pragma once
 #include "spans.h"
 
-#define SUPERVISOR_SLOT 1
+#define SUPERVISOR_THREAD_SLOT 1
 #define SIGNAL_CANCELLED UINT64_MAX /* the one value that an eventfd refuses */
 #define PORTS_PER_TRAFFIC_BLOCK 4096
 #define TRAFFIC_BLOCKS (HCA_MAX_PORTS / PORTS_PER_TRAFFIC_BLOCK)
@@ -11,7 +11,7 @@
 struct claim {
     uint32_t srq_number;
     uint32_t srq_serial; /* 0 for the QP's own queue. An XRC SRQ can be destroyed under a claim. */
-    uint32_t index;      /* its position in the QP's receive queue, or its slot in the SRQ */
+    uint32_t index;      /* its position in the QP's receive queue, or its WQE slot in the SRQ */
 };
 
 struct datagram_source {
@@ -40,8 +40,8 @@ struct delivery {
 };
 
 struct thread_slot {
-    OWN_LINE _Atomic uint32_t space; /* 0 while the slot is free */
-    uint32_t slot_generation;        /* counts the threads that have had this slot */
+    OWN_LINE _Atomic uint32_t space; /* 0 while the thread slot is free */
+    uint32_t slot_generation;        /* counts the threads that have had this thread slot */
     int32_t pid, tid;
     _Atomic uint64_t entered; /* fabric.epoch when the thread entered the engine; 0 while it is outside */
     hca_ref visiting_node;    /* the node and QP whose responder it is running */

@@ -13,7 +13,7 @@ struct alarm {
     int64_t deadline_ns;
     hca_ref inflight;
     hca_ref node;
-    uint32_t qp_key; /* and not a reference, since the QP may be destroyed before this is read */
+    uint32_t qp_index; /* and not a reference, since the QP may be destroyed before this is read */
 };
 
 void timers_init(struct hca_actor *actor)
@@ -78,7 +78,7 @@ NOINLINE void timer_set(struct hca_actor *actor, struct timer *timer, int64_t de
 static void set_alarm(struct hca_actor *actor, const struct alarm *alarm)
 {
     struct timer *timer = alarm->inflight ? at(actor, alarm->inflight)
-                                          : table_get(actor, &node_at(actor, alarm->node)->qps, alarm->qp_key);
+                                          : table_get(actor, &node_at(actor, alarm->node)->qps, alarm->qp_index);
     if (timer && alarm->deadline_ns < deadline_of(actor, timer))
         timer_set(actor, timer, alarm->deadline_ns);
 }
@@ -97,7 +97,7 @@ static bool request_alarm(struct hca_actor *actor, struct alarm alarm)
 
 NOINLINE void alarm_for_qp(struct hca_actor *actor, struct qp *qp, int64_t deadline_ns)
 {
-    request_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .node = qp->node, .qp_key = qp->key });
+    request_alarm(actor, (struct alarm){ .deadline_ns = deadline_ns, .node = qp->node, .qp_index = qp->index });
 }
 
 bool alarm_for_inflight(struct hca_actor *actor, struct timer *inflight, int64_t deadline_ns)

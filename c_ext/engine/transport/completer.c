@@ -41,7 +41,7 @@ static NOINLINE void complete(const struct qp_view *view, enum hca_wc_status sta
     struct completion completion;
     completion.cqe = (struct cqe){
         .kind = CQE_SEND,
-        .qp_key = view->qp->key,
+        .qp_index = view->qp->index,
         .serial = view->ctx->serial,
         .index = position,
         .status = status,
@@ -77,7 +77,7 @@ static bool is_sending(const struct qp_view *view)
     return sends_in(load(&view->ctx->state));
 }
 
-void completer_retire(const struct qp_view *view)
+void completer_complete_wqes(const struct qp_view *view)
 {
     struct requester *requester = &view->ctx->requester;
     while (requester->completed != requester->started && is_sending(view)) {
@@ -106,7 +106,7 @@ void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, c
             break;
         }
     }
-    completer_retire(&view);
+    completer_complete_wqes(&view);
     qp_progress(&view);
     qp_unlock(&view);
 }
@@ -131,7 +131,7 @@ static void advance_acked(const struct qp_view *view, uint64_t psn)
     requester->retries = requester->rnr_retries = 0;
     requester->rewound = requester->has_drop = requester->is_early_retry = false;
     requester->ack_deadline = requester->rnr_deadline = HCA_NEVER;
-    completer_retire(view);
+    completer_complete_wqes(view);
 }
 
 /* Everything before `psn` has been executed. False if the response to a READ or an atomic among that is missing. */
@@ -219,7 +219,7 @@ static NOINLINE void handle_rnr_nak(const struct qp_view *view, const struct pac
     rewind_to_oldest(view);
     if (!in_virtual_time(view->actor)) {
         struct cq *cq = at(view->actor, view->qp->init.send_cq);
-        store(&cq->rnr_waiters[view->qp->key % CQ_RNR_WAITERS], view->qp->key);
+        store(&cq->rnr_waiters[view->qp->index % CQ_RNR_WAITERS], view->qp->index);
         store(&cq->has_rnr_waiters, true);
     }
 }
@@ -257,14 +257,14 @@ static NOINLINE void store_response(const struct qp_view *view, const struct pac
     }
     enum copy_result result =
         dma_copy(view->actor, &target, is_atomic ? &value_buffer : &response->payload, length, &view->ctx->state, &why);
-    switch (result == COPY_SOURCE_FAULT && responder_has_stopped(view->actor, response) ? COPY_ABANDONED : result) {
+    switch (result == COPY_BAD_SOURCE && responder_has_stopped(view->actor, response) ? COPY_ABANDONED : result) {
     case COPIED:
         advance_acked(view, requester->acked + response->count);
         break;
-    case COPY_TARGET_FAULT:
+    case COPY_BAD_TARGET:
         fail(view, HCA_WC_LOC_PROT_ERR, why);
         break;
-    case COPY_SOURCE_FAULT:
+    case COPY_BAD_SOURCE:
         fail(view, HCA_WC_REM_ACCESS_ERR, why);
         break;
     case COPY_ABANDONED:

@@ -31,12 +31,12 @@ uint32_t cq_events_unread(struct cq *cq)
 static void signal_channel(struct hca_actor *actor, struct cq *cq, uint64_t raised)
 {
     struct channel *channel = at(actor, cq->attr.channel);
-    store(&actor->slot->signalling, cq->attr.channel);
+    store(&actor->thread_slot->signalling, cq->attr.channel);
     do {
-        store(&actor->slot->signal_value, 1);
+        store(&actor->thread_slot->signal_value, 1);
         channel->signals++;
     } while (cq_events_unread(cq) && !actor->platform->signal_channel(actor, channel->id));
-    store(&actor->slot->signalling, 0);
+    store(&actor->thread_slot->signalling, 0);
 
     uint64_t word = load(&cq->notification);
     while (word / ONE_EVENT == raised / ONE_EVENT &&
@@ -110,7 +110,7 @@ void hca_req_notify_cq(struct hca_actor *actor, hca_ref ref, bool solicited_only
     if (!cq_is_armed(cq))
         audit_arming(actor, cq);
     cq->notification |= solicited_only ? ARMED_FOR_SOLICITED : ARMED_FOR_ANY;
-    if (node_at(actor, cq->node)->config.quirks.notifies_for_old && hca_cq_pending(actor, ref))
+    if (node_at(actor, cq->node)->config.quirks.notifies_if_not_empty && hca_cq_pending(actor, ref))
         raise_completion_event(actor, cq, false);
 }
 
@@ -188,8 +188,8 @@ bool cq_begin(struct hca_actor *actor, struct cq *cq, struct completion *complet
     if (!mpsc_reserve(actor, &cq->queue, details + (staged > CQE_DATA_BYTES ? staged : 0), &completion->reservation))
         return overrun(actor, cq);
     completion->cq = cq;
-    completion->details = completion->reservation.attachment;
-    completion->data = cqe_staged_data(cqe, completion->reservation.attachment);
+    completion->details = completion->reservation.trailer;
+    completion->data = cqe_staged_data(cqe, completion->reservation.trailer);
     if (details)
         *completion->details = (struct cqe_details){ .timestamp_ns = cq->attr.timestamps ? now(actor) : 0 };
     return true;
@@ -204,15 +204,15 @@ bool cq_push(struct hca_actor *actor, struct completion *completion)
     TRACE(actor, queued, actor, completion);
     bool solicited = completion->cqe.status || completion->cqe.traits & CQE_SOLICITED;
     if (cq->attr.channel) {
-        actor->slot->completing_solicited = solicited;
-        actor->slot->completing_cq = ref_of(actor, cq);
+        actor->thread_slot->completing_solicited = solicited;
+        actor->thread_slot->completing_cq = ref_of(actor, cq);
     }
     mpsc_publish(actor, &completion->reservation, &completion->cqe);
     if (is_shared(actor) && (cq->attr.channel || cq->was_watched))
         fence(); /* Either the owner's poll after arming sees the entry, or we see the CQ armed. */
     if (cq->attr.channel) {
         raise_completion_event(actor, cq, solicited);
-        actor->slot->completing_cq = 0;
+        actor->thread_slot->completing_cq = 0;
     }
     if (unlikely(load(&cq->watched)) && atomic_exchange(&cq->watched, false))
         report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_CQ_READY,

@@ -14,12 +14,12 @@
 enum cqe_kind {
     CQE_SEND,
     CQE_RECV, /* index: the position in the QP's receive queue */
-    CQE_SRQ,  /* index: the slot */
+    CQE_SRQ,  /* index: the WQE slot */
 };
 
 enum cqe_trait {
-    CQE_HAS_DETAILS = 1 << 0, /* the queue entry's attachment begins with a struct cqe_details */
-    CQE_STAGED = 1 << 1,      /* scatter to CQE: the message is in `data` if it fits there, or else in the attachment */
+    CQE_HAS_DETAILS = 1 << 0, /* the queue entry's trailer begins with a struct cqe_details */
+    CQE_STAGED = 1 << 1,      /* scatter to CQE: the message is in `data` if it fits there, or else in the trailer */
     CQE_QUIESCES = 1 << 2,    /* the poller must call hca_quiesce: it frees memory that a copy may still touch */
     CQE_SOLICITED = 1 << 3,
     CQE_XRC = 1 << 4,    /* outlives its QP, which may be another process's */
@@ -27,7 +27,7 @@ enum cqe_trait {
 };
 
 struct cqe {
-    uint32_t qp_key;
+    uint32_t qp_index;
     uint32_t serial; /* of the QP context */
     uint32_t index;
     uint32_t byte_len;
@@ -60,7 +60,7 @@ struct cq_audit {
     _Atomic int64_t headroom;  /* requests that may be posted before they are counted again */
     _Atomic uint64_t sleeper;  /* a thread that slept while the CQ held completions, until the next poll */
     _Atomic hca_ref queues[2]; /* lists of the QPs that send, and that receive, on it */
-    uint64_t slots;            /* the WQEs that those queues can hold */
+    uint64_t wqe_capacity;     /* the WQEs that those queues can hold */
     uint64_t work;             /* spent on counting, which has a budget */
     uint32_t sent_when_armed;  /* CQEs queued before it was last armed */
     uint32_t sleeper_callsite;
@@ -89,7 +89,7 @@ struct cq {
     _Atomic uint32_t backlog_count;
     hca_ref backlog_head, backlog_tail; /* completions that hca_cq_clean took off the queue; see poll.c */
     _Atomic bool has_rnr_waiters;
-    _Atomic uint32_t rnr_waiters[CQ_RNR_WAITERS]; /* keys of QPs that a poll may retry ahead of the RNR timer */
+    _Atomic uint32_t rnr_waiters[CQ_RNR_WAITERS]; /* indexes of QPs that a poll may retry ahead of the RNR timer */
     struct cq_audit audit;
 };
 
@@ -111,11 +111,11 @@ static inline uint32_t cqe_staged_bytes(const struct cqe *cqe)
     return cqe->traits & CQE_STAGED ? cqe->byte_len : 0;
 }
 
-static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *attachment)
+static inline unsigned char *cqe_staged_data(struct cqe *cqe, void *trailer)
 {
     if (cqe_staged_bytes(cqe) <= CQE_DATA_BYTES)
         return cqe->data;
-    return (unsigned char *)attachment + (cqe->traits & CQE_HAS_DETAILS ? sizeof(struct cqe_details) : 0);
+    return (unsigned char *)trailer + (cqe->traits & CQE_HAS_DETAILS ? sizeof(struct cqe_details) : 0);
 }
 
 /* Raise and signal the event for a completion whose sender died before it could. */

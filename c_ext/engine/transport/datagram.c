@@ -56,7 +56,7 @@ static enum copy_result copy_datagram(const struct qp_view *view, struct buffer 
     uint32_t header = packet->av->is_global ? HCA_GRH_SIZE : 0;
     target->offset = HCA_GRH_SIZE - header;
     if (!buffer_check(view->actor, target, header + packet->length, why))
-        return COPY_TARGET_FAULT;
+        return COPY_BAD_TARGET;
     if (header) {
         unsigned char grh[HCA_GRH_SIZE];
         write_grh(view->actor, grh, packet);
@@ -87,9 +87,9 @@ static enum copy_result fill_receive(const struct qp_view *view, const struct re
         return COPIED;
     }
     enum copy_result result = copy_datagram(view, &target, packet, &receipt->cause);
-    if (unlikely(result == COPY_SOURCE_FAULT))
+    if (unlikely(result == COPY_BAD_SOURCE))
         *why = receipt->cause;
-    if (likely(result != COPY_TARGET_FAULT))
+    if (likely(result != COPY_BAD_TARGET))
         return result;
     if (!receives_in(load(&view->ctx->state))) /* The QP stopped meanwhile, and its MRs may be gone too. */
         return COPY_ABANDONED;
@@ -166,7 +166,7 @@ static bool deliver_to_rq(const struct qp_view *view, const struct packet *packe
                           struct hca_cause *why)
 {
     struct responder *responder = &view->ctx->responder;
-    struct delivery *delivery = &view->actor->slot->delivery;
+    struct delivery *delivery = &view->actor->thread_slot->delivery;
     for (;;) {
         for (uint32_t word; unlikely(word = revocable_lock(view->actor, &responder->write_lock));)
             complete_for_holder(view, word);
@@ -186,7 +186,7 @@ static bool deliver_to_rq(const struct qp_view *view, const struct packet *packe
 static bool deliver_to_srq(const struct qp_view *view, struct srq *srq, const struct packet *packet,
                            enum copy_result *result, struct hca_cause *why)
 {
-    struct thread_slot *slot = view->actor->slot;
+    struct thread_slot *slot = view->actor->thread_slot;
     struct receipt *receipt = &slot->delivery.receipt;
     struct completion completion;
     if (!srq_claim(view, srq, &slot->datagram_claim, &slot->has_datagram_claim))
@@ -214,27 +214,27 @@ bool datagram_receive(const struct qp_view *view, struct port *port, uint32_t pk
     }
 
     enum copy_result result = COPIED;
-    actor->slot->visiting_node = view->qp->node;
-    actor->slot->visiting_qp = view->qp->key;
-    describe(&actor->slot->delivery.receipt, port, pkey_index, packet);
+    actor->thread_slot->visiting_node = view->qp->node;
+    actor->thread_slot->visiting_qp = view->qp->index;
+    describe(&actor->thread_slot->delivery.receipt, port, pkey_index, packet);
     if (!(srq ? deliver_to_srq(view, srq, packet, &result, why) : deliver_to_rq(view, packet, &result, why)))
         packet_drop(actor, packet, CAUSE_AT(view, NO_RECEIVE, 0, !!srq));
     else if (unlikely(result == COPY_ABANDONED))
         packet_drop(actor, packet,
                     receives_in(load(&view->ctx->state)) ? CAUSE_AT(view, PROCESS_GONE)
                                                          : CAUSE_AT(view, QP_NOT_READY, HCA_QPS_ERR));
-    return result != COPY_SOURCE_FAULT;
+    return result != COPY_BAD_SOURCE;
 }
 
-void datagram_recover(const struct qp_view *view, uint32_t dead_slot)
+void datagram_recover(const struct qp_view *view, uint32_t dead_thread_slot)
 {
     _Atomic uint32_t *write_lock = &view->ctx->responder.write_lock;
     uint32_t word = load(write_lock);
-    if (revocable_holder(word) == dead_slot && word & LOCK_COMMITTED)
+    if (revocable_holder(word) == dead_thread_slot && word & LOCK_COMMITTED)
         complete_for_holder(view, word);
-    else if (revocable_holder(word) == dead_slot)
+    else if (revocable_holder(word) == dead_thread_slot)
         atomic_compare_exchange_strong(write_lock, &word, 0);
-    receive_abandon_claim(view, dead_slot);
+    receive_abandon_claim(view, dead_thread_slot);
 }
 
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why)
@@ -292,5 +292,5 @@ void hca_detach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid)
     struct attachment *attachment = at(actor, ref);
     store(link, load(&attachment->next));
     store(&attachment->qp, 0);
-    arena_retire_behind(actor, ref, sizeof(*attachment), ANY_HOLDER);
+    arena_retire_behind(actor, ref, sizeof(*attachment), ANY_REFERRER);
 }

@@ -20,7 +20,7 @@ struct staged {
 /* A finished CQE. A send's slots are freed only when this is polled. */
 struct backlog_entry {
     hca_ref next;
-    uint32_t qp_key;
+    uint32_t qp_index;
     uint32_t serial; /* 0 if it does not depend on its QP */
     bool is_send;
     uint32_t position;
@@ -45,7 +45,7 @@ static void describe(struct hca_wc *wc, const struct cqe *cqe, const struct cqe_
     wc->timestamp_ns = details->timestamp_ns;
     wc->byte_len = cqe->byte_len;
     wc->imm_data = cqe->flags & (HCA_WCF_WITH_IMM | HCA_WCF_WITH_INV) ? cqe->imm_data : 0;
-    wc->qp_num = cqe->qp_key & SPECIAL_QP_KEY ? cqe->qp_key & 1 : cqe->qp_key;
+    wc->qp_num = cqe->qp_index & SPECIAL_QP_BIT ? cqe->qp_index & 1 : cqe->qp_index;
     wc->src_qp = details->source.src_qp;
     wc->slid = details->source.slid;
     wc->pkey_index = details->source.pkey_index;
@@ -72,15 +72,14 @@ COLD static void mark_failed(struct hca_wc *wc, const struct hca_quirks *quirks)
     wc->sl = wc->dlid_path_bits = (uint8_t)POISON_WORD;
 }
 
-static void keep_staged(struct staged *staged, const struct recv_wqe *wqe, uint32_t pd, struct cqe *cqe,
-                        void *attachment)
+static void keep_staged(struct staged *staged, const struct recv_wqe *wqe, uint32_t pd, struct cqe *cqe, void *trailer)
 {
     staged->sge = (struct hca_sge){ wqe->sges->addr, cqe->byte_len, wqe->sges->lkey };
     staged->pd = pd;
     if (cqe->byte_len <= CQE_DATA_BYTES)
         memcpy(staged->data, cqe->data, CQE_DATA_BYTES); /* a constant length needs no call */
     else
-        memcpy(staged->data, cqe_staged_data(cqe, attachment), cqe->byte_len);
+        memcpy(staged->data, cqe_staged_data(cqe, trailer), cqe->byte_len);
 }
 
 /* The sender that failed the receive also moves the QP to ERR, but the poller may get here first. */
@@ -126,13 +125,13 @@ COLD static void repost(struct hca_actor *actor, struct srq *srq, const struct r
 }
 
 /* This and finish_from_rq are false for a CQE that is to be discarded. */
-static bool finish_from_srq(const struct qp_view *view, bool is_current, struct cqe *cqe, void *attachment,
+static bool finish_from_srq(const struct qp_view *view, bool is_current, struct cqe *cqe, void *trailer,
                             struct hca_wc *wc, struct staged *staged)
 {
     struct srq *srq = table_get(view->actor, &view->node->srqs, cqe->srq_number);
-    if (!srq || is_foreign(view->actor, srq->attr.space) || cqe->index >= srq->slots_touched)
+    if (!srq || is_foreign(view->actor, srq->attr.space) || cqe->index >= srq->wqe_slots_touched)
         return false;
-    struct recv_wqe *wqe = ring_at(view->actor, &srq->slots, cqe->index);
+    struct recv_wqe *wqe = ring_at(view->actor, &srq->wqes, cqe->index);
     if (unlikely(cqe->traits & CQE_REPOST))
         return repost(view->actor, srq, wqe, cqe), false;
     if (!is_claimed_by(wqe, cqe->serial))
@@ -140,14 +139,14 @@ static bool finish_from_srq(const struct qp_view *view, bool is_current, struct 
     bool is_wanted = is_current || cqe->traits & CQE_XRC;
     wc->wr_id = wqe->wr_id;
     if (is_wanted && cqe->traits & CQE_STAGED)
-        keep_staged(staged, wqe, srq->attr.pd, cqe, attachment);
+        keep_staged(staged, wqe, srq->attr.pd, cqe, trailer);
     srq_release(view->actor, srq, cqe->index);
     if (unlikely(wc->status) && is_current)
         after_failed_receive(view, wc);
     return is_wanted;
 }
 
-static bool finish_from_rq(const struct qp_view *view, struct cqe *cqe, void *attachment, struct hca_wc *wc,
+static bool finish_from_rq(const struct qp_view *view, struct cqe *cqe, void *trailer, struct hca_wc *wc,
                            struct staged *staged)
 {
     struct qp_context *ctx = view->ctx;
@@ -160,7 +159,7 @@ static bool finish_from_rq(const struct qp_view *view, struct cqe *cqe, void *at
         wc->status = HCA_WC_WR_FLUSH_ERR;
         wc->cause = ctx->first_error;
     } else if (cqe->traits & CQE_STAGED) {
-        keep_staged(staged, wqe, view->qp->init.pd, cqe, attachment);
+        keep_staged(staged, wqe, view->qp->init.pd, cqe, trailer);
     }
     store(&ctx->receives_polled, cqe->index + 1);
     if (unlikely(wc->status)) {
@@ -185,17 +184,17 @@ static bool finish_next(struct hca_actor *actor, struct cq *cq, struct cqe *cqe,
     staged->sge.length = 0;
     for (struct producer_ring *ring; (ring = mpsc_oldest(actor, &cq->queue));) {
         const struct mpsc_entry *entry = producer_head(actor, ring);
-        void *attachment = at(actor, entry->attachment);
+        void *trailer = at(actor, entry->trailer);
         memcpy(cqe, entry->body, sizeof(*cqe));
-        bool is_current = find_view(actor, cq, cqe->qp_key, cqe->serial, view);
+        bool is_current = find_view(actor, cq, cqe->qp_index, cqe->serial, view);
         bool is_wanted = is_current;
-        describe(wc, cqe, attachment);
+        describe(wc, cqe, trailer);
         if (cqe->kind == CQE_SRQ)
-            is_wanted = finish_from_srq(view, is_current, cqe, attachment, wc, staged);
+            is_wanted = finish_from_srq(view, is_current, cqe, trailer, wc, staged);
         else if (is_current && cqe->kind == CQE_SEND)
             finish_send(view, cqe, wc);
         else if (is_current)
-            is_wanted = finish_from_rq(view, cqe, attachment, wc, staged);
+            is_wanted = finish_from_rq(view, cqe, trailer, wc, staged);
         producer_pop(actor, ring);
         if (!is_wanted)
             continue;
@@ -238,7 +237,7 @@ static bool backlog_take(struct hca_actor *actor, struct cq *cq, struct hca_wc *
     for (bool is_taken = false; cq->backlog_head;) {
         struct backlog_entry *backlog = at(actor, cq->backlog_head);
         struct qp_view view;
-        if ((is_taken = !backlog->serial || find_view(actor, cq, backlog->qp_key, backlog->serial, &view))) {
+        if ((is_taken = !backlog->serial || find_view(actor, cq, backlog->qp_index, backlog->serial, &view))) {
             *wc = backlog->wc;
             if (backlog->serial && backlog->staged.sge.length)
                 scatter(&view, &backlog->staged, wc);
@@ -303,7 +302,7 @@ static void drop_stale(struct hca_actor *actor, struct cq *cq)
     for (hca_ref *link = &cq->backlog_head; *link;) {
         struct backlog_entry *backlog = at(actor, *link);
         struct qp_view view;
-        if (backlog->serial && !find_view(actor, cq, backlog->qp_key, backlog->serial, &view)) {
+        if (backlog->serial && !find_view(actor, cq, backlog->qp_index, backlog->serial, &view)) {
             backlog_drop(actor, cq, link, previous);
         } else {
             previous = *link;
@@ -322,7 +321,7 @@ static bool backlog_append(struct hca_actor *actor, struct cq *cq)
         arena_free(actor, ref, sizeof(*backlog));
         return false;
     }
-    backlog->qp_key = cqe.qp_key;
+    backlog->qp_index = cqe.qp_index;
     backlog->serial = cqe.traits & CQE_XRC ? 0 : cqe.serial;
     backlog->is_send = cqe.kind == CQE_SEND;
     backlog->position = cqe.index;

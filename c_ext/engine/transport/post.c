@@ -89,7 +89,7 @@ static struct qp_view enter_qp(struct hca_actor *actor, hca_ref ref)
     struct qp *qp = at(actor, ref);
     enter(actor);
     lock(actor, &qp->lock);
-    actor->holding = qp;
+    actor->locked_qp = qp;
     return view_of(actor, qp);
 }
 
@@ -205,12 +205,12 @@ int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr
 
 static void post_to_srq(struct hca_actor *actor, struct srq *srq, const struct hca_recv_wr *wr)
 {
-    uint32_t slot = srq->first_free ? srq->first_free - 1 : srq->slots_touched;
-    struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
+    uint32_t slot = srq->first_free ? srq->first_free - 1 : srq->wqe_slots_touched;
+    struct recv_wqe *wqe = ring_at(actor, &srq->wqes, slot);
     if (srq->first_free)
         srq->first_free = wqe->next_free;
     else
-        srq->slots_touched++;
+        srq->wqe_slots_touched++;
     srq->in_use++;
     write_recv(wqe, wr);
     srq_publish(actor, srq, slot);

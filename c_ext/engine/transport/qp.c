@@ -4,17 +4,17 @@
 
 #define BUSY_QP_DELAY_NS 500000 /* before the supervisor tries again for a QP's lock */
 
-bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride)
+bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t count, uint32_t stride)
 {
-    ring->mask = slots > 1 ? UINT32_MAX >> __builtin_clz(slots - 1) : 0;
+    ring->mask = count > 1 ? UINT32_MAX >> __builtin_clz(count - 1) : 0;
     ring->stride = stride;
-    ring->slots = arena_alloc_raw(actor, (ring->mask + UINT64_C(1)) * stride, 0);
-    return ring->slots;
+    ring->entries = arena_alloc_raw(actor, (ring->mask + UINT64_C(1)) * stride, 0);
+    return ring->entries;
 }
 
 void ring_retire(struct hca_actor *actor, const struct ring *ring)
 {
-    arena_retire(actor, ring->slots, (ring->mask + UINT64_C(1)) * ring->stride);
+    arena_retire(actor, ring->entries, (ring->mask + UINT64_C(1)) * ring->stride);
 }
 
 static size_t context_bytes(const struct node *node)
@@ -67,18 +67,18 @@ hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node_ref, const struct hc
     qp->timer.kind = TIMER_QP;
     qp->init = *init;
     qp->node = node_ref;
-    qp->key = init->number;
+    qp->index = init->number;
     if (init->type <= HCA_QPT_GSI) {
         qp->init.number = init->type;
-        qp->key = special_qp_key(init->port, init->type);
+        qp->index = special_qp_index(init->port, init->type);
     }
-    assert(!table_get(actor, &node->qps, qp->key));
+    assert(!table_get(actor, &node->qps, qp->index));
 
     size_t send_tail = MAX(cap->max_send_sge * sizeof(struct hca_sge), cap->max_inline_data);
     /* The table comes last, because packets can then find the QP. */
     if (ring_create(actor, &qp->sq, cap->max_send_wr, whole_lines(sizeof(struct send_wqe) + send_tail)) &&
         ring_create(actor, &qp->rq, init->srq ? 0 : cap->max_recv_wr, recv_stride(cap->max_recv_sge)) &&
-        qp_new_context(actor, qp) && table_set(actor, &node->qps, qp->key, ref)) {
+        qp_new_context(actor, qp) && table_set(actor, &node->qps, qp->index, ref)) {
         actor->fabric->qps++;
         audit_add_qp(actor, qp);
         return ref;
@@ -93,7 +93,7 @@ hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node_ref, const struct hc
 void hca_qp_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct qp_view view = view_of(actor, at(actor, ref));
-    table_set(actor, &view.node->qps, view.qp->key, 0);
+    table_set(actor, &view.node->qps, view.qp->index, 0);
     audit_remove_qp(actor, view.qp);
     retire_context(&view);
     ring_retire(actor, &view.qp->rq);
@@ -103,14 +103,14 @@ void hca_qp_destroy(struct hca_actor *actor, hca_ref ref)
 }
 
 /* An XRC target has no queues and several owners, so only the supervisor ever takes its lock. */
-void hca_qp_hold(struct hca_actor *actor, hca_ref ref)
+void hca_qp_lock(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
     if (is_shared(actor) && qp->init.type != HCA_QPT_XRC_RECV)
         lock(actor, &qp->lock);
 }
 
-void hca_qp_release(struct hca_actor *actor, hca_ref ref)
+void hca_qp_unlock(struct hca_actor *actor, hca_ref ref)
 {
     struct qp *qp = at(actor, ref);
     if (is_shared(actor) && qp->init.type != HCA_QPT_XRC_RECV)
@@ -166,7 +166,7 @@ NOINLINE bool qp_set_error(const struct qp_view *view, const struct hca_cause *c
         qp_record_error(view, cause, status);
     } while (!atomic_compare_exchange_weak(&view->ctx->state, &state, HCA_QPS_ERR));
     TRACE(view->actor, qp_state, view, state, HCA_QPS_ERR);
-    if (view->actor->holding != view->qp)
+    if (view->actor->locked_qp != view->qp)
         alarm_for_qp(view->actor, view->qp, now(view->actor));
     return true;
 }

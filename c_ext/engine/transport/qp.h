@@ -11,7 +11,7 @@
 #include "wqe.h"
 
 #define RNR_RETRY_FOREVER 7
-#define SPECIAL_QP_KEY (1u << 24) /* set in qp.key of QP0 and QP1, which exist once for each port */
+#define SPECIAL_QP_BIT (1u << 24) /* set in qp.index of QP0 and QP1, which exist once for each port */
 
 #define PATH_CACHE_HOPS 12 /* across a three-level fat tree and back */
 
@@ -117,7 +117,7 @@ struct qp {
     struct timer timer;
     struct hca_qp_init init;
     hca_ref node;
-    uint32_t key; /* in the node's table of QPs: its number, or special_qp_key() */
+    uint32_t index; /* in the node's table of QPs: its number, or special_qp_index() */
     _Atomic hca_ref ctx;
     struct ring sq;
     struct ring rq;
@@ -149,15 +149,15 @@ static inline struct send_wqe *send_wqe_at(const struct qp_view *view, uint32_t 
     return ring_at(view->actor, &view->qp->sq, position);
 }
 
-/* `index` is a slot of `srq`, or with no SRQ a position in the QP's own queue. */
+/* `index` is a WQE slot of `srq`, or with no SRQ a position in the QP's own queue. */
 static inline struct recv_wqe *recv_wqe_at(const struct qp_view *view, const struct srq *srq, uint32_t index)
 {
-    return ring_at(view->actor, srq ? &srq->slots : &view->qp->rq, index);
+    return ring_at(view->actor, srq ? &srq->wqes : &view->qp->rq, index);
 }
 
-static inline uint32_t special_qp_key(uint32_t port, uint32_t number)
+static inline uint32_t special_qp_index(uint32_t port, uint32_t number)
 {
-    return SPECIAL_QP_KEY | port << 1 | number;
+    return SPECIAL_QP_BIT | port << 1 | number;
 }
 
 static inline bool is_datagram(uint32_t type)
@@ -206,13 +206,13 @@ static inline bool qp_trylock(struct hca_actor *actor, struct qp *qp)
 {
     if (!try_lock(actor, &qp->lock))
         return false;
-    actor->holding = qp;
+    actor->locked_qp = qp;
     return true;
 }
 
 static inline void qp_unlock(const struct qp_view *view)
 {
-    view->actor->holding = NULL;
+    view->actor->locked_qp = NULL;
     unlock(&view->qp->lock);
 }
 
@@ -242,7 +242,7 @@ struct buffer wqe_buffer(const struct qp_view *view, struct send_wqe *wqe);
 
 /* completer.c */
 void completer_receive(const struct qp_view *view, const struct packet *packet);
-void completer_retire(const struct qp_view *view); /* complete the WQEs that are acknowledged or have failed */
+void completer_complete_wqes(const struct qp_view *view); /* complete the WQEs that are acknowledged or have failed */
 void completer_check_timers(const struct qp_view *view);
 void completer_fail_sent(struct hca_actor *actor, struct qp *qp, uint32_t psn, const struct hca_cause *why);
 void completer_flush(const struct qp_view *view);
@@ -254,7 +254,7 @@ bool datagram_receive(const struct qp_view *view, struct port *port, uint32_t pk
 bool multicast_receive(struct hca_actor *actor, struct port *port, const struct packet *packet, struct hca_cause *why);
 
 /* Undo or finish what a sender that died had begun on a QP. */
-void datagram_recover(const struct qp_view *view, uint32_t dead_slot);
+void datagram_recover(const struct qp_view *view, uint32_t dead_thread_slot);
 
 /* `sender` is given if the packet came by its path cache, and is otherwise NULL. */
 bool responder_receive(const struct qp_view *view, const struct packet *packet, const struct qp_view *sender,
@@ -270,8 +270,8 @@ enum copy_result atomic_execute(const struct qp_view *view, const struct packet 
 
 /* receive.c */
 bool srq_claim(const struct qp_view *view, struct srq *srq, struct claim *claim, bool *has_claim);
-void srq_publish(struct hca_actor *actor, struct srq *srq, uint32_t slot);
-void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot);
+void srq_publish(struct hca_actor *actor, struct srq *srq, uint32_t wqe_slot);
+void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t wqe_slot);
 
 /* Begin a completion whose other fields are set. False, with the QP in ERR, if the CQ has overrun. */
 bool receive_begin(const struct qp_view *view, const struct srq *srq, uint32_t index, struct completion *completion);
@@ -279,5 +279,5 @@ bool receive_push(const struct qp_view *view, struct completion *completion);
 void receive_fail(const struct qp_view *view, const struct srq *srq, uint32_t index, enum hca_wc_status status,
                   const struct hca_cause *cause);
 void receive_return_claim(const struct qp_view *view); /* flush the SRQ WQE of an unfinished message */
-void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number);
+void receive_abandon_claim(const struct qp_view *view, uint32_t thread_slot);
 void receive_flush(const struct qp_view *view);

@@ -67,7 +67,7 @@ static int check(const struct qp_view *view, uint32_t from, const struct hca_qp_
     uint32_t to = mask & HCA_QP_STATE ? attr->state : from;
     if (to > HCA_QPS_ERR)
         return REFUSE(EINVAL, BAD_VALUE, HCA_QP_STATE, to, HCA_QPS_RESET, HCA_QPS_ERR);
-    struct hca_qp_rule rule = hca_qp_rule(view->qp->init.type, from, to);
+    struct hca_qp_transition rule = hca_qp_transition(view->qp->init.type, from, to);
     if (!rule.legal)
         return REFUSE(EINVAL, ILLEGAL_MOVE, from, to);
     uint32_t missing = rule.needs & ~mask, forbidden = mask & ~(HCA_QP_STATE | rule.needs | rule.accepts);
@@ -130,7 +130,7 @@ int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr
         return 0;
     }
 
-    actor->holding = view.qp;
+    actor->locked_qp = view.qp;
     apply(&view, attr, mask);
     hca_invalidate_routes(actor);
     if (from == HCA_QPS_RTS && to == HCA_QPS_SQD) {
@@ -145,7 +145,7 @@ int hca_qp_modify(struct hca_actor *actor, hca_ref ref, const struct hca_qp_attr
     else if (atomic_compare_exchange_strong(&ctx->state, &from, to))
         TRACE(actor, qp_state, &view, from, to);
     qp_progress(&view);
-    actor->holding = NULL;
+    actor->locked_qp = NULL;
     return 0;
 }
 

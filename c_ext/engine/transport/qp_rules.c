@@ -16,7 +16,7 @@
 #define RETRIES (HCA_QP_TIMEOUT | HCA_QP_RETRY_CNT | HCA_QP_RNR_RETRY | HCA_QP_MAX_QP_RD_ATOMIC)
 #define RESPONSES (HCA_QP_MAX_DEST_RD_ATOMIC | RNR_TIMER)
 
-typedef const struct hca_qp_rule rule_table[STATES][STATES];
+typedef const struct hca_qp_transition rule_table[STATES][STATES];
 
 /* clang-format off */
 #define DATAGRAM_MOVES(port) \
@@ -52,11 +52,11 @@ static rule_table rules[] = {
 };
 /* clang-format on */
 
-struct hca_qp_rule hca_qp_rule(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to)
+struct hca_qp_transition hca_qp_transition(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to)
 {
     if (type >= sizeof(rules) / sizeof(rules[0]) || from >= STATES || to >= STATES)
-        return (struct hca_qp_rule){ .legal = false };
+        return (struct hca_qp_transition){ .legal = false };
     if (to == HCA_QPS_RESET || (to == HCA_QPS_ERR && from != HCA_QPS_RESET))
-        return (struct hca_qp_rule){ .legal = true };
+        return (struct hca_qp_transition){ .legal = true };
     return rules[type][from][to];
 }

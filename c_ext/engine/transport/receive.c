@@ -17,12 +17,12 @@ hca_ref hca_srq_create(struct hca_actor *actor, hca_ref node, const struct hca_s
     srq->attr = *attr;
     srq->node = node;
     srq->serial = new_serial(actor);
-    if (ring_create(actor, &srq->slots, attr->max_wr, recv_stride(attr->max_sge)) &&
-        ring_create(actor, &srq->posted_slots, attr->max_wr, sizeof(uint32_t)) &&
+    if (ring_create(actor, &srq->wqes, attr->max_wr, recv_stride(attr->max_sge)) &&
+        ring_create(actor, &srq->posted_wqe_slots, attr->max_wr, sizeof(uint32_t)) &&
         table_set(actor, &node_at(actor, node)->srqs, attr->number, ref))
         return ref;
-    ring_retire(actor, &srq->posted_slots);
-    ring_retire(actor, &srq->slots);
+    ring_retire(actor, &srq->posted_wqe_slots);
+    ring_retire(actor, &srq->wqes);
     arena_free(actor, ref, sizeof(*srq));
     return 0;
 }
@@ -31,8 +31,8 @@ void hca_srq_destroy(struct hca_actor *actor, hca_ref ref)
 {
     struct srq *srq = at(actor, ref);
     table_set(actor, &node_at(actor, srq->node)->srqs, srq->attr.number, 0);
-    ring_retire(actor, &srq->posted_slots);
-    ring_retire(actor, &srq->slots);
+    ring_retire(actor, &srq->posted_wqe_slots);
+    ring_retire(actor, &srq->wqes);
     arena_retire(actor, ref, sizeof(*srq));
 }
 
@@ -61,9 +61,9 @@ NOINLINE bool srq_claim(const struct qp_view *view, struct srq *srq, struct clai
         uint32_t position = load(&srq->next_unclaimed);
         if (position == load(&srq->posted))
             return *has_claim = false;
-        uint32_t slot = load((_Atomic uint32_t *)ring_at(view->actor, &srq->posted_slots, position));
-        struct recv_wqe *wqe = ring_at(view->actor, &srq->slots, slot);
-        uint64_t posted = SLOT_POSTED | position;
+        uint32_t slot = load((_Atomic uint32_t *)ring_at(view->actor, &srq->posted_wqe_slots, position));
+        struct recv_wqe *wqe = ring_at(view->actor, &srq->wqes, slot);
+        uint64_t posted = SRQ_WQE_POSTED | position;
         *claim = (struct claim){ .srq_number = srq->attr.number, .srq_serial = srq->serial, .index = slot };
         *has_claim = true;
         won = atomic_compare_exchange_strong(&wqe->claim, &posted, mark);
@@ -77,21 +77,21 @@ NOINLINE bool srq_claim(const struct qp_view *view, struct srq *srq, struct clai
 }
 
 /* With the SRQ's lock. */
-void srq_publish(struct hca_actor *actor, struct srq *srq, uint32_t slot)
+void srq_publish(struct hca_actor *actor, struct srq *srq, uint32_t wqe_slot)
 {
     uint32_t position = load(&srq->posted);
-    store(&((struct recv_wqe *)ring_at(actor, &srq->slots, slot))->claim, SLOT_POSTED | position);
-    store((_Atomic uint32_t *)ring_at(actor, &srq->posted_slots, position), slot);
+    store(&((struct recv_wqe *)ring_at(actor, &srq->wqes, wqe_slot))->claim, SRQ_WQE_POSTED | position);
+    store((_Atomic uint32_t *)ring_at(actor, &srq->posted_wqe_slots, position), wqe_slot);
     store(&srq->posted, position + 1);
 }
 
-void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t slot)
+void srq_release(struct hca_actor *actor, struct srq *srq, uint32_t wqe_slot)
 {
-    struct recv_wqe *wqe = ring_at(actor, &srq->slots, slot);
+    struct recv_wqe *wqe = ring_at(actor, &srq->wqes, wqe_slot);
     lock(actor, &srq->lock);
     store(&wqe->claim, 0);
     wqe->next_free = srq->first_free;
-    srq->first_free = slot + 1;
+    srq->first_free = wqe_slot + 1;
     srq->in_use--;
     unlock(&srq->lock);
 }
@@ -104,7 +104,7 @@ static struct cq *receive_cq(const struct qp_view *view, const struct srq *srq)
 bool receive_begin(const struct qp_view *view, const struct srq *srq, uint32_t index, struct completion *completion)
 {
     struct cqe *cqe = &completion->cqe;
-    cqe->qp_key = view->qp->key;
+    cqe->qp_index = view->qp->index;
     cqe->serial = view->ctx->serial;
     cqe->index = index;
     if (srq) {
@@ -157,11 +157,11 @@ void receive_return_claim(const struct qp_view *view)
  * A datagram's sender claimed a WQE of an SRQ, and then died or could not fill it. No flush will return it, so the
  * poller is asked to repost it, which it does unless it has seen the sender's own CQE first.
  */
-void receive_abandon_claim(const struct qp_view *view, uint32_t slot_number)
+void receive_abandon_claim(const struct qp_view *view, uint32_t thread_slot)
 {
-    const struct thread_slot *slot = thread_slot_at(view->actor, slot_number);
+    const struct thread_slot *slot = thread_slot_at(view->actor, thread_slot);
     struct srq *srq = view->qp->init.srq ? at(view->actor, view->qp->init.srq) : NULL;
-    uint64_t mark = claim_mark(view->ctx->serial, slot_number, slot->slot_generation);
+    uint64_t mark = claim_mark(view->ctx->serial, thread_slot, slot->slot_generation);
     if (!slot->has_datagram_claim || !srq || srq->serial != slot->datagram_claim.srq_serial ||
         load(&recv_wqe_at(view, srq, slot->datagram_claim.index)->claim) != mark)
         return;

@@ -138,7 +138,7 @@ static void build_packet(const struct qp_view *view, struct send_wqe *wqe, struc
     packet->count = packets_in(bytes, mtu);
     packet->length = is_read || opcode->traits & OP_ATOMIC ? 0 : bytes;
     packet->imm_data = wqe->imm_data;
-    packet->origin = (struct origin){ view->qp->node, view->qp->key, view->ctx->serial, 0 };
+    packet->origin = (struct origin){ view->qp->node, view->qp->index, view->ctx->serial, 0 };
     packet->why = NULL;
     packet->payload = wqe_buffer(view, wqe);
     packet->payload.offset = offset;
@@ -229,7 +229,7 @@ static bool step(const struct qp_view *view)
         start_wqe(view, wqe);
     if (wqe->packets)
         transmit(view, wqe);
-    completer_retire(view);
+    completer_complete_wqes(view);
     return true;
 }
 

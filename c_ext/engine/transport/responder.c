@@ -28,9 +28,9 @@ static enum verdict verdict_of_copy(struct request *request, enum copy_result re
     switch (result) {
     case COPIED:
         return EXECUTED;
-    case COPY_SOURCE_FAULT:
+    case COPY_BAD_SOURCE:
         return SOURCE_UNREADABLE;
-    case COPY_TARGET_FAULT:
+    case COPY_BAD_TARGET:
         return on_target_fault;
     default:
         return VERDICT(DROPPED, PROCESS_GONE);
@@ -114,7 +114,7 @@ static enum verdict execute_send(struct request *request)
     struct buffer target = receive_buffer(&receiver, wqe);
     target.offset = received;
     if (unlikely(packet->traits & PACKET_FAILS_RECV))
-        return request->why = *packet->why, RECEIVE_FAULTED;
+        return request->why = *packet->why, RECEIVE_FAILED_BY_RULE;
     if (unlikely((uint64_t)received + packet->length > wqe->length))
         return VERDICT(RECEIVE_TOO_SHORT, RECEIVE_SHORT, packet->remote.length, wqe->length, 0);
     if (unlikely(!buffer_check(view->actor, &target, packet->length, &request->why)))
@@ -196,7 +196,7 @@ static NOINLINE enum verdict execute_atomic(struct request *request)
     if (result == COPIED && is_atomic(packet))
         view->ctx->atomic_results[request->responder->next_result++ % results_kept(view->node)] =
             (struct atomic_result){ packet->psn + 1, request->old_value };
-    return verdict_of_copy(request, result == COPY_SOURCE_FAULT ? COPY_TARGET_FAULT : result, ACCESS_DENIED);
+    return verdict_of_copy(request, result == COPY_BAD_SOURCE ? COPY_BAD_TARGET : result, ACCESS_DENIED);
 }
 
 /* All but the last packet of a message must fill the MTU exactly. */
@@ -327,10 +327,10 @@ static NOINLINE enum verdict apply_verdict(struct request *request, enum verdict
         responder->nak_sent = true;
     if (verdict == INVALID_REQUEST || verdict == ACCESS_DENIED)
         qp_raise_error(view, &request->why, verdict == ACCESS_DENIED ? HCA_EVENT_QP_ACCESS_ERR : HCA_EVENT_QP_REQ_ERR);
-    if (verdict >= RECEIVE_TOO_SHORT && verdict <= RECEIVE_FAULTED) {
-        enum hca_wc_status status = verdict == RECEIVE_FAULTED     ? request->packet->syndrome
-                                    : verdict == RECEIVE_TOO_SHORT ? HCA_WC_LOC_LEN_ERR
-                                                                   : HCA_WC_LOC_PROT_ERR;
+    if (verdict >= RECEIVE_TOO_SHORT && verdict <= RECEIVE_FAILED_BY_RULE) {
+        enum hca_wc_status status = verdict == RECEIVE_FAILED_BY_RULE ? request->packet->syndrome
+                                    : verdict == RECEIVE_TOO_SHORT    ? HCA_WC_LOC_LEN_ERR
+                                                                      : HCA_WC_LOC_PROT_ERR;
         receive_fail(view, request->srq, responder->claim.index, status, &request->why);
         responder->has_claim = false;
         if (!request->srq)
@@ -359,7 +359,7 @@ bool responder_receive(const struct qp_view *view, const struct packet *packet, 
                        struct hca_cause *why)
 {
     struct responder *responder = &view->ctx->responder;
-    struct thread_slot *slot = view->actor->slot;
+    struct thread_slot *slot = view->actor->thread_slot;
     struct request request;
     struct packet rest;
     request.view = view;
@@ -368,7 +368,7 @@ bool responder_receive(const struct qp_view *view, const struct packet *packet, 
     request.old_value = 0;
 
     slot->visiting_node = view->qp->node;
-    slot->visiting_qp = view->qp->key;
+    slot->visiting_qp = view->qp->index;
     if (unlikely(!try_lock(view->actor, &responder->lock))) {
         packet_drop(view->actor, packet, CAUSE_AT(view, RESPONDER_BUSY));
         return true;

@@ -5,16 +5,16 @@
 /* The order matters. The error classes are the specification's for RC, as rxe_responder() gives them. */
 enum verdict {
     EXECUTED,
-    DUPLICATE,          /* respond again, without executing */
-    SEQUENCE_ERROR,     /* class B: NAK, and the QP goes on */
-    RECEIVER_NOT_READY, /* class B: RNR NAK */
-    INVALID_REQUEST,    /* class C: NAK, and the QP enters ERR */
-    ACCESS_DENIED,      /* class C */
-    RECEIVE_TOO_SHORT,  /* class C. This and the next two also complete the receive in error */
-    RECEIVE_UNUSABLE,   /* class A: its lkey does not allow the write */
-    RECEIVE_FAULTED,    /* a fault rule fails it */
-    SOURCE_UNREADABLE,  /* the sender's own buffer: the requester fails, and the responder is unchanged */
-    DROPPED,            /* with no response */
+    DUPLICATE,              /* respond again, without executing */
+    SEQUENCE_ERROR,         /* class B: NAK, and the QP goes on */
+    RECEIVER_NOT_READY,     /* class B: RNR NAK */
+    INVALID_REQUEST,        /* class C: NAK, and the QP enters ERR */
+    ACCESS_DENIED,          /* class C */
+    RECEIVE_TOO_SHORT,      /* class C. This and the next two also complete the receive in error */
+    RECEIVE_UNUSABLE,       /* class A: its lkey does not allow the write */
+    RECEIVE_FAILED_BY_RULE, /* see faults.h */
+    SOURCE_UNREADABLE,      /* the sender's own buffer: the requester fails, and the responder is unchanged */
+    DROPPED,                /* with no response */
 };
 
 struct request {

@@ -57,7 +57,7 @@ NOINLINE void respond_to_request(struct request *request, enum verdict verdict, 
                                         [ACCESS_DENIED] = HCA_WC_REM_ACCESS_ERR,
                                         [RECEIVE_TOO_SHORT] = HCA_WC_REM_INV_REQ_ERR,
                                         [RECEIVE_UNUSABLE] = HCA_WC_REM_OP_ERR,
-                                        [RECEIVE_FAULTED] = HCA_WC_REM_OP_ERR };
+                                        [RECEIVE_FAILED_BY_RULE] = HCA_WC_REM_OP_ERR };
     const struct packet *packet = request->packet;
     switch (verdict) {
     case EXECUTED:

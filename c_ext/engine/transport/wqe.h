@@ -2,9 +2,9 @@
 #pragma once
 #include "memory/memory.h"
 
-/* Slots in the arena, addressed by a position that only grows. */
+/* An array in the arena, addressed by a position that only grows. A WQE slot is an index into a ring of WQEs. */
 struct ring {
-    hca_ref slots;
+    hca_ref entries;
     uint32_t stride;
     uint32_t mask;
 };
@@ -44,20 +44,20 @@ struct send_wqe {
 
 struct recv_wqe {
     uint64_t wr_id;
-    _Atomic uint64_t claim; /* in an SRQ: SLOT_POSTED with its position, or a claim_mark() */
+    _Atomic uint64_t claim; /* in an SRQ: SRQ_WQE_POSTED with its position, or a claim_mark() */
     uint64_t length;
     uint32_t num_sge;
     uint32_t next_free; /* in an SRQ */
     struct hca_sge sges[];
 };
 
-#define SLOT_POSTED (UINT64_C(1) << 32)
+#define SRQ_WQE_POSTED (UINT64_C(1) << 32)
 #define CLAIMER_SHIFT 33
 
 /* A sender claims a receive WQE before filling it. The mark names the receiving QP context and the sender. */
-static inline uint64_t claim_mark(uint32_t serial, uint32_t slot, uint32_t slot_generation)
+static inline uint64_t claim_mark(uint32_t serial, uint32_t thread_slot, uint32_t slot_generation)
 {
-    return serial | ((uint64_t)slot_generation << 16 | slot) << CLAIMER_SHIFT;
+    return serial | ((uint64_t)slot_generation << 16 | thread_slot) << CLAIMER_SHIFT;
 }
 
 static inline bool is_claimed_by(const struct recv_wqe *wqe, uint32_t serial)
@@ -69,24 +69,24 @@ struct srq {
     struct hca_srq_attr attr;
     hca_ref node;
     uint32_t serial; /* unique in the fabric, unlike its number */
-    struct ring slots;
-    struct ring posted_slots; /* a ring of slot numbers, in the order of posting */
-    _Atomic uint32_t limit;   /* as in ibv_srq_attr; 0 while not armed */
+    struct ring wqes;
+    struct ring posted_wqe_slots; /* in the order of posting */
+    _Atomic uint32_t limit;       /* as in ibv_srq_attr; 0 while not armed */
 
     OWN_LINE _Atomic uint32_t posted;
-    OWN_LINE _Atomic uint32_t next_unclaimed; /* a hint, which any sender moves past a claimed slot */
+    OWN_LINE _Atomic uint32_t next_unclaimed; /* a hint, which any sender moves past a claimed WQE */
 
     /* Written only by the process that owns the SRQ. */
     OWN_LINE _Atomic uint32_t lock;
     uint32_t in_use;
-    uint32_t slots_touched; /* those from here on have never been used */
-    uint32_t first_free;    /* the head of the free list, plus one */
-    uint16_t last_refusal;  /* enum hca_cause_code of the last refused post */
+    uint32_t wqe_slots_touched; /* those from here on have never been used */
+    uint32_t first_free;        /* the head of the free list, plus one */
+    uint16_t last_refusal;      /* enum hca_cause_code of the last refused post */
 };
 
 static inline void *ring_at(const struct hca_actor *actor, const struct ring *ring, uint32_t position)
 {
-    return (char *)at(actor, ring->slots) + (uint64_t)(position & ring->mask) * ring->stride;
+    return (char *)at(actor, ring->entries) + (uint64_t)(position & ring->mask) * ring->stride;
 }
 
 static inline uint64_t total_length(const struct hca_sge *sges, uint32_t count)
@@ -113,7 +113,7 @@ static inline struct buffer receive_buffer(const struct key_user *user, const st
         struct buffer){ .sges = wqe->sges, .num_sge = wqe->num_sge, .access = HCA_ACCESS_LOCAL_WRITE, .user = *user };
 }
 
-bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t slots, uint32_t stride);
+bool ring_create(struct hca_actor *actor, struct ring *ring, uint32_t count, uint32_t stride);
 void ring_retire(struct hca_actor *actor, const struct ring *ring);
 
 /* What a send opcode is like. The table is in opcodes.c. */

@@ -47,14 +47,14 @@ int exchange_in_process(struct message *message)
     return err;
 }
 
-int give_way(const char *awaited)
+int yield_task(const char *awaited)
 {
-    return ASK(give_way, NULL, .body = awaited);
+    return ASK(yield_task, NULL, .body = awaited);
 }
 
 void lock_yielding(pthread_mutex_t *mutex)
 {
-    while (pthread_mutex_trylock(mutex) && !give_way("another task to finish with a queue that they share"))
+    while (pthread_mutex_trylock(mutex) && !yield_task("another task to finish with a queue that they share"))
         ;
 }
 

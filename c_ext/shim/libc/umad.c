@@ -64,7 +64,7 @@ static NOINLINE void open_fast_path(int fd, uint32_t identity)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     struct gate_reply reply;
-    if (ASK(borrow_umad_peer, &reply, .fd = fd) || reply.fds[0] < 0)
+    if (ASK(open_mad_gate, &reply, .fd = fd) || reply.fds[0] < 0)
         return;
     pthread_rwlock_wrlock(&lock);
     struct fast_path *path = find(identity) ? NULL : malloc(sizeof *path);
@@ -144,7 +144,7 @@ static bool queue_answer(int peer, const struct packet *answer)
 /* Give the supervisor a request that is still unanswered, or an answer that the socket has no room for. */
 static NOINLINE int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
 {
-    return ASK(take_over_mad, NULL, .fd = fd, .address = (uintptr_t)packet, .is_answer = is_answer,
+    return ASK(finish_mad, NULL, .fd = fd, .address = (uintptr_t)packet, .is_answer = is_answer,
                .sent_ns = sent.tv_sec * INT64_C(1000000000) + sent.tv_nsec);
 }
 

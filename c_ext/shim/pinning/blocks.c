@@ -25,7 +25,7 @@ static bool copy_pages(const struct block *block)
     if (is_error(fd))
         return false;
     for (long done = 0, count = 1; count > 0 && (size_t)done < block->length; done += count)
-        count = KERNEL(pread64, fd, block->address + done, block->length - done, block->origin + done);
+        count = KERNEL(pread64, fd, block->address + done, block->length - done, block->registered_at + done);
     KERNEL(close, fd);
     return true;
 }
@@ -34,7 +34,8 @@ static bool copy_pages(const struct block *block)
 static bool remap_pages(const struct block *block, bool is_shared)
 {
     int flags = MREMAP_MAYMOVE | MREMAP_FIXED | (is_shared ? 0 : MREMAP_DONTUNMAP);
-    if (is_error(KERNEL(mremap, block->origin, is_shared ? 0 : block->length, block->length, flags, block->address))) {
+    if (is_error(KERNEL(mremap, block->registered_at, is_shared ? 0 : block->length, block->length, flags,
+                        block->address))) {
         /* The kernel may have unmapped the target before it failed. */
         KERNEL(mmap, block->address, block->length, PROT_READ | PROT_WRITE,
                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);

@@ -150,7 +150,7 @@ static void report_relocation(struct extent *extent)
     extent->pages.length = extent->range.end - extent->range.start;
     extent->pages.address = extent->range.start;
     if (block)
-        extent->pages.address = block->address ? block->address + (extent->range.start - block->origin) : 0;
+        extent->pages.address = block->address ? block->address + (extent->range.start - block->registered_at) : 0;
     hca_mr_relocate(extent->pin->actor, &extent->pin->region, &extent->pages);
 }
 
@@ -160,7 +160,7 @@ static struct extent *split(struct extent *lower, uintptr_t address)
     struct extent *upper = take_slot();
     *upper = *lower;
     upper->range.start = lower->range.end = address;
-    upper->pages.origin += address - lower->range.start;
+    upper->pages.registered_at += address - lower->range.start;
     return lower->next_in_pin = upper;
 }
 
@@ -200,11 +200,11 @@ static void prepare_mapping(struct page_change *change, uintptr_t start, uintptr
         extent->effect = effect;
         if (needs_block) {
             if (!block)
-                *(block = take_slot()) = (struct block){ .origin = extent->range.start };
-            block->length = MAX(block->length, extent->range.end - block->origin);
+                *(block = take_slot()) = (struct block){ .registered_at = extent->range.start };
+            block->length = MAX(block->length, extent->range.end - block->registered_at);
             block->users++;
             extent->block = block;
-            if (first_extent(start, block->origin + block->length))
+            if (first_extent(start, block->registered_at + block->length))
                 continue;
         }
         if (!embedder)
@@ -355,8 +355,8 @@ bool pin_region(struct mr *mr)
     uintptr_t end = page_ceiling((uintptr_t)mr->verbs.addr + mr->verbs.length);
     hook_ucx_brk(start);
     bool may_vanish = !is_libc_patched || has_truncatable_pages(start, end);
-    struct hca_relocation pages = { .origin = start,
-                                    .state = may_vanish ? HCA_PAGES_UNWATCHED : HCA_PAGES_IN_PLACE,
+    struct hca_relocation pages = { .registered_at = start,
+                                    .state = may_vanish ? HCA_PAGES_MAY_VANISH : HCA_PAGES_IN_PLACE,
                                     .registered_callsite = registration_callsite(caller) };
     *pin = (struct pin){ .actor = actor, .region = region_of(mr), .context = mr->verbs.context, .owner = owner };
 

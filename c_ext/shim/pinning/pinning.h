@@ -95,7 +95,7 @@ enum page_effect {
 
 /* Saved pages, and the address that they came from. Overlapping regions share a block, as they shared the pages. */
 struct block {
-    uintptr_t origin, address; /* the address is 0 if the pages could not be kept */
+    uintptr_t registered_at, address; /* the address is 0 if the pages could not be kept */
     size_t length;
     size_t users;
 };
@@ -103,7 +103,7 @@ struct block {
 /* Anonymous memory, far from any address that the program may expect to be free. 0 on failure. */
 uintptr_t map_scratch(size_t length);
 
-/* Save the pages at the block's origin, before `effect` takes them away. */
+/* Save the pages at the block's registered_at, before `effect` takes them away. */
 void fill_block(struct block *block, enum page_effect effect, bool is_shared);
 void unmap_block(struct block *block);
 

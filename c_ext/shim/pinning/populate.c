@@ -75,10 +75,10 @@ bool is_writable_access(unsigned access)
     return access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND);
 }
 
-enum hca_pin_error pin_range(const void *addr, size_t length, unsigned access, uintptr_t *fault_address)
+enum hca_pin_error pin_range(const void *addr, size_t length, unsigned access, uintptr_t *bad_address)
 {
     uintptr_t start = (uintptr_t)addr;
     if (access & IBV_ACCESS_ON_DEMAND || start + length < start)
         return HCA_PIN_OK;
-    return find_obstacle(start, length, is_writable_access(access), fault_address);
+    return find_obstacle(start, length, is_writable_access(access), bad_address);
 }

@@ -56,7 +56,7 @@ int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ib
         return 0;
 
     struct av_reply reply;
-    if (ASK(route_back, &reply, .context = context_id(context), .port_num = port_num,
+    if (ASK(av_from_grh, &reply, .context = context_id(context), .port_num = port_num,
             .grh = *(struct hca_raw_grh *)grh))
         return -1;
     attr->is_global = true;

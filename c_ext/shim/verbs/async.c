@@ -125,7 +125,7 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *co
     if (!reported)
         return;
     if (embedder) {
-        while ((int32_t)(reported - *completed) > 0 && !give_way("the events of what it destroys to be acknowledged"))
+        while ((int32_t)(reported - *completed) > 0 && !yield_task("the events of what it destroys to be acknowledged"))
             ;
         return;
     }

@@ -188,7 +188,7 @@ int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **cq, void **
     if (begin_call(actor, HCA_CALL_GET_CQ_EVENT, channel->id))
         return -1;
     end_call(actor, HCA_CALL_GET_CQ_EVENT); /* before sleeping, since the supervisor may be waiting for this call */
-    if (unlikely(hca_channel_has_unsignalled_cqes(actor, channel->ref)) && !(fcntl(verbs->fd, F_GETFL) & O_NONBLOCK)) {
+    if (unlikely(hca_channel_has_unnotified_cqes(actor, channel->ref)) && !(fcntl(verbs->fd, F_GETFL) & O_NONBLOCK)) {
         record_callsite(actor);
         hca_channel_note_sleep(actor, channel->ref);
     }

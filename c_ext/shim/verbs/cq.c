@@ -13,7 +13,7 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *verbs, struct ibv_cq_i
         return NULL;
 
     struct cq_reply reply;
-    if (ASK(create_cq, &reply, .context = context_id(verbs), .element = (uintptr_t)cq, .cqe = attr->cqe,
+    if (ASK(create_cq, &reply, .context = context_id(verbs), .user_handle = (uintptr_t)cq, .cqe = attr->cqe,
             .channel = channel_id(attr->channel), .comp_vector = attr->comp_vector, .wc_flags = attr->wc_flags,
             .flags = flags, .parent = ID_OF(pd, parent))) {
         queue_free(cq, QUEUE_CQ, allocator);

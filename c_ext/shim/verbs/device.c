@@ -180,7 +180,7 @@ int ibv_close_device(struct ibv_context *verbs)
     if (actor) {
         struct qp *qp;
         LIST_FOREACH (qp, &context->qps, link)
-            hca_qp_hold(actor, qp->ref);
+            hca_qp_lock(actor, qp->ref);
         ASK(close_device, NULL, .context = context->id);
         hca_quiesce(actor);
         unpin_context(verbs);

@@ -16,12 +16,11 @@ struct ibv_mr *init_region(struct mr *mr, const struct keys_reply *reply, struct
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
 {
     struct keys_reply reply;
-    uintptr_t fault_address = 0;
-    enum hca_pin_error pin_error = pin_range(addr, length, access, &fault_address);
-    struct mr *region =
-        create_object(sizeof *region,
-                      REQUEST(reg_mr, &reply, .pd = ID_OF(pd, pd), .address = (uintptr_t)addr, .length = length,
-                              .iova = iova, .access = access, .pin_error = pin_error, .fault_address = fault_address));
+    uintptr_t bad_address = 0;
+    enum hca_pin_error pin_error = pin_range(addr, length, access, &bad_address);
+    struct mr *region = create_object(
+        sizeof *region, REQUEST(reg_mr, &reply, .pd = ID_OF(pd, pd), .address = (uintptr_t)addr, .length = length,
+                                .iova = iova, .access = access, .pin_error = pin_error, .bad_address = bad_address));
     struct ibv_mr *mr = region ? init_region(region, &reply, pd, addr, length, access) : NULL;
     if (!mr || pin_region(region))
         return mr;
@@ -58,15 +57,15 @@ int ibv_rereg_mr(struct ibv_mr *verbs, int flags, struct ibv_pd *pd, void *addr,
     length = moves ? length : verbs->length;
     unsigned new_access = changes_access ? (unsigned)access : mr->access;
     bool keeps_pages = mr->pin && !moves && !(new_access & IBV_ACCESS_ON_DEMAND);
-    uintptr_t fault_address = 0;
+    uintptr_t bad_address = 0;
     enum hca_pin_error pin_error = HCA_PIN_OK;
     if (!keeps_pages || is_writable_access(new_access) > is_writable_access(mr->access))
-        pin_error = pin_range(addr, length, new_access, &fault_address);
+        pin_error = pin_range(addr, length, new_access, &bad_address);
 
     struct keys_reply reply;
     if (ASK(rereg_mr, &reply, .mr = mr->id, .pd = changes_pd ? ID_OF(pd, pd) : 0, .moves = moves,
             .address = (uintptr_t)addr, .length = length, .changes_access = changes_access, .access = new_access,
-            .pin_error = pin_error, .fault_address = fault_address))
+            .pin_error = pin_error, .bad_address = bad_address))
         return IBV_REREG_MR_ERR_CMD;
     hca_quiesce(actor);
     init_region(mr, &reply, changes_pd ? pd : verbs->pd, addr, length, new_access);

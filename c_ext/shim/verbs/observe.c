@@ -27,12 +27,12 @@ void observe_in_process(void)
 
 NOINLINE int announce_call(struct hca_actor *actor, enum hca_data_call kind, object_id target)
 {
-    bool watched = embedder || hca_data_calls_watched(actor)[kind];
-    return watched ? ASK(data_call, NULL, .kind = kind, .target = target) : 0;
+    bool intercepted = embedder || hca_data_calls_intercepted(actor)[kind];
+    return intercepted ? ASK(data_call, NULL, .kind = kind, .target = target) : 0;
 }
 
 void count_call(struct hca_actor *actor, enum hca_data_call call)
 {
     if (!embedder && !hca_count_data_call(actor, call))
-        observed_calls[call] = &hca_data_calls_watched(actor)[call];
+        observed_calls[call] = &hca_data_calls_intercepted(actor)[call];
 }

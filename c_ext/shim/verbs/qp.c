@@ -80,7 +80,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 
     struct qp_reply reply;
     uint32_t given = attr->comp_mask;
-    if (ASK(create_qp, &reply, .context = context_id(context), .element = (uintptr_t)qp, .qp_type = attr->qp_type,
+    if (ASK(create_qp, &reply, .context = context_id(context), .user_handle = (uintptr_t)qp, .qp_type = attr->qp_type,
             .pd = ID_OF(pd, qp->verbs.pd), .xrcd = given & IBV_QP_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0,
             .send_cq = ID_OF(cq, qp->verbs.send_cq), .recv_cq = ID_OF(cq, qp->verbs.recv_cq),
             .srq = ID_OF(srq, qp->verbs.srq), .cap = CAPS(hca_qp_cap, attr->cap), .sq_sig_all = attr->sq_sig_all,
@@ -118,7 +118,7 @@ static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_at
     struct qp *qp = calloc(1, sizeof *qp);
     struct qp_reply reply;
     if (!qp ||
-        ASK(open_qp, &reply, .xrcd = ID_OF(xrcd, attr->xrcd), .element = (uintptr_t)qp, .qp_num = attr->qp_num)) {
+        ASK(open_qp, &reply, .xrcd = ID_OF(xrcd, attr->xrcd), .user_handle = (uintptr_t)qp, .qp_num = attr->qp_num)) {
         free(qp);
         return NULL;
     }
@@ -134,12 +134,12 @@ struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *verbs)
     return qp->builder ? &qp->extended : NULL;
 }
 
-static int call_holding(struct hca_actor *actor, struct qp *qp, const struct request *request)
+static int call_with_qp_locked(struct hca_actor *actor, struct qp *qp, const struct request *request)
 {
     enter_critical();
-    hca_qp_hold(actor, qp->ref);
+    hca_qp_lock(actor, qp->ref);
     int err = call(request);
-    hca_qp_release(actor, qp->ref);
+    hca_qp_unlock(actor, qp->ref);
     leave_critical();
     return err;
 }
@@ -171,7 +171,7 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)
         given.alt_av.port_num = attr->alt_port_num;
     }
 
-    int err = call_holding(actor, qp, REQUEST(modify_qp, NULL, .qp = qp->id, .mask = mask, .attr = given));
+    int err = call_with_qp_locked(actor, qp, REQUEST(modify_qp, NULL, .qp = qp->id, .mask = mask, .attr = given));
     if (err)
         return fail(err);
     if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET) {
@@ -190,7 +190,7 @@ int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask, struc
     if (!actor)
         return errno;
     struct qp_attr_reply reply;
-    int err = call_holding(actor, qp, REQUEST(query_qp, &reply, .qp = qp->id));
+    int err = call_with_qp_locked(actor, qp, REQUEST(query_qp, &reply, .qp = qp->id));
     if (err)
         return fail(err);
 
@@ -225,10 +225,10 @@ static int destroy_own_qp(struct qp *qp)
 
     struct destroyed_reply reply = { 0 };
     enter_critical();
-    hca_qp_hold(actor, qp->ref);
+    hca_qp_lock(actor, qp->ref);
     int err = destroy_object(&reply, qp->id);
     if (err) {
-        hca_qp_release(actor, qp->ref);
+        hca_qp_unlock(actor, qp->ref);
         leave_critical();
         return fail(err);
     }

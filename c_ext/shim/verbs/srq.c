@@ -14,7 +14,7 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
     if (!srq)
         return NULL;
     struct srq_reply reply;
-    if (ASK(create_srq, &reply, .pd = ID_OF(pd, attr->pd), .element = (uintptr_t)srq, .max_wr = attr->attr.max_wr,
+    if (ASK(create_srq, &reply, .pd = ID_OF(pd, attr->pd), .user_handle = (uintptr_t)srq, .max_wr = attr->attr.max_wr,
             .max_sge = attr->attr.max_sge, .srq_type = given & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC,
             .xrcd = given & IBV_SRQ_INIT_ATTR_XRCD ? ID_OF(xrcd, attr->xrcd) : 0,
             .cq = given & IBV_SRQ_INIT_ATTR_CQ ? ID_OF(cq, attr->cq) : 0)) {

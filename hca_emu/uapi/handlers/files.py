@@ -45,14 +45,14 @@ def _umad_file(session: Session, fd: int) -> "UmadFile":
 
 
 @handles
-def borrow_umad_peer(session: Session, fd: int) -> Reply:
+def open_mad_gate(session: Session, fd: int) -> Reply:
     file = _umad_file(session, fd)
     assert file.peer is not None
     return Reply({"gate": file.gate}, fds=[file.peer.fileno()])
 
 
 @handles
-def take_over_mad(session: Session, fd: int, address: int, is_answer: bool, sent_ns: int) -> None:
+def finish_mad(session: Session, fd: int, address: int, is_answer: bool, sent_ns: int) -> None:
     _umad_file(session, fd).take_over(session, address, is_answer, sent_ns)
 
 

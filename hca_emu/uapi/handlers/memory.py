@@ -82,13 +82,13 @@ def reg_mr(
     iova: int,
     access: int,
     pin_error: str,
-    fault_address: int,
+    bad_address: int,
 ) -> Reply:
     if pin_error != "ok":
         what = f"register {length} bytes at {address:#x}"
         pd.require_open(what)
         check_access(what, access)
-        raise _refuse_fault(what, fault_address, pin_error)
+        raise _refuse_fault(what, bad_address, pin_error)
     return _keys(session, pd.reg_range(address, length, access, iova=iova))
 
 
@@ -103,10 +103,10 @@ def rereg_mr(
     changes_access: bool,
     access: int,
     pin_error: str,
-    fault_address: int,
+    bad_address: int,
 ) -> Reply:
     if pin_error != "ok":
-        raise _refuse_fault(f"re-register {mr}", fault_address, pin_error)
+        raise _refuse_fault(f"re-register {mr}", bad_address, pin_error)
     mr.rereg(Range(address, length) if moves else None, access=access if changes_access else None, pd=pd)
     return _keys(session, mr)
 

@@ -47,9 +47,9 @@ def _refuse_unknown_bits(what: str, name: str, bits: int, known: int) -> None:
         raise UnsupportedError(what, f"the device does not offer the {name} {bits & ~known:#x}", "leave them out")
 
 
-def _adopt_queue(session: Session, queue: Resource, element: int, **fields: object) -> Reply:
-    """`element` is the address that the queue's async events carry."""
-    session.event_files[queue.context].enrol(queue, element)
+def _adopt_queue(session: Session, queue: Resource, user_handle: int, **fields: object) -> Reply:
+    """`user_handle` is the address that the queue's async events carry."""
+    session.event_files[queue.context].enrol(queue, user_handle)
     return Reply(session.adopt(queue, **fields))
 
 
@@ -69,7 +69,7 @@ def create_comp_channel(session: Session, context: Context, fd: int) -> Reply:
 def create_cq(
     session: Session,
     context: Context,
-    element: int,
+    user_handle: int,
     cqe: int,
     channel: CompletionChannel | None,
     comp_vector: int,
@@ -87,7 +87,7 @@ def create_cq(
         ignore_overrun=bool(flags & _CQ_IGNORE_OVERRUN),
     )
     cq.hold(parent)
-    return _adopt_queue(session, cq, element, cqe=cq.cqe)
+    return _adopt_queue(session, cq, user_handle, cqe=cq.cqe)
 
 
 @handles
@@ -100,7 +100,7 @@ def resize_cq(session: Session, cq: CompletionQueue, cqe: int) -> Reply:
 def create_srq(
     session: Session,
     pd: ProtectionDomain,
-    element: int,
+    user_handle: int,
     max_wr: int,
     max_sge: int,
     srq_type: int,
@@ -114,7 +114,7 @@ def create_srq(
     elif xrcd is None or cq is None:
         raise Refusal("create an XRC SRQ", "it needs an XRC domain and a CQ", "give both, and set them in comp_mask")
     srq = pd.create_srq(max_wr, max_sge=max_sge, xrcd=xrcd, cq=cq)
-    return _adopt_queue(session, srq, element, number=srq.number, max_wr=srq.max_wr, max_sge=srq.max_sge)
+    return _adopt_queue(session, srq, user_handle, number=srq.number, max_wr=srq.max_wr, max_sge=srq.max_sge)
 
 
 @handles
@@ -143,7 +143,7 @@ def _check_send_ops(what: str, context: Context, qp_type: QPType, bits: int) -> 
 def create_qp(
     session: Session,
     context: Context,
-    element: int,
+    user_handle: int,
     qp_type: int,
     pd: ProtectionDomain | None,
     xrcd: XRCDomain | None,
@@ -164,7 +164,7 @@ def create_qp(
         if xrcd is None:
             raise Refusal(what, "an XRC_RECV QP needs an XRC domain", "give one, and set it in comp_mask")
         target = xrcd.create_qp()
-        return _adopt_queue(session, target, element, qp_num=target.qp_num, posts_to_note=0, cap={})
+        return _adopt_queue(session, target, user_handle, qp_num=target.qp_num, posts_to_note=0, cap={})
 
     if pd is None or send_cq is None or (recv_cq is None and kind is not QPType.XRC_SEND):
         raise Refusal(what, f"its {'pd' if pd is None else 'recv_cq' if send_cq else 'send_cq'} is NULL", "give one")
@@ -179,12 +179,14 @@ def create_qp(
         block_own_multicast=bool(create_flags),
         **cap,
     )
-    return _adopt_queue(session, qp, element, qp_num=qp.qp_num, posts_to_note=qp.posts_to_note, cap=qp.cap._asdict())
+    return _adopt_queue(
+        session, qp, user_handle, qp_num=qp.qp_num, posts_to_note=qp.posts_to_note, cap=qp.cap._asdict()
+    )
 
 
 @handles
-def open_qp(session: Session, xrcd: XRCDomain, element: int, qp_num: int) -> Reply:
-    return _adopt_queue(session, xrcd.open_qp(qp_num), element, qp_num=qp_num, posts_to_note=0, cap={})
+def open_qp(session: Session, xrcd: XRCDomain, user_handle: int, qp_num: int) -> Reply:
+    return _adopt_queue(session, xrcd.open_qp(qp_num), user_handle, qp_num=qp_num, posts_to_note=0, cap={})
 
 
 def _address(av: Fields) -> AddressVector:
@@ -224,7 +226,7 @@ def create_ah(session: Session, pd: ProtectionDomain, av: Fields) -> Reply:
 
 
 @handles
-def route_back(session: Session, context: Context, port_num: int, grh: Fields) -> Reply:
+def av_from_grh(session: Session, context: Context, port_num: int, grh: Fields) -> Reply:
     """`grh` is the 40 bytes in front of a datagram."""
     av = AddressVector.reversing(grh["raw"], context.device.port(port_num))
     return Reply({"av": av.to_fields("answer a datagram")})

@@ -7,7 +7,8 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-/* What grows to a high-water mark: a lane for each seat in use at once, and a descriptor for each peer and channel. */
+/* These grow to a high-water mark: a producer ring for each thread slot in use at once,
+ * and a descriptor for each peer and channel. */
 #define SPARE_KIB 2048
 #define SPARE_DESCRIPTORS 6
 

@@ -31,16 +31,16 @@ bool hca_qp_uses_key(struct hca_actor *actor, hca_ref qp, uint32_t lkey, struct 
 bool hca_srq_uses_key(struct hca_actor *actor, hca_ref srq, uint32_t lkey, struct hca_key_use *use);
 
 /* Whether waiting on the channel now would leave completions in a CQ with no event to come for them. */
-bool hca_channel_has_unsignalled_cqes(struct hca_actor *actor, hca_ref channel);
+bool hca_channel_has_unnotified_cqes(struct hca_actor *actor, hca_ref channel);
 
 /* The caller is about to wait anyway. That is a finding unless another thread polls those completions. */
 void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel);
 
 /* Before a destroy: report a thread still asleep on the CQ. Returns the events taken, or 0 if any was acked. */
-uint32_t hca_cq_conclude(struct hca_actor *actor, hca_ref cq);
+uint32_t hca_cq_audit_destroy(struct hca_actor *actor, hca_ref cq);
 void hca_cq_note_ack(struct hca_actor *actor, hca_ref cq);
 
-/* A program stores the text of each call site once, under a key of its own, so that a WQE carries only a number. */
-uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t key);
-uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t key, const char *text, uint32_t length);
+/* A program stores the text of each call site once, under an id of its own, so that a WQE carries only a number. */
+uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t local_id);
+uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t local_id, const char *text, uint32_t length);
 const char *hca_callsite_text(struct hca_actor *actor, uint32_t callsite);

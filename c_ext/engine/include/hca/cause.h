@@ -15,7 +15,7 @@ enum hca_cause_code {
     HCA_WHY_BAD_VALUE,        /* mask bit, value, lowest allowed, highest allowed */
     HCA_WHY_BAD_AV_PORT,      /* mask bit, port, number of ports */
     HCA_WHY_BAD_GID_INDEX,    /* mask bit, index, table size */
-    HCA_WHY_WRONG_CUR_STATE,  /* claimed state, true state */
+    HCA_WHY_WRONG_CUR_STATE,  /* given state, true state */
     HCA_WHY_NO_SQD,           /* - */
     HCA_WHY_STILL_DRAINING,   /* requests in flight */
     HCA_WHY_NO_ALT_PATH,      /* - */
@@ -43,7 +43,7 @@ enum hca_cause_code {
     HCA_WHY_KEY_WRONG_PD,    /* key, its PD, the QP's PD */
     HCA_WHY_KEY_WRONG_QP,    /* key, the QP that the window is bound to */
     HCA_WHY_KEY_FORBIDS,     /* key, access needed, access granted */
-    HCA_WHY_KEY_RANGE,       /* key, address, length, offset of the address in the region (signed); limit is `extent` */
+    HCA_WHY_KEY_RANGE,       /* key, address, length, signed offset of the address in the region */
     HCA_WHY_NOT_MAPPED,      /* key, address */
     HCA_WHY_NOT_INVALIDABLE, /* key, enum hca_mr_kind */
     HCA_WHY_KEY_STILL_VALID, /* key */
@@ -104,12 +104,12 @@ enum hca_cause_code {
 };
 
 struct hca_cause {
-    uint16_t code;     /* enum hca_cause_code */
-    uint8_t status;    /* in a flush: how the request that caused ERR ended, or SUCCESS if none did */
-    uint8_t on_answer; /* what was dropped is the response to the request, not the request */
-    uint32_t attempts; /* how often the request was sent, when retries ran out */
-    uint32_t node;     /* hca_node_config.id of where it happened */
-    uint32_t qpn;      /* the QP there */
+    uint16_t code;       /* enum hca_cause_code */
+    uint8_t status;      /* in a flush: how the request that caused ERR ended, or SUCCESS if none did */
+    uint8_t on_response; /* what was dropped is the response to the request, not the request */
+    uint32_t attempts;   /* how often the request was sent, when retries ran out */
+    uint32_t node;       /* hca_node_config.id of where it happened */
+    uint32_t qpn;        /* the QP there */
     uint64_t a, b, c, d;
-    uint64_t extent; /* KEY_RANGE: the region's length */
+    uint64_t region_length; /* KEY_RANGE only */
 };

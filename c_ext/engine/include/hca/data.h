@@ -83,10 +83,10 @@ void hca_cq_clean(struct hca_actor *actor, hca_ref cq);
 
 /*
  * Take and release a QP's lock. The supervisor never waits for it, because its holder may be stopped. So a program
- * holds it on the supervisor's behalf during a modify or a query, and takes it for good before a destroy.
+ * takes it on the supervisor's behalf during a modify or a query, and for good before a destroy.
  */
-void hca_qp_hold(struct hca_actor *actor, hca_ref qp);
-void hca_qp_release(struct hca_actor *actor, hca_ref qp);
+void hca_qp_lock(struct hca_actor *actor, hca_ref qp);
+void hca_qp_unlock(struct hca_actor *actor, hca_ref qp);
 
 /*
  * Returns once no copy that began earlier can still touch this process's memory. Whatever takes memory back from the

@@ -3,8 +3,8 @@
 #include "supervisor.h"
 #include <stddef.h>
 
-/* Memory that such code registers. It can be unmapped at any time, so copies go through the kernel. */
-#define HCA_GUEST_SPACE 2
+/* The space of the memory that such code registers. It can be unmapped at any time, so copies go through the kernel. */
+#define HCA_INPROCESS_SPACE 2
 
 /* What the supervisor gives to the shim's hca_shim_embed. Each function that returns an int returns 0 or an errno. */
 struct hca_embedder {
@@ -12,7 +12,7 @@ struct hca_embedder {
     int (*answer)(char *text, size_t *length, int *fds, unsigned *fd_count);
 
     /* False once the object has gone with its context or its fabric. */
-    bool (*holds)(uint64_t id);
+    bool (*exists)(uint64_t id);
 
     /* NULL if the object has gone, or if this thread is not the running task. */
     struct hca_actor *(*actor_for)(uint64_t id);

@@ -14,11 +14,11 @@ bool hca_ethernet_attach(struct hca_actor *actor, hca_ref node, uint8_t port, ui
 void hca_ethernet_set_mtu(struct hca_actor *actor, hca_ref node, uint8_t port, uint8_t active_mtu,
                           uint16_t max_payload);
 
-/* A GID table entry. An unlisted one accepts no packets, but QPs and address handles that name it still send. */
-struct hca_gid_slot {
+/* A GID table entry. One that has been removed accepts no packets, but QPs and AHs that name it still send. */
+struct hca_gid_entry {
     uint8_t gid[16];
     uint8_t network; /* enum hca_network */
-    bool is_listed;
+    bool is_present;
 };
 void hca_ethernet_set_gid(struct hca_actor *actor, hca_ref node, uint8_t port, uint32_t index,
-                          const struct hca_gid_slot *slot);
+                          const struct hca_gid_entry *entry);

@@ -1,10 +1,10 @@
-/* For exploring schedules in virtual time: look at the engine's next piece of work, and make it happen later. */
+/* For exploring schedules in virtual time: look at the engine's next step of work, and make it happen later. */
 #pragma once
 #include "faults.h"
 
 struct hca_work {
     int64_t time_ns;
-    int64_t following_ns; /* when the piece after it is due */
+    int64_t following_ns; /* when the step after it is due */
     int64_t slack_ns;     /* how late it may be without causing an ACK timeout */
     uint32_t node;        /* hca_node_config.id of the sender; 0 if the work moves no packet */
     uint32_t qp_number;

@@ -40,7 +40,7 @@ struct hca_match {
     hca_ref source; /* nodes */
     hca_ref destination;
     hca_ref either;      /* the source or the destination */
-    uint32_t owner;      /* hca_qp_init.owner of the QP whose request this is, or responds to */
+    uint32_t program;    /* hca_qp_init.program of the QP whose request this is, or responds to */
     uint32_t qp_number;  /* on `either` if that is given, and otherwise at either end */
     uint32_t kinds;      /* a bit for each enum hca_packet_kind */
     uint32_t transports; /* a bit for each enum hca_qp_type */
@@ -81,12 +81,12 @@ enum hca_data_call {
 };
 
 /* Have programs ask the supervisor before each of these calls. A bit for each enum hca_data_call. */
-void hca_watch_data_calls(struct hca_actor *actor, uint32_t calls);
+void hca_intercept_data_calls(struct hca_actor *actor, uint32_t calls);
 
 /* Those bits, as an array of flags to read without a call. */
-const bool *hca_data_calls_watched(struct hca_actor *actor);
+const bool *hca_data_calls_intercepted(struct hca_actor *actor);
 
-/* A process counts its first few of each call, watched or not, so that the supervisor can wait for one. */
+/* A process counts its first few of each call, intercepted or not, so that the supervisor can wait for one. */
 #define HCA_DATA_CALLS_COUNTED 1024
 
 /* False once it has counted enough. */

@@ -57,7 +57,7 @@ enum hca_mad_fate { HCA_MAD_NOT_SENT, HCA_MAD_UNANSWERED, HCA_MAD_ANSWERED };
 hca_ref hca_mad_gate_create(struct hca_actor *actor, hca_ref node, uint8_t port);
 void hca_mad_gate_destroy(struct hca_actor *actor, hca_ref gate);
 
-/* Supervisor only. `tid_high` goes into the upper half of the agent's transaction ids, and 0 shuts the agent out. */
+/* Supervisor only. `tid_high` goes into the upper half of the agent's transaction ids, and 0 bars the agent. */
 void hca_mad_gate_admit(struct hca_actor *actor, hca_ref gate, uint32_t agent, uint8_t qp, uint32_t tid_high);
 
 /*

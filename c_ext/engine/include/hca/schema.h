@@ -65,7 +65,7 @@ HCA_REPLY(object, hca_id id, hca_ref ref);
 
 /* ---- Processes, devices and events ---- */
 
-/* `fd` is /proc/self/mem. The reply brings the arena's descriptor, and then the eventfd that wakes the supervisor. */
+/* `fd` is /proc/self/mem. The reply's `fds` are the arena's descriptor, and the eventfd that wakes the supervisor. */
 HCA_REPLY(joined, uint32_t space, uint64_t first_id, bool is_traced);
 HCA_REQUEST(join, joined, HCA_WITH_FD, uint64_t guard);
 HCA_REQUEST(fetch_fd, empty, 0, uint32_t kind, uint32_t number);
@@ -73,20 +73,20 @@ HCA_REQUEST(fetch_fd, empty, 0, uint32_t kind, uint32_t number);
 HCA_REPLY(device, uint64_t guid, char name[64]); /* zero past the host's last device */
 HCA_REQUEST(describe_device, device, HCA_WITH_HOST | HCA_PRINT_ENODEV, int32_t index);
 HCA_REQUEST(device_inspected, empty, 0);
-HCA_REPLY(context, hca_id id, hca_ref ref, uint32_t num_comp_vectors); /* brings async_fd */
+HCA_REPLY(context, hca_id id, hca_ref ref, uint32_t num_comp_vectors); /* fds[0] is async_fd */
 HCA_REQUEST(open_device, context, 0, uint64_t guid);
 HCA_REQUEST(close_device, empty, 0, hca_id context);
 HCA_REPLY(destroyed, uint32_t events_reported);
 HCA_REQUEST(destroy, destroyed, HCA_WITH_STACK, hca_id target, bool even_if_removed);
 
-/* `element` is a port's number, or the address that the program gave when it created the queue. */
+/* `element` is as in ibv_async_event: a port's number, or the `user_handle` that a queue was created with. */
 HCA_REPLY(event, bool found, uint32_t event_type, uint64_t element);
 HCA_REQUEST(get_async_event, event, 0, hca_id context);
 HCA_REQUEST(ack_async_event, empty, 0, uint64_t number);
 HCA_REQUEST(awaiting_acks, empty, HCA_WITH_STACK, uint32_t count);
 HCA_REQUEST(data_call, empty, 0, uint32_t kind, hca_id target);
 
-/* From `hca-emu ctl`. The body is JSON, and so is the file that the reply brings. */
+/* From `hca-emu ctl`. The body is JSON, and so is the file in the reply's fds[0]. */
 HCA_REQUEST(control, empty, HCA_WITH_BODY);
 
 /* ---- Queries ---- */
@@ -133,7 +133,7 @@ HCA_REQUEST(alloc_parent_domain, object, 0, hca_id context, hca_id pd, hca_id td
 HCA_REQUEST(open_xrcd, object, HCA_WITH_FD, hca_id context, int32_t oflags);
 HCA_REQUEST(alloc_dm, object, 0, hca_id context, uint64_t length);
 
-/* Why Linux could not pin the page at `fault_address`. The program finds that out, and the supervisor refuses. */
+/* Why Linux could not pin the page at `bad_address`. The program finds that out, and the supervisor refuses. */
 enum hca_pin_error {
     HCA_PIN_OK,
     HCA_PIN_NOT_MAPPED,
@@ -146,9 +146,9 @@ enum hca_pin_error {
 
 HCA_REPLY(keys, hca_id id, hca_ref ref, uint32_t lkey, uint32_t rkey);
 HCA_REQUEST(reg_mr, keys, 0, hca_id pd, uint64_t address, uint64_t length, uint64_t iova, uint32_t access,
-            enum hca_pin_error pin_error, uint64_t fault_address);
+            enum hca_pin_error pin_error, uint64_t bad_address);
 HCA_REQUEST(rereg_mr, keys, 0, hca_id mr, hca_id pd, bool moves, uint64_t address, uint64_t length, bool changes_access,
-            uint32_t access, enum hca_pin_error pin_error, uint64_t fault_address);
+            uint32_t access, enum hca_pin_error pin_error, uint64_t bad_address);
 HCA_REQUEST(reg_dm_mr, keys, 0, hca_id pd, hca_id dm, uint64_t offset, uint64_t length, uint32_t access);
 HCA_REQUEST(alloc_mw, keys, 0, hca_id pd, int32_t mw_type);
 HCA_REPLY(address, uint64_t address);
@@ -159,13 +159,13 @@ HCA_REQUEST(advise_mr, address, 0, hca_id pd, uint32_t advice, uint64_t iova, ui
 HCA_REPLY(channel, hca_id id, hca_ref ref, int32_t fd); /* the supervisor's copy, for code in its own process */
 HCA_REQUEST(create_comp_channel, channel, HCA_WITH_FD, hca_id context);
 HCA_REPLY(cq, hca_id id, hca_ref ref, uint32_t cqe);
-HCA_REQUEST(create_cq, cq, HCA_WITH_STACK, hca_id context, uint64_t element, int32_t cqe, hca_id channel,
+HCA_REQUEST(create_cq, cq, HCA_WITH_STACK, hca_id context, uint64_t user_handle, int32_t cqe, hca_id channel,
             int32_t comp_vector, uint64_t wc_flags, uint32_t flags, hca_id parent);
 HCA_REPLY(resized, uint32_t cqe);
 HCA_REQUEST(resize_cq, resized, 0, hca_id cq, int32_t cqe);
 
 HCA_REPLY(srq, hca_id id, hca_ref ref, uint32_t number, uint32_t max_wr, uint32_t max_sge);
-HCA_REQUEST(create_srq, srq, HCA_WITH_STACK, hca_id pd, uint64_t element, uint32_t max_wr, uint32_t max_sge,
+HCA_REQUEST(create_srq, srq, HCA_WITH_STACK, hca_id pd, uint64_t user_handle, uint32_t max_wr, uint32_t max_sge,
             uint32_t srq_type, hca_id xrcd, hca_id cq);
 HCA_REQUEST(modify_srq, empty, 0, hca_id srq, bool resizes, bool arms, uint32_t srq_limit);
 HCA_REPLY(srq_attr, uint32_t max_wr, uint32_t max_sge, uint32_t srq_limit);
@@ -173,10 +173,10 @@ HCA_REQUEST(query_srq, srq_attr, 0, hca_id srq);
 
 /* `posts_to_note` is how many sends are to record their call site. If negative, all do, and receives too. */
 HCA_REPLY(qp, hca_id id, hca_ref ref, uint32_t qp_num, int64_t posts_to_note, struct hca_qp_cap cap);
-HCA_REQUEST(create_qp, qp, HCA_WITH_STACK, hca_id context, uint64_t element, uint32_t qp_type, hca_id pd, hca_id xrcd,
-            hca_id send_cq, hca_id recv_cq, hca_id srq, struct hca_qp_cap cap, bool sq_sig_all, uint32_t create_flags,
-            uint64_t send_ops_flags);
-HCA_REQUEST(open_qp, qp, 0, hca_id xrcd, uint64_t element, uint32_t qp_num);
+HCA_REQUEST(create_qp, qp, HCA_WITH_STACK, hca_id context, uint64_t user_handle, uint32_t qp_type, hca_id pd,
+            hca_id xrcd, hca_id send_cq, hca_id recv_cq, hca_id srq, struct hca_qp_cap cap, bool sq_sig_all,
+            uint32_t create_flags, uint64_t send_ops_flags);
+HCA_REQUEST(open_qp, qp, 0, hca_id xrcd, uint64_t user_handle, uint32_t qp_num);
 HCA_REQUEST(modify_qp, empty, HCA_WITH_STACK, hca_id qp, uint32_t mask, struct hca_qp_attr attr);
 HCA_REPLY(qp_attr, struct hca_qp_attr attr);
 HCA_REQUEST(query_qp, qp_attr, 0, hca_id qp);
@@ -195,18 +195,18 @@ HCA_REQUEST(detach_mcast, empty, 0, hca_id qp, struct hca_raw_gid gid, uint16_t 
 HCA_REPLY(ah, hca_id id, hca_ref ref, uint16_t dlid, uint8_t hop_limit, uint8_t network); /* as RoCE resolved them */
 HCA_REQUEST(create_ah, ah, HCA_WITH_STACK, hca_id pd, struct hca_av av);
 HCA_REPLY(av, struct hca_av av);
-HCA_REQUEST(route_back, av, 0, hca_id context, uint32_t port_num, struct hca_raw_grh grh);
+HCA_REQUEST(av_from_grh, av, 0, hca_id context, uint32_t port_num, struct hca_raw_grh grh); /* to its sender */
 
 /* ---- sysfs and device files. A body is a path, and `fd` is the program's end of an open file. ---- */
 
 enum hca_path_kind { HCA_PATH_ELSEWHERE, HCA_PATH_DIRECTORY, HCA_PATH_ATTRIBUTE, HCA_PATH_DEVICE, HCA_PATH_LINK };
 
-/* If it brings the arena's descriptor, the directory stays as it is for as long as the route generation does. */
+/* If fds[0] is set, it is the arena, and the directory may be cached until the route generation changes. */
 HCA_REPLY(path, enum hca_path_kind kind, uint32_t rdev, uint64_t route_generation, char path[HCA_MAX_TREE_PATH]);
 HCA_REQUEST(look_up, path, HCA_WITH_HOST | HCA_WITH_BODY | HCA_OWN_CONNECTION, bool follow, bool opening);
 HCA_REQUEST(port_address, address, HCA_WITH_HOST | HCA_OWN_CONNECTION, uint32_t index);
 
-/* SYNC only brings the descriptor's readability up to date. It is due on `other_fd`, unless that is negative. */
+/* SYNC only updates whether the descriptor polls as readable. */
 enum hca_file_op {
     HCA_FILE_READ,
     HCA_FILE_WRITE,
@@ -218,15 +218,21 @@ enum hca_file_op {
 
 HCA_REPLY(opened, bool must_wait);
 HCA_REQUEST(open_file, opened, HCA_WITH_HOST | HCA_WITH_BODY, int32_t flags);
+
+/* Unless `other_fd` is negative, the call also changed that descriptor's file, and the shim must send SYNC for it. */
 HCA_REPLY(file, bool must_wait, int64_t result, int64_t other_fd);
 HCA_REQUEST(use_file, file, HCA_WITH_FD, enum hca_file_op operation, uint64_t address, uint64_t size);
+
+/* The umad fast path. fds[0] is the far end of the file's socket, into which the program writes responses itself. */
 HCA_REPLY(gate, hca_ref gate);
-HCA_REQUEST(borrow_umad_peer, gate, HCA_WITH_FD);
-HCA_REQUEST(take_over_mad, empty, HCA_WITH_FD, uint64_t address, bool is_answer, int64_t sent_ns);
+HCA_REQUEST(open_mad_gate, gate, HCA_WITH_FD);
+
+/* The fast path could not finish: the supervisor is to queue this response, or to time and retry this request. */
+HCA_REQUEST(finish_mad, empty, HCA_WITH_FD, uint64_t address, bool is_answer, int64_t sent_ns);
 
 /* ---- In place of blocking, for code in the supervisor's own process ---- */
 
-HCA_REQUEST(give_way, empty, HCA_WITH_BODY);
+HCA_REQUEST(yield_task, empty, HCA_WITH_BODY); /* Let other tasks run. The body says what this one waits for. */
 HCA_REPLY(cq_event, hca_id cq);
 HCA_REQUEST(await_cq_event, cq_event, 0, hca_id channel, bool blocking);
 HCA_REPLY(queued, bool queued);

@@ -57,7 +57,7 @@ typedef int (*hca_release_fd)(int fd);
 /* A new page at a random address. Copies touch it first, so they fail harmlessly after an exec or a reused pid. */
 uint64_t hca_guard_page(void);
 
-/* Takes over both descriptors. `lifeline` is only watched: it hangs up when the supervisor dies. NULL and errno. */
+/* Takes over both descriptors. The socket `lifeline` hangs up when the supervisor dies. Fails with NULL and errno. */
 struct hca_process *hca_join(int arena_fd, int wakeup_fd, int lifeline, uint32_t space, hca_fetch_fd fetch,
                              hca_release_fd release);
 

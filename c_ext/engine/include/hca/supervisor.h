@@ -39,12 +39,12 @@ struct hca_actor *hca_open(const struct hca_fabric_attr *attr);
 void hca_close(struct hca_actor *actor);
 
 /* Tie the actor to the calling thread. The Python binding then refuses calls from any other. */
-void hca_claim(struct hca_actor *actor);
-bool hca_is_claimed_elsewhere(const struct hca_actor *actor);
+void hca_bind_thread(struct hca_actor *actor);
+bool hca_is_bound_elsewhere(const struct hca_actor *actor);
 
 /* Free a private fabric's arena ahead of hca_close. The actor stays, and the binding refuses every call through it. */
-void hca_shut(struct hca_actor *actor);
-bool hca_is_shut(const struct hca_actor *actor);
+void hca_free_arena(struct hca_actor *actor);
+bool hca_is_arena_freed(const struct hca_actor *actor);
 
 /* The virtual clock, for reading without a call. */
 const int64_t *hca_clock(struct hca_actor *actor);
@@ -55,12 +55,12 @@ int64_t hca_next_deadline(struct hca_actor *actor);
 enum hca_stop {
     HCA_STOP_TIME,   /* nothing more is due by `until` */
     HCA_STOP_REPORT, /* a report is waiting */
-    HCA_STOP_STEPS,  /* max_steps pieces are done */
+    HCA_STOP_STEPS,  /* max_steps steps are done */
 };
 
 /*
- * Do the work that is due by `until`, at most max_steps pieces. Virtual time moves to each piece's deadline, and no
- * further: hca_set_time does that. In real time, pass hca_now().
+ * Do the work that is due by `until`, in at most max_steps steps, each of which is one timer. Virtual time moves to
+ * each step's deadline, and no further: hca_set_time does that. In real time, pass hca_now().
  */
 enum hca_stop hca_advance(struct hca_actor *actor, int64_t until, uint32_t max_steps);
 void hca_set_time(struct hca_actor *actor, int64_t now_ns);
@@ -95,7 +95,7 @@ enum hca_report_kind {
     HCA_REPORT_SRQ_REFUSED,  /* likewise. object: SRQ number */
     HCA_REPORT_FINDING,      /* see audit.h */
     HCA_REPORT_TRACE,        /* shared fabrics only: the trace has records to read */
-    HCA_REPORT_HELD,         /* see faults.h. cookie: the rule's id; object: the packet */
+    HCA_REPORT_HELD,         /* see faults.h. cookie: the fault rule's id; object: the packet */
     HCA_REPORT_ASKED,        /* likewise */
     HCA_REPORT_TRIPPED,      /* likewise, but with no packet if its sender is waiting with it */
 };
@@ -124,7 +124,7 @@ struct hca_quirks {
     uint8_t scatter_to_cqe;   /* the longest SEND that may reach its buffer only when it is polled */
     bool has_sqd;
     bool poisons_failed_wc;      /* the undefined fields of an error completion hold junk */
-    bool notifies_for_old;       /* arming a CQ that holds completions raises an event */
+    bool notifies_if_not_empty;  /* arming a CQ that holds completions raises an event */
     bool qp_access_is_key_error; /* a QP's access flags refuse with REM_ACCESS_ERR, not REM_INV_REQ_ERR */
     bool zero_depth_is_one;      /* max_rd_atomic and max_dest_rd_atomic of 0 act as 1 */
     bool reports_sm_change;
@@ -272,7 +272,7 @@ bool hca_iommu_map(struct hca_actor *actor, hca_ref node, uint64_t bus, uint64_t
 
 enum hca_mr_kind {
     HCA_MR_PINNED,    /* the engine fills its MTT entries from `address` */
-    HCA_MR_ON_DEMAND, /* no MTT entries: `address` is used as it is, and may fault */
+    HCA_MR_ON_DEMAND, /* no MTT entries: `address` is used as it is, and may be unmapped */
     HCA_MR_DEVICE,    /* `address` is an offset into the device memory `dm` */
     HCA_MR_BUS,       /* the DMA MR: an iova is a bus address */
     HCA_MR_FMR,       /* MTT entries are bus addresses; valid from hca_mr_map */
@@ -372,12 +372,12 @@ struct hca_qp_init {
     struct hca_qp_cap cap;
     bool sq_sig_all;
     bool blocks_own_multicast;
-    uint32_t owner; /* a number for its program's name, which fault rules match */
+    uint32_t program; /* a number for its program's name, which fault rules match */
     uint64_t cookie;
 };
 hca_ref hca_qp_create(struct hca_actor *actor, hca_ref node, const struct hca_qp_init *init);
 
-/* A refused modify changes nothing. hca_qp_check gives the same verdict and never changes anything. */
+/* A refused modify changes nothing. hca_qp_check gives the same result and never changes anything. */
 int hca_qp_check(struct hca_actor *actor, hca_ref qp, const struct hca_qp_attr *attr, uint32_t mask,
                  struct hca_cause *why);
 int hca_qp_modify(struct hca_actor *actor, hca_ref qp, const struct hca_qp_attr *attr, uint32_t mask,
@@ -387,7 +387,7 @@ enum hca_qp_state hca_qp_state(struct hca_actor *actor, hca_ref qp);
 
 /* Since the last reset. */
 struct hca_qp_status {
-    uint32_t sends_queued; /* slots in use, which includes finished requests that no poll has released */
+    uint32_t sends_queued; /* WQE slots in use, which includes finished requests that no poll has released */
     uint32_t sends_unfinished;
     uint32_t receives_queued;
     uint64_t retransmissions;
@@ -408,9 +408,9 @@ bool hca_attach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
 void hca_detach_mcast(struct hca_actor *actor, hca_ref qp, const uint8_t *mgid);
 
 /* One cell of the QP transition table: the required and optional attributes. STATE is in neither mask. */
-struct hca_qp_rule {
+struct hca_qp_transition {
     bool legal;
     uint32_t needs;
     uint32_t accepts;
 };
-struct hca_qp_rule hca_qp_rule(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to);
+struct hca_qp_transition hca_qp_transition(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to);

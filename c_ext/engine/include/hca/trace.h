@@ -103,7 +103,7 @@ struct hca_trace_options {
 void hca_trace_configure(struct hca_actor *actor, const struct hca_trace_options *options);
 void hca_trace_mark(struct hca_actor *actor, uint64_t number);
 
-/* `payload` has room for HCA_TRACE_PAYLOAD bytes. After false, a program's next record brings HCA_REPORT_TRACE. */
+/* `payload` has room for HCA_TRACE_PAYLOAD bytes. After false, a program's next record sends HCA_REPORT_TRACE. */
 bool hca_trace_next(struct hca_actor *actor, struct hca_record *record, uint8_t *payload);
 
 /* Handle that report by dropping the records beyond `keep`, without reading. */

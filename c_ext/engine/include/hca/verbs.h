@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* An object's offset in the arena, the one mapping that holds all of a fabric's state. Zero is no object. */
+/* Where an object is, in 64-byte lines from the start of the arena, which holds a fabric's state. 0 is no object. */
 typedef uint32_t hca_ref;
 
 #define HCA_PAGE_SIZE 4096
