@@ -1,43 +1,57 @@
-/* The call sites that programs post from. They last as long as the fabric, so their number is limited. */
+/*
+ * The call sites that programs post and register from. They last as long as the fabric, so each text is stored once,
+ * however many processes have it, and their number is limited.
+ */
 #include "platform/arena.h"
 #include <hca/audit.h>
 
 #define MAX_CALLSITES 65536
 
 struct callsite {
-    uint64_t local_id;
-    uint32_t space;
     hca_ref next;
     char text[];
 };
 
-static _Atomic hca_ref *bucket_of(struct hca_actor *actor, uint64_t local_id)
+static uint64_t mix(uint64_t value)
 {
-    return &actor->fabric
-                ->callsites[((local_id + actor->space) * UINT64_C(0x9e3779b97f4a7c15) >> 32) % CALLSITE_BUCKETS];
+    value *= UINT64_C(0x9e3779b97f4a7c15);
+    return value ^ value >> 32;
 }
 
 uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t local_id)
 {
-    FOR_EACH_LINKED (struct callsite, callsite, load(bucket_of(actor, local_id)), next)
-        if (callsite->local_id == local_id && callsite->space == actor->space)
-            return ref_of(actor, callsite);
-    return 0;
+    uint64_t hash = mix(local_id), entry = load(&actor->callsite_cache[hash % CACHED_CALLSITES]);
+    return entry >> 32 == hash >> 32 ? (uint32_t)entry : 0;
 }
 
-uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t local_id, const char *text, uint32_t length)
+static hca_ref intern(struct hca_actor *actor, const char *text, uint32_t length)
 {
+    uint64_t hash = 0;
+    for (uint32_t i = 0; i < length; i++)
+        hash = mix(hash + (unsigned char)text[i]);
+    _Atomic hca_ref *bucket = &actor->fabric->callsites[hash % CALLSITE_BUCKETS];
+    FOR_EACH_LINKED (struct callsite, known, load(bucket), next)
+        if (strlen(known->text) == length && !memcmp(known->text, text, length))
+            return ref_of(actor, known);
+
     bool has_room = load(&actor->fabric->callsite_count) < MAX_CALLSITES;
     hca_ref ref = has_room ? arena_alloc(actor, sizeof(struct callsite) + length + 1) : 0;
     if (!ref)
         return 0;
     actor->fabric->callsite_count++;
     struct callsite *callsite = at(actor, ref);
-    _Atomic hca_ref *bucket = bucket_of(actor, local_id);
-    *callsite = (struct callsite){ local_id, actor->space, load(bucket) };
+    callsite->next = load(bucket);
     memcpy(callsite->text, text, length);
     while (!atomic_compare_exchange_weak(bucket, &callsite->next, ref))
         continue;
+    return ref;
+}
+
+uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t local_id, const char *text, uint32_t length)
+{
+    uint64_t hash = mix(local_id);
+    hca_ref ref = intern(actor, text, length);
+    store(&actor->callsite_cache[hash % CACHED_CALLSITES], hash >> 32 << 32 | ref);
     return ref;
 }
 

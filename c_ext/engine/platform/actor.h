@@ -36,6 +36,7 @@ struct translation {
 };
 
 #define TRANSLATIONS 64
+#define CACHED_CALLSITES 256
 
 struct hca_actor {
     struct hca_caller caller;
@@ -56,6 +57,7 @@ struct hca_actor {
     void (*on_arena_free)(struct hca_actor *); /* see hca_pages_actor */
     struct hca_cause last_refusal;             /* why its last post failed; see hca_last_refusal */
     struct translation translations[TRANSLATIONS];
+    _Atomic uint64_t callsite_cache[CACHED_CALLSITES]; /* half of a local id's hash, above the call site's number */
 };
 
 /* Whether other threads and processes may act on the fabric. This and the next are independent; see hca_open(). */

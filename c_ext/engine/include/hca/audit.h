@@ -40,7 +40,10 @@ void hca_channel_note_sleep(struct hca_actor *actor, hca_ref channel);
 uint32_t hca_cq_audit_destroy(struct hca_actor *actor, hca_ref cq);
 void hca_cq_note_ack(struct hca_actor *actor, hca_ref cq);
 
-/* A program stores the text of each call site once, under an id of its own, so that a WQE carries only a number. */
+/*
+ * A program stores the text of a call site, so that a WQE carries only a number. The actor caches that number under
+ * the program's own id for the call site. hca_callsite_find returns 0 if it is not in the cache.
+ */
 uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t local_id);
 uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t local_id, const char *text, uint32_t length);
 const char *hca_callsite_text(struct hca_actor *actor, uint32_t callsite);
