@@ -57,14 +57,21 @@ __attribute__((no_sanitize_thread)) void revoke_copy(struct thread_slot *slot)
     __atomic_store_n(&slot->vector[0].iov_len, SIZE_MAX, __ATOMIC_SEQ_CST);
 }
 
-/* Fill iovecs for `bytes`, and return how many. The kernel takes them in turn, so the tail gets one of its own. */
-static int take_pieces(struct iovec *vector, const struct spans *spans, uint64_t bytes)
+/* Fill iovecs for `bytes`, and return how many. */
+static int take_iovecs(struct iovec *vector, const struct spans *spans, uint64_t bytes)
 {
     int count = 0;
     for (; bytes; count++) {
         vector[count] = (struct iovec){ spans->iovecs[count].iov_base, MIN(spans->iovecs[count].iov_len, bytes) };
         bytes -= vector[count].iov_len;
     }
+    return count;
+}
+
+/* The kernel copies iovecs in turn, so the tail gets its own. On the far side that would cost pinning a page twice. */
+static int take_near_iovecs(struct iovec *vector, const struct spans *near, uint64_t bytes)
+{
+    int count = take_iovecs(vector, near, bytes);
     struct iovec *last = &vector[count - 1];
     size_t tail = tail_length(last->iov_len);
     if (last->iov_len > tail) {
@@ -115,7 +122,7 @@ static enum transfer by_descriptor(struct hca_actor *actor, const struct spans *
         return load(&space_entry(actor, far->space)->id) == far->space ? FAULTED : GONE;
     }
     struct iovec *vector = actor->thread_slot->vector;
-    int count = take_pieces(vector, near, bytes);
+    int count = take_near_iovecs(vector, near, bytes);
     long call = is_write ? SYS_pwritev : SYS_preadv;
     ssize_t result = is_revoked(actor->thread_slot) ? -1 : syscall(call, (long)fd, vector, (long)count, address, 0L);
     int error = errno;
@@ -134,8 +141,8 @@ static enum transfer by_pid(struct hca_actor *actor, const struct spans *near, c
     pid_t pid = slot->pid;
     local[0] = (struct iovec){ &((struct shared_actor *)actor)->guard_byte, 1 };
     remote[0] = (struct iovec){ (void *)(uintptr_t)slot->guard, 1 };
-    unsigned long local_count = 1ul + take_pieces(local + 1, near, bytes);
-    unsigned long remote_count = 1ul + take_pieces(remote + 1, far, bytes);
+    unsigned long local_count = 1ul + take_near_iovecs(local + 1, near, bytes);
+    unsigned long remote_count = 1ul + take_iovecs(remote + 1, far, bytes);
     if (is_revoked(actor->thread_slot))
         return MOVED;
     if (load(&slot->id) != far->space)
