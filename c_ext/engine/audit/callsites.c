@@ -50,7 +50,9 @@ static hca_ref intern(struct hca_actor *actor, const char *text, uint32_t length
 uint32_t hca_callsite_add(struct hca_actor *actor, uint64_t local_id, const char *text, uint32_t length)
 {
     uint64_t hash = mix(local_id);
+    TELL_SANITIZER(AnnotateIgnoreWritesBegin);
     hca_ref ref = intern(actor, text, length);
+    TELL_SANITIZER(AnnotateIgnoreWritesEnd);
     store(&actor->callsite_cache[hash % CACHED_CALLSITES], hash >> 32 << 32 | ref);
     return ref;
 }
