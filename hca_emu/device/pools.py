@@ -111,7 +111,7 @@ class NumberPool(Budget):
         self._first = first
         self._lowest_first = lowest_first
         self._number_mask = (1 << number_bits) - 1
-        self._next = first + stagger % (self.table - first)
+        self._next = first + stagger % max(self.table - first, 1)  # a card may have none of these
         self._generation = 0
         self._taken: set[int] = set()
         self._freed: list[int] = []

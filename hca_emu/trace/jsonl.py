@@ -77,8 +77,9 @@ def _event(where: str, fields: dict[str, Any] | None) -> TraceEvent:
     if missing := [name for name in kind.__match_args__ if name not in fields]:
         raise InputError(f"{where}, a {kind.type} event, lacks {', '.join(missing)}")
     for name, allowed in _FIELD_TYPES[kind]:
-        if not isinstance(fields[name], allowed):
-            raise InputError(f"{where}, a {kind.type} event, cannot have {fields[name]!r} as its {name}")
+        value = fields[name]
+        if not isinstance(value, allowed) or (allowed is list and not all(isinstance(item, str) for item in value)):
+            raise InputError(f"{where}, a {kind.type} event, cannot have {value!r} as its {name}")
     if not -(2**63) <= fields["time_ns"] < 2**63:
         raise InputError(f"{where} has a time_ns that does not fit in 64 bits")
     return kind(*(fields[name] for name in kind.__match_args__))
