@@ -141,7 +141,7 @@ static bool queue_answer(int peer, const struct packet *answer)
     return send(peer, message, sizeof message, MSG_NOSIGNAL) > 0;
 }
 
-/* Give the supervisor a request that is still unanswered, or an answer that the socket has no room for. */
+/* Give the supervisor a request that is still unanswered, or an answer that cannot wait in the socket. */
 static NOINLINE int hand_over(int fd, const struct packet *packet, bool is_answer, struct timespec sent)
 {
     return ASK(finish_mad, NULL, .fd = fd, .address = (uintptr_t)packet, .is_answer = is_answer,
@@ -178,21 +178,29 @@ ssize_t write_umad(int fd, const void *buffer, size_t size)
     return written ?: call_device_file(fd, HCA_FILE_WRITE, buffer, size);
 }
 
-/* An answer goes straight to the program's buffer, after a look at its length if that buffer is short. */
-ssize_t read_umad(int fd, void *buffer, size_t size)
+/* Returns the length of the answer behind the next token, which is 0 if the supervisor must be asked, or -1. */
+static ssize_t receive_token(int fd, void *answer, int flags)
 {
     char token;
-    struct iovec parts[] = { { &token, 1 }, { buffer, sizeof(struct packet) } };
-    bool is_short = size < sizeof(struct packet);
-    ssize_t length = is_short ? recv(fd, &token, 1, MSG_PEEK | MSG_TRUNC)
-                              : recvmsg(fd, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 2 }, 0);
+    struct iovec parts[] = { { &token, 1 }, { answer, sizeof(struct packet) } };
+    ssize_t length = recvmsg(fd, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 2 }, flags);
     if (length < 0 && errno != ECONNRESET)
         return -1;
-    if (length > (ssize_t)sizeof(struct packet) && is_short)
-        return fail_posix(EINVAL);
-    if (length > (ssize_t)sizeof(struct packet))
-        return length - 1;
-    if (is_short)
-        recv(fd, &token, 1, MSG_DONTWAIT);
-    return call_device_file(fd, HCA_FILE_READ, buffer, size);
+    return length > (ssize_t)sizeof(struct packet) ? length - 1 : 0; /* hangup.c writes a few bytes too */
+}
+
+/* The same for a buffer that has no room for an answer, which must then stay queued. */
+static NOINLINE ssize_t receive_bare_token(int fd)
+{
+    struct packet answer;
+    ssize_t length = receive_token(fd, &answer, MSG_PEEK);
+    if (!length && (length = receive_token(fd, &answer, 0)) > 0) /* another reader took the bare one */
+        hand_over(fd, &answer, true, (struct timespec){ 0 });
+    return length > 0 ? fail_posix(EINVAL) : length;
+}
+
+ssize_t read_umad(int fd, void *buffer, size_t size)
+{
+    ssize_t length = size < sizeof(struct packet) ? receive_bare_token(fd) : receive_token(fd, buffer, 0);
+    return length ?: call_device_file(fd, HCA_FILE_READ, buffer, size);
 }

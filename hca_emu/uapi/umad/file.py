@@ -106,7 +106,7 @@ class UmadFile(DeviceFile):
         return size
 
     def take_over(self, session: Session, address: int, is_answer: bool, sent_ns: int) -> None:
-        """The shim has a request that got no answer at once, or an answer for which the socket has no room."""
+        """The shim has a request that got no answer at once, or an answer that cannot wait in the socket."""
         caller, size = CallingProcess(session), abi.HEADER_BYTES + MAD_SIZE
         if is_answer:
             self._inbox.put(caller.read(address, size))

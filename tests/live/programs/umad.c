@@ -288,6 +288,39 @@ static void threads_and_children_share_a_file(void)
     CHECK(!status_of(child) && expect_name(copy, "switch0") + expect_name(copy, "switch0") == 1);
 }
 
+static void *read_with_no_room(void *fd)
+{
+    for (char byte;;)
+        CHECK(read(*(int *)fd, &byte, 1) < 0);
+    return NULL;
+}
+
+/* A request that timed out is held by the supervisor, and the firmware's answers are queued behind it. */
+static void a_short_read_takes_nothing_from_another_reader(void)
+{
+    static int fd;
+    pthread_t thread;
+    struct packet packet;
+    int agent = smp_agent(fd = open_port("node0"));
+    pthread_create(&thread, NULL, read_with_no_room, &fd);
+    for (uint32_t round = 0; round < 300; round++) {
+        ask(fd, agent, UMAD_CLASS_SUBN_LID_ROUTED, NOBODY, round, 1, 0);
+        int names = 0;
+        for (bool has_timed_out = false; !has_timed_out || names;) {
+            if (!has_timed_out && !names)
+                for (; names < 4; names++)
+                    ask_name(fd, agent, 2, 1000 + names);
+            CHECK(readable(fd, 10000));
+            if (read(fd, &packet, sizeof packet) < 0)
+                CHECK(errno == EAGAIN);
+            else if (umad_status(&packet))
+                has_timed_out = true;
+            else
+                names--;
+        }
+    }
+}
+
 static bool says_it_has_an_sm(void)
 {
     umad_port_t port;
@@ -369,6 +402,7 @@ const struct test_case cases[] = {
     CASE(bad_reads_and_writes_are_refused),
     CASE(the_header_without_a_pkey_index_works),
     CASE(threads_and_children_share_a_file),
+    CASE(a_short_read_takes_nothing_from_another_reader),
     CASE(a_killed_process_gives_up_its_agents_and_issm),
     CASE(a_second_sm_waits_for_the_first),
     CASE(a_removed_device_ends_a_wait),
