@@ -1,6 +1,6 @@
 /*
- * Audits look for misuse of verbs that hardware lets pass. The data path pays one test for each. Unless the checks are
- * strict, the tests fail once a queue has spent its budget, such as the first HCA_AUDITED_SENDS sends of a QP.
+ * Audits look for misuse of verbs that hardware lets pass. The data path pays one branch for each. Unless the fabric
+ * has audits_everything set, a queue is audited only within a budget, such as a QP's first HCA_AUDITED_SENDS sends.
  */
 #pragma once
 #include "transport/qp.h"

@@ -27,12 +27,12 @@ static inline void tally(uint64_t *total, uint64_t amount)
     __atomic_store_n(total, *total + amount, __ATOMIC_RELAXED);
 }
 
-static inline void count_traffic(struct hca_actor *actor, uint32_t exit, const struct traffic *run)
+static inline void count_traffic(struct hca_actor *actor, uint32_t port_index, const struct traffic *run)
 {
-    hca_ref block = load(&actor->thread_slot->traffic[exit / PORTS_PER_TRAFFIC_BLOCK]);
-    if (unlikely(!block) && !(block = traffic_block_create(actor, exit)))
+    hca_ref block = load(&actor->thread_slot->traffic[port_index / PORTS_PER_TRAFFIC_BLOCK]);
+    if (unlikely(!block) && !(block = traffic_block_create(actor, port_index)))
         return;
-    struct traffic *total = (struct traffic *)at(actor, block) + exit % PORTS_PER_TRAFFIC_BLOCK;
+    struct traffic *total = (struct traffic *)at(actor, block) + port_index % PORTS_PER_TRAFFIC_BLOCK;
     tally(&total->words, run->words);
     tally(&total->packets, run->packets);
     if (run->multicasts)

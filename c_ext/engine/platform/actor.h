@@ -57,7 +57,8 @@ struct hca_actor {
     void (*on_arena_free)(struct hca_actor *); /* see hca_pages_actor */
     struct hca_cause last_refusal;             /* why its last post failed; see hca_last_refusal */
     struct translation translations[TRANSLATIONS];
-    _Atomic uint64_t callsite_cache[CACHED_CALLSITES]; /* half of a local id's hash, above the call site's number */
+    /* For hca_callsite_find: half of the hash of the program's id for a call site, above that site's number. */
+    _Atomic uint64_t callsite_cache[CACHED_CALLSITES];
 };
 
 /* Whether other threads and processes may act on the fabric. This and the next are independent; see hca_open(). */
@@ -127,7 +128,7 @@ __attribute__((weak)) void AnnotateIgnoreWritesEnd(const char *file, int line);
 #define TELL_SANITIZER(annotation) (unlikely(annotation) ? annotation("", 0) : (void)0)
 #endif
 
-/* Like rcu_read_lock: no object is freed until leave(). Take a lock or call fence() next, to publish the entry. */
+/* Like rcu_read_lock: no object is freed until leave(). Take a lock or call fence() next, so that others see it. */
 static inline void enter(struct hca_actor *actor)
 {
     TELL_SANITIZER(AnnotateIgnoreWritesBegin);

@@ -101,10 +101,10 @@ static void leave_qp(const struct qp_view *view)
 }
 
 /* Some programs spin on a full queue, so a refusal is reported only when it differs from the last. */
-static bool is_new_refusal(uint16_t *last_refusal, const struct hca_cause *why)
+static bool is_new_refusal(uint16_t *last_refusal_code, const struct hca_cause *why)
 {
-    bool differs = *last_refusal != why->code;
-    *last_refusal = why->code;
+    bool differs = *last_refusal_code != why->code;
+    *last_refusal_code = why->code;
     return differs;
 }
 
@@ -132,7 +132,7 @@ FLATTEN int hca_post_send(struct hca_actor *actor, hca_ref ref, const struct hca
         audit_posted(&view, kept);
     if (likely(kept))
         audit_cq_posted(actor, view.qp->init.send_cq, kept);
-    if (unlikely(error) && is_new_refusal(&requester->last_refusal, why))
+    if (unlikely(error) && is_new_refusal(&requester->last_refusal_code, why))
         qp_report_failure(&view, HCA_REPORT_SEND_REFUSED, (uint32_t)error, wrs[written].wr_id, why);
     requester->is_early_retry = !in_virtual_time(actor) && requester->rnr_deadline != HCA_NEVER;
     qp_progress(&view);
@@ -194,7 +194,7 @@ int hca_post_recv(struct hca_actor *actor, hca_ref ref, const struct hca_recv_wr
         why->node = view.node->config.id;
         why->qpn = view.qp->init.number;
         TRACE(actor, refusal, actor, HCA_QUEUE_RECEIVE, why->qpn, error, why);
-        if (is_new_refusal(&ctx->requester.last_refusal, why))
+        if (is_new_refusal(&ctx->requester.last_refusal_code, why))
             qp_report_failure(&view, HCA_REPORT_RECV_REFUSED, (uint32_t)error, wrs[good].wr_id, why);
     }
     if (unlikely(load(&ctx->state) == HCA_QPS_ERR))
@@ -230,7 +230,7 @@ int hca_post_srq_recv(struct hca_actor *actor, hca_ref ref, const struct hca_rec
     if (unlikely(error)) {
         why->node = node_at(actor, srq->node)->config.id;
         TRACE(actor, refusal, actor, HCA_QUEUE_SHARED, srq->attr.number, error, why);
-        if (srq->attr.space != HCA_SUPERVISOR_SPACE && is_new_refusal(&srq->last_refusal, why))
+        if (srq->attr.space != HCA_SUPERVISOR_SPACE && is_new_refusal(&srq->last_refusal_code, why))
             report_to_supervisor(actor, (struct hca_report){ .kind = HCA_REPORT_SRQ_REFUSED,
                                                              .code = (uint32_t)error,
                                                              .node = why->node,

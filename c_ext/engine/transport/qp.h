@@ -38,12 +38,12 @@ struct requester {
     uint32_t reads_open; /* READs and atomics in flight */
     uint32_t retries;    /* since the last progress */
     uint32_t rnr_retries;
-    bool rewound;        /* has retried since the last progress, so more signs of that loss are ignored */
-    bool has_drop;       /* last_drop is from this attempt */
-    bool is_early_retry; /* is retrying ahead of the RNR timer, so another RNR NAK does not count */
-    bool was_blocked;    /* virtual time: the next run starts now, not when it was posted */
-    bool draining;       /* in SQD, with WQEs still in flight */
-    uint16_t last_refusal;
+    bool rewound;               /* has retried since the last progress, so more signs of that loss are ignored */
+    bool has_drop;              /* last_drop is from this attempt */
+    bool is_early_retry;        /* is retrying ahead of the RNR timer, so another RNR NAK does not count */
+    bool was_blocked;           /* virtual time: the next run starts now, not when it was posted */
+    bool draining;              /* in SQD, with WQEs still in flight */
+    uint16_t last_refusal_code; /* enum hca_cause_code of the last refused post */
     int64_t ack_deadline;
     int64_t rnr_deadline;
     int64_t send_deadline; /* virtual time: when the next run arrives */

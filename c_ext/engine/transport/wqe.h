@@ -81,7 +81,7 @@ struct srq {
     uint32_t in_use;
     uint32_t wqe_slots_touched; /* those from here on have never been used */
     uint32_t first_free;        /* the head of the free list, plus one */
-    uint16_t last_refusal;      /* enum hca_cause_code of the last refused post */
+    uint16_t last_refusal_code; /* enum hca_cause_code of the last refused post */
 };
 
 static inline void *ring_at(const struct hca_actor *actor, const struct ring *ring, uint32_t position)

@@ -14,7 +14,7 @@ enum hca_packet_kind {
     HCA_PACKET_ACK,
     HCA_PACKET_RNR_NAK,
     HCA_PACKET_SEQUENCE_NAK,
-    HCA_PACKET_FATAL_NAK,
+    HCA_PACKET_FATAL_NAK, /* any other NAK: the request fails, with no retry */
 };
 
 enum hca_action {

@@ -23,7 +23,7 @@ enum hca_request_flag {
     HCA_WITH_HOST = 2,       /* it has the string `host` */
     HCA_WITH_BODY = 4,       /* it has the string `body` */
     HCA_WITH_STACK = 8,      /* findings may point at it, so it carries its caller's stack even when not traced */
-    HCA_OWN_CONNECTION = 16, /* it takes no lock and leaves no descriptor behind. With no supervisor, it gives ENOENT */
+    HCA_OWN_CONNECTION = 16, /* it has a socket to itself, so it takes no lock. With no supervisor, it gives ENOENT */
     HCA_PRINT_ENODEV = 32,   /* the shim prints why, since no errno could tell the user that HCA_EMU_HOST is wrong */
 };
 
@@ -65,14 +65,17 @@ HCA_REPLY(object, hca_id id, hca_ref ref);
 
 /* ---- Processes, devices and events ---- */
 
-/* `fd` is /proc/self/mem. The reply's `fds` are the arena's descriptor, and the eventfd that wakes the supervisor. */
+/*
+ * `fd` is /proc/self/mem. The reply's `fds` are the arena's descriptor, and the eventfd that wakes the supervisor.
+ * An object whose id is below `first_id` was inherited through a fork.
+ */
 HCA_REPLY(joined, uint32_t space, uint64_t first_id, bool is_traced);
 HCA_REQUEST(join, joined, HCA_WITH_FD, uint64_t guard);
 HCA_REQUEST(fetch_fd, empty, 0, uint32_t kind, uint32_t number);
 
 HCA_REPLY(device, uint64_t guid, char name[64]); /* zero past the host's last device */
 HCA_REQUEST(describe_device, device, HCA_WITH_HOST | HCA_PRINT_ENODEV, int32_t index);
-HCA_REQUEST(device_inspected, empty, 0);
+HCA_REQUEST(device_inspected, empty, 0); /* the program read a GUID, which counts as use for no-device-opened */
 HCA_REPLY(context, hca_id id, hca_ref ref, uint32_t num_comp_vectors); /* fds[0] is async_fd */
 HCA_REQUEST(open_device, context, 0, uint64_t guid);
 HCA_REQUEST(close_device, empty, 0, hca_id context);
@@ -83,7 +86,7 @@ HCA_REQUEST(destroy, destroyed, HCA_WITH_STACK, hca_id target, bool even_if_remo
 HCA_REPLY(event, bool found, uint32_t event_type, uint64_t element);
 HCA_REQUEST(get_async_event, event, 0, hca_id context);
 HCA_REQUEST(ack_async_event, empty, 0, uint64_t number);
-HCA_REQUEST(awaiting_acks, empty, HCA_WITH_STACK, uint32_t count);
+HCA_REQUEST(awaiting_acks, empty, HCA_WITH_STACK, uint32_t count); /* a destroy waits for these events to be acked */
 HCA_REQUEST(data_call, empty, 0, uint32_t kind, hca_id target);
 
 /* From `hca-emu ctl`. The body is JSON, and so is the file in the reply's fds[0]. */
@@ -204,6 +207,7 @@ enum hca_path_kind { HCA_PATH_ELSEWHERE, HCA_PATH_DIRECTORY, HCA_PATH_ATTRIBUTE,
 /* If fds[0] is set, it is the arena, and the directory may be cached until the route generation changes. */
 HCA_REPLY(path, enum hca_path_kind kind, uint32_t rdev, uint64_t route_generation, char path[HCA_MAX_TREE_PATH]);
 HCA_REQUEST(look_up, path, HCA_WITH_HOST | HCA_WITH_BODY | HCA_OWN_CONNECTION, bool follow, bool opening);
+/* A port's IP address, for getifaddrs. It is 0 past the host's last port. */
 HCA_REQUEST(port_address, address, HCA_WITH_HOST | HCA_OWN_CONNECTION, uint32_t index);
 
 /* SYNC only updates whether the descriptor polls as readable. */
