@@ -10,6 +10,13 @@
 #define WQE_AUDITED 0x40  /* its `callsite` and `arrivals` are filled in */
 #define WQE_DIGESTED 0x80 /* and `digest` is a hash of its buffer as it was posted */
 
+/* One step of a multiplicative hash, for call sites and for buffers. */
+static inline uint64_t mix(uint64_t value)
+{
+    value *= UINT64_C(0x9e3779b97f4a7c15);
+    return value ^ value >> 32;
+}
+
 /* audit_sends.c: a send is posted, its buffer is read by the device, is given back, and its completion is polled. */
 COLD void audit_posted(const struct qp_view *view, uint32_t count);
 COLD void audit_buffer_read(const struct qp_view *view, struct send_wqe *wqe);

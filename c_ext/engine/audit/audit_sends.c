@@ -44,10 +44,8 @@ static bool digest_part(struct hca_actor *actor, struct buffer buffer, uint64_t 
         words[count - 1] = 0;
         if (!dma_peek(actor, (unsigned char *)words, &buffer, bytes))
             return false;
-        for (uint64_t i = 0; i < count; i++) {
-            *digest = (*digest ^ words[i]) * UINT64_C(0x9e3779b97f4a7c15);
-            *digest ^= *digest >> 32;
-        }
+        for (uint64_t i = 0; i < count; i++)
+            *digest = mix(*digest ^ words[i]);
     }
     return true;
 }

@@ -2,8 +2,8 @@
  * The call sites that programs post and register from. They last as long as the fabric, so each text is stored once,
  * however many processes have it, and their number is limited.
  */
+#include "audit.h"
 #include "platform/arena.h"
-#include <hca/audit.h>
 
 #define MAX_CALLSITES 65536
 
@@ -11,12 +11,6 @@ struct callsite {
     hca_ref next;
     char text[];
 };
-
-static uint64_t mix(uint64_t value)
-{
-    value *= UINT64_C(0x9e3779b97f4a7c15);
-    return value ^ value >> 32;
-}
 
 uint32_t hca_callsite_find(struct hca_actor *actor, uint64_t local_id)
 {
